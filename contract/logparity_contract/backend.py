@@ -1,0 +1,106 @@
+"""The interface between the proxy and an adapter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.errors import UpstreamFault
+from logparity_contract.influences import View
+from logparity_contract.profile import Profile
+from logparity_contract.prompt import Prompt
+from logparity_contract.vocabulary import Vocabulary
+
+Pieces = AsyncGenerator[Piece, None]
+
+
+@dataclass(slots=True)
+class Caller:
+    """On whose behalf a call is made. Every upstream call for one reply carries the same (F6)."""
+
+    authorization: str | None = None
+    model: str = ""
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    _weights: str | None = None
+
+    def saw_weights(self, version: str | None) -> None:
+        if version is None:
+            return
+        if self._weights not in (None, version):
+            raise UpstreamFault(
+                "The upstream's weights changed during this reply (clause F6). Send the request again.",
+                code="weights_changed",
+            )
+        self._weights = version
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """One sequence to generate."""
+
+    fields: Mapping[str, Any]  # under OpenAI's names, without those that the proxy answers itself
+    stream: bool = False
+    alternatives: int | None = None  # None asks for ids without values
+    prompt_alternatives: int | None = None  # None leaves the prompt unscored
+    view: View = field(default_factory=View)
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    """A served name. Aliases and adapters of one model have the same `base`, and share its profile."""
+
+    name: str
+    base: str
+    listing: Json
+
+
+class Model(ABC):
+    """One probed model.
+
+    `generate` and `chat` give every generated token, the end token too, and yield their last piece only after the
+    upstream's reply has ended properly and its connection is free.
+    """
+
+    profile: Profile
+    vocabulary: Vocabulary
+    tokenizer_info: Json
+
+    @abstractmethod
+    async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt: ...
+
+    @abstractmethod
+    async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+        """The prompt that the server makes of `messages` and the template fields beside them."""
+
+    @abstractmethod
+    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces: ...
+
+    @abstractmethod
+    async def score(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        """Raw entries for the tokens at `positions`, which ascend and are at least 1."""
+
+    def chat(self, job: Job, caller: Caller) -> Pieces:
+        """Generate on the server's chat route. Called only where the profile has one."""
+        raise TypeError(f"{self.profile.backend} has no chat route")
+
+
+class Backend(ABC):
+    @abstractmethod
+    async def cards(self, caller: Caller) -> list[Card]: ...
+
+    @abstractmethod
+    async def probe(self, card: Card, caller: Caller) -> Model: ...
+
+    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
+        return next((card for card in cards if card.name == name), None)
+
+    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
+        """The server's own reply. Called, like `relay_stream`, only where the profile allows relaying."""
+        raise TypeError("this backend has no routes of its own")
+
+    def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        """The data of the server's events, without the closing one. Errors and a missing end are raised."""
+        raise TypeError("this backend has no routes of its own")

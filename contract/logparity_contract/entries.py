@@ -1,0 +1,64 @@
+"""The one internal form of a reply. Adapters produce it; repairs and renderers know nothing else."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from logparity_contract.errors import UpstreamFault
+
+Json = dict[str, Any]
+Alternative = tuple[int, float]
+
+# Servers write probability zero as null, -9999 or the lowest float32.
+_MASKED = -9998.0
+# Float32 summation can leave a certain token this far above zero.
+_ROUNDING = 1e-3
+
+
+@dataclass(slots=True)
+class Entry:
+    """One token. `logprob` is None until it has been measured, and for the first token of a prompt."""
+
+    id: int
+    logprob: float | None = None
+    top: Sequence[Alternative] = ()
+    rank: int | None = None
+
+    def is_complete(self, alternatives: int) -> bool:
+        return self.logprob is not None and len(self.top) >= alternatives
+
+
+@dataclass(slots=True)
+class Piece:
+    """The next part of one choice. An unstreamed reply is a single piece, and only the last has `finish`."""
+
+    entries: list[Entry] = field(default_factory=list)
+    text: str = ""
+    message: Json | None = None  # the server's own message or delta, which then stands in for `text`
+    finish: str | None = None
+    end_token: bool = False  # whether the last entry is a token that ends generation
+    prompt_ids: Sequence[int] | None = None
+    prompt_entries: list[Entry] | None = None
+    usage: Json = field(default_factory=dict)
+    choice_fields: Json = field(default_factory=dict)  # the server's extras, passed on untouched
+    reply_fields: Json = field(default_factory=dict)
+
+
+def clean_value(value: float | None) -> float | None:
+    """A value that meets V4, or None for a sentinel."""
+    if value is None or value <= _MASKED:
+        return None
+    if not value <= _ROUNDING:
+        raise UpstreamFault(f"The upstream reported {value} as a logprob. Was it restarted with other flags?")
+    return min(float(value), 0.0)
+
+
+def measured(token: int, logprob: float | None, alternatives: Iterable[tuple[int, float | None]], count: int) -> Entry:
+    """An entry that meets V2 to V4, from alternatives that include the true `count` most likely tokens."""
+    own = clean_value(logprob)
+    values = {other: clean for other, value in alternatives if (clean := clean_value(value)) is not None}
+    if own is not None and token in values:
+        values[token] = own
+    # Among ties the picked token leads, so that a greedy pick reads as greedy.
+    top = sorted(values.items(), key=lambda pair: (-pair[1], pair[0] != token, pair[0]))[:count]
+    return Entry(token, own, top)

@@ -1,0 +1,39 @@
+"""Server-sent events, split on bytes: text splitters also break at U+2028 and U+0085, which JSON may hold."""
+
+DONE = b"[DONE]"
+
+
+class EventParser:
+    """Feed it bytes, cut anywhere, and it returns the data of each event once the event is whole."""
+
+    def __init__(self) -> None:
+        self._unfinished_line: list[bytes] = []
+        self._data: list[bytes] = []
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if not chunk:
+            return []
+        skip_lf, self._after_cr = self._after_cr, chunk.endswith(b"\r")
+        if skip_lf:
+            chunk = chunk.removeprefix(b"\n")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            lines[0] = b"".join([*self._unfinished_line, lines[0]])
+            self._unfinished_line.clear()
+        self._unfinished_line.append(rest)
+
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:].removeprefix(b" "))
+            elif not line and self._data:
+                events.append(b"\n".join(self._data))
+                self._data.clear()
+        return events
+
+
+def encode_event(data: bytes) -> bytes:
+    return b"data: " + data.replace(b"\n", b"\ndata: ") + b"\n\n"

@@ -1,0 +1,91 @@
+"""The ways in which a request can bend the distribution, and which of them a server's values show (V1, V7)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Any
+
+
+class Influence(Flag):
+    NONE = 0
+    TEMPERATURE = auto()
+    TOP_P = auto()
+    TOP_K = auto()
+    MIN_P = auto()
+    PENALTIES = auto()
+    BIAS = auto()
+    GRAMMAR = auto()
+    OTHER = auto()  # masks such as `min_tokens`, and any field that we do not know
+
+    TRUNCATION = TOP_P | TOP_K | MIN_P
+    ALL = TEMPERATURE | TRUNCATION | PENALTIES | BIAS | GRAMMAR | OTHER
+
+    def describe(self) -> str:
+        return ", ".join(str(member.name).lower() for member in self)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """One meaning that a server can give to the values of generated tokens."""
+
+    shows: Influence = Influence.NONE
+    unsure: Influence = Influence.NONE  # may or may not show
+
+    def mismatch(self, active: Influence, wanted: Influence) -> Influence:
+        """The active influences that keep these values from showing exactly `wanted`."""
+        return active & ((self.shows ^ wanted) | self.unsure)
+
+
+# Each sampling field, with its influence and the value at which it has none.
+SAMPLING_FIELDS: Mapping[str, tuple[Influence, float]] = {
+    "temperature": (Influence.TEMPERATURE, 1.0),
+    "top_p": (Influence.TOP_P, 1.0),
+    "top_k": (Influence.TOP_K, -1),
+    "min_p": (Influence.MIN_P, 0.0),
+    "presence_penalty": (Influence.PENALTIES, 0.0),
+    "frequency_penalty": (Influence.PENALTIES, 0.0),
+    "repetition_penalty": (Influence.PENALTIES, 1.0),
+}
+NEUTRAL_SAMPLING: Mapping[str, float] = {name: neutral for name, (_, neutral) in SAMPLING_FIELDS.items()}
+
+TOOL_FIELDS = frozenset({"tools", "tool_choice", "functions", "function_call"})
+GRAMMAR_FIELDS = frozenset(
+    {"response_format", "structured_outputs", "structural_tag", "json_schema", "regex", "ebnf", "grammar"}
+    | {"guided_json", "guided_regex", "guided_choice", "guided_grammar"}
+)
+# OpenAI's fields for billing, storage and caching. They never change a reply.
+BOOKKEEPING_FIELDS = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_retention"}
+)
+# These say which weights and cache a call uses, so every extra call repeats them (F6).
+IDENTITY_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path", "priority"})
+# These shape the prompt that messages become.
+TEMPLATE_FIELDS = frozenset(
+    {"messages", "tools", "tool_choice", "reasoning_effort", "chat_template", "chat_template_kwargs"}
+    | {"add_generation_prompt", "continue_final_message", "add_special_tokens"}
+)
+# These decide where generation ends and how its text is written.
+ENDING_FIELDS = frozenset(
+    {"max_tokens", "stop", "stop_token_ids", "ignore_eos"}
+    | {"skip_special_tokens", "include_stop_str_in_output", "no_stop_trim"}
+)
+_HARMLESS = BOOKKEEPING_FIELDS | IDENTITY_FIELDS | TEMPLATE_FIELDS | ENDING_FIELDS | {"seed", "parallel_tool_calls"}
+
+
+def active_influences(fields: Mapping[str, Any], defaults: Mapping[str, float]) -> Influence:
+    """What may bend the distribution. A sampling field that is in neither mapping could have any value."""
+    active = Influence.NONE
+    for name, (influence, neutral) in SAMPLING_FIELDS.items():
+        if fields.get(name, defaults.get(name)) != neutral:
+            active |= influence
+    if fields.get("temperature", defaults.get("temperature")) == 0:
+        active &= ~(Influence.TEMPERATURE | Influence.TRUNCATION)
+    for name in fields.keys() - SAMPLING_FIELDS.keys():
+        if name == "logit_bias":
+            active |= Influence.BIAS
+        elif name in GRAMMAR_FIELDS or name in TOOL_FIELDS:
+            active |= Influence.GRAMMAR
+        elif name not in _HARMLESS:
+            active |= Influence.OTHER
+    return active

@@ -1,0 +1,266 @@
+"""Requests, validated. Whatever passes here is safe to send to any server, given ids inside its vocabulary."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from logparity_contract.entries import Json
+from logparity_contract.errors import ApiError, InvalidRequest
+from logparity_contract.profile import MAX_ALTERNATIVES
+
+MAX_CHOICES = 128
+MAX_SEQUENCES = 4096
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 1024
+MAX_NESTING = 128
+_SMALLEST_TOP_P = 1e-9
+
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        try:
+            # To OpenAI, null means "left out".
+            return cls.model_validate({name: value for name, value in document.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors(include_input=False, include_url=False)[0]
+            path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+            raise InvalidRequest(path.lstrip("."), first["msg"].removeprefix("Value error, ")) from None
+
+
+def parse_body(body: bytes) -> Json:
+    try:
+        document = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(document, dict):
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
+        _check_nesting(document)
+    return document
+
+
+def _check_nesting(document: Json) -> None:
+    for name, value in document.items():
+        level = [value]
+        for _ in range(MAX_NESTING):
+            containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+            if not (level := [child for container in containers for child in container]):
+                break
+        else:
+            raise InvalidRequest(name, f"is nested more than {MAX_NESTING} deep")
+
+
+class StreamOptions(Shape):
+    include_usage: bool | None = None
+
+
+class GenerationRequest(Shape):
+    """What chat and completion requests share."""
+
+    input_field: ClassVar[str]
+    # The proxy answers these itself, so a job does not carry them.
+    _OWN_FIELDS: ClassVar[frozenset[str]] = frozenset(
+        {"model", "n", "stream", "stream_options", "prompt", "echo", "logprobs", "top_logprobs", "prompt_logprobs"}
+        | {"return_token_ids", "return_tokens_as_token_ids", "logit_bias", "max_completion_tokens", "best_of"}
+    )
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    best_of: Annotated[int, Field(ge=1)] | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    logit_bias: Any = None  # checked against the vocabulary
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
+    stop_token_ids: list[int] = []
+    allowed_token_ids: list[int] | None = Field(default=None, min_length=1)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+    add_special_tokens: bool | None = None
+    response_format: Json | None = None
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str | None = None
+    lora_path: str | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _stop_as_list(cls, stop: Any) -> Any:
+        stops = [stop] if isinstance(stop, str) else stop
+        return [item for item in stops if item != ""] if isinstance(stops, list) else stops
+
+    @field_validator("top_p")
+    @classmethod
+    def _top_p_above_zero(cls, top_p: float) -> float:
+        """OpenAI takes 0 to mean the best token alone; servers refuse it."""
+        return max(top_p, _SMALLEST_TOP_P)
+
+    @field_validator("top_k")
+    @classmethod
+    def _one_spelling_of_no_top_k(cls, top_k: int) -> int:
+        return top_k or -1
+
+    @field_validator("response_format")
+    @classmethod
+    def _has_type(cls, response_format: Json) -> Json | None:
+        kind = response_format.get("type")
+        if not isinstance(kind, str):
+            raise ValueError("needs a `type`")
+        described = response_format.get("json_schema")
+        if kind == "json_schema" and not (isinstance(described, dict) and isinstance(described.get("schema"), dict)):
+            raise ValueError("needs an object at `json_schema.schema`")
+        return None if kind == "text" else response_format
+
+    @model_validator(mode="after")
+    def _fields_agree(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequest("prompt_logprobs", "has no streamed form; leave out `stream`, or use `echo`")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequest("min_tokens", "is more than max_tokens")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many alternatives each entry has, or None if logprobs are off."""
+        raise NotImplementedError
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        return self.prompt_logprobs
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def job_fields(self) -> Json:
+        """The fields that say something, for the server to act on."""
+        known = type(self).model_fields
+        fields = {name: getattr(self, name) for name in known if name not in self._OWN_FIELDS}
+        said = {name: value for name, value in fields.items() if value != known[name].default}
+        if self.max_tokens is not None:
+            said["max_tokens"] = self.max_tokens
+        return said | {name: value for name, value in (self.model_extra or {}).items() if name not in self._OWN_FIELDS}
+
+
+class Conversation(Shape):
+    """The fields that a chat template reads."""
+
+    messages: list[Json] = Field(min_length=1)
+    tools: list[Json] = []
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    @field_validator("messages")
+    @classmethod
+    def _well_formed(cls, messages: list[Json]) -> list[Json]:
+        for index, message in enumerate(messages):
+            if not isinstance(message.get("role"), str):
+                raise InvalidRequest(f"messages[{index}].role", "must be a string")
+            content = message.get("content")
+            if content is None and message["role"] == "assistant":
+                continue
+            if not (isinstance(content, str) or (isinstance(content, list) and all(map(_is_part, content)))):
+                raise InvalidRequest(f"messages[{index}].content", "must be a string or a list of typed parts")
+        return messages
+
+    @property
+    def has_media(self) -> bool:
+        contents = (message.get("content") for message in self.messages)
+        return any(part["type"] != "text" for parts in contents if isinstance(parts, list) for part in parts)
+
+    @property
+    def is_simple(self) -> bool:
+        plain = all(m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in self.messages)
+        return plain and self.messages[-1]["role"] == "user"
+
+
+def _is_part(part: Any) -> bool:
+    if not isinstance(part, dict) or not isinstance(part.get("type"), str):
+        return False
+    return part["type"] != "text" or isinstance(part.get("text"), str)
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    input_field: ClassVar[str] = "messages"
+
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
+    tool_choice: str | Json | None = None
+
+    @model_validator(mode="after")
+    def _chat_fields_agree(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs", "needs `logprobs: true`")
+        if self.tool_choice in ("none", "auto") and not self.tools:
+            self.tool_choice = None
+        if self.tool_choice is not None and not self.tools:
+            raise InvalidRequest("tool_choice", "needs `tools`")
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+
+class CompletionRequest(GenerationRequest):
+    input_field: ClassVar[str] = "prompt"
+
+    prompt: list[Any]  # after validation, a list of prompts: all strings, or all lists of ids
+    logprobs: Alternatives | None = None
+    max_tokens: Count = 16
+    suffix: str = ""
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _prompt_as_list(cls, prompt: Any) -> list[Any]:
+        prompts = prompt if isinstance(prompt, list) and prompt and not _is_id_list(prompt) else [prompt]
+        if not (all(isinstance(item, str) for item in prompts) or all(map(_is_id_list, prompts))):
+            raise ValueError("must be a string, a list of strings, a list of ids or a list of id lists")
+        if not all(prompts):
+            raise ValueError("must not be empty")
+        return prompts
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if len(self.prompt) * self.n > MAX_SEQUENCES:
+            raise InvalidRequest("prompt", f"prompts times n must be at most {MAX_SEQUENCES}")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        wanted = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
+        return max(wanted, default=None)
+
+
+def _is_id_list(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)

@@ -1,0 +1,89 @@
+"""Turns generated tokens into text, ends it at a stop string, and decides which tokens have an entry (C2, C3, L2)."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from logparity_contract.entries import Entry, Piece
+from logparity_contract.prompt import utf8_decoder
+from logparity_contract.vocabulary import Vocabulary
+
+_STRUCTURED_KEYS = ("tool_calls", "function_call", "reasoning", "reasoning_content")
+
+
+class Transcript:
+    """Follows one choice. Text that may begin a stop string is held back, and its entries with it.
+
+    Where pieces carry the server's own message, the server has ended the text, and only entries are decided here.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, fields: Mapping[str, Any], *, every_token: bool, unfinished: bytes = b""
+    ) -> None:
+        self.generated = 0
+        self._vocabulary = vocabulary
+        self._every_token = every_token
+        self._stops = [stop.encode() for stop in fields.get("stop", ())]
+        self._min_tokens = fields.get("min_tokens", 0)
+        self._keeps_stop = bool(fields.get("include_stop_str_in_output") or fields.get("no_stop_trim"))
+        self._shows_special = not fields.get("skip_special_tokens", True)
+        self._structured = False
+        self._decoder = utf8_decoder()
+        self._decoder.decode(unfinished)
+        self._released = 0
+        self._pending = bytearray()
+        self._held: deque[tuple[int, Entry]] = deque()  # each with the offset of its first byte
+
+    def advance(self, piece: Piece) -> Piece:
+        """The part of the choice that is now certain. Nothing may follow a result that has `finish`."""
+        if piece.message is not None:
+            self._structured |= any(piece.message.get(key) for key in _STRUCTURED_KEYS)
+        for position, entry in enumerate(piece.entries, 1):
+            self.generated += 1
+            last = piece.finish is not None and position == len(piece.entries)
+            if last and piece.end_token:
+                result = self._release(piece, len(self._pending), piece.finish)
+                if self._every_token:
+                    result.entries.append(entry)
+                return result
+            searched = len(self._pending)
+            self._held.append((self._released + searched, entry))
+            self._pending += text_bytes(entry.id, self._vocabulary, shows_special=self._shows_special)
+            may_stop = self.generated > self._min_tokens if piece.message is None else last and piece.finish != "length"
+            if may_stop and (cut := self._find_stop(searched)) is not None:
+                return self._release(piece, cut, "stop" if piece.message is None else piece.finish, stopped=True)
+        held_back = 0 if piece.finish else self._possible_stop_length()
+        return self._release(piece, len(self._pending) - held_back, piece.finish)
+
+    def _find_stop(self, searched: int) -> int | None:
+        """Where the text ends, if a stop string ends after the first `searched` pending bytes."""
+        starts = ((self._pending.find(stop, max(0, searched - len(stop) + 1)), len(stop)) for stop in self._stops)
+        match = min(((start, length) for start, length in starts if start >= 0), default=None)
+        if match is None:
+            return None
+        return match[0] + match[1] if self._keeps_stop else match[0]
+
+    def _possible_stop_length(self) -> int:
+        if self._stops:
+            for start in range(len(self._pending)):
+                tail = self._pending[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return len(tail)
+        return 0
+
+    def _release(self, piece: Piece, length: int, finish: str | None, *, stopped: bool = False) -> Piece:
+        text = self._decoder.decode(bytes(self._pending[:length]), final=finish is not None)
+        del self._pending[:length]
+        self._released += length
+        uncut = (finish is not None or not self._pending) and not stopped
+        keep_all = uncut or (stopped and (self._every_token or self._structured))
+        entries = []
+        while self._held and (keep_all or self._held[0][0] < self._released):
+            entries.append(self._held.popleft()[1])
+        return replace(piece, entries=entries, text=text, finish=finish, end_token=piece.end_token and not stopped)
+
+
+def text_bytes(token: int, vocabulary: Vocabulary, *, shows_special: bool) -> bytes:
+    """What a generated token adds to the text."""
+    return vocabulary.literal(token) if shows_special else vocabulary.own_bytes(token) or b""

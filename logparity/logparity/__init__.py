@@ -1,0 +1,1 @@
+"""Logprobs with one meaning on every server."""

@@ -1,0 +1,1 @@
+"""The proxy: routes, plans and repairs. It knows no backend by name."""
