@@ -1,0 +1,1 @@
+"""The reference backend: any transformers causal language model, in float32."""
