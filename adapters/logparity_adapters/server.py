@@ -1,0 +1,111 @@
+"""What adapters for servers with OpenAI's routes share."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+
+from logparity_adapters.upstream import Upstream, expected_shape, parse_reply
+from logparity_contract.backend import Backend, Caller, Card, Pieces
+from logparity_contract.entries import Json, Piece
+from logparity_contract.errors import Unsupported, UpstreamFault
+
+# OpenAI's fields that change a reply, and that none of these servers acts on.
+UNIMPLEMENTED_FIELDS = frozenset(
+    {"audio", "modalities", "web_search_options", "verbosity", "functions", "function_call", "suffix"}
+)
+# What a renderer writes itself, or what only our own options asked for. The rest of a reply is passed on.
+_RENDERED = frozenset(
+    {"id", "object", "created", "model", "choices", "usage", "index", "text", "message", "delta", "logprobs"}
+    | {"finish_reason", "token_ids", "prompt_token_ids", "prompt_logprobs", "meta_info"}
+)
+
+
+class ServerBackend(Backend):
+    def __init__(self, upstream: Upstream, tokenizer: str | None) -> None:
+        self.upstream = upstream
+        self._tokenizer = tokenizer
+
+    async def cards(self, caller: Caller) -> list[Card]:
+        listed = await self.upstream.get("/v1/models", caller)
+        with expected_shape():
+            first_name_of_root: dict[str, str] = {}
+            bases = {
+                card["id"]: first_name_of_root.setdefault(card.get("root") or card["id"], card["id"])
+                for card in listed["data"]
+            }
+            return [Card(card["id"], bases.get(card.get("parent"), bases[card["id"]]), card) for card in listed["data"]]
+
+    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
+        reply = await self.upstream.read(path, body, caller)
+        _check_not_aborted(parse_reply(reply))
+        return reply
+
+    async def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        async with aclosing(self.upstream.events(path, body, caller)) as batches:
+            async for batch in batches:
+                for data in batch:
+                    if b'"abort"' in data:
+                        _check_not_aborted(parse_reply(data))
+                yield batch
+
+    def tokenizer_sources(self, *reported: str | None) -> list[str]:
+        return [self._tokenizer] if self._tokenizer else [source for source in reported if source]
+
+
+@expected_shape()
+def _check_not_aborted(reply: Json) -> None:
+    for choice in reply.get("choices") or ():
+        finish_reason(choice)
+
+
+def finish_reason(choice: Mapping[str, Any]) -> str | None:
+    reason: str | None = choice.get("finish_reason")
+    if reason in ("abort", "error"):
+        raise UpstreamFault("The upstream gave up on this request before it was complete.")
+    return reason or None
+
+
+def extra_fields(part: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in part.items() if value is not None and name not in _RENDERED}
+
+
+def withheld() -> Unsupported:
+    return Unsupported(
+        "C3", "The server withheld some of the reply's tokens", "Ask for the reasoning, or for no logprobs"
+    )
+
+
+async def openai_pieces(
+    upstream: Upstream, path: str, body: Json, caller: Caller, read: Callable[[Json, Json], Piece], *, stream: bool
+) -> Pieces:
+    """Pieces from one of OpenAI's routes. `read` makes a piece of a reply or chunk and its only choice."""
+
+    @expected_shape()
+    def piece_of(reply: Json) -> Piece:
+        (choice,) = reply["choices"]
+        piece = read(reply, choice)
+        piece.choice_fields, piece.reply_fields = extra_fields(choice), extra_fields(reply)
+        piece.usage = reply.get("usage") or {}
+        return piece
+
+    last: Piece | None = None
+    if stream:
+        streamed = orjson.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        async with aclosing(upstream.events(path, streamed, caller)) as batches:
+            async for batch in batches:
+                for chunk in map(parse_reply, batch):
+                    if last is not None:  # usage comes after the finish
+                        with expected_shape():
+                            last.usage = chunk.get("usage") or last.usage
+                            last.reply_fields |= extra_fields(chunk)
+                    elif (piece := piece_of(chunk)).finish:
+                        last = piece
+                    else:
+                        yield piece
+    else:
+        last = piece_of(await upstream.post(path, body, caller))
+    if last is None or not last.finish:
+        raise UpstreamFault("The upstream's reply ended without a finish reason.")
+    yield last

@@ -1,0 +1,197 @@
+"""Recognises SGLang, and finds out what its release and launch flags do."""
+
+import re
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from logparity_adapters import probes
+from logparity_adapters.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.sglang.faults import known_faults
+from logparity_adapters.sglang.gate import Gate
+from logparity_adapters.sglang.model import Dialect, SglangModel, read_input
+from logparity_adapters.sglang.parameters import NATIVE_FIELDS, PLAIN_CHAT_FIELDS
+from logparity_adapters.tokenizing.files import ModelFiles
+from logparity_adapters.tokenizing.tokenizer import Tokenizer
+from logparity_adapters.upstream import Upstream, expected_shape
+from logparity_contract.backend import Caller, Card, Model
+from logparity_contract.entries import Json
+from logparity_contract.errors import ApiError, SetupError
+from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
+from logparity_contract.profile import MAX_ALTERNATIVES, ChatRoute, PlainChat, Profile, Scoring
+
+# Releases before 0.3.7 report no version, and are all treated as this one.
+_OLDEST = (0, 3, 0)
+_FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_CONVERSATION = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi."},
+    {"role": "user", "content": "Name a colour."},
+]
+
+
+class Sglang(ServerBackend):
+    def __init__(self, upstream: Upstream, tokenizer: str | None) -> None:
+        super().__init__(upstream, tokenizer)
+        self._gate = Gate()
+
+    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
+        """Besides listed names, SGLang has `default`, and `base:adapter` for a LoRA adapter."""
+        base = cards[0]
+        if name == "default":
+            return base
+        if name.startswith(f"{base.name}:"):
+            return replace(base, name=name)
+        card = super().resolve(name, cards)
+        # Its OpenAI routes would answer an adapter's bare name with the base model.
+        return replace(card, name=f"{base.name}:{name}") if card and card.listing.get("parent") else card
+
+    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
+        async with self._gate.shared():
+            return await super().relay(path, body, caller)
+
+    async def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        async with self._gate.shared(), aclosing(super().relay_stream(path, body, caller)) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def probe(self, card: Card, caller: Caller) -> Model:
+        settings = await self._settings(caller)
+        release = tuple(map(int, re.findall(r"\d+", settings.get("version", ""))[:3])) or _OLDEST
+        self._gate.enforced = release == _OLDEST
+        sources = self.tokenizer_sources(settings.get("tokenizer_path"), settings.get("model_path"), card.name)
+        tokenizer, files = await Tokenizer.load(sources)
+        await tokenizer.match(self._encode_by_scoring if release < (0, 5, 4) else self._encode, caller)
+        dialect = Dialect(
+            served_name=card.name,
+            end_tokens=_end_tokens(tokenizer, files),
+            incremental=bool(settings.get("incremental_streaming_output") or settings.get("stream_output")),
+        )
+        model = SglangModel(self.upstream, tokenizer, self._gate, dialect)
+        applies_bias = await probes.applies_bias(model, caller)
+        size = await self._vocabulary_size(model, caller) if applies_bias else None
+        tokenizer.resize(size or files.model_config().get("vocab_size") or tokenizer.vocabulary.size)
+        model.vocabulary = tokenizer.vocabulary
+        dialect.seeds = not isinstance(await probes.attempt(model, {"seed": 1}, caller), ApiError)
+
+        view = await probes.probe_view(model, caller, alternatives=MAX_ALTERNATIVES, with_bias=applies_bias)
+        if view.shows & Influence.PENALTIES:  # a grammar's mask is applied to the logits along with them
+            view = View(view.shows | Influence.GRAMMAR, view.unsure & ~Influence.GRAMMAR)
+        context_length = _context_length(card, settings, files)
+        model.profile = Profile(
+            backend="sglang",
+            version=settings.get("version"),
+            context_length=context_length,
+            # Preferred parameters reach every request, and we override only the usual ones.
+            views=() if settings.get("preferred_sampling_params") else (view,),
+            scoring=Scoring(
+                reuses_prefix=not (self._gate.enforced or settings.get("disable_radix_cache")),
+                while_generating=not self._gate.enforced,
+                longest=settings.get("max_req_input_len", context_length) - 1,
+            ),
+            applies_bias=applies_bias,
+            truncates_prompts=release < (0, 4, 2) or bool(settings.get("allow_auto_truncate")),
+            plain_chat=await self._probe_chat(model, settings, caller),
+            chat_route=ChatRoute(streams_entries=False, gives_values=dialect.chat_gives_ids),
+            chat_defaults=_chat_defaults(settings, files),
+            completion_defaults=NEUTRAL_SAMPLING,
+            ignored_fields=_ignored_fields(release, settings),
+            takes_media=settings.get("has_image_understanding", True) or settings.get("has_audio_understanding", False),
+            faults=known_faults(release, view),
+            remedies={"B1": "Use SGLang 0.4.7.post1 or later"},
+        )
+        return model
+
+    async def _settings(self, caller: Caller) -> Json:
+        """These hold the server's keys, so they never leave this adapter."""
+        about_model = await self.upstream.get("/get_model_info", caller)
+        for path in ("/server_info", "/get_server_info", "/get_server_args"):
+            if (about_server := await self.upstream.find(path, caller)) is not None:
+                with expected_shape():
+                    return dict(about_server | about_model)
+        raise SetupError("The upstream has none of SGLang's information routes; check --backend.")
+
+    async def _encode(self, text: str, caller: Caller) -> list[int]:
+        reply = await self.upstream.post("/tokenize", {"model": caller.model, "prompt": text}, caller)
+        with expected_shape():
+            return list(reply["tokens"])
+
+    async def _encode_by_scoring(self, text: str, caller: Caller) -> list[int]:
+        meta = await read_input(self.upstream, self._gate, {"text": text, "logprob_start_len": 0}, caller)
+        with expected_shape():
+            return [row[1] for row in meta["input_token_logprobs"]]
+
+    async def _vocabulary_size(self, model: SglangModel, caller: Caller) -> int | None:
+        """Releases that apply a bias state the last id when they refuse a key."""
+        result = await probes.attempt(model, {"logit_bias": {"-1": 1.0}}, caller)
+        stated = re.search(r"\[0, (\d+)\]", result.message) if isinstance(result, ApiError) else None
+        return int(stated[1]) + 1 if stated else None
+
+    async def _probe_chat(self, model: SglangModel, settings: Json, caller: Caller) -> PlainChat | None:
+        """Learn what the chat route gives, and whether we can know the prompt that it would build."""
+        fields = {"model": caller.model, "messages": _CONVERSATION}
+        asked = {"max_tokens": 1, "logprobs": True, "return_meta_info": True, "return_prompt_token_ids": True}
+        reply = await self._post_if_accepted("/v1/chat/completions", fields | asked, caller)
+        if reply is None:
+            return None
+        tokenized = await self._post_if_accepted("/tokenize", fields, caller)
+        with expected_shape():
+            choice, count = reply["choices"][0], reply["usage"]["prompt_tokens"]
+            model.dialect.chat_gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
+            model.dialect.tokenizes_chat = tokenized is not None
+        # A reasoning parser splits the text, and a built-in template brings stop strings of its own.
+        if settings.get("reasoning_parser") or not str(settings.get("chat_template") or ".jinja").endswith(".jinja"):
+            return None
+        if not model.dialect.tokenizes_chat and (settings.get("chat_template") or model.tokenizer.template is None):
+            return None
+        if len((await model.encode_chat(fields, caller)).ids) != count:
+            return None
+        return PlainChat(fields=PLAIN_CHAT_FIELDS, simple_only=not model.dialect.tokenizes_chat)
+
+    async def _post_if_accepted(self, path: str, body: Json, caller: Caller) -> Json | None:
+        try:
+            return dict(await self.upstream.post(path, body, caller))
+        except ApiError as error:
+            if error.status in (400, 404) or (error.status == 502 and error.code == "upstream_error"):
+                return None
+            raise
+
+
+def _end_tokens(tokenizer: Tokenizer, files: ModelFiles) -> frozenset[int]:
+    stated = [tokenizer.vocabulary.find((tokenizer.info["eos_token"] or "").encode())]
+    for config in (files.model_config(), files.generation_config() or {}):
+        ids = config.get("eos_token_id")
+        stated += ids if isinstance(ids, list) else [ids]
+    return frozenset(token for token in stated if token is not None)
+
+
+def _context_length(card: Card, settings: Json, files: ModelFiles) -> int:
+    length = card.listing.get("max_model_len") or settings.get("context_length")
+    length = length or files.model_config().get("max_position_embeddings")
+    if not length:
+        raise SetupError("This SGLang does not state its context length. Pass --tokenizer a folder with config.json.")
+    return int(length)
+
+
+def _chat_defaults(settings: Json, files: ModelFiles) -> Mapping[str, float]:
+    if "sampling_defaults" not in settings:
+        return {**NEUTRAL_SAMPLING, "temperature": 0.7}
+    config = files.generation_config() if settings["sampling_defaults"] == "model" else {}
+    if config is None:
+        return {name: value for name, value in NEUTRAL_SAMPLING.items() if name not in _FROM_GENERATION_CONFIG}
+    stated = {name: config[name] for name in _FROM_GENERATION_CONFIG if config.get(name) is not None}
+    return {**NEUTRAL_SAMPLING, **stated, "top_k": stated.get("top_k") or -1}
+
+
+def _ignored_fields(release: tuple[int, ...], settings: Json) -> frozenset[str]:
+    # `stop_regex` cuts the text where we cannot follow; the rest are vLLM's, and would change its tokens.
+    ignored = UNIMPLEMENTED_FIELDS | NATIVE_FIELDS | {"stop_regex", "allowed_token_ids"}
+    if release == _OLDEST:
+        ignored |= {"response_format", "cache_salt", "lora_path"}
+    if "tool_call_parser" not in settings:
+        ignored |= TOOL_FIELDS
+    if release < (0, 5, 0):
+        ignored |= {"reasoning_effort"}
+    if release == (0, 4, 6) and settings.get("device") == "cpu":  # a grammar ends the server
+        ignored |= GRAMMAR_FIELDS | {"tool_choice"}
+    return ignored

@@ -1,0 +1,147 @@
+"""Generating and scoring on SGLang."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from logparity_adapters.server import finish_reason, openai_pieces, withheld
+from logparity_adapters.sglang import replies
+from logparity_adapters.sglang.gate import Gate
+from logparity_adapters.sglang.parameters import generate_body, template_fields
+from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
+from logparity_adapters.upstream import Upstream, expected_shape, parse_reply
+from logparity_contract.backend import Caller, Job, Pieces
+from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.prompt import Prompt
+
+
+@dataclass(slots=True, kw_only=True)
+class Dialect:
+    """How this release is spoken to."""
+
+    served_name: str
+    end_tokens: Collection[int]
+    incremental: bool
+    seeds: bool = True
+    tokenizes_chat: bool = False
+    chat_gives_ids: bool = False
+
+
+class SglangModel(TokenizedModel):
+    def __init__(self, upstream: Upstream, tokenizer: Tokenizer, gate: Gate, dialect: Dialect) -> None:
+        super().__init__(tokenizer)
+        self.dialect = dialect
+        self._upstream = upstream
+        self._gate = gate
+
+    async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+        if not self.dialect.tokenizes_chat:
+            return await super().encode_chat(fields, caller)
+        reply = await self._upstream.post("/tokenize", template_fields(fields) | {"model": caller.model}, caller)
+        with expected_shape():
+            return Prompt.from_ids(reply["tokens"], self.vocabulary)
+
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+        body = generate_body(job.fields, seeds=self.dialect.seeds) | self._adapter(caller)
+        listed = max(job.alternatives or 0, job.prompt_alternatives or 0)
+        body |= {"input_ids": prompt.ids, "return_logprob": True, "top_logprobs_num": listed}
+        if job.prompt_alternatives is not None:
+            body["logprob_start_len"] = 0
+        reader = self._reader(job)
+
+        @expected_shape()
+        def piece_of(reply: Json) -> Piece:
+            meta = reply["meta_info"]
+            replies.note_weights(meta, caller)
+            piece = reader.read(meta)
+            if job.prompt_alternatives is not None:
+                scored = replies.input_entries(meta, prompt.ids[1:], job.prompt_alternatives)
+                piece.prompt_entries = [Entry(prompt.ids[0]), *scored]
+            return piece
+
+        piece = Piece()
+        async with self._gate.shared():
+            if job.stream:
+                events = self._upstream.events("/generate", orjson.dumps(body | {"stream": True}), caller)
+                async with aclosing(events) as batches:
+                    async for batch in batches:
+                        # Each event of a cumulative stream holds all before it, so only the newest is parsed.
+                        for data in batch if self.dialect.incremental else batch[-1:]:
+                            if not piece.finish and not (piece := piece_of(parse_reply(data))).finish:
+                                yield piece
+            else:
+                piece = piece_of(await self._upstream.post("/generate", body, caller))
+        if not piece.finish:
+            raise UpstreamFault("The upstream's reply ended without a finish reason.")
+        yield piece
+
+    async def chat(self, job: Job, caller: Caller) -> Pieces:
+        """Always unstreamed: this route's streams drop entries and give no ids."""
+        body = {**job.fields, "model": caller.model, "logprobs": True, "top_logprobs": job.alternatives or 0}
+        body |= self._adapter(caller)
+        if self.dialect.chat_gives_ids:
+            body |= {"return_meta_info": True, "return_prompt_token_ids": True}
+
+        def read(reply: Json, choice: Json) -> Piece:
+            if self.dialect.chat_gives_ids:
+                replies.note_weights(choice["meta_info"], caller)
+                piece = self._reader(job).read(choice["meta_info"])
+                piece.prompt_ids = choice["prompt_token_ids"]
+            else:
+                piece = Piece(replies.entries_by_spelling(choice["logprobs"]["content"], self.vocabulary))
+                if len(piece.entries) != reply["usage"]["completion_tokens"]:
+                    raise withheld()
+                piece.end_token = piece.entries[-1].id in self._end_tokens(job)
+            piece.message = choice["message"]
+            piece.finish = finish_reason(choice)
+            return piece
+
+        async with self._gate.shared():
+            pieces = openai_pieces(self._upstream, "/v1/chat/completions", body, caller, read, stream=False)
+            (piece,) = [piece async for piece in pieces]
+        if piece.prompt_ids is None:
+            piece.prompt_ids = (await self.encode_chat(job.fields, caller)).ids
+            if len(piece.prompt_ids) != piece.usage.get("prompt_tokens"):
+                raise Unsupported(
+                    "V1", "The server's prompt for these messages is unknown", "Use SGLang 0.5.16 or later"
+                )
+        yield piece
+
+    async def score(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        tokens, first = tokens[: positions[-1] + 1], positions[0]
+        # In every release, values begin one token after `logprob_start_len`.
+        start = 0 if self._gate.enforced else first - 1
+        body = {**caller.identity, **self._adapter(caller), "input_ids": tokens}
+        body |= {"logprob_start_len": start, "top_logprobs_num": alternatives}
+        meta = await read_input(self._upstream, self._gate, body, caller)
+        with expected_shape():
+            replies.note_weights(meta, caller)
+            entries = replies.input_entries(meta, tokens[first:], alternatives)
+            return [entries[position - first] for position in positions]
+
+    def _reader(self, job: Job) -> replies.OutputReader:
+        return replies.OutputReader(job.alternatives, self._end_tokens(job))
+
+    def _end_tokens(self, job: Job) -> Collection[int]:
+        return () if job.fields.get("ignore_eos") else {*self.dialect.end_tokens, *job.fields.get("stop_token_ids", ())}
+
+    def _adapter(self, caller: Caller) -> Json:
+        """The LoRA adapter that the caller's model name stands for."""
+        if caller.model == self.dialect.served_name:
+            return {}
+        return {"lora_path": caller.model.removeprefix(f"{self.dialect.served_name}:")}
+
+
+async def read_input(upstream: Upstream, gate: Gate, body: Json, caller: Caller) -> Json:
+    """The `meta_info` of a call that generates nothing."""
+    options = {"return_logprob": True, "sampling_params": {"temperature": 0, "max_new_tokens": 0}}
+    async with gate.alone():
+        reply = await upstream.post("/generate", body | options, caller)
+    with expected_shape():
+        return dict(reply["meta_info"])

@@ -1,0 +1,56 @@
+"""OpenAI's fields, and SGLang's additions to them, as a `/generate` request."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from logparity_contract.entries import Json
+from logparity_contract.errors import InvalidRequest
+from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, IDENTITY_FIELDS, SAMPLING_FIELDS
+
+_SAMPLING_NAMES = {
+    **{name: name for name in SAMPLING_FIELDS},
+    **{name: name for name in ("stop", "stop_token_ids", "ignore_eos", "logit_bias", "custom_params", "watermark")},
+    **{name: name for name in ("json_schema", "regex", "ebnf")},
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "seed": "sampling_seed",
+}
+_TEMPLATE_FIELDS = frozenset({"messages", "chat_template_kwargs", "continue_final_message"})
+_TRANSLATED = _SAMPLING_NAMES.keys() | ENDING_FIELDS | BOOKKEEPING_FIELDS | {"response_format", "add_special_tokens"}
+
+# What a chat request may hold and still mean the same on `/generate`.
+PLAIN_CHAT_FIELDS = frozenset(_TRANSLATED | IDENTITY_FIELDS | _TEMPLATE_FIELDS) - {"add_special_tokens"}
+# `/generate` and the chat route would act on these, past our checks; some end the server.
+NATIVE_FIELDS = frozenset(
+    {"text", "input_ids", "input_embeds", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"}
+    | {"token_ids_logprob", "image_data", "video_data", "audio_data", "session_params", "return_flat_raw_top_logprobs"}
+    | {"return_flat_raw_output_top_logprobs", "sampling_logprobs_mode", "return_sampling_mask"}
+)
+
+
+def generate_body(fields: Mapping[str, Any], *, seeds: bool) -> Json:
+    sampling = {"max_new_tokens": None} | {_SAMPLING_NAMES[n]: v for n, v in fields.items() if n in _SAMPLING_NAMES}
+    if not seeds:
+        sampling.pop("sampling_seed", None)
+    if "response_format" in fields:
+        sampling |= _grammar(fields["response_format"])
+    unknown = {name: value for name, value in fields.items() if name not in _TRANSLATED | _TEMPLATE_FIELDS}
+    return unknown | {"sampling_params": sampling}
+
+
+def template_fields(fields: Mapping[str, Any]) -> Json:
+    names = _TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort", "add_generation_prompt"}
+    return {name: value for name, value in fields.items() if name in names}
+
+
+def _grammar(response_format: Json) -> Json:
+    match response_format["type"]:
+        case "json_schema":
+            return {"json_schema": orjson.dumps(response_format["json_schema"]["schema"]).decode()}
+        case "json_object":
+            return {"json_schema": '{"type": "object"}'}
+        case "structural_tag":
+            return {"structural_tag": orjson.dumps(response_format).decode()}
+    raise InvalidRequest("response_format", "`type` must be text, json_object, json_schema or structural_tag")

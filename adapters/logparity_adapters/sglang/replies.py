@@ -1,0 +1,102 @@
+"""Reads SGLang's `meta_info`, whose entries are `[logprob, id, text]`."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from logparity_contract.backend import Caller
+from logparity_contract.entries import Entry, Json, Piece, measured
+from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
+from logparity_contract.vocabulary import Vocabulary
+
+
+class OutputReader:
+    """Takes the new tokens from each message, whether a stream repeats what it has sent or not."""
+
+    def __init__(self, alternatives: int | None, end_tokens: Collection[int]) -> None:
+        self._alternatives = alternatives
+        self._end_tokens = end_tokens
+        self._ids: list[int] = []
+
+    def read(self, meta: Json) -> Piece:
+        rows = meta["output_token_logprobs"]
+        new = meta.get("output_token_logprobs_length", len(rows)) - len(self._ids)
+        if not 0 <= new <= len(rows):
+            raise UpstreamFault("The upstream's stream skipped tokens.")
+        piece = Piece(_last_entries(rows, meta.get("output_top_logprobs"), new, self._alternatives))
+        self._ids += [entry.id for entry in piece.entries]
+        piece.finish, matched = _ending(meta["finish_reason"])
+        if piece.finish:
+            # Old releases jump through a grammar, and tokenize what came before anew.
+            if len(self._ids) != meta["completion_tokens"] or self._ids[-len(rows) :] != [row[1] for row in rows]:
+                raise Unsupported(
+                    "T3", "The server changed tokens that it had sent", "Launch SGLang with jump-forward decoding off"
+                )
+            # The length limit is checked first, so it hides an end token in the last place.
+            piece.end_token = isinstance(matched, int) or self._ids[-1] in self._end_tokens
+            piece.finish = "stop" if piece.end_token else piece.finish
+            piece.choice_fields = {} if matched is None else {"matched_stop": matched}
+            if meta.get("cached_tokens"):
+                piece.usage = {"prompt_tokens_details": {"cached_tokens": meta["cached_tokens"]}}
+        return piece
+
+
+def input_entries(meta: Json, tokens: Sequence[int], alternatives: int) -> list[Entry]:
+    """Entries for `tokens`, which end the input. What comes before them differs by release."""
+    if not tokens:
+        return []
+    entries = _last_entries(meta["input_token_logprobs"], meta.get("input_top_logprobs"), len(tokens), alternatives)
+    if [entry.id for entry in entries] != list(tokens):
+        raise UpstreamFault("The upstream scored other tokens than it was given.")
+    return entries
+
+
+def note_weights(meta: Json, caller: Caller) -> None:
+    caller.saw_weights(meta.get("weight_version"))
+    for span in meta.get("weight_versions") or ():
+        caller.saw_weights(span["version"])
+
+
+def entries_by_spelling(content: Sequence[Json], vocabulary: Vocabulary) -> list[Entry]:
+    """Ids for a chat reply that has only each token decoded alone, which loses fragments and dummy spaces."""
+    entries = []
+    for listed in content:
+        token = vocabulary.find(listed["token"].encode())
+        if token is None or "\ufffd" in listed["token"] or vocabulary.dummy_space:
+            raise Unsupported(
+                "T1", "This release's chat route does not identify its tokens", "Use SGLang 0.5.16 or later"
+            )
+        entries.append(Entry(token))
+    return entries
+
+
+def _last_entries(rows: Sequence[Any], tops: Any, count: int, alternatives: int | None) -> list[Entry]:
+    if not count:
+        return []
+    if alternatives is None:
+        return [Entry(row[1]) for row in rows[-count:]]
+    if alternatives and len(tops) != len(rows):
+        raise ValueError("values and alternatives differ in number")
+    lists = tops[-count:] if alternatives else [()] * count
+    return [
+        measured(row[1], row[0], ((other[1], other[0]) for other in top), alternatives)
+        for row, top in zip(rows[-count:], lists, strict=True)
+    ]
+
+
+def _ending(reason: Json | str | None) -> tuple[str | None, int | str | None]:
+    """The finish reason, and the token or string that was matched. Old releases write both in one string."""
+    if reason in (None, "None"):
+        return None, None
+    if isinstance(reason, str):
+        kind, _, matched = reason.partition(": ")
+        meanings: dict[str, Json] = {
+            "FINISH_LENGTH": {"type": "length"},
+            "FINISH_MATCHED_STR": {"type": "stop", "matched": matched},
+            "FINISH_MATCHED_TOKEN": {"type": "stop", "matched": int(matched) if matched.isdigit() else None},
+        }
+        reason = meanings.get(kind, {"type": "abort"})
+    assert reason is not None
+    if reason["type"] in ("stop", "length"):
+        return reason["type"], reason.get("matched")
+    message = str(reason.get("message") or "The upstream gave up on this request before it was complete.")
+    raise ApiError(400, message) if reason.get("status_code") == 400 else UpstreamFault(message)

@@ -1,0 +1,79 @@
+"""Renders a chat template as transformers does, in a sandbox, for backends that cannot do it for us."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from logparity_contract.entries import Json
+from logparity_contract.errors import InvalidRequest
+
+# Appended to a final message to find its end, wherever the template puts it.
+_END_MARK = "\ue000logparity\ue001"
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks text for training masks, and changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._template = _ENVIRONMENT.from_string(source)
+        self._special_tokens = special_tokens
+
+    def render(self, fields: Mapping[str, Any]) -> str:
+        messages = [_with_text_content(message) for message in fields["messages"]]
+        continues = fields.get("continue_final_message", False)
+        if continues:
+            messages[-1] = messages[-1] | {"content": (messages[-1].get("content") or "") + _END_MARK}
+        variables = {
+            **self._special_tokens,
+            **fields.get("chat_template_kwargs", {}),
+            "messages": messages,
+            "tools": fields.get("tools"),
+            "add_generation_prompt": not continues and fields.get("add_generation_prompt", True),
+        }
+        try:
+            text = self._template.render(variables)
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise InvalidRequest("messages", f"the model's chat template refused them: {error}") from None
+        if not continues:
+            return text
+        if _END_MARK not in text:
+            raise InvalidRequest("continue_final_message", "the model's chat template drops the final message")
+        return text[: text.rindex(_END_MARK)]
+
+
+def _with_text_content(message: Json) -> Json:
+    content = message.get("content")
+    if not isinstance(content, list):
+        return message
+    return message | {"content": "\n".join(part["text"] for part in content)}
