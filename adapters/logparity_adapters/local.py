@@ -56,6 +56,7 @@ class LocalModel(TokenizedModel):
             views=tuple(_MEANINGS),
             scoring=Scoring(reuses_prefix=False, while_generating=True),
             relays=False,
+            clamps_temperature=False,
             plain_chat=PlainChat(fields=None) if tokenizer.template else None,
             chat_defaults=NEUTRAL_SAMPLING,
             completion_defaults=NEUTRAL_SAMPLING,

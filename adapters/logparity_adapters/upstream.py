@@ -90,6 +90,7 @@ class Upstream:
         headers = [(b"content-type", b"application/json")] if body is not None else []
         if caller.authorization:
             headers.append((b"authorization", caller.authorization.encode("latin-1")))
+        caller.calls += 1
         method = "GET" if body is None else "POST"
         request = httpx.Request(
             method, self.url + path, headers=headers, content=body, extensions={"timeout": _TIMEOUTS}

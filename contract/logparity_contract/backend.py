@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from logparity_contract.entries import Entry, Json, Piece
-from logparity_contract.errors import UpstreamFault
+from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
@@ -17,12 +17,22 @@ Pieces = AsyncGenerator[Piece, None]
 
 @dataclass(slots=True)
 class Caller:
-    """On whose behalf a call is made. Every upstream call for one reply carries the same (F6)."""
+    """On whose behalf a call is made. Every upstream call for one reply carries the same one (F6)."""
 
     authorization: str | None = None
     model: str = ""
     identity: Mapping[str, Any] = field(default_factory=dict)
+    accepts_inexact: bool = False
+    inexact: list[str] = field(default_factory=list)  # the clauses that the reply misses
+    calls: int = 0
     _weights: str | None = None
+
+    def miss(self, shortfall: Unsupported) -> None:
+        """Refuse, or note the clause and go on with the best that can be had (F2)."""
+        if not self.accepts_inexact:
+            raise shortfall
+        if shortfall.clause not in self.inexact:
+            self.inexact.append(shortfall.clause)
 
     def saw_weights(self, version: str | None) -> None:
         if version is None:

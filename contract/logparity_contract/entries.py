@@ -27,6 +27,10 @@ class Entry:
     def is_complete(self, alternatives: int) -> bool:
         return self.logprob is not None and len(self.top) >= alternatives
 
+    def take(self, other: "Entry") -> None:
+        """Take the values of a second measurement of this token."""
+        self.logprob, self.top, self.rank = other.logprob, other.top, other.rank
+
 
 @dataclass(slots=True)
 class Piece:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Any
+from typing import Any, Literal
 
 
 class Influence(Flag):
@@ -22,6 +22,14 @@ class Influence(Flag):
 
     def describe(self) -> str:
         return ", ".join(str(member.name).lower() for member in self)
+
+
+Mode = Literal["raw", "temperature", "sampling"]
+SHOWN_IN_MODE: Mapping[Mode, Influence] = {
+    "raw": Influence.NONE,
+    "temperature": Influence.TEMPERATURE,
+    "sampling": Influence.ALL,
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ class ChatRoute:
 
     streams_entries: bool
     gives_values: bool = True  # otherwise it gives only tokens, which must be rescored
+    scores_prompt: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +46,7 @@ class Profile:
     relays: bool = True  # whether the server's OpenAI routes are right when no logprobs are asked for
     repeats_greedy: bool = True  # whether those routes take `n` above 1 at temperature 0
     truncates_prompts: bool = False
+    clamps_temperature: bool = True
     chat_route: ChatRoute | None = None
     plain_chat: PlainChat | None = None
     chat_defaults: Mapping[str, float] = field(default_factory=dict)  # for sampling fields left out, where known

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest
+from logparity_contract.influences import Mode
 from logparity_contract.profile import MAX_ALTERNATIVES
 
 MAX_CHOICES = 128
@@ -15,7 +16,7 @@ MAX_SEQUENCES = 4096
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
 MAX_NESTING = 128
-_SMALLEST_TOP_P = 1e-9
+SMALLEST_TOP_P = 1e-9
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -71,6 +72,7 @@ class GenerationRequest(Shape):
     _OWN_FIELDS: ClassVar[frozenset[str]] = frozenset(
         {"model", "n", "stream", "stream_options", "prompt", "echo", "logprobs", "top_logprobs", "prompt_logprobs"}
         | {"return_token_ids", "return_tokens_as_token_ids", "logit_bias", "max_completion_tokens", "best_of"}
+        | {"logprobs_mode"}
     )
 
     model: str | None = None
@@ -99,6 +101,7 @@ class GenerationRequest(Shape):
     no_stop_trim: bool = False
     add_special_tokens: bool | None = None
     response_format: Json | None = None
+    logprobs_mode: Mode | None = None
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -115,7 +118,7 @@ class GenerationRequest(Shape):
     @classmethod
     def _top_p_above_zero(cls, top_p: float) -> float:
         """OpenAI takes 0 to mean the best token alone; servers refuse it."""
-        return max(top_p, _SMALLEST_TOP_P)
+        return max(top_p, SMALLEST_TOP_P)
 
     @field_validator("top_k")
     @classmethod
@@ -149,6 +152,14 @@ class GenerationRequest(Shape):
     @property
     def prompt_alternatives(self) -> int | None:
         return self.prompt_logprobs
+
+    @property
+    def sequences(self) -> int:
+        return self.n
+
+    @property
+    def has_media(self) -> bool:
+        return False
 
     @property
     def include_usage(self) -> bool:
@@ -203,7 +214,7 @@ def _is_part(part: Any) -> bool:
     return part["type"] != "text" or isinstance(part.get("text"), str)
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(Conversation, GenerationRequest):
     input_field: ClassVar[str] = "messages"
 
     logprobs: bool = False
@@ -211,6 +222,7 @@ class ChatRequest(GenerationRequest, Conversation):
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
     tool_choice: str | Json | None = None
+    modalities: list[str] = ["text"]
 
     @model_validator(mode="after")
     def _chat_fields_agree(self) -> Self:
@@ -221,6 +233,8 @@ class ChatRequest(GenerationRequest, Conversation):
         if self.tool_choice is not None and not self.tools:
             raise InvalidRequest("tool_choice", "needs `tools`")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequest("min_tokens", "is more than max_completion_tokens")
         return self
 
     @property
@@ -248,9 +262,13 @@ class CompletionRequest(GenerationRequest):
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
-        if len(self.prompt) * self.n > MAX_SEQUENCES:
+        if self.sequences > MAX_SEQUENCES:
             raise InvalidRequest("prompt", f"prompts times n must be at most {MAX_SEQUENCES}")
         return self
+
+    @property
+    def sequences(self) -> int:
+        return len(self.prompt) * self.n
 
     @property
     def alternatives(self) -> int | None:

@@ -6,7 +6,7 @@ from logparity_adapters import probes
 from logparity_adapters.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_adapters.upstream import expected_shape
-from logparity_adapters.vllm.model import WHOLE_VOCABULARY, VllmModel
+from logparity_adapters.vllm.model import VllmModel
 from logparity_contract.backend import Caller, Card, Model
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import Influence, View
@@ -29,6 +29,7 @@ _FAULTS = {
     "F1": "best_of and other fields are dropped",
     "F4": "a stream's errors come with HTTP 200 and [DONE]",
 }
+_ABSURD = 2**31 - 1
 _LOGITS_REMEDY = "Launch vLLM without --logprobs-mode, or add --max-logprobs -1 so that logits can be normalised"
 
 
@@ -52,7 +53,7 @@ class Vllm(ServerBackend):
         if model.reports_logits:
             faults |= dict.fromkeys(("V1", "V3", "V4"), "values are logits (--logprobs-mode)")
             remedies |= dict.fromkeys(("V1", "L3", "C5"), _LOGITS_REMEDY)
-            if await self._lists_whole_vocabulary(model, caller):
+            if model.listed_at_most >= model.vocabulary.size:
                 scoring = Scoring(reuses_prefix=True)
         else:
             views = (await self._view(model, caller),)
@@ -67,7 +68,7 @@ class Vllm(ServerBackend):
             scoring=scoring,
             max_alternatives=min(model.listed_at_most, MAX_ALTERNATIVES),
             repeats_greedy=False,
-            chat_route=ChatRoute(streams_entries=True),
+            chat_route=ChatRoute(streams_entries=True, scores_prompt=True),
             ignored_fields=UNIMPLEMENTED_FIELDS,
             faults=faults,
             remedies=remedies,
@@ -81,21 +82,15 @@ class Vllm(ServerBackend):
 
     async def _vocabulary_size(self, model: VllmModel, caller: Caller) -> int | None:
         """vLLM states it when it refuses a bias key outside it."""
-        result = await probes.attempt(model, {"logit_bias": {str(2**31 - 1): 1.0}}, caller)
+        result = await probes.attempt(model, {"logit_bias": {str(_ABSURD): 1.0}}, caller)
         stated = re.search(r"Vocabulary size: (\d+)", result.message) if isinstance(result, ApiError) else None
         return int(stated[1]) if stated else None
 
     async def _list_limit(self, model: VllmModel, caller: Caller) -> int:
-        wanted = MAX_ALTERNATIVES + 1
-        result = await probes.attempt(model, {"logprobs": wanted}, caller)
-        if not isinstance(result, ApiError):
-            return wanted
-        if stated := re.search(r"max allowed: (\d+)", result.message):
-            return int(stated[1])
-        raise result
-
-    async def _lists_whole_vocabulary(self, model: VllmModel, caller: Caller) -> bool:
-        return not isinstance(await probes.attempt(model, {"logprobs": WHOLE_VOCABULARY}, caller), ApiError)
+        """vLLM states it when it refuses a longer list."""
+        result = await probes.attempt(model, {"logprobs": _ABSURD}, caller)
+        stated = re.search(r"max allowed: (\d+)", result.message) if isinstance(result, ApiError) else None
+        return int(stated[1]) if stated else MAX_ALTERNATIVES
 
     async def _reports_logits(self, model: VllmModel, caller: Caller) -> bool:
         prompt = await model.encode(probes.PROBE_TEXT, caller)

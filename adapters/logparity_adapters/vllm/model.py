@@ -13,7 +13,7 @@ from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS
 from logparity_contract.profile import MAX_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 
-WHOLE_VOCABULARY = -1
+_WHOLE_VOCABULARY = -1
 _BY_ID = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
@@ -62,7 +62,7 @@ class VllmModel(TokenizedModel):
         scored = tokens[: min(positions[-1] + 1, self._context_length - 1)]
         options = {"prompt_logprobs": alternatives}
         if len(scored) <= positions[-1]:
-            options["logprobs"] = self.listed_at_most
+            options["logprobs"] = min(self.listed_at_most, self.vocabulary.size)
         choice = await self.step(scored, options, caller)
         with expected_shape():
             entries = replies.prompt_entries(choice["prompt_logprobs"], scored, alternatives)
@@ -81,7 +81,7 @@ class VllmModel(TokenizedModel):
     async def _score_from_logits(
         self, tokens: Sequence[int], position: int, alternatives: int, caller: Caller
     ) -> Entry:
-        choice = await self.step(tokens[:position], {"logprobs": WHOLE_VOCABULARY}, caller)
+        choice = await self.step(tokens[:position], {"logprobs": _WHOLE_VOCABULARY}, caller)
         with expected_shape():
             logits = replies.values_by_id(choice["logprobs"]["top_logprobs"][0])
             if len(logits) != self.vocabulary.size:

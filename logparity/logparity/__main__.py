@@ -1,0 +1,3 @@
+from logparity._cli import app
+
+app(prog_name="logparity")

@@ -1,0 +1,26 @@
+"""The command line. Each command has its own module."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from logparity._serve import serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"logparity {version('logparity')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Logprobs with one meaning on every LLM server: right, or refused."""

@@ -1,0 +1,96 @@
+"""`logparity serve`."""
+
+import asyncio
+import logging
+import socket
+from contextlib import aclosing, suppress
+from typing import Annotated, Any
+
+import typer
+import uvicorn
+
+from logparity._banner import banner
+from logparity._settings import DEFAULT_ENGINE_MODEL, Proxy, Settings
+from logparity_adapters.registry import AUTO, BACKEND_NAMES
+from logparity_contract.errors import SetupError
+
+_DRAIN_SECONDS = 30
+_BACKLOG = 2048
+_log = logging.getLogger("logparity")
+
+
+def _option(name: str, description: str, **details: Any) -> Any:
+    return typer.Option(envvar=f"LOGPARITY_{name}", help=description, **details)
+
+
+def serve(
+    upstream: Annotated[
+        str | None, _option("UPSTREAM", "The server's URL. Without one, the bundled engine serves.", metavar="URL")
+    ] = None,
+    backend: Annotated[str, _option("BACKEND", f"One of: {', '.join(BACKEND_NAMES)}.", metavar="NAME")] = AUTO,
+    model: Annotated[
+        str | None,
+        _option(
+            "MODEL",
+            f"The upstream's default model, or the one that the engine loads ({DEFAULT_ENGINE_MODEL}).",
+            metavar="NAME",
+        ),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, _option("TOKENIZER", "Where the model's name does not lead to one.", metavar="NAME_OR_PATH")
+    ] = None,
+    upstream_api_key: Annotated[
+        str | None, _option("UPSTREAM_API_KEY", "For probes. Requests carry their caller's key.", metavar="KEY")
+    ] = None,
+    host: Annotated[str, _option("HOST", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("PORT", "The port to listen on; 0 takes a free one.", min=0, max=65535)] = 8080,
+) -> None:
+    """Serve the OpenAI API with exact logprobs, in front of a server or from the bundled engine."""
+    logging.basicConfig(format="%(message)s")
+    _log.setLevel(logging.INFO)
+    try:
+        settings = Settings(
+            upstream=upstream, backend=backend, model=model, tokenizer=tokenizer, upstream_api_key=upstream_api_key
+        )
+        proxy = Proxy(settings, on_probed=lambda name, found: _log.info("%s", banner(name, found, settings.policy)))
+        _run(proxy, _listen(host, port))
+    except SetupError as error:
+        typer.echo(f"logparity: {error.message}", err=True)
+        raise typer.Exit(2) from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise SetupError(f"Cannot listen on {host} port {port}: {error.strerror}. Check --host and --port.") from None
+
+
+def _run(proxy: Proxy, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        proxy.app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=_DRAIN_SECONDS
+    )
+    server = uvicorn.Server(config)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def get_ready() -> None:
+        try:
+            await proxy.start()
+        except Exception:
+            server.should_exit = True
+            raise
+        _log.info("Ready: base_url is %s/v1", url)
+
+    async def main() -> None:
+        async with aclosing(proxy):
+            _log.info("Listening on %s", url)
+            starting = asyncio.create_task(get_ready())
+            await server.serve([listener])
+            starting.cancel()
+            with suppress(asyncio.CancelledError):
+                await starting
+
+    with suppress(KeyboardInterrupt), asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        runner.run(main())

@@ -1,0 +1,75 @@
+"""The settings of a proxy, and the proxy that they describe."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import httpx
+
+from logparity_adapters import registry
+from logparity_adapters.upstream import Upstream
+from logparity_contract.backend import Backend, Caller, Model
+from logparity_contract.errors import SetupError, quoted
+from logparity_proxy.app import create_app
+from logparity_proxy.catalog import Catalog
+from logparity_proxy.policy import Policy
+
+DEFAULT_ENGINE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    upstream: str | None = None
+    backend: str = registry.AUTO
+    model: str | None = None
+    tokenizer: str | None = None
+    upstream_api_key: str | None = field(default=None, repr=False)
+    policy: Policy = field(default_factory=Policy)
+
+    def __post_init__(self) -> None:
+        if self.backend not in registry.BACKEND_NAMES:
+            raise SetupError(f"--backend is {quoted(self.backend)}; use one of {', '.join(registry.BACKEND_NAMES)}.")
+        if self.upstream and self.backend == registry.ENGINE:
+            raise SetupError("--backend engine runs the model here, so it takes no --upstream.")
+        if not self.upstream and self.backend not in (registry.AUTO, registry.ENGINE):
+            raise SetupError(f"--backend {self.backend} needs --upstream URL.")
+        key = self.upstream_api_key
+        if key and not (key.isascii() and key.isprintable()):
+            raise SetupError("--upstream-api-key holds a line break or another character that a header cannot.")
+
+
+class Proxy:
+    """`app` is the ASGI app, which is ready once `start` has returned."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        transport: httpx.AsyncBaseTransport | None = None,
+        on_probed: Callable[[str, Model], None] = lambda name, model: None,
+    ) -> None:
+        self._settings = settings
+        self._upstream = Upstream(settings.upstream, transport) if settings.upstream else None
+        if self._upstream is None:
+            registry.require_engine()
+        self._catalog = Catalog(
+            self._connect,
+            default_model=settings.model,
+            probe_authorization=f"Bearer {settings.upstream_api_key}" if settings.upstream_api_key else None,
+            on_probed=on_probed,
+        )
+        self.app = create_app(self._catalog, settings.policy)
+
+    async def start(self) -> None:
+        await self._catalog.start()
+
+    async def aclose(self) -> None:
+        if self._upstream is not None:
+            await self._upstream.aclose()
+
+    async def _connect(self, caller: Caller) -> Backend:
+        settings = self._settings
+        if self._upstream is None:
+            model = settings.model or DEFAULT_ENGINE_MODEL
+            return await asyncio.to_thread(registry.load_engine, model, settings.tokenizer)
+        return await registry.connect(self._upstream, settings.backend, settings.tokenizer, caller)

@@ -1,0 +1,46 @@
+"""Runs several choices at once. The first failure, or a reader that leaves, ends them all."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from logparity_contract.backend import Pieces
+from logparity_contract.entries import Piece
+
+# Enough to fill a server's batch, and few enough that one request cannot crowd out the others.
+CONCURRENCY = 32
+
+
+async def interleave(choices: Sequence[Pieces]) -> AsyncGenerator[tuple[int, Piece], None]:
+    """Each piece with its choice's index, as it arrives."""
+    if len(choices) == 1:
+        async with aclosing(choices[0]) as pieces:
+            async for piece in pieces:
+                yield 0, piece
+        return
+
+    arrivals: asyncio.Queue[tuple[int, Piece] | Exception] = asyncio.Queue(CONCURRENCY)
+    unstarted = iter(enumerate(choices))
+
+    async def work() -> None:
+        try:
+            for index, choice in unstarted:
+                async with aclosing(choice):
+                    async for piece in choice:
+                        await arrivals.put((index, piece))
+        except Exception as error:
+            await arrivals.put(error)
+
+    workers = [asyncio.create_task(work()) for _ in range(min(CONCURRENCY, len(choices)))]
+    try:
+        unfinished = len(choices)
+        while unfinished:
+            arrival = await arrivals.get()
+            if isinstance(arrival, Exception):
+                raise arrival
+            unfinished -= arrival[1].finish is not None
+            yield arrival
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)

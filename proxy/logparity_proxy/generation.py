@@ -1,0 +1,121 @@
+"""One choice from start to finish: generate, end the text, and complete the entries."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from logparity_contract.backend import Caller, Job, Model, Pieces
+from logparity_contract.entries import Entry, Piece
+from logparity_contract.errors import UpstreamFault
+from logparity_contract.influences import View
+from logparity_contract.prompt import Prompt
+from logparity_contract.rendering import message_as_delta
+from logparity_contract.requests import CompletionRequest, GenerationRequest
+from logparity_contract.transcript import Transcript
+from logparity_proxy import rescoring
+from logparity_proxy.planning import Plan
+
+
+class Generation:
+    """The choices of one prompt. On the server's chat route there is no `prompt`: the server makes it."""
+
+    def __init__(
+        self, request: GenerationRequest, plan: Plan, model: Model, caller: Caller, prompt: Prompt | None
+    ) -> None:
+        self._request = request
+        self._plan = plan
+        self._model = model
+        self._caller = caller
+        self._prompt = prompt
+        self._prompt_entries: list[Entry] | None = None
+        self._scoring_prompt = asyncio.Lock()
+
+    async def choice(self, number: int) -> Pieces:
+        """The first piece has the prompt's ids and entries, and the last the usage."""
+        plan = self._plan
+        rescorer = None if plan.alternatives is None else rescoring.Rescorer(self._model, plan, self._caller)
+        async with aclosing(self._transcribe(number)) as pieces:
+            async for piece in pieces:
+                for ready in [piece] if rescorer is None else await rescorer.advance(piece):
+                    yield ready
+
+    async def _transcribe(self, number: int) -> Pieces:
+        prompt = self._prompt
+        if prompt is not None and self._plan.scores_prompt_apart:
+            await self._score_prompt(prompt.ids)  # before a stream is open: some servers score only when idle
+        transcript = Transcript(
+            self._model.vocabulary,
+            self._plan.fields,
+            every_token=isinstance(self._request, CompletionRequest) or self._request.return_token_ids,
+            unfinished=prompt.unfinished if prompt else b"",
+        )
+        prompt_ids = None
+        async with aclosing(self._source(number)) as source:
+            async for given in source:
+                piece = transcript.advance(given)
+                if prompt_ids is None:
+                    prompt_ids = await self._introduce(piece)
+                else:
+                    piece.prompt_ids = None
+                if piece.finish:
+                    break
+                yield piece
+            else:
+                raise UpstreamFault("The upstream's reply ended without a finish reason.")
+        piece.usage = piece.usage | {"prompt_tokens": len(prompt_ids), "completion_tokens": transcript.generated}
+        if piece.message is not None and self._request.stream and not self._plan.streams:
+            piece.message = message_as_delta(piece.message)
+        yield piece
+
+    async def _introduce(self, first: Piece) -> Sequence[int]:
+        first.prompt_ids = self._prompt.ids if self._prompt else first.prompt_ids
+        if first.prompt_ids is None:
+            raise UpstreamFault("The upstream did not give its prompt's ids.")
+        if self._plan.scores_prompt_apart:
+            first.prompt_entries = await self._score_prompt(first.prompt_ids)
+        elif first.prompt_entries is not None:
+            self._check_prompt(first.prompt_entries)
+        return first.prompt_ids
+
+    def _source(self, number: int) -> Pieces:
+        plan, prompt = self._plan, self._prompt
+        if self._request.max_tokens == 0:
+            return _nothing()
+        fields = dict(plan.fields)
+        if "seed" in fields:  # as servers do for `n`; one seed for all would give equal choices
+            fields["seed"] = (fields["seed"] + number + 2**63) % 2**64 - 2**63
+        job = Job(
+            fields=fields,
+            stream=plan.streams,
+            alternatives=None if plan.view is None else plan.alternatives,
+            prompt_alternatives=None if plan.scores_prompt_apart else plan.prompt_alternatives,
+            view=plan.view or View(),
+        )
+        if prompt is None:
+            return self._model.chat(job, self._caller)
+        scoring = self._model.profile.scoring
+        if "max_tokens" not in fields and "rescore" in plan.repairs and scoring and scoring.longest:
+            job = replace(job, fields=fields | {"max_tokens": max(1, scoring.longest - len(prompt.ids))})
+        return self._model.generate(prompt, job, self._caller)
+
+    async def _score_prompt(self, ids: Sequence[int]) -> list[Entry]:
+        async with self._scoring_prompt:
+            if self._prompt_entries is None:
+                count = self._plan.prompt_alternatives or 0
+                scored = await rescoring.score(self._model, ids, range(1, len(ids)), count, self._caller, self._clause)
+                self._prompt_entries = self._check_prompt([Entry(ids[0]), *scored])
+            return self._prompt_entries
+
+    def _check_prompt(self, entries: list[Entry]) -> list[Entry]:
+        count = self._plan.prompt_alternatives or 0
+        rescoring.check_complete(entries[1:], count, self._model, self._caller, self._clause)
+        return entries
+
+    @property
+    def _clause(self) -> str:
+        return "L3" if self._request.prompt_logprobs is None else "C5"
+
+
+async def _nothing() -> Pieces:
+    yield Piece(finish="length")

@@ -1,0 +1,79 @@
+"""Turns a request's prompts and bias into ids that are known to fit the model, before anything is generated."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from logparity_contract.backend import Caller, Model
+from logparity_contract.bias import NotOneToken, not_one_token, resolve_bias
+from logparity_contract.entries import Json
+from logparity_contract.errors import InvalidRequest
+from logparity_contract.prompt import Prompt
+from logparity_contract.requests import CompletionRequest, GenerationRequest
+
+TOO_LONG = "context_length_exceeded"
+_BIAS_TEXT_SHOWN = 200
+
+
+async def read_bias(request: GenerationRequest, model: Model, caller: Caller) -> dict[int, float]:
+    try:
+        return resolve_bias(request.logit_bias, model.vocabulary)
+    except NotOneToken as error:
+        split = await model.encode(error.text[:_BIAS_TEXT_SHOWN], caller, add_special_tokens=False)
+        raise not_one_token(error.text, split.ids, model.vocabulary) from None
+
+
+def check_listed_ids(request: GenerationRequest, model: Model) -> None:
+    model.vocabulary.check(request.stop_token_ids, "stop_token_ids")
+    model.vocabulary.check(request.allowed_token_ids or (), "allowed_token_ids")
+
+
+async def read_prompts(request: CompletionRequest, model: Model, caller: Caller) -> list[Prompt]:
+    encoded: dict[str, Prompt] = {}
+    prompts = []
+    for given in request.prompt:
+        if isinstance(given, str):
+            if given not in encoded:
+                check_text_length(len(given), model, "prompt")
+                encoded[given] = await model.encode(
+                    given, caller, add_special_tokens=request.add_special_tokens is not False
+                )
+            prompt = encoded[given]
+            check_fit(prompt.ids, request.max_tokens, model, "prompt")
+        else:
+            check_fit(given, request.max_tokens, model, "prompt")
+            prompt = Prompt.from_ids(given, model.vocabulary)
+        prompts.append(prompt)
+    return prompts
+
+
+async def read_conversation(fields: Json, model: Model, caller: Caller) -> Prompt:
+    check_text_length(sum(map(_text_length, fields["messages"])), model, "messages")
+    prompt = await model.encode_chat(fields, caller)
+    check_fit(prompt.ids, fields.get("max_tokens", 1), model, "messages")
+    return prompt
+
+
+def check_text_length(characters: int, model: Model, param: str) -> None:
+    """Refuse, without tokenizing it, a text that no tokenization could fit."""
+    context = model.profile.context_length
+    if characters > context * model.vocabulary.longest:
+        raise InvalidRequest(
+            param, f"{characters} characters cannot fit the context of {context} tokens", code=TOO_LONG
+        )
+
+
+def check_fit(ids: Sequence[int], max_tokens: int, model: Model, param: str) -> None:
+    context = model.profile.context_length
+    if not ids:
+        raise InvalidRequest(param, "has no tokens")
+    if len(ids) + min(max_tokens, 1) > context:
+        raise InvalidRequest(param, f"has {len(ids)} tokens, and the context holds {context}", code=TOO_LONG)
+    if len(ids) + max_tokens > context:
+        problem = f"is {max_tokens}, but the prompt leaves {context - len(ids)} of the context's {context} tokens"
+        raise InvalidRequest("max_tokens", problem, code=TOO_LONG)
+    model.vocabulary.check(ids, param)
+
+
+def _text_length(message: dict[str, Any]) -> int:
+    content = message.get("content") or ""
+    return len(content) if isinstance(content, str) else sum(len(p["text"]) for p in content if p["type"] == "text")

@@ -1,0 +1,164 @@
+"""Decides how a request is served, or why it is refused. A plan depends on the request, profile and policy alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from logparity_contract.entries import Json
+from logparity_contract.errors import Unsupported
+from logparity_contract.influences import NEUTRAL_SAMPLING, SHOWN_IN_MODE, Influence, Mode, View, active_influences
+from logparity_contract.profile import Profile
+from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, GenerationRequest
+from logparity_proxy import refusals
+from logparity_proxy.policy import Policy
+
+# Below this, servers raise the temperature or go greedy, and do not say so.
+_LOWEST_SHOWN_TEMPERATURE = 0.01
+
+
+class Route(Enum):
+    RELAY = auto()  # the server's reply, untouched
+    TOKENS = auto()  # ids in, ids out
+    CHAT = auto()  # the server's own message, beside our entries
+
+
+@dataclass(slots=True, kw_only=True)
+class Plan:
+    fields: Json
+    mode: Mode
+    route: Route = Route.RELAY
+    alternatives: int | None = None
+    prompt_alternatives: int | None = None
+    view: View | None = None  # the meaning asked of the generating pass; None where its values are of no use
+    can_rescore: bool = False  # whether entries that arrive without all their values can be measured again
+    full_lists: bool = True  # whether an entry must have all its alternatives
+    scores_prompt_apart: bool = False
+    streams: bool = False  # whether the upstream is asked for a stream
+    repairs: list[str] = field(default_factory=list)
+    misses: list[Unsupported] = field(default_factory=list)  # each refuses the request, unless inexact is accepted
+
+
+def make_plan(request: GenerationRequest, bias: Mapping[int, float], profile: Profile, policy: Policy) -> Plan:
+    plan = Plan(fields=request.job_fields(), mode=request.logprobs_mode or policy.mode)
+    if policy.pins_sampling:
+        plan.fields = {**NEUTRAL_SAMPLING, **plan.fields}
+    refusals.check_request(request, profile)
+    plan.misses += refusals.drop_unsupported_fields(plan.fields, request, profile)
+    _plan_bias(plan, request, bias, profile)
+    if not policy.allows_scoring:
+        refusals.check_not_scoring(request, plan.fields)
+    if _can_relay(plan, request, profile):
+        return plan
+
+    chat = isinstance(request, ChatRequest)
+    plan.fields = {**(profile.chat_defaults if chat else profile.completion_defaults), **plan.fields}
+    plan.route = _chat_route(plan, request, profile) if isinstance(request, ChatRequest) else Route.TOKENS
+    own_chat = profile.chat_route if plan.route is Route.CHAT else None
+    plan.streams = request.stream and (own_chat is None or own_chat.streams_entries)
+    plan.repairs.append("rebuild")
+    if request.sequences > 1:
+        plan.repairs.append("fan-out")
+    if request.stream and not plan.streams:
+        plan.repairs.append("replay-stream")
+    _plan_values(plan, request, profile)
+    _plan_prompt_scores(plan, request, profile)
+    return plan
+
+
+def _plan_bias(plan: Plan, request: GenerationRequest, bias: Mapping[int, float], profile: Profile) -> None:
+    if not bias:
+        return
+    if not profile.applies_bias:
+        plan.misses.append(
+            Unsupported("B1", "The backend ignores logit_bias", profile.remedy("B1"), param="logit_bias")
+        )
+        return
+    plan.fields["logit_bias"] = {str(token): value for token, value in bias.items()}
+    if plan.fields["logit_bias"] != request.logit_bias:
+        plan.repairs.append("rewrite-bias")
+
+
+def _can_relay(plan: Plan, request: GenerationRequest, profile: Profile) -> bool:
+    asks_for_tokens = (
+        request.alternatives is not None or request.prompt_logprobs is not None or request.return_token_ids
+    )
+    if not profile.relays or plan.misses or asks_for_tokens or request.echo or request.max_tokens == 0:
+        return False
+    if request.sequences > 1 and request.stream:  # servers open choices in any order (C4)
+        return False
+    return request.n == 1 or profile.repeats_greedy or bool(request.temperature)
+
+
+def _chat_route(plan: Plan, request: ChatRequest, profile: Profile) -> Route:
+    plain = profile.plain_chat
+    if (
+        plain is not None
+        and not request.has_media
+        and (request.is_simple or not plain.simple_only)
+        and (plain.fields is None or plan.fields.keys() <= plain.fields)
+        # The token route has other defaults, so it serves chat only where we know chat's.
+        and NEUTRAL_SAMPLING.keys() <= plan.fields.keys()
+    ):
+        return Route.TOKENS
+    if profile.chat_route is None:
+        raise refusals.no_chat_route(plan.fields, profile)
+    return Route.CHAT
+
+
+def _plan_values(plan: Plan, request: GenerationRequest, profile: Profile) -> None:
+    plan.alternatives = _capped(plan, request.alternatives, request, profile)
+    if plan.alternatives is None or request.max_tokens == 0:
+        return
+    if plan.mode != "raw" and plan.fields.get("top_k") == 1:  # the same pick; some servers take top_k 1 as T = 0
+        plan.fields |= {"top_k": -1, "top_p": SMALLEST_TOP_P}
+    active, wanted = active_influences(plan.fields, {}), SHOWN_IN_MODE[plan.mode]
+    is_raw = not active & wanted
+    plan.full_lists = is_raw
+    plan.can_rescore = is_raw and profile.scoring is not None and not request.has_media
+
+    views = profile.views
+    if plan.route is Route.CHAT and profile.chat_route and not profile.chat_route.gives_values:
+        views = ()
+    plan.view = next((view for view in views if not view.mismatch(active, wanted)), None)
+    if not is_raw and profile.clamps_temperature and 0 < plan.fields.get("temperature", 1) < _LOWEST_SHOWN_TEMPERATURE:
+        problem = f"The backend's values are not exact at a temperature below {_LOWEST_SHOWN_TEMPERATURE}"
+        plan.misses.append(Unsupported("V7", problem, "Raise it, or set it to 0", param="temperature"))
+    if plan.view is not None:
+        return
+    if plan.can_rescore:
+        plan.repairs.append("rescore")
+        return
+    bent = views[0].mismatch(active, wanted) if views else Influence.NONE
+    miss = refusals.no_values(plan.mode if not is_raw else "raw", bent, request, profile)
+    if not views:
+        raise miss
+    plan.misses.append(miss)
+    plan.view, plan.full_lists = views[0], False
+
+
+def _plan_prompt_scores(plan: Plan, request: GenerationRequest, profile: Profile) -> None:
+    plan.prompt_alternatives = _capped(plan, request.prompt_alternatives, request, profile)
+    if plan.prompt_alternatives is None:
+        return
+    clause, param = ("L3", "echo") if request.prompt_logprobs is None else ("C5", "prompt_logprobs")
+    if profile.scoring is None:
+        raise Unsupported(clause, "The backend cannot score a prompt", profile.remedy(clause), param=param)
+    in_one_pass = profile.scoring.while_generating and request.max_tokens != 0 and not request.stream
+    if plan.route is Route.CHAT:
+        in_one_pass &= profile.chat_route is not None and profile.chat_route.scores_prompt
+    plan.scores_prompt_apart = not (in_one_pass and (request.n == 1 or request.has_media))
+    if plan.scores_prompt_apart:
+        if request.has_media:
+            raise Unsupported(clause, "A prompt with media cannot be scored from its ids", "Send text", param=param)
+        plan.repairs.append("score-prompt")
+
+
+def _capped(plan: Plan, count: int | None, request: GenerationRequest, profile: Profile) -> int | None:
+    if count is None or count <= profile.max_alternatives:
+        return count
+    clause, param = ("C1", "top_logprobs") if isinstance(request, ChatRequest) else ("L1", "logprobs")
+    if count != request.alternatives:
+        clause, param = "C5", "prompt_logprobs"
+    problem = f"The backend lists at most {profile.max_alternatives} alternatives"
+    plan.misses.append(Unsupported(clause, problem, profile.remedy(clause), param=param))
+    return profile.max_alternatives

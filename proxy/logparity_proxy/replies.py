@@ -1,0 +1,93 @@
+"""Puts the choices of one request together, as one document or as a stream of chunks."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+import orjson
+
+from logparity_contract.backend import Caller, Pieces
+from logparity_contract.entries import Json, Piece
+from logparity_contract.rendering import ChoiceRenderer, merge
+from logparity_contract.requests import ChatRequest, GenerationRequest
+from logparity_proxy.fanout import interleave
+
+
+class Reply:
+    def __init__(
+        self, request: GenerationRequest, caller: Caller, choices: Sequence[Pieces], renderers: Sequence[ChoiceRenderer]
+    ) -> None:
+        self._request = request
+        self._caller = caller
+        self._choices = choices
+        self._renderers = renderers
+        self._usage: Json = {}
+        if isinstance(request, ChatRequest):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
+        else:
+            prefix, kind = "cmpl", "text_completion"
+        self._head = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": request.model or caller.model,
+        }
+
+    async def whole(self) -> bytes:
+        collected: list[list[Piece]] = [[] for _ in self._choices]
+        async with aclosing(interleave(self._choices)) as arrivals:
+            async for index, piece in arrivals:
+                collected[index].append(piece)
+        pieces = [merge(parts) for parts in collected]
+        for index, piece in enumerate(pieces):
+            self._count(index, piece)
+        choices = [renderer.whole(piece) for renderer, piece in zip(self._renderers, pieces, strict=True)]
+        extra = self._renderers[0].reply_fields(pieces[0]) | inexact_field(self._caller)
+        return orjson.dumps(self._head | {"choices": choices, "usage": self._total_usage()} | extra)
+
+    async def chunks(self) -> AsyncGenerator[list[bytes], None]:
+        """Nothing is sent until the upstream has given a first piece, so an early fault gets a real status (F4)."""
+        unfinished = len(self._choices)
+        batch = [self._chunk([renderer.opening()]) for renderer in self._renderers if self._needs_opening]
+        async with aclosing(interleave(self._choices)) as arrivals:
+            async for index, piece in arrivals:
+                renderer = self._renderers[index]
+                if piece.finish:
+                    unfinished -= 1
+                    self._count(index, piece)
+                if (choice := renderer.chunk(piece)) is not None:
+                    batch.append(self._chunk([choice]) | renderer.reply_fields(piece))
+                if not unfinished:
+                    if self._request.include_usage:
+                        batch.append(self._chunk([]) | {"usage": self._total_usage()})
+                    batch[-1] |= inexact_field(self._caller)
+                if batch:
+                    yield [orjson.dumps(chunk) for chunk in batch]
+                    batch = []
+
+    @property
+    def _needs_opening(self) -> bool:
+        return isinstance(self._request, ChatRequest) or len(self._choices) > 1
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return self._head | {"choices": choices} | ({"usage": None} if self._request.include_usage else {})
+
+    def _count(self, index: int, piece: Piece) -> None:
+        repeats_prompt = index % self._request.n > 0
+        _add(self._usage, {k: v for k, v in piece.usage.items() if not (repeats_prompt and k.startswith("prompt_"))})
+
+    def _total_usage(self) -> Json:
+        return self._usage | {"total_tokens": self._usage["prompt_tokens"] + self._usage["completion_tokens"]}
+
+
+def inexact_field(caller: Caller) -> Json:
+    return {"logparity": {"inexact": sorted(caller.inexact)}} if caller.inexact else {}
+
+
+def _add(total: Json, usage: Json) -> None:
+    for name, value in usage.items():
+        if isinstance(value, dict):
+            _add(total.setdefault(name, {}), value)
+        elif type(value) is int:
+            total[name] = total.get(name, 0) + value

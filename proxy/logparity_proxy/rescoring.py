@@ -1,0 +1,84 @@
+"""Measures again the entries that generation gave without their raw values.
+
+Each window is half of what came before it, so a stream costs a logarithmic number of calls and a linear number of
+tokens. Where every call pays for the whole sequence, there is one call, at the end.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from logparity_contract.backend import Caller, Model
+from logparity_contract.entries import Entry, Piece
+from logparity_contract.errors import Unsupported
+from logparity_proxy.planning import Plan
+
+_FIRST_WINDOW = 4
+# Text waits for its entries through a window this long. Past that it goes ahead, to keep the stream flowing.
+_LONGEST_WAIT = 64
+
+
+class Rescorer:
+    """Follows one choice. Entries leave it in order, and complete."""
+
+    def __init__(self, model: Model, plan: Plan, caller: Caller) -> None:
+        self._model = model
+        self._plan = plan
+        self._caller = caller
+        self._needed = (plan.alternatives or 0) if plan.full_lists else 0
+        scoring = model.profile.scoring
+        self._windowed = plan.streams and (not plan.can_rescore or (scoring is not None and scoring.reuses_prefix))
+        self._prompt: Sequence[int] | None = None
+        self._done: list[int] = []
+        self._waiting: list[Entry] = []
+        self._held: list[Piece] = []
+
+    async def advance(self, piece: Piece) -> list[Piece]:
+        self._prompt = self._prompt or piece.prompt_ids
+        if not self._waiting and all(entry.is_complete(self._needed) for entry in piece.entries):
+            self._done += [entry.id for entry in piece.entries]
+            return [piece]
+        self._waiting += piece.entries
+        window = max(_FIRST_WINDOW, len(self._done) // 2) if self._windowed else math.inf
+        text_waits = window <= _LONGEST_WAIT
+        if len(self._waiting) < window and not piece.finish:
+            if text_waits:
+                self._held.append(piece)
+                return []
+            return [replace(piece, entries=[])]
+
+        entries, self._waiting = self._waiting, []
+        await self._complete(entries)
+        self._done += [entry.id for entry in entries]
+        held, self._held = self._held, []
+        return [*held, piece] if text_waits else [replace(piece, entries=entries)]
+
+    async def _complete(self, entries: list[Entry]) -> None:
+        lacking = {index: entry for index, entry in enumerate(entries) if not entry.is_complete(self._needed)}
+        if self._plan.can_rescore and self._prompt is not None:
+            tokens = [*self._prompt, *self._done, *(entry.id for entry in entries)]
+            positions = [len(tokens) - len(entries) + index for index in lacking]
+            scored = await score(self._model, tokens, positions, self._plan.alternatives or 0, self._caller, "V1")
+            for entry, measured in zip(lacking.values(), scored, strict=True):
+                entry.take(measured)
+        check_complete(list(lacking.values()), self._needed, self._model, self._caller, "V3")
+
+
+async def score(
+    model: Model, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller, clause: str
+) -> list[Entry]:
+    if not positions:
+        return []
+    scoring = model.profile.scoring
+    if scoring is not None and scoring.longest is not None and positions[-1] >= scoring.longest:
+        raise Unsupported(clause, f"The backend scores at most {scoring.longest} tokens", "Shorten the sequence")
+    return await model.score(tokens, positions, alternatives, caller)
+
+
+def check_complete(entries: Sequence[Entry], alternatives: int, model: Model, caller: Caller, clause: str) -> None:
+    """`clause` is the one that promises the tokens' own values."""
+    remedy = model.profile.remedy
+    if any(entry.logprob is None for entry in entries):
+        caller.miss(Unsupported(clause, "The backend gave no value for one of the tokens", remedy(clause)))
+    if any(len(entry.top) < alternatives for entry in entries):
+        caller.miss(Unsupported("V2", "The backend gave too few alternatives at one position", remedy("V2")))
