@@ -1,0 +1,111 @@
+"""Servers on real loopback sockets: in a thread, or as a process."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import uvicorn
+
+from logparity._settings import Proxy, Settings
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def client_for(url, **options):
+    return httpx.Client(base_url=url, timeout=300, trust_env=False, **options)
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def answers(url):
+    try:
+        return httpx.get(url, timeout=10, trust_env=False).status_code == 200
+    except httpx.HTTPError:
+        return False
+
+
+@contextmanager
+def in_thread(app, *, port=0, before=None, after=None):
+    """Yields the app's URL. `before` and `after` are awaited on the server's loop."""
+    listener = socket.create_server(("127.0.0.1", port))
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1, ws="none")
+    )
+    failures = []
+
+    async def main():
+        try:
+            if before:
+                await before()
+            await server.serve([listener])
+        except Exception as error:
+            failures.append(error)
+        finally:
+            if after:
+                await after()
+
+    thread = threading.Thread(target=lambda: asyncio.run(main()), daemon=True)
+    thread.start()
+    try:
+        wait_until(lambda: server.started or not thread.is_alive(), 300)
+        if failures:
+            raise failures[0]
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join()
+        listener.close()
+
+
+@contextmanager
+def proxy_in_thread(upstream=None, *, transport=None, **settings):
+    """Yields a client of a proxy that is ready."""
+    proxy = Proxy(Settings(upstream=upstream, **settings), transport=transport)
+    with in_thread(proxy.app, before=proxy.start, after=proxy.aclose) as url, client_for(url) as client:
+        yield client
+
+
+@contextmanager
+def in_process(command, ready_url, *, seconds=900, **options):
+    """Runs `command` in its own process group, until the block ends."""
+    process = subprocess.Popen(list(map(str, command)), start_new_session=True, stdin=subprocess.DEVNULL, **options)
+    try:
+        deadline = time.monotonic() + seconds
+        while not answers(ready_url):
+            assert process.poll() is None, f"{command} ended with status {process.returncode}"
+            assert time.monotonic() < deadline, f"{command} never became ready"
+            time.sleep(0.2)
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+        process.wait(60)
+
+
+@contextmanager
+def proxy_in_process(*arguments, **options):
+    """Runs the real command, and yields its URL."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with in_process(
+        [sys.executable, "-m", "logparity", "serve", "--port", port, *arguments], f"{url}/readyz", **options
+    ):
+        yield url

@@ -1,0 +1,47 @@
+"""Reads replies as a client would, and folds a stream into the shape of a whole reply."""
+
+import json
+
+CHAT = "/v1/chat/completions"
+LEGACY = "/v1/completions"
+
+
+def events(text):
+    """The data of each event: a document, or the string "[DONE]"."""
+    data = [line[5:].strip() for line in text.replace("\r\n", "\n").split("\n") if line.startswith("data:")]
+    return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+
+def reply_of(request, text):
+    if not request.get("stream"):
+        return json.loads(text)
+    *chunks, last = events(text)
+    assert last == "[DONE]", last
+    return fold(chunks)
+
+
+def fold(chunks):
+    reply, choices = {}, {}
+    for chunk in chunks:
+        assert "error" not in chunk, chunk
+        reply |= {name: value for name, value in chunk.items() if value is not None}
+        for part in chunk["choices"]:
+            _append(choices.setdefault(part["index"], {}), part)
+    for choice in choices.values():
+        if "delta" in choice:
+            choice["message"] = choice.pop("delta")
+    return reply | {"choices": list(choices.values())}  # in the order in which they were opened
+
+
+def _append(whole, part):
+    for name, value in part.items():
+        if whole.get(name) is None or name in ("index", "role", "type", "finish_reason"):
+            whole[name] = json.loads(json.dumps(value)) if value is not None else whole.get(name)
+        elif name == "tool_calls":
+            for call in value or ():
+                whole[name] += [{}] * (call["index"] + 1 - len(whole[name]))
+                _append(whole[name][call["index"]], call)
+        elif isinstance(value, dict):
+            _append(whole[name], value)
+        elif isinstance(value, str | list):
+            whole[name] += value
