@@ -24,3 +24,20 @@ def oracle():
     from tests.support.oracle import oracle_for
 
     return oracle_for()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The oracle of a tiny random model; its `name` is the model's folder."""
+    from tests.support.oracle import Oracle
+    from tests.support.tiny import save_byte_level
+
+    return Oracle(save_byte_level(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture(scope="session")
+def tiny_sentencepiece(tmp_path_factory):
+    """The folder of a model whose output layer has 64 ids more than its tokenizer."""
+    from tests.support.tiny import save_sentencepiece
+
+    return save_sentencepiece(tmp_path_factory.mktemp("sentencepiece"), padding=64)

@@ -21,7 +21,7 @@ class OffsetCounter:
 
     def place(self, data: bytes) -> int:
         if not data:
-            return self._characters
+            return self._characters + bool(self._decoder.getstate()[0])
         self._characters += len(self._decoder.decode(data[:1]))
         first_byte_is_pending = bool(self._decoder.getstate()[0])
         offset = self._characters if first_byte_is_pending else self._characters - 1

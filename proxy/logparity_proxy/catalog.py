@@ -68,7 +68,7 @@ class Catalog:
 
     async def model(self, name: str | None, caller: Caller) -> Model:
         """The model of that name, or the default one. `caller.model` becomes the name that the upstream knows."""
-        self.require_ready()
+        await self.admit(caller)
         return await self._find(name, caller)
 
     async def cards(self, caller: Caller) -> list[Card]:
@@ -83,7 +83,7 @@ class Catalog:
             raise ApiError(503, f"Not ready yet. {self.waiting_for}", code="not_ready")
 
     async def admit(self, caller: Caller) -> None:
-        """Before an answer that needs no upstream call: raise unless the upstream takes the caller's key."""
+        """Raise unless the upstream takes the caller's key. Many answers need no other upstream call."""
         if self._admitted.get(caller.authorization, 0) < time.monotonic():
             await self.cards(caller)
             if len(self._admitted) >= _KEYS_REMEMBERED:

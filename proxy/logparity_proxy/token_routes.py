@@ -78,7 +78,6 @@ class TokenRoutes:
 
     async def _model(self, name: str | None, call: Call) -> tuple[Model, Caller]:
         caller = Caller(call.authorization)
-        await self._catalog.admit(caller)
         return await self._catalog.model(name, caller), caller
 
 

@@ -8,6 +8,7 @@ TOOL = {
     "type": "function",
     "function": {
         "name": "get_weather",
+        "strict": True,
         "parameters": {
             "type": "object",
             "properties": {"city": {"type": "string", "enum": ["Paris", "Rome"]}},
@@ -32,17 +33,22 @@ class Case:
     def request(self, oracle, *, stream=False):
         """A field's value may be a function of the oracle, for ids."""
         body = {name: value(oracle) if callable(value) else value for name, value in self.body.items()}
+        body = {name: value for name, value in body.items() if value is not None}
         streamed = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         return {"model": oracle.name, **body, **streamed}
 
 
 def chat(*needs, say="What is the capital of France?", **fields):
     body = {"messages": [{"role": "user", "content": say}], "logprobs": True, "top_logprobs": 3}
-    return Case(CHAT, body | {"max_tokens": 5, "temperature": 0} | fields, frozenset({"chat", *needs}))
+    return Case(CHAT, body | {"max_tokens": 5, "temperature": 0} | fields, frozenset({"chat", "values", *needs}))
 
 
 def legacy(*needs, **fields):
-    return Case(LEGACY, {"prompt": FRANCE, "logprobs": 3, "max_tokens": 4, "temperature": 0} | fields, frozenset(needs))
+    return Case(
+        LEGACY,
+        {"prompt": FRANCE, "logprobs": 3, "max_tokens": 4, "temperature": 0} | fields,
+        frozenset({"values", *needs}),
+    )
 
 
 def bias(text, value):
@@ -128,8 +134,4 @@ CASES = {
     ),
     "mode temperature at zero": legacy(logprobs_mode="temperature"),
     "mode sampling": legacy("sampling", logprobs_mode="sampling", temperature=0.7, top_p=0.6, seed=1),
-}
-CASES = {
-    name: Case(case.path, {key: value for key, value in case.body.items() if value is not None}, case.needs)
-    for name, case in CASES.items()
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support.oracle import GPT2, SMOL
 from tests.support.serving import ROOT, free_port, in_process
 
-_SGLANG_TOOLS = ("--tool-call-parser", "qwen25")
+_SGLANG_TOOLS = ("--tool-call-parser", "qwen")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ TARGETS = {
             ("vllm", "--logprobs-mode", "raw_logits", "--max-logprobs", "-1"),
             lacks=_lacks("tempered", "sampling"),
         ),
+        Target("vllm-logits-capped", ("vllm", "--logprobs-mode", "raw_logits"), lacks=_lacks("values")),
         Target("sglang", ("sglang", *_SGLANG_TOOLS), lacks=_lacks("sampling")),
         Target("sglang-0.5.20", ("sglang-0.5.20", *_SGLANG_TOOLS), lacks=_lacks("sampling")),
         Target("sglang-0.3.0", ("sglang-0.3.0",), lacks=_lacks("tools", "grammar", "bias", "tempered", "sampling")),

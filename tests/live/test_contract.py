@@ -93,6 +93,8 @@ def test_text_is_the_same_without_logprobs(target, proxy, oracle, name, stream):
 
 
 def test_the_official_client_reads_a_stream(target, proxy, oracle):
+    if "values" in target.lacks:
+        pytest.skip("this target gives no logprobs")
     with openai.OpenAI(base_url=f"{proxy.base_url}/v1", api_key="none", max_retries=0) as client:
         name = client.models.list().data[0].id
         if "chat" in target.lacks:

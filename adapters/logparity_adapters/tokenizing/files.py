@@ -74,7 +74,9 @@ def _locate(source: str) -> Path:
 
 
 def _download(source: str) -> Path:
-    import huggingface_hub  # slow to import, and a sidecar with a folder never needs it
+    # Slow to import, and a sidecar with a folder never needs them.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if cached := _HUB_CACHE_PATH.search(source):
         name, revision = f"{cached[1]}/{cached[2]}", cached[3]
@@ -84,7 +86,7 @@ def _download(source: str) -> Path:
         raise FileNotFoundError("no such folder")
     wanted = [*_TOKENIZERS, *_SETTINGS, _TEMPLATE]
     try:
-        with huggingface_hub.utils.disable_progress_bars():  # type: ignore[attr-defined]
-            return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
+        with disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
     except Exception as error:  # the hub client raises its own, its HTTP library's and the system's errors
         raise FileNotFoundError(f"no such folder, and the hub gave {type(error).__name__}") from error

@@ -1,0 +1,96 @@
+"""The real command, as an operator meets it."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from logparity._cli import app
+from logparity_contract.errors import SetupError
+from tests.support.oracle import GPT2
+from tests.support.serving import (
+    ROOT,
+    answers,
+    client_for,
+    free_port,
+    in_process,
+    in_thread,
+    proxy_in_process,
+    proxy_in_thread,
+    wait_until,
+)
+from tests.support.simulated_sglang import SimulatedSglang
+from tests.support.wire import LEGACY
+
+REQUEST = {"prompt": "Hi", "logprobs": 1, "max_tokens": 1}
+
+
+def test_it_waits_for_its_upstream_then_prints_what_it_repairs(tiny, tmp_path):
+    port, upstream_port, log = free_port(), free_port(), tmp_path / "log"
+    url = f"http://127.0.0.1:{port}"
+    variables = {"LOGPARITY_UPSTREAM": f"http://127.0.0.1:{upstream_port}/v1/", "LOGPARITY_PORT": str(port)}
+    command = [sys.executable, "-m", "logparity", "serve"]
+    with (
+        log.open("w") as stderr,
+        in_process(command, f"{url}/healthz", env=os.environ | variables, stderr=stderr),
+        client_for(url) as proxy,
+    ):
+        early = proxy.post(LEGACY, json=REQUEST)
+        assert (early.status_code, early.headers["retry-after"]) == (503, "1")
+        assert proxy.get("/readyz").status_code == 503
+        with in_thread(SimulatedSglang(tiny), port=upstream_port):
+            wait_until(lambda: answers(f"{url}/readyz"))
+            assert proxy.post(LEGACY, json=REQUEST).status_code == 200
+    assert re.search(r"tiny on sglang 1\.0\.1.*repaired V1 V3: values change with temperature", log.read_text(), re.S)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--upstream", "localhost:8000"], "http://HOST:PORT"),
+        (["--backend", "nope"], "--backend"),
+        (["--backend", "vllm"], "--upstream"),
+        (["--backend", "engine", "--upstream", "http://127.0.0.1:1"], "--upstream"),
+        (["--upstream", "http://127.0.0.1:1", "--upstream-api-key", "key\n"], "--upstream-api-key"),
+    ],
+)
+def test_a_bad_option_is_named(arguments, named):
+    result = CliRunner().invoke(app, ["serve", *arguments])
+    assert (result.exit_code, named in result.output) == (2, True), result.output
+
+
+def test_a_tokenizer_that_disagrees_ends_the_start(tiny):
+    with in_thread(SimulatedSglang(tiny)) as url:
+        command = [sys.executable, "-m", "logparity", "serve", "--port", "0", "--upstream", url, "--tokenizer", GPT2]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, "is not the upstream's" in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [({"model": "other"}, "--model"), ({"tokenizer": "/no/such"}, "--tokenizer"), ({"upstream_api_key": "x"}, "key")],
+)
+def test_what_waiting_cannot_mend_is_fatal(tiny, settings, named):
+    with in_thread(SimulatedSglang(tiny, key="k")) as url, pytest.raises(SetupError, match=named):
+        proxy_in_thread(url, **{"upstream_api_key": "k"} | settings).__enter__()
+
+
+@pytest.mark.parametrize("probe_key", [None, "k"])
+def test_the_callers_key_decides_whoever_probed(tiny, probe_key):
+    with in_thread(SimulatedSglang(tiny, key="k")) as url, proxy_in_thread(url, upstream_api_key=probe_key) as proxy:
+        assert proxy.get("/readyz").status_code == 200
+        for headers, status in [({}, 401), ({"authorization": "Bearer k"}, 200), ({"authorization": "Bearer x"}, 401)]:
+            for path in (LEGACY, "/tokenize"):
+                assert proxy.post(path, json=REQUEST, headers=headers).status_code == status
+            assert proxy.post(LEGACY, json=REQUEST | {"max_tokens": 0}, headers=headers).status_code == status
+            assert proxy.get("/capabilities", headers=headers).status_code == status
+
+
+def test_the_readmes_first_example_prints_what_it_shows():
+    code, shown = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S).groups()
+    with proxy_in_process() as url:
+        command = [sys.executable, "-c", code.replace("http://127.0.0.1:8080", url)]
+        assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == shown

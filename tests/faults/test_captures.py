@@ -1,0 +1,59 @@
+"""Real servers' faults, replayed: the server's own reply breaks a clause, and the proxy's breaks none."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests.faults.table import FAULTS
+from tests.live.targets import TARGETS
+from tests.support import captures
+from tests.support.judge import violations
+from tests.support.serving import proxy_in_thread
+from tests.support.wire import events
+
+each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.server}-{fault.name}")
+
+
+@pytest.fixture(scope="module")
+def replay():
+    with ExitStack() as stack:
+        proxies = {}
+
+        def proxy_for(fault):
+            if fault.server not in proxies:
+                replayer = captures.Replayer(captures.load(fault.server, "probe")["exchanges"])
+                proxy = stack.enter_context(proxy_in_thread("http://upstream.invalid", transport=replayer))
+                proxies[fault.server] = proxy, replayer
+            proxy, replayer = proxies[fault.server]
+            replayer.exchanges += captures.load(fault.server, fault.name)["proxied"]
+            return proxy
+
+        yield proxy_for
+
+
+@each_fault
+def test_the_server_has_the_fault(oracle, fault):
+    (direct,) = captures.load(fault.server, fault.name)["direct"]
+    assert direct["request"]["body"] == fault.request(oracle)
+    response = captures.response_of(direct)
+    if fault.clause == "F4" and fault.stream:
+        assert (response.status_code, "error" in events(response.text)[0]) == (200, True)
+    elif fault.clause == "F4":
+        assert response.status_code != 200
+        assert set(response.json()) != {"error"}
+    elif fault.clause == "F1":
+        assert response.status_code == 400
+    else:
+        assert fault.clause in violations(oracle, fault.request(oracle), response.text, TARGETS[fault.server].tolerance)
+
+
+@each_fault
+def test_the_proxy_mends_or_refuses_it(oracle, replay, fault):
+    response = replay(fault).post(fault.case.path, json=fault.request(oracle))
+    if fault.outcome == "right":
+        assert response.status_code == 200, response.text
+        assert violations(oracle, fault.request(oracle), response.text, TARGETS[fault.server].tolerance) == {}
+    else:
+        assert response.status_code == 400, response.text
+        assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+        assert response.json()["error"]["code"] == fault.outcome
