@@ -90,6 +90,8 @@ class Upstream:
         headers = [(b"content-type", b"application/json")] if body is not None else []
         if caller.authorization:
             headers.append((b"authorization", caller.authorization.encode("latin-1")))
+        if caller.probing:  # a probe may provoke a 500, after which a server drops the connection unannounced
+            headers.append((b"connection", b"close"))
         caller.calls += 1
         method = "GET" if body is None else "POST"
         request = httpx.Request(

@@ -22,6 +22,7 @@ class Caller:
     authorization: str | None = None
     model: str = ""
     identity: Mapping[str, Any] = field(default_factory=dict)
+    probing: bool = False
     accepts_inexact: bool = False
     inexact: list[str] = field(default_factory=list)  # the clauses that the reply misses
     calls: int = 0

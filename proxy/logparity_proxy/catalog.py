@@ -126,7 +126,7 @@ class Catalog:
         async with self._probing:
             if card.base not in self._models:
                 base = next((other for other in self._cards if other.name == card.base), card)
-                prober = Caller(self._probe_authorization or caller.authorization, base.name)
+                prober = Caller(self._probe_authorization or caller.authorization, base.name, probing=True)
                 self._models[card.base] = await self.backend.probe(base, prober)
                 self._on_probed(base.name, self._models[card.base])
             return self._models[card.base]

@@ -101,11 +101,14 @@ def in_process(command, ready_url, *, seconds=900, **options):
 
 
 @contextmanager
-def proxy_in_process(*arguments, **options):
+def proxy_in_process(*arguments, seconds=240, **options):
     """Runs the real command, and yields its URL."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with in_process(
-        [sys.executable, "-m", "logparity", "serve", "--port", port, *arguments], f"{url}/readyz", **options
+        [sys.executable, "-m", "logparity", "serve", "--port", port, *arguments],
+        f"{url}/readyz",
+        seconds=seconds,
+        **options,
     ):
         yield url
