@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from logparity_contract.backend import Caller, Job, Model
+from logparity_adapters.upstream import is_objection
+from logparity_contract.backend import Caller, Detail, Job, Model
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
@@ -13,6 +14,11 @@ from logparity_contract.prompt import Prompt
 
 # A model goes on repeating this, so a penalty falls on a likely token.
 PROBE_TEXT = "one one one one one one one one"
+CONVERSATION = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi."},
+    {"role": "user", "content": "Name a colour."},
+]
 _ALTERNATIVES = 3
 # Each setting below moves some value by nats; bfloat16 alone moves one by tenths.
 _EFFECT = 0.7
@@ -28,7 +34,9 @@ _SETTINGS: Mapping[Influence, Mapping[str, Any]] = {
 async def generate_entries(
     model: Model, prompt: Prompt, fields: Mapping[str, Any], alternatives: int | None, caller: Caller
 ) -> list[Entry]:
-    job = Job(fields={**NEUTRAL_SAMPLING, "temperature": 0.0, **fields}, alternatives=alternatives)
+    job = Job(
+        fields={**NEUTRAL_SAMPLING, "temperature": 0.0, **fields}, alternatives=alternatives, detail=Detail.TOKENS
+    )
     async with aclosing(model.generate(prompt, job, caller)) as pieces:
         return [entry async for piece in pieces for entry in piece.entries]
 
@@ -39,7 +47,7 @@ async def attempt(model: Model, fields: Mapping[str, Any], caller: Caller) -> li
     try:
         return await generate_entries(model, prompt, {**fields, "max_tokens": 1}, None, caller)
     except ApiError as error:
-        if error.status == 400 or (error.status == 502 and error.code == "upstream_error"):
+        if is_objection(error):
             return error
         raise
 
@@ -47,7 +55,7 @@ async def attempt(model: Model, fields: Mapping[str, Any], caller: Caller) -> li
 async def applies_bias(model: Model, caller: Caller) -> bool:
     forced = (await model.encode("walrus", caller, add_special_tokens=False)).ids[-1]
     result = await attempt(model, {"logit_bias": {str(forced): 100.0}}, caller)
-    return isinstance(result, list) and result[0].id == forced
+    return isinstance(result, list) and [entry.id for entry in result] == [forced]
 
 
 async def probe_view(model: Model, caller: Caller, *, alternatives: int, with_bias: bool) -> View:

@@ -5,7 +5,7 @@ import importlib.util
 from dataclasses import dataclass
 
 from logparity_adapters.server import ServerBackend
-from logparity_adapters.upstream import Upstream, expected_shape
+from logparity_adapters.upstream import Upstream, expected_shape, is_objection
 from logparity_contract.backend import Backend, Caller
 from logparity_contract.errors import ApiError, SetupError
 
@@ -16,14 +16,21 @@ ENGINE = "engine"
 @dataclass(frozen=True, slots=True)
 class _Row:
     adapter: str
-    owner: str  # `owned_by` in the server's model list
+    owner: str | None = None  # `owned_by` in the server's model list
+    sign: tuple[str, str] | None = None  # or a route that only it has, and a key of that route's reply
 
 
 _SERVERS = {
-    "vllm": _Row("vllm.backend:Vllm", "vllm"),
-    "sglang": _Row("sglang.backend:Sglang", "sglang"),
+    "vllm": _Row("vllm.backend:Vllm", owner="vllm"),
+    "sglang": _Row("sglang.backend:Sglang", owner="sglang"),
+    "llamacpp": _Row("llamacpp.backend:Llamacpp", owner="llamacpp"),
+    "tgi": _Row("tgi.backend:Tgi", sign=("/info", "max_best_of")),
+    "ollama": _Row("ollama.backend:Ollama", sign=("/api/version", "version")),
+    "openai": _Row("generic.backend:Generic"),
 }
 BACKEND_NAMES = (AUTO, ENGINE, *_SERVERS)
+# Another logparity lists its upstream's models under that server's name, and has none of its routes.
+_LOGPARITY_SIGN = ("/capabilities", "models")
 
 
 async def connect(upstream: Upstream, name: str, tokenizer: str | None, caller: Caller) -> Backend:
@@ -35,16 +42,28 @@ async def connect(upstream: Upstream, name: str, tokenizer: str | None, caller: 
 
 async def _recognise(upstream: Upstream, caller: Caller) -> _Row:
     listed = await upstream.find("/v1/models", caller)
+    with expected_shape():
+        owners = {card.get("owned_by") for card in (listed or {}).get("data") or ()}
+    if await _shows(_LOGPARITY_SIGN, upstream, caller):
+        return _SERVERS["openai"]
+    for row in _SERVERS.values():
+        if (row.owner and row.owner in owners) or (row.sign and await _shows(row.sign, upstream, caller)):
+            return row
     if listed is None:
         raise SetupError(f"{upstream.url} has no /v1/models. Check --upstream.")
-    with expected_shape():
-        owners = {card.get("owned_by") for card in listed["data"]}
     if not owners:
         raise ApiError(503, "The upstream lists no model yet.")
-    for row in _SERVERS.values():
-        if row.owner in owners:
-            return row
-    raise SetupError(f"The server at {upstream.url} was not recognised. Pass --backend: {', '.join(_SERVERS)}.")
+    return _SERVERS["openai"]
+
+
+async def _shows(sign: tuple[str, str], upstream: Upstream, caller: Caller) -> bool:
+    try:
+        reply = await upstream.get(sign[0], caller)
+    except ApiError as error:
+        if is_objection(error) or error.denied:
+            return False
+        raise
+    return isinstance(reply, dict) and sign[1] in reply
 
 
 def require_engine() -> None:

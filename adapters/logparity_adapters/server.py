@@ -6,14 +6,20 @@ from typing import Any
 
 import orjson
 
-from logparity_adapters.upstream import Upstream, expected_shape, parse_reply
+from logparity_adapters.upstream import Upstream, cut_short, expected_shape, parse_reply
 from logparity_contract.backend import Backend, Caller, Card, Pieces
 from logparity_contract.entries import Json, Piece
-from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.errors import InvalidRequest, Unsupported, UpstreamFault
 
+CHAT_PATH = "/v1/chat/completions"
+COMPLETIONS_PATH = "/v1/completions"
 # OpenAI's fields that change a reply, and that none of these servers acts on.
 UNIMPLEMENTED_FIELDS = frozenset(
     {"audio", "modalities", "web_search_options", "verbosity", "functions", "function_call", "suffix"}
+)
+# vLLM's and SGLang's additions that steer generation, where a server has nothing like them.
+VENDOR_STEERING_FIELDS = frozenset(
+    {"min_tokens", "stop_token_ids", "allowed_token_ids", "bad_words", "stop_regex", "lora_path", "chat_template"}
 )
 # What a renderer writes itself, or what only our own options asked for. The rest of a reply is passed on.
 _RENDERED = frozenset(
@@ -50,6 +56,14 @@ class ServerBackend(Backend):
                         _check_not_aborted(parse_reply(data))
                 yield batch
 
+    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes:
+        reply = await self.upstream.read(path, body, caller)
+        parse_reply(reply)
+        return reply
+
+    def forward_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        return self.upstream.events(path, body, caller, ends_with_done=False)
+
     def tokenizer_sources(self, *reported: str | None) -> list[str]:
         return [self._tokenizer] if self._tokenizer else [source for source in reported if source]
 
@@ -64,11 +78,18 @@ def finish_reason(choice: Mapping[str, Any]) -> str | None:
     reason: str | None = choice.get("finish_reason")
     if reason in ("abort", "error"):
         raise UpstreamFault("The upstream gave up on this request before it was complete.")
-    return reason or None
+    return "stop" if reason in ("eos", "eos_token", "stop_sequence") else reason or None
 
 
 def extra_fields(part: Mapping[str, Any]) -> Json:
     return {name: value for name, value in part.items() if value is not None and name not in _RENDERED}
+
+
+def json_schema_of(response_format: Json) -> Json:
+    if response_format["type"] not in ("json_schema", "json_object"):
+        raise InvalidRequest("response_format", "`type` must be text, json_object or json_schema")
+    schema: Json = response_format["json_schema"]["schema"] if response_format["type"] == "json_schema" else {}
+    return schema or {"type": "object"}
 
 
 def withheld() -> Unsupported:
@@ -100,6 +121,8 @@ async def openai_pieces(
                         with expected_shape():
                             last.usage = chunk.get("usage") or last.usage
                             last.reply_fields |= extra_fields(chunk)
+                    elif chunk.get("choices") == []:  # some servers open with such a chunk
+                        continue
                     elif (piece := piece_of(chunk)).finish:
                         last = piece
                     else:
@@ -107,5 +130,15 @@ async def openai_pieces(
     else:
         last = piece_of(await upstream.post(path, body, caller))
     if last is None or not last.finish:
-        raise UpstreamFault("The upstream's reply ended without a finish reason.")
+        raise cut_short()
     yield last
+
+
+def message_pieces(upstream: Upstream, path: str, body: Json, caller: Caller, *, stream: bool) -> Pieces:
+    """For a job that needs only text: the server's message, or its deltas, with no entries."""
+
+    def read(_reply: Json, choice: Json) -> Piece:
+        message = choice.get("message") or choice.get("delta") or {}
+        return Piece(message={"content": choice["text"]} if "text" in choice else message, finish=finish_reason(choice))
+
+    return openai_pieces(upstream, path, body | {"model": caller.model}, caller, read, stream=stream)

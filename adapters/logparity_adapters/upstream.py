@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 import httpx
@@ -12,7 +12,7 @@ from httpx_aiohttp import AiohttpTransport
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError, UpstreamFault
-from logparity_contract.events import DONE, EventParser
+from logparity_contract.events import DONE, EventParser, LineParser
 
 # No read time-out: an unstreamed generation is silent until it ends, and ends early if its caller leaves.
 _TIMEOUTS = {"connect": 10.0}
@@ -20,8 +20,11 @@ _TIMEOUTS = {"connect": 10.0}
 # Idle ones are dropped before uvicorn's five seconds, so that a request does not meet one as it closes.
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
 _CALLERS_FAULTS = {400, 401, 403, 404, 413, 429}
+_STATUS_OF_TYPE = {"validation": 400, "overloaded": 429}
 _TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
-_TOO_LONG = re.compile(r"context (length|size|window)|maximum allowed length|max_model_len", re.IGNORECASE)
+_TOO_LONG = re.compile(
+    r"context (length|size|window)|maximum allowed length|max_model_len|`inputs` (tokens|must have)", re.IGNORECASE
+)
 
 
 def base_url(url: str) -> str:
@@ -60,14 +63,25 @@ class Upstream:
     async def post(self, path: str, body: Json, caller: Caller) -> Any:
         return parse_reply(await self.read(path, orjson.dumps(body), caller))
 
+    async def try_post(self, path: str, body: Json, caller: Caller) -> Any:
+        """For probes: None where the server objects."""
+        try:
+            return await self.post(path, body, caller)
+        except ApiError as error:
+            if is_objection(error):
+                return None
+            raise
+
     async def read(self, path: str, body: bytes | None, caller: Caller) -> bytes:
         async with self._open(path, body, caller) as response:
             return await response.aread()
 
-    async def events(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
-        """The data of a stream's events, as they arrive. Error events and a missing `[DONE]` are raised."""
-        parser = EventParser()
-        done = False
+    async def events(
+        self, path: str, body: bytes, caller: Caller, *, ends_with_done: bool = True, by_line: bool = False
+    ) -> AsyncGenerator[list[bytes], None]:
+        """The data of a stream's events or lines, as they arrive. Error events and a missing `[DONE]` are raised."""
+        parser = LineParser() if by_line else EventParser()
+        done = not ends_with_done
         async with self._open(path, body, caller) as response:
             async for chunk in response.aiter_bytes():
                 batch: list[bytes] = []
@@ -83,7 +97,17 @@ class Upstream:
                 if batch:
                     yield batch
         if not done:
-            raise UpstreamFault("The upstream's stream ended before it was complete.")
+            raise cut_short()
+
+    async def documents(
+        self, path: str, body: Json, caller: Caller, *, by_line: bool = False
+    ) -> AsyncGenerator[Any, None]:
+        """A native stream, which has no `[DONE]`: its reader knows the last document."""
+        stream = self.events(path, orjson.dumps(body), caller, ends_with_done=False, by_line=by_line)
+        async with aclosing(stream) as batches:
+            async for batch in batches:
+                for data in batch:
+                    yield parse_reply(data)
 
     @asynccontextmanager
     async def _open(self, path: str, body: bytes | None, caller: Caller) -> AsyncIterator[httpx.Response]:
@@ -92,7 +116,7 @@ class Upstream:
             headers.append((b"authorization", caller.authorization.encode("latin-1")))
         if caller.probing:  # a probe may provoke a 500, after which a server drops the connection unannounced
             headers.append((b"connection", b"close"))
-        caller.calls += 1
+        caller.count_call()
         method = "GET" if body is None else "POST"
         request = httpx.Request(
             method, self.url + path, headers=headers, content=body, extensions={"timeout": _TIMEOUTS}
@@ -108,6 +132,15 @@ class Upstream:
         except httpx.HTTPError as error:
             problem = f"The connection to the upstream failed ({type(error).__name__})."
             raise UpstreamFault(problem, code="upstream_unreachable") from error
+
+
+def cut_short() -> UpstreamFault:
+    return UpstreamFault("The upstream's reply ended before it was complete.")
+
+
+def is_objection(error: ApiError) -> bool:
+    """Whether the server turned down this very request, as opposed to being away or wanting a key."""
+    return error.status in (400, 404) or (error.status == 502 and error.code == "upstream_error")
 
 
 def parse_reply(data: bytes) -> Any:
@@ -155,13 +188,13 @@ def _stated_error(document: Any, status: int | None = None) -> ApiError | None:
         return None
     if not isinstance(error, dict):
         error = {"message": error}
-    code = error.get("code")
+    code = error.get("code") or error.get("http_status_code") or _STATUS_OF_TYPE.get(str(document.get("error_type")))
     return _translate(status or (code if type(code) is int else 502), str(error.get("message")), error.get("param"))
 
 
 def _translate(status: int, message: str, param: Any) -> ApiError:
     message = _TRACEBACK.sub("", message[:2000])  # it would show the server's paths
-    status = 400 if status == 422 else status
+    status = 400 if status in (422, 501) else 404 if status == 405 else status
     if status == 400 and _TOO_LONG.search(message):
         return ApiError(400, message, code="context_length_exceeded")
     if status in _CALLERS_FAULTS:

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from typing import Any
 
 from logparity_contract.entries import Entry, Json, Piece
-from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.errors import Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.influences import View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
@@ -26,7 +27,13 @@ class Caller:
     accepts_inexact: bool = False
     inexact: list[str] = field(default_factory=list)  # the clauses that the reply misses
     calls: int = 0
+    call_budget: int | None = None
     _weights: str | None = None
+
+    def count_call(self) -> None:
+        if self.call_budget is not None and self.calls >= self.call_budget:
+            raise over_budget("calls", self.call_budget)
+        self.calls += 1
 
     def miss(self, shortfall: Unsupported) -> None:
         """Refuse, or note the clause and go on with the best that can be had (F2)."""
@@ -46,12 +53,21 @@ class Caller:
         self._weights = version
 
 
+class Detail(IntEnum):
+    """How much of a generation is needed. A server that makes tokens hard to get is asked for no more."""
+
+    TEXT = auto()  # a piece may have the server's message and usage in place of entries
+    TOKENS = auto()  # the end token may be a stand-in
+    EVERY_TOKEN = auto()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     """One sequence to generate."""
 
     fields: Mapping[str, Any]  # under OpenAI's names, without those that the proxy answers itself
     stream: bool = False
+    detail: Detail = Detail.EVERY_TOKEN
     alternatives: int | None = None  # None asks for ids without values
     prompt_alternatives: int | None = None  # None leaves the prompt unscored
     view: View = field(default_factory=View)
@@ -69,13 +85,14 @@ class Card:
 class Model(ABC):
     """One probed model.
 
-    `generate` and `chat` give every generated token, the end token too, and yield their last piece only after the
+    `generate` and `chat` give the tokens that the job's `detail` asks for, and yield their last piece only after the
     upstream's reply has ended properly and its connection is free.
     """
 
     profile: Profile
     vocabulary: Vocabulary
     tokenizer_info: Json
+    end_tokens: frozenset[int] = frozenset()  # needed where the proxy picks tokens itself
 
     @abstractmethod
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt: ...
@@ -91,7 +108,7 @@ class Model(ABC):
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        """Raw entries for the tokens at `positions`, which ascend and are at least 1."""
+        """Raw entries for the tokens at `positions`, which ascend and are at least 1. What is unknown is left out."""
 
     def chat(self, job: Job, caller: Caller) -> Pieces:
         """Generate on the server's chat route. Called only where the profile has one."""
@@ -107,6 +124,17 @@ class Backend(ABC):
 
     def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
         return next((card for card in cards if card.name == name), None)
+
+    async def check_key(self, caller: Caller) -> None:  # noqa: B027
+        """Raise if the caller may not generate. For servers whose model list is open to all."""
+
+    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes:
+        """A route that has no logprobs, such as embeddings."""
+        raise no_such_route(path)
+
+    def forward_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        """The data of such a route's events."""
+        raise no_such_route(path)
 
     async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
         """The server's own reply. Called, like `relay_stream`, only where the profile allows relaying."""

@@ -23,13 +23,17 @@ class Entry:
     logprob: float | None = None
     top: Sequence[Alternative] = ()
     rank: int | None = None
+    margin: float | None = None  # how far the raw value is below the best token's, where only that is known
 
     def is_complete(self, alternatives: int) -> bool:
         return self.logprob is not None and len(self.top) >= alternatives
 
     def take(self, other: "Entry") -> None:
-        """Take the values of a second measurement of this token."""
-        self.logprob, self.top, self.rank = other.logprob, other.top, other.rank
+        """Take the values of a second measurement of this token, unless it knows less."""
+        if other.logprob is not None or self.logprob is None:
+            self.logprob, self.top, self.rank = other.logprob, other.top, other.rank
+        if self.logprob is None and self.margin is not None and self.top:
+            self.logprob = self.top[0][1] - self.margin
 
 
 @dataclass(slots=True)

@@ -50,6 +50,15 @@ class SetupError(ApiError):
         super().__init__(500, message, code="misconfigured")
 
 
+def over_budget(unit: str, budget: int) -> Unsupported:
+    problem = f"The request needs more than its budget of {budget} upstream {unit}"
+    return Unsupported("F2", problem, f"Split it, or raise --max-upstream-{unit}")
+
+
+def no_such_route(path: str) -> Unsupported:
+    return Unsupported("F1", f"The backend has no {path}", "Use /v1/chat/completions or /v1/completions")
+
+
 def quoted(text: str, limit: int = 80) -> str:
     """Someone else's text, short and on one line, for use in a message."""
     return repr(text if len(text) <= limit else text[:limit] + "…")

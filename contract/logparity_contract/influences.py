@@ -56,6 +56,7 @@ SAMPLING_FIELDS: Mapping[str, tuple[Influence, float]] = {
 }
 NEUTRAL_SAMPLING: Mapping[str, float] = {name: neutral for name, (_, neutral) in SAMPLING_FIELDS.items()}
 
+PENALTY_FIELDS = ("presence_penalty", "frequency_penalty")
 TOOL_FIELDS = frozenset({"tools", "tool_choice", "functions", "function_call"})
 GRAMMAR_FIELDS = frozenset(
     {"response_format", "structured_outputs", "structural_tag", "json_schema", "regex", "ebnf", "grammar"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from logparity_contract.influences import View
 
@@ -15,6 +16,10 @@ class Scoring:
     reuses_prefix: bool  # whether a call pays only for the tokens from the first scored one on
     while_generating: bool = False  # whether an unstreamed generation can score its own prompt
     longest: int | None = None  # the longest sequence, where that is less than the context
+    steps: bool = False  # whether it takes up to one call for each token
+    limit: str | None = None  # which tokens it cannot score, if any
+    delegate: str | None = None  # the other model that scores, as named in the repairs header
+    exact: bool = True  # whether that model's values are the upstream's, within the upstream's own noise
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +29,8 @@ class ChatRoute:
     streams_entries: bool
     gives_values: bool = True  # otherwise it gives only tokens, which must be rescored
     scores_prompt: bool = False
+    gives_tokens: bool = True
+    ignored_fields: frozenset[str] = frozenset()  # besides the profile's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,17 +50,23 @@ class Profile:
     scoring: Scoring | None
     max_alternatives: int = MAX_ALTERNATIVES
     applies_bias: bool = True
+    applies_penalties: bool = True  # whether presence and frequency penalties mean what OpenAI's do
+    gives_ids: bool = True  # whether the sampled ids are known for certain
+    knows_prompts: bool = True  # whether we split text into the same ids as the server
+    completes: bool = True  # whether it continues plain text
     relays: bool = True  # whether the server's OpenAI routes are right when no logprobs are asked for
+    streams_entries: bool = True  # on the token route
     repeats_greedy: bool = True  # whether those routes take `n` above 1 at temperature 0
     truncates_prompts: bool = False
     clamps_temperature: bool = True
     chat_route: ChatRoute | None = None
     plain_chat: PlainChat | None = None
-    chat_defaults: Mapping[str, float] = field(default_factory=dict)  # for sampling fields left out, where known
+    chat_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sampling fields left out, where known
     completion_defaults: Mapping[str, float] = field(default_factory=dict)
     ignored_fields: frozenset[str] = frozenset()  # would be dropped, or would harm the server
     takes_media: bool = True
     faults: Mapping[str, str] = field(default_factory=dict)  # by clause: what the server's own routes get wrong
+    limits: Mapping[str, str] = field(default_factory=dict)  # by clause: the cases that are still refused
     remedies: Mapping[str, str] = field(default_factory=dict)  # by clause: what would mend a refusal
 
     def remedy(self, clause: str) -> str:

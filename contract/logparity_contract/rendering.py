@@ -124,11 +124,12 @@ class CompletionRenderer(ChoiceRenderer):
         return {"index": self._index, "text": "", "logprobs": logprobs, "finish_reason": None}
 
     def chunk(self, piece: Piece) -> Json | None:
-        shows = self._echo_is_due or piece.text or piece.entries or piece.finish or self._prompt_fields(piece)
-        return self.whole(piece) if shows else None
+        shows = self._echo_is_due or piece.text or piece.message or piece.entries or piece.finish
+        return self.whole(piece) if shows or self._prompt_fields(piece) else None
 
     def whole(self, piece: Piece) -> Json:
-        text, entries, offsets = piece.text, piece.entries, self._place(piece)
+        text = piece.text if piece.message is None else piece.message.get("content") or ""
+        entries, offsets = piece.entries, self._place(piece)
         if self._echo_is_due:
             self._echo_is_due = False
             text = self._prompt.text + text
@@ -153,12 +154,13 @@ class CompletionRenderer(ChoiceRenderer):
         }
 
     def _map(self, entry: Entry) -> dict[str, float] | None:
-        if entry.logprob is None:
+        if entry.logprob is None and not entry.top:
             return None
         values: dict[str, float] = {}
         # Most likely first, so where two tokens are spelled alike the higher value stands (T2).
         for token, value in (*entry.top[: self._request.alternatives], (entry.id, entry.logprob)):
-            values.setdefault(self._spell(token), value)
+            if value is not None:
+                values.setdefault(self._spell(token), value)
         return values
 
 

@@ -154,6 +154,10 @@ class GenerationRequest(Shape):
         return self.prompt_logprobs
 
     @property
+    def asks_for_tokens(self) -> bool:
+        return self.alternatives is not None or self.prompt_logprobs is not None or self.return_token_ids
+
+    @property
     def sequences(self) -> int:
         return self.n
 

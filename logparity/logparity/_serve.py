@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from contextlib import aclosing, suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 import uvicorn
@@ -13,9 +13,12 @@ from logparity._banner import banner
 from logparity._settings import DEFAULT_ENGINE_MODEL, Proxy, Settings
 from logparity_adapters.registry import AUTO, BACKEND_NAMES
 from logparity_contract.errors import SetupError
+from logparity_contract.influences import Mode
+from logparity_proxy.policy import Policy
 
 _DRAIN_SECONDS = 30
 _BACKLOG = 2048
+_DEFAULTS = Policy()
 _log = logging.getLogger("logparity")
 
 
@@ -42,6 +45,27 @@ def serve(
     upstream_api_key: Annotated[
         str | None, _option("UPSTREAM_API_KEY", "For probes. Requests carry their caller's key.", metavar="KEY")
     ] = None,
+    scorer: Annotated[
+        str | None, _option("SCORER", "Score on the bundled engine, or on another server.", metavar="local|URL")
+    ] = None,
+    scorer_model: Annotated[
+        str | None,
+        _option("SCORER_MODEL", "The scorer's model, if the served name does not lead to it.", metavar="NAME"),
+    ] = None,
+    logprobs_mode: Annotated[Mode, _option("LOGPROBS_MODE", "For requests that set no logprobs_mode.")] = "raw",
+    on_inexact: Annotated[
+        Literal["refuse", "mark"], _option("ON_INEXACT", "Refuse a reply that misses a clause, or send it marked.")
+    ] = "refuse",
+    sampling_defaults: Annotated[
+        Literal["server", "openai"], _option("SAMPLING_DEFAULTS", "Whose defaults apply to fields left out.")
+    ] = "server",
+    scoring: Annotated[bool, _option("SCORING", "Give values for tokens that a caller chooses or forces.")] = True,
+    max_upstream_calls: Annotated[
+        int, _option("MAX_UPSTREAM_CALLS", "The budget of one request.", min=1)
+    ] = _DEFAULTS.max_calls,
+    max_upstream_tokens: Annotated[
+        int, _option("MAX_UPSTREAM_TOKENS", "The budget of one request.", min=1)
+    ] = _DEFAULTS.max_tokens,
     host: Annotated[str, _option("HOST", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("PORT", "The port to listen on; 0 takes a free one.", min=0, max=65535)] = 8080,
 ) -> None:
@@ -50,7 +74,21 @@ def serve(
     _log.setLevel(logging.INFO)
     try:
         settings = Settings(
-            upstream=upstream, backend=backend, model=model, tokenizer=tokenizer, upstream_api_key=upstream_api_key
+            upstream=upstream,
+            backend=backend,
+            model=model,
+            tokenizer=tokenizer,
+            upstream_api_key=upstream_api_key,
+            scorer=scorer,
+            scorer_model=scorer_model,
+            policy=Policy(
+                mode=logprobs_mode,
+                marks_inexact=on_inexact == "mark",
+                pins_sampling=sampling_defaults == "openai",
+                allows_scoring=scoring,
+                max_calls=max_upstream_calls,
+                max_tokens=max_upstream_tokens,
+            ),
         )
         proxy = Proxy(settings, on_probed=lambda name, found: _log.info("%s", banner(name, found, settings.policy)))
         _run(proxy, _listen(host, port))

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 import httpx
 
 from logparity_adapters import registry
+from logparity_adapters.scorer import Delegating
 from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Backend, Caller, Model
+from logparity_contract.backend import Backend, Caller, Card, Model
 from logparity_contract.errors import SetupError, quoted
 from logparity_proxy.app import create_app
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.policy import Policy
 
 DEFAULT_ENGINE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOCAL_SCORER = "local"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +26,8 @@ class Settings:
     model: str | None = None
     tokenizer: str | None = None
     upstream_api_key: str | None = field(default=None, repr=False)
+    scorer: str | None = None
+    scorer_model: str | None = None
     policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:
@@ -33,6 +37,10 @@ class Settings:
             raise SetupError("--backend engine runs the model here, so it takes no --upstream.")
         if not self.upstream and self.backend not in (registry.AUTO, registry.ENGINE):
             raise SetupError(f"--backend {self.backend} needs --upstream URL.")
+        if self.scorer and not self.upstream:
+            raise SetupError("--scorer needs --upstream URL; the bundled engine scores by itself.")
+        if self.scorer not in (None, LOCAL_SCORER) and not str(self.scorer).startswith(("http://", "https://")):
+            raise SetupError(f"--scorer must be `{LOCAL_SCORER}` or a URL such as http://HOST:PORT.")
         key = self.upstream_api_key
         if key and not (key.isascii() and key.isprintable()):
             raise SetupError("--upstream-api-key holds a line break or another character that a header cannot.")
@@ -50,7 +58,8 @@ class Proxy:
     ) -> None:
         self._settings = settings
         self._upstream = Upstream(settings.upstream, transport) if settings.upstream else None
-        if self._upstream is None:
+        self._scorer = Upstream(settings.scorer) if settings.scorer and settings.scorer != LOCAL_SCORER else None
+        if self._upstream is None or settings.scorer == LOCAL_SCORER:
             registry.require_engine()
         self._catalog = Catalog(
             self._connect,
@@ -64,12 +73,25 @@ class Proxy:
         await self._catalog.start()
 
     async def aclose(self) -> None:
-        if self._upstream is not None:
-            await self._upstream.aclose()
+        for upstream in filter(None, (self._upstream, self._scorer)):
+            await upstream.aclose()
 
     async def _connect(self, caller: Caller) -> Backend:
         settings = self._settings
         if self._upstream is None:
             model = settings.model or DEFAULT_ENGINE_MODEL
             return await asyncio.to_thread(registry.load_engine, model, settings.tokenizer)
-        return await registry.connect(self._upstream, settings.backend, settings.tokenizer, caller)
+        backend = await registry.connect(self._upstream, settings.backend, settings.tokenizer, caller)
+        if not settings.scorer:
+            return backend
+        label = LOCAL_SCORER if self._scorer is None else "remote"  # callers need not learn an internal address
+        return Delegating(backend, self._connect_scorer, label, settings.model)
+
+    async def _connect_scorer(self, card: Card, caller: Caller) -> Backend:
+        settings = self._settings
+        if self._scorer is not None:
+            return await registry.connect(
+                self._scorer, registry.AUTO, settings.scorer_model or settings.tokenizer, caller
+            )
+        model = settings.scorer_model or card.listing.get("root") or card.name.removesuffix(":latest")
+        return await asyncio.to_thread(registry.load_engine, model, None)

@@ -13,6 +13,7 @@ from logparity_contract.errors import ApiError, quoted
 from logparity_proxy.capabilities import capabilities
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.completions import CHAT_PATH, COMPLETIONS_PATH, Completions
+from logparity_proxy.forwarding import EMBEDDINGS_PATH, RESPONSES_PATH, Forwarding
 from logparity_proxy.policy import Policy
 from logparity_proxy.token_routes import TokenRoutes
 from logparity_proxy.web import Answer, Call, Endpoint
@@ -21,9 +22,12 @@ from logparity_proxy.web import Answer, Call, Endpoint
 def create_app(catalog: Catalog, policy: Policy) -> Starlette:
     """It answers 503 until `catalog.start` has returned."""
     completions, tokens, status = Completions(catalog, policy), TokenRoutes(catalog), _Status(catalog, policy)
+    forwarding = Forwarding(catalog, policy)
     posts = {
         CHAT_PATH: completions.chat,
         COMPLETIONS_PATH: completions.legacy,
+        EMBEDDINGS_PATH: forwarding.embeddings,
+        RESPONSES_PATH: forwarding.responses,
         "/tokenize": tokens.tokenize,
         "/detokenize": tokens.detokenize,
     }

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from logparity_contract.backend import Backend, Caller, Card, Model
-from logparity_contract.errors import ApiError, SetupError, quoted
+from logparity_contract.errors import ApiError, SetupError, Unsupported, quoted
 
 Connect = Callable[[Caller], Awaitable[Backend]]
 
@@ -57,6 +57,9 @@ class Catalog:
                 if error.denied:
                     _log.info("The upstream wants a key, so the first request that has one will probe it.")
                     break
+                if isinstance(error, Unsupported):  # such as an embedding model, first among several
+                    _log.warning("The default model cannot be probed: %r", error.message)
+                    break
                 if error.code == "model_not_found":
                     raise SetupError(f"{error.message} Check --model.") from error
                 if error.message != self.waiting_for:
@@ -86,6 +89,7 @@ class Catalog:
         """Raise unless the upstream takes the caller's key. Many answers need no other upstream call."""
         if self._admitted.get(caller.authorization, 0) < time.monotonic():
             await self.cards(caller)
+            await self.backend.check_key(caller)
             if len(self._admitted) >= _KEYS_REMEMBERED:
                 self._admitted.clear()
             self._admitted[caller.authorization] = time.monotonic() + _ADMISSION_SECONDS

@@ -10,7 +10,7 @@ from logparity_contract.influences import IDENTITY_FIELDS
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import ChatRenderer, ChoiceRenderer, CompletionRenderer
 from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest, parse_body
-from logparity_proxy import inputs
+from logparity_proxy import budget, inputs
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.generation import Generation
 from logparity_proxy.planning import Plan, Route, make_plan
@@ -34,7 +34,7 @@ class Completions:
         return await self._serve(CompletionRequest.from_json(parse_body(call.content)), call)
 
     async def _serve(self, request: GenerationRequest, call: Call) -> Answer:
-        caller = Caller(call.authorization, accepts_inexact=self._policy.marks_inexact)
+        caller = self._policy.caller(call.authorization)
         model = await self._catalog.model(request.model, caller)
         inputs.check_listed_ids(request, model)
         plan = make_plan(request, await inputs.read_bias(request, model, caller), model.profile, self._policy)
@@ -44,6 +44,7 @@ class Completions:
         headers = {"x-logparity-mode": plan.mode, "x-logparity-repairs": ", ".join(plan.repairs) or "none"}
         try:
             prompts = await _prompts(request, plan, model, caller)
+            budget.check(request, plan, prompts, model.profile, self._policy)
             if plan.route is Route.RELAY:
                 return await self._relay(request, plan, prompts, caller, headers)
             reply = _reply(request, plan, prompts, model, caller)

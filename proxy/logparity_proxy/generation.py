@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from logparity_contract.backend import Caller, Job, Model, Pieces
+from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
 from logparity_contract.entries import Entry, Piece
-from logparity_contract.errors import UpstreamFault
+from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import View
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import message_as_delta
-from logparity_contract.requests import CompletionRequest, GenerationRequest
+from logparity_contract.requests import GenerationRequest
 from logparity_contract.transcript import Transcript
 from logparity_proxy import rescoring
+from logparity_proxy.emulation import emulate, shifted_seed
 from logparity_proxy.planning import Plan
 
 
@@ -47,7 +48,7 @@ class Generation:
         transcript = Transcript(
             self._model.vocabulary,
             self._plan.fields,
-            every_token=isinstance(self._request, CompletionRequest) or self._request.return_token_ids,
+            every_token=self._plan.detail is Detail.EVERY_TOKEN,
             unfinished=prompt.unfinished if prompt else b"",
         )
         prompt_ids = None
@@ -63,7 +64,7 @@ class Generation:
                 yield piece
             else:
                 raise UpstreamFault("The upstream's reply ended without a finish reason.")
-        piece.usage = piece.usage | {"prompt_tokens": len(prompt_ids), "completion_tokens": transcript.generated}
+        piece.usage = {"prompt_tokens": len(prompt_ids), "completion_tokens": transcript.generated} | piece.usage
         if piece.message is not None and self._request.stream and not self._plan.streams:
             piece.message = message_as_delta(piece.message)
         yield piece
@@ -71,7 +72,10 @@ class Generation:
     async def _introduce(self, first: Piece) -> Sequence[int]:
         first.prompt_ids = self._prompt.ids if self._prompt else first.prompt_ids
         if first.prompt_ids is None:
-            raise UpstreamFault("The upstream did not give its prompt's ids.")
+            if self._request.return_token_ids or self._plan.prompt_alternatives is not None:
+                clause = "T3" if self._request.return_token_ids else "C5"
+                self._caller.miss(Unsupported(clause, "The backend's prompt is unknown", "Send plain text"))
+            return ()
         if self._plan.scores_prompt_apart:
             first.prompt_entries = await self._score_prompt(first.prompt_ids)
         elif first.prompt_entries is not None:
@@ -84,16 +88,19 @@ class Generation:
             return _nothing()
         fields = dict(plan.fields)
         if "seed" in fields:  # as servers do for `n`; one seed for all would give equal choices
-            fields["seed"] = (fields["seed"] + number + 2**63) % 2**64 - 2**63
+            fields["seed"] = shifted_seed(fields["seed"], number)
         job = Job(
             fields=fields,
             stream=plan.streams,
+            detail=plan.detail,
             alternatives=None if plan.view is None else plan.alternatives,
             prompt_alternatives=None if plan.scores_prompt_apart else plan.prompt_alternatives,
             view=plan.view or View(),
         )
         if prompt is None:
             return self._model.chat(job, self._caller)
+        if plan.emulated is not None:
+            return emulate(self._model, prompt, job, plan.emulated, self._caller)
         scoring = self._model.profile.scoring
         if "max_tokens" not in fields and "rescore" in plan.repairs and scoring and scoring.longest:
             job = replace(job, fields=fields | {"max_tokens": max(1, scoring.longest - len(prompt.ids))})

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from logparity_contract.backend import Detail
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import NEUTRAL_SAMPLING, SHOWN_IN_MODE, Influence, Mode, View, active_influences
 from logparity_contract.profile import Profile
 from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, GenerationRequest
-from logparity_proxy import refusals
+from logparity_proxy import emulation, refusals
 from logparity_proxy.policy import Policy
 
 # Below this, servers raise the temperature or go greedy, and do not say so.
@@ -26,7 +27,9 @@ class Route(Enum):
 class Plan:
     fields: Json
     mode: Mode
+    detail: Detail
     route: Route = Route.RELAY
+    emulated: emulation.Adjustments | None = None  # what the proxy applies itself, token by token
     alternatives: int | None = None
     prompt_alternatives: int | None = None
     view: View | None = None  # the meaning asked of the generating pass; None where its values are of no use
@@ -39,54 +42,71 @@ class Plan:
 
 
 def make_plan(request: GenerationRequest, bias: Mapping[int, float], profile: Profile, policy: Policy) -> Plan:
-    plan = Plan(fields=request.job_fields(), mode=request.logprobs_mode or policy.mode)
+    plan = Plan(fields=request.job_fields(), mode=request.logprobs_mode or policy.mode, detail=_detail(request))
     if policy.pins_sampling:
         plan.fields = {**NEUTRAL_SAMPLING, **plan.fields}
     refusals.check_request(request, profile)
-    plan.misses += refusals.drop_unsupported_fields(plan.fields, request, profile)
-    _plan_bias(plan, request, bias, profile)
     if not policy.allows_scoring:
         refusals.check_not_scoring(request, plan.fields)
-    if _can_relay(plan, request, profile):
+    plan.misses += refusals.unmet_fields(request, profile) + refusals.drop_fields(plan.fields, profile.ignored_fields)
+    if bias:
+        plan.fields["logit_bias"] = {str(token): value for token, value in bias.items()}
+        if plan.fields["logit_bias"] != request.logit_bias:
+            plan.repairs.append("rewrite-bias")
+    lacking = emulation.lacking_fields(plan.fields, profile)
+    if not lacking and _can_relay(plan, request, profile):
         return plan
 
-    chat = isinstance(request, ChatRequest)
-    plan.fields = {**(profile.chat_defaults if chat else profile.completion_defaults), **plan.fields}
+    asked, chat = plan.fields, isinstance(request, ChatRequest)
+    plan.fields = {**(profile.chat_defaults if chat else profile.completion_defaults), **asked}
     plan.route = _chat_route(plan, request, profile) if isinstance(request, ChatRequest) else Route.TOKENS
     own_chat = profile.chat_route if plan.route is Route.CHAT else None
-    plan.streams = request.stream and (own_chat is None or own_chat.streams_entries)
+    if own_chat is not None:
+        plan.misses += refusals.drop_fields(plan.fields, own_chat.ignored_fields)
+    plan.streams = request.stream and ((own_chat or profile).streams_entries or plan.detail is Detail.TEXT)
     plan.repairs.append("rebuild")
     if request.sequences > 1:
         plan.repairs.append("fan-out")
     if request.stream and not plan.streams:
         plan.repairs.append("replay-stream")
+    if lacking and request.max_tokens != 0:
+        _plan_emulation(plan, asked, lacking, profile)
     _plan_values(plan, request, profile)
     _plan_prompt_scores(plan, request, profile)
+    scoring = profile.scoring
+    if scoring and scoring.delegate and (plan.can_rescore or plan.scores_prompt_apart or plan.emulated):
+        plan.repairs.append(f"scorer={scoring.delegate}")
     return plan
 
 
-def _plan_bias(plan: Plan, request: GenerationRequest, bias: Mapping[int, float], profile: Profile) -> None:
-    if not bias:
-        return
-    if not profile.applies_bias:
-        plan.misses.append(
-            Unsupported("B1", "The backend ignores logit_bias", profile.remedy("B1"), param="logit_bias")
-        )
-        return
-    plan.fields["logit_bias"] = {str(token): value for token, value in bias.items()}
-    if plan.fields["logit_bias"] != request.logit_bias:
-        plan.repairs.append("rewrite-bias")
+def _detail(request: GenerationRequest) -> Detail:
+    if request.return_token_ids or (request.alternatives is not None and not isinstance(request, ChatRequest)):
+        return Detail.EVERY_TOKEN
+    return Detail.TOKENS if request.asks_for_tokens else Detail.TEXT
 
 
 def _can_relay(plan: Plan, request: GenerationRequest, profile: Profile) -> bool:
-    asks_for_tokens = (
-        request.alternatives is not None or request.prompt_logprobs is not None or request.return_token_ids
-    )
-    if not profile.relays or plan.misses or asks_for_tokens or request.echo or request.max_tokens == 0:
+    if not profile.relays or plan.misses or request.asks_for_tokens or request.echo or request.max_tokens == 0:
         return False
     if request.sequences > 1 and request.stream:  # servers open choices in any order (C4)
         return False
     return request.n == 1 or profile.repeats_greedy or bool(request.temperature)
+
+
+def _plan_emulation(plan: Plan, asked: Json, lacking: list[str], profile: Profile) -> None:
+    """For a bias that the server ignores, or penalties that it takes in another sense."""
+    # What a server's own defaults do to a pick cannot be proven, so OpenAI's stand in for them.
+    fields = plan.fields if profile.applies_bias else {**plan.fields, **NEUTRAL_SAMPLING, **asked}
+    obstacle = emulation.obstacle(fields, profile) if plan.route is Route.TOKENS else "on its own chat route"
+    if plan.mode == "sampling" and plan.detail is not Detail.TEXT:
+        obstacle = "in the sampling mode"
+    if obstacle is None:
+        plan.fields, plan.emulated = emulation.split_off(fields)
+        plan.repairs.append("emulate-bias" if "logit_bias" in lacking else "emulate-penalties")
+        return
+    plan.misses += [refusals.not_emulated(name, obstacle) for name in lacking]
+    if "logit_bias" in lacking:
+        del plan.fields["logit_bias"]
 
 
 def _chat_route(plan: Plan, request: ChatRequest, profile: Profile) -> Route:
@@ -102,6 +122,9 @@ def _chat_route(plan: Plan, request: ChatRequest, profile: Profile) -> Route:
         return Route.TOKENS
     if profile.chat_route is None:
         raise refusals.no_chat_route(plan.fields, profile)
+    if plan.detail is not Detail.TEXT and not profile.chat_route.gives_tokens:
+        problem = "The backend's chat route, which this request needs, loses tokens"
+        raise Unsupported("C3", problem, "Send plain text without tools, or ask for no logprobs", param="logprobs")
     return Route.CHAT
 
 
@@ -112,9 +135,11 @@ def _plan_values(plan: Plan, request: GenerationRequest, profile: Profile) -> No
     if plan.mode != "raw" and plan.fields.get("top_k") == 1:  # the same pick; some servers take top_k 1 as T = 0
         plan.fields |= {"top_k": -1, "top_p": SMALLEST_TOP_P}
     active, wanted = active_influences(plan.fields, {}), SHOWN_IN_MODE[plan.mode]
+    if plan.emulated is not None and profile.applies_bias:
+        active |= Influence.BIAS
     is_raw = not active & wanted
     plan.full_lists = is_raw
-    plan.can_rescore = is_raw and profile.scoring is not None and not request.has_media
+    plan.can_rescore = is_raw and profile.scoring is not None and profile.scoring.exact and not request.has_media
 
     views = profile.views
     if plan.route is Route.CHAT and profile.chat_route and not profile.chat_route.gives_values:
@@ -143,7 +168,9 @@ def _plan_prompt_scores(plan: Plan, request: GenerationRequest, profile: Profile
     clause, param = ("L3", "echo") if request.prompt_logprobs is None else ("C5", "prompt_logprobs")
     if profile.scoring is None:
         raise Unsupported(clause, "The backend cannot score a prompt", profile.remedy(clause), param=param)
-    in_one_pass = profile.scoring.while_generating and request.max_tokens != 0 and not request.stream
+    if not profile.scoring.exact:
+        plan.misses.append(refusals.inexact_scorer(clause, param))
+    in_one_pass = profile.scoring.while_generating and request.max_tokens != 0 and not (request.stream or plan.emulated)
     if plan.route is Route.CHAT:
         in_one_pass &= profile.chat_route is not None and profile.chat_route.scores_prompt
     plan.scores_prompt_apart = not (in_one_pass and (request.n == 1 or request.has_media))

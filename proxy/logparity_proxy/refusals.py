@@ -2,9 +2,9 @@
 
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import Influence, Mode, active_influences
+from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, Mode, active_influences
 from logparity_contract.profile import Profile
-from logparity_contract.requests import ChatRequest, GenerationRequest
+from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest
 
 # Server fields that change which tokens are read or listed, behind the entries' back.
 _TOKEN_CHANGING_FIELDS = {
@@ -24,6 +24,11 @@ def check_request(request: GenerationRequest, profile: Profile) -> None:
             raise Unsupported("F5", f"{name} would change the tokens or their logprobs", remedy, param=name)
     if request.has_media and not profile.takes_media:
         raise Unsupported("F1", "This model takes only text", "Leave out the other parts", param="messages")
+    if isinstance(request, CompletionRequest):
+        if not profile.completes:
+            raise Unsupported("L4", "The backend cannot continue plain text", "Use chat", param="prompt")
+        if not (profile.knows_prompts or isinstance(request.prompt[0], str)):
+            raise unknown_split("L4", "prompt")
     if isinstance(request, ChatRequest) and request.echo:
         raise Unsupported("F5", "Chat has no echo", "Use prompt_logprobs, or /v1/completions", param="echo")
     if extra.get("include_reasoning") is False and (request.alternatives is not None or request.return_token_ids):
@@ -31,14 +36,33 @@ def check_request(request: GenerationRequest, profile: Profile) -> None:
         raise Unsupported("C3", "Entries would reveal the withheld reasoning", remedy, param="include_reasoning")
 
 
-def drop_unsupported_fields(fields: Json, request: GenerationRequest, profile: Profile) -> list[Unsupported]:
-    """Remove what the backend would ignore or be harmed by. Each removal is a miss."""
-    names = sorted(fields.keys() & profile.ignored_fields)
-    for name in names:
-        del fields[name]
-    if request.best_of not in (None, request.n):
-        names.append("best_of")
-    return [Unsupported("F1", f"The backend does not honour {name}", "Leave it out", param=name) for name in names]
+def unmet_fields(request: GenerationRequest, profile: Profile) -> list[Unsupported]:
+    misses = [] if request.best_of in (None, request.n) else [_not_honoured("best_of")]
+    if request.return_token_ids and not profile.gives_ids:
+        problem = "The backend does not say which ids it sampled"
+        misses.append(Unsupported("T3", problem, profile.remedy("T3"), param="return_token_ids"))
+    return misses
+
+
+def drop_fields(fields: Json, ignored: frozenset[str]) -> list[Unsupported]:
+    """Remove what the backend would ignore or be harmed by. Each that would have had an effect is a miss."""
+    dropped = {name: fields.pop(name) for name in sorted(fields.keys() & ignored)}
+    return [_not_honoured(name) for name, value in dropped.items() if value != NEUTRAL_SAMPLING.get(name)]
+
+
+def _not_honoured(name: str) -> Unsupported:
+    return Unsupported("F1", f"The backend does not honour {name}", "Leave it out", param=name)
+
+
+def not_emulated(name: str, obstacle: str) -> Unsupported:
+    clause, fault = ("B1", "ignores") if name == "logit_bias" else ("F5", "has another formula for")
+    problem = f"The backend {fault} {name}, and it cannot be emulated {obstacle}"
+    return Unsupported(clause, problem, "Use plain text at temperature 0, or leave it out", param=name)
+
+
+def inexact_scorer(clause: str, param: str) -> Unsupported:
+    problem = "The scorer's values differ from the upstream's by more than its noise, as with quantized weights"
+    return Unsupported(clause, problem, "Give --scorer the same weights, or use --on-inexact mark", param=param)
 
 
 def check_not_scoring(request: GenerationRequest, fields: Json) -> None:
@@ -59,7 +83,7 @@ def no_chat_route(fields: Json, profile: Profile) -> Unsupported:
         return Unsupported("C1", "This model has no chat template", "Use /v1/completions", param="messages")
     foreign = sorted(fields.keys() - (profile.plain_chat.fields or fields.keys()))
     if foreign:
-        return Unsupported("F1", f"The backend does not honour {foreign[0]}", "Leave it out", param=foreign[0])
+        return _not_honoured(foreign[0])
     return Unsupported("F1", "The backend's prompt for such messages is unknown", "Send plain text", param="messages")
 
 
@@ -72,3 +96,7 @@ def no_values(mode: Mode, bent: Influence, request: GenerationRequest, profile: 
         remedy = "Use temperature 0 or 1 with no bias, penalty or grammar"
         return Unsupported("V1", f"{problem}, and a prompt with media cannot be rescored", remedy, param="logprobs")
     return Unsupported("V1", problem, profile.remedy("V1"), param="logprobs")
+
+
+def unknown_split(clause: str, param: str) -> Unsupported:
+    return Unsupported(clause, "How the backend splits text into ids is unknown", "Pass --tokenizer", param=param)

@@ -10,6 +10,7 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.requests import Conversation, Shape, parse_body
 from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy import refusals
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.web import Answer, Call
 
@@ -40,6 +41,8 @@ class TokenRoutes:
         if (request.prompt is None) == (document.get("messages") is None):
             raise InvalidRequest("prompt", "give either `prompt` or `messages`")
         model, caller = await self._model(request.model, call)
+        if not model.profile.knows_prompts:
+            raise refusals.unknown_split("B3", "prompt")
         if request.prompt is not None:
             _check_size(len(request.prompt), "prompt")
             prompt = await model.encode(

@@ -75,9 +75,16 @@ class EventStream(Answer):
     @classmethod
     async def open(cls, batches: AsyncGenerator[list[bytes], None], headers: Mapping[str, str]) -> Self:
         """Waits for the first events, so that a fault before them is raised here."""
-        stream = cls(_encode(await anext(batches, [])), headers)
+        stream = cls(b"".join(map(cls.encode, await anext(batches, []))), headers)
         stream._rest = batches
         return stream
+
+    @staticmethod
+    def encode(data: bytes) -> bytes:
+        return encode_event(data)
+
+    def ending(self, error: ApiError | None) -> bytes:
+        return encode_event(DONE if error is None else orjson.dumps(error.body()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._rest):
@@ -85,15 +92,13 @@ class EventStream(Answer):
             await send({"type": "http.response.body", "body": self._body, "more_body": True})
             try:
                 async for batch in self._rest:
-                    await send({"type": "http.response.body", "body": _encode(batch), "more_body": True})
-                last = DONE
+                    await send(
+                        {"type": "http.response.body", "body": b"".join(map(self.encode, batch)), "more_body": True}
+                    )
+                ending = self.ending(None)
             except Exception as error:
-                last = orjson.dumps(_as_api_error(error).body())
-        await send({"type": "http.response.body", "body": encode_event(last)})
-
-
-def _encode(batch: list[bytes]) -> bytes:
-    return b"".join(map(encode_event, batch))
+                ending = self.ending(_as_api_error(error))
+        await send({"type": "http.response.body", "body": ending})
 
 
 def _as_api_error(error: Exception) -> ApiError:

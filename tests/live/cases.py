@@ -71,7 +71,7 @@ _TURNS = [
 CASES = {
     "chat greedy": chat(),
     "chat no alternatives": chat(top_logprobs=0, max_tokens=2),
-    "chat twenty alternatives": chat("fragments", top_logprobs=20, temperature=1.5, top_k=200, seed=3),
+    "chat twenty alternatives": chat("fragments", "twenty", top_logprobs=20, temperature=1.5, top_k=200, seed=3),
     "chat several turns": chat(messages=_TURNS, max_tokens=None, max_completion_tokens=3),
     "chat to the end token": chat(max_tokens=30),
     "chat temperature": chat(temperature=0.5, seed=1),
@@ -94,7 +94,7 @@ CASES = {
     "chat forced tool call": chat("tools", say="Weather in Paris?", max_tokens=60, **FORCED_CALL),
     "legacy greedy": legacy(),
     "legacy default length": legacy(max_tokens=None, logprobs=0),
-    "legacy twenty alternatives": legacy(logprobs=20, max_tokens=2),
+    "legacy twenty alternatives": legacy("twenty", logprobs=20, max_tokens=2),
     "legacy sampled": legacy(temperature=0.7, top_p=0.9, seed=2),
     "legacy penalties": legacy(
         "penalties", prompt="a b a b a b", presence_penalty=2, frequency_penalty=2, max_tokens=6
@@ -112,7 +112,7 @@ CASES = {
     "legacy prompt_logprobs": legacy("scores", prompt_logprobs=2, max_tokens=1),
     "echo": legacy("scores", echo=True, max_tokens=2),
     "echo sampled": legacy("scores", echo=True, max_tokens=2, temperature=0.5, seed=1),
-    "echo only": legacy("scores", "fragments", prompt=MIXED_TEXT, echo=True, max_tokens=0),
+    "echo only": legacy("scores", "fragments", "echoed fragments", prompt=MIXED_TEXT, echo=True, max_tokens=0),
     "echo no alternatives": legacy("scores", echo=True, max_tokens=0, logprobs=0),
     "echo one token": legacy(prompt="The", echo=True, max_tokens=1),
     "echo as a harness sends it": legacy(

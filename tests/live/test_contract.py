@@ -54,6 +54,8 @@ def tokens_of(choice):
 def test_case(target, proxy, oracle, name):
     if "chat" in CASES[name].needs & target.lacks:
         pytest.skip("the model has no chat template")
+    if target.simulated and CASES[name].needs & {"tools", "grammar"}:
+        pytest.skip("not simulated")
     streams = (False,) if "prompt_logprobs" in CASES[name].body else (False, True)
     replies = [verify(target, oracle, name, *send(proxy, oracle, name, stream)) for stream in streams]
     if replies[0] is None:

@@ -21,7 +21,7 @@ def load(server, name):
 
 def save(server, name, document):
     path = FOLDER / server / f"{name}.json"
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     data = _one_exchange_per_line(document).encode()
     if len(data) > _COMPRESS_ABOVE:
         path, data = path.with_suffix(".json.xz"), lzma.compress(data)

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from logparity_adapters import probes
-from logparity_adapters.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.model import Dialect, SglangModel, read_input
@@ -23,11 +23,6 @@ from logparity_contract.profile import MAX_ALTERNATIVES, ChatRoute, PlainChat, P
 # Releases before 0.3.7 report no version, and are all treated as this one.
 _OLDEST = (0, 3, 0)
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_CONVERSATION = [
-    {"role": "user", "content": "Hello"},
-    {"role": "assistant", "content": "Hi."},
-    {"role": "user", "content": "Name a colour."},
-]
 
 
 class Sglang(ServerBackend):
@@ -64,10 +59,10 @@ class Sglang(ServerBackend):
         await tokenizer.match(self._encode_by_scoring if release < (0, 5, 4) else self._encode, caller)
         dialect = Dialect(
             served_name=card.name,
-            end_tokens=_end_tokens(tokenizer, files),
             incremental=bool(settings.get("incremental_streaming_output") or settings.get("stream_output")),
         )
         model = SglangModel(self.upstream, tokenizer, self._gate, dialect)
+        model.end_tokens = tokenizer.end_tokens(files)
         applies_bias = await probes.applies_bias(model, caller)
         size = await self._vocabulary_size(model, caller) if applies_bias else None
         tokenizer.resize(size or files.model_config().get("vocab_size") or tokenizer.vocabulary.size)
@@ -129,12 +124,12 @@ class Sglang(ServerBackend):
 
     async def _probe_chat(self, model: SglangModel, settings: Json, caller: Caller) -> PlainChat | None:
         """Learn what the chat route gives, and whether we can know the prompt that it would build."""
-        fields = {"model": caller.model, "messages": _CONVERSATION}
+        fields = {"model": caller.model, "messages": probes.CONVERSATION}
         asked = {"max_tokens": 1, "logprobs": True, "return_meta_info": True, "return_prompt_token_ids": True}
-        reply = await self._post_if_accepted("/v1/chat/completions", fields | asked, caller)
+        reply = await self.upstream.try_post(CHAT_PATH, fields | asked, caller)
         if reply is None:
             return None
-        tokenized = await self._post_if_accepted("/tokenize", fields, caller)
+        tokenized = await self.upstream.try_post("/tokenize", fields, caller)
         with expected_shape():
             choice, count = reply["choices"][0], reply["usage"]["prompt_tokens"]
             model.dialect.chat_gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
@@ -147,22 +142,6 @@ class Sglang(ServerBackend):
         if len((await model.encode_chat(fields, caller)).ids) != count:
             return None
         return PlainChat(fields=PLAIN_CHAT_FIELDS, simple_only=not model.dialect.tokenizes_chat)
-
-    async def _post_if_accepted(self, path: str, body: Json, caller: Caller) -> Json | None:
-        try:
-            return dict(await self.upstream.post(path, body, caller))
-        except ApiError as error:
-            if error.status in (400, 404) or (error.status == 502 and error.code == "upstream_error"):
-                return None
-            raise
-
-
-def _end_tokens(tokenizer: Tokenizer, files: ModelFiles) -> frozenset[int]:
-    stated = [tokenizer.vocabulary.find((tokenizer.info["eos_token"] or "").encode())]
-    for config in (files.model_config(), files.generation_config() or {}):
-        ids = config.get("eos_token_id")
-        stated += ids if isinstance(ids, list) else [ids]
-    return frozenset(token for token in stated if token is not None)
 
 
 def _context_length(card: Card, settings: Json, files: ModelFiles) -> int:

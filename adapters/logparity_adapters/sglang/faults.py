@@ -28,6 +28,8 @@ def known_faults(release: tuple[int, ...], view: View) -> dict[str, str]:
     if release < (0, 5, 21):
         faults["V2"] = "alternatives are repeated across positions"
         faults["T1"] = "pieces of a character have the bytes of U+FFFD"
+    if release < (0, 4, 7):
+        faults["B1"] = "logit_bias is ignored; emulated at temperature 0"
     if release < (0, 3, 1):
         faults["V6"] = "prompt scores shift inside a batch"
     return faults

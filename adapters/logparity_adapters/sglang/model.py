@@ -7,15 +7,15 @@ from typing import Any
 
 import orjson
 
-from logparity_adapters.server import finish_reason, openai_pieces, withheld
+from logparity_adapters.server import CHAT_PATH, finish_reason, message_pieces, openai_pieces, withheld
 from logparity_adapters.sglang import replies
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.parameters import generate_body, template_fields
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
-from logparity_adapters.upstream import Upstream, expected_shape, parse_reply
-from logparity_contract.backend import Caller, Job, Pieces
+from logparity_adapters.upstream import Upstream, cut_short, expected_shape, parse_reply
+from logparity_contract.backend import Caller, Detail, Job, Pieces
 from logparity_contract.entries import Entry, Json, Piece
-from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.errors import Unsupported
 from logparity_contract.prompt import Prompt
 
 
@@ -24,7 +24,6 @@ class Dialect:
     """How this release is spoken to."""
 
     served_name: str
-    end_tokens: Collection[int]
     incremental: bool
     seeds: bool = True
     tokenizes_chat: bool = False
@@ -76,11 +75,17 @@ class SglangModel(TokenizedModel):
             else:
                 piece = piece_of(await self._upstream.post("/generate", body, caller))
         if not piece.finish:
-            raise UpstreamFault("The upstream's reply ended without a finish reason.")
+            raise cut_short()
         yield piece
 
     async def chat(self, job: Job, caller: Caller) -> Pieces:
-        """Always unstreamed: this route's streams drop entries and give no ids."""
+        """With entries it is always unstreamed: this route's streams drop them and give no ids."""
+        if job.detail is Detail.TEXT:
+            texts = message_pieces(self._upstream, CHAT_PATH, dict(job.fields), caller, stream=job.stream)
+            async with self._gate.shared(), aclosing(texts):
+                async for text in texts:
+                    yield text
+            return
         body = {**job.fields, "model": caller.model, "logprobs": True, "top_logprobs": job.alternatives or 0}
         body |= self._adapter(caller)
         if self.dialect.chat_gives_ids:
@@ -101,7 +106,7 @@ class SglangModel(TokenizedModel):
             return piece
 
         async with self._gate.shared():
-            pieces = openai_pieces(self._upstream, "/v1/chat/completions", body, caller, read, stream=False)
+            pieces = openai_pieces(self._upstream, CHAT_PATH, body, caller, read, stream=False)
             (piece,) = [piece async for piece in pieces]
         if piece.prompt_ids is None:
             piece.prompt_ids = (await self.encode_chat(job.fields, caller)).ids
@@ -129,7 +134,7 @@ class SglangModel(TokenizedModel):
         return replies.OutputReader(job.alternatives, self._end_tokens(job))
 
     def _end_tokens(self, job: Job) -> Collection[int]:
-        return () if job.fields.get("ignore_eos") else {*self.dialect.end_tokens, *job.fields.get("stop_token_ids", ())}
+        return () if job.fields.get("ignore_eos") else {*self.end_tokens, *job.fields.get("stop_token_ids", ())}
 
     def _adapter(self, caller: Caller) -> Json:
         """The LoRA adapter that the caller's model name stands for."""

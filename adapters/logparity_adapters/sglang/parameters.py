@@ -5,8 +5,8 @@ from typing import Any
 
 import orjson
 
+from logparity_adapters.server import json_schema_of
 from logparity_contract.entries import Json
-from logparity_contract.errors import InvalidRequest
 from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, IDENTITY_FIELDS, SAMPLING_FIELDS
 
 _SAMPLING_NAMES = {
@@ -46,11 +46,6 @@ def template_fields(fields: Mapping[str, Any]) -> Json:
 
 
 def _grammar(response_format: Json) -> Json:
-    match response_format["type"]:
-        case "json_schema":
-            return {"json_schema": orjson.dumps(response_format["json_schema"]["schema"]).decode()}
-        case "json_object":
-            return {"json_schema": '{"type": "object"}'}
-        case "structural_tag":
-            return {"structural_tag": orjson.dumps(response_format).decode()}
-    raise InvalidRequest("response_format", "`type` must be text, json_object, json_schema or structural_tag")
+    if response_format["type"] == "structural_tag":
+        return {"structural_tag": orjson.dumps(response_format).decode()}
+    return {"json_schema": orjson.dumps(json_schema_of(response_format)).decode()}

@@ -15,7 +15,7 @@ from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
 
 # Appended to a final message to find its end, wherever the template puts it.
-_END_MARK = "\ue000logparity\ue001"
+END_MARK = "\ue000logparity\ue001"
 
 
 class _GenerationBlock(Extension):
@@ -37,23 +37,26 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
-)
+_ENVIRONMENT = ImmutableSandboxedEnvironment(extensions=[loopcontrols, _GenerationBlock])
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._template = _ENVIRONMENT.from_string(source)
+    def __init__(self, source: str, special_tokens: Mapping[str, str], *, trims: bool = True) -> None:
+        self._template = _ENVIRONMENT.overlay(trim_blocks=trims, lstrip_blocks=trims).from_string(source)
+        self._source = source
         self._special_tokens = special_tokens
+
+    def untrimmed(self) -> "ChatTemplate":
+        """As rendered by servers that keep the white space around tags."""
+        return ChatTemplate(self._source, self._special_tokens, trims=False)
 
     def render(self, fields: Mapping[str, Any]) -> str:
         messages = [_with_text_content(message) for message in fields["messages"]]
         continues = fields.get("continue_final_message", False)
         if continues:
-            messages[-1] = messages[-1] | {"content": (messages[-1].get("content") or "") + _END_MARK}
+            messages[-1] = messages[-1] | {"content": (messages[-1].get("content") or "") + END_MARK}
         variables = {
             **self._special_tokens,
             **fields.get("chat_template_kwargs", {}),
@@ -65,11 +68,13 @@ class ChatTemplate:
             text = self._template.render(variables)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise InvalidRequest("messages", f"the model's chat template refused them: {error}") from None
-        if not continues:
-            return text
-        if _END_MARK not in text:
-            raise InvalidRequest("continue_final_message", "the model's chat template drops the final message")
-        return text[: text.rindex(_END_MARK)]
+        return up_to_end_mark(text) if continues else text
+
+
+def up_to_end_mark(text: str) -> str:
+    if END_MARK not in text:
+        raise InvalidRequest("continue_final_message", "the model's chat template drops the final message")
+    return text[: text.rindex(END_MARK)]
 
 
 def _with_text_content(message: Json) -> Json:

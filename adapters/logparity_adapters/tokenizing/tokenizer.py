@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
@@ -11,7 +12,7 @@ from logparity_adapters.tokenizing.files import ModelFiles, find_files
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller, Model
 from logparity_contract.entries import Json
-from logparity_contract.errors import InvalidRequest, SetupError
+from logparity_contract.errors import InvalidRequest, SetupError, Unsupported
 from logparity_contract.prompt import Prompt
 
 # A server's ids for a text, with its default special tokens.
@@ -28,13 +29,32 @@ _HARD_SAMPLES = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class DefaultTokens:
+    """The special tokens that a server puts around a text."""
+
+    before: list[int]
+    after: list[int]
+
+    def wrap(self, own: Sequence[int]) -> list[int]:
+        return [*self.before, *own, *self.after]
+
+    def strip(self, wrapped: Sequence[int]) -> list[int]:
+        return list(wrapped[len(self.before) : len(wrapped) - len(self.after)])
+
+    def missing_from(self, own: list[int]) -> tuple[list[int], list[int]]:
+        """Those that the text does not already have (T4)."""
+        before = [] if own[: len(self.before)] == self.before else self.before
+        after = [] if own[len(own) - len(self.after) :] == self.after else self.after
+        return before, after
+
+
 class Tokenizer:
     def __init__(self, codec: Codec, config: Json, source: str) -> None:
         self.source = source
         self.vocabulary = codec.vocabulary
         self._codec = codec
-        self._before: list[int] = []
-        self._after: list[int] = []
+        self._defaults = DefaultTokens([], [])
         self._server_encode: ServerEncode | None = None
 
         named = {role: config[role] for role in _SPECIAL_ROLES if config.get(role)}
@@ -75,27 +95,31 @@ class Tokenizer:
         start = next((i for i in range(len(theirs)) if theirs[i : i + len(ours)] == ours), None)
         if start is None:
             raise self._disagreement(ours, theirs)
-        self._before, self._after = theirs[:start], theirs[start + len(ours) :]
+        self._defaults = DefaultTokens(theirs[:start], theirs[start + len(ours) :])
 
         vocabulary = self._codec.vocabulary
         special = [token for token in range(vocabulary.size) if vocabulary.is_special(token)]
         names = [vocabulary.literal(token).decode() for token in dict.fromkeys([*special[:12], *special[-4:]])]
         for sample in (*_HARD_SAMPLES, "a" + "b ".join(names) + " c"):
-            ours, theirs = self._wrap(self._codec.ids(sample)), await server_encode(sample, caller)
+            ours, theirs = self._defaults.wrap(self._codec.ids(sample)), await server_encode(sample, caller)
             if ours != theirs:
                 if vocabulary.join(ours).replace(b" ", b"") != vocabulary.join(theirs).replace(b" ", b""):
                     raise self._disagreement(ours, theirs)
                 self._server_encode = server_encode
 
+    async def match_counts(self, count: Callable[[str], Awaitable[int]]) -> bool:
+        """The same, as far as it can be told, for a server that only says how many tokens a text has."""
+        added = await count(_PLAIN_SAMPLE) - len(self._codec.ids(_PLAIN_SAMPLE))
+        start = self.vocabulary.find((self.info["bos_token"] or "").encode())
+        self._defaults = DefaultTokens([start] if added == 1 and start is not None else [], [])
+        for sample in (_PLAIN_SAMPLE, *_HARD_SAMPLES):
+            if await count(sample) != len(self._defaults.wrap(self._codec.ids(sample))):
+                return False
+        return True
+
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
-        if self._server_encode is not None and text:
-            wrapped = await self._server_encode(text, caller)
-            own = wrapped[len(self._before) : len(wrapped) - len(self._after)]
-        elif len(text) <= _INLINE_CHARACTERS:
-            own = self._codec.ids(text)
-        else:
-            own = await asyncio.to_thread(self._codec.ids, text)
-        before, after = self._added_to(own) if add_special_tokens else ([], [])
+        own = await self._split(text, caller)
+        before, after = self._defaults.missing_from(own) if add_special_tokens else ([], [])
 
         def offsets() -> list[int] | None:
             starts = self._codec.offsets(text)
@@ -109,14 +133,35 @@ class Tokenizer:
         text = self.template.render(fields)
         return await self.encode(text, caller, add_special_tokens=bool(fields.get("add_special_tokens")))
 
-    def _wrap(self, own: list[int]) -> list[int]:
-        return [*self._before, *own, *self._after]
+    async def text_of(self, ids: Sequence[int], caller: Caller, known: str | None = None) -> str | None:
+        """A text that a server which adds its default special tokens would split into exactly these ids."""
+        own = self._defaults.strip(ids)
+        pieces = [self.vocabulary.literal(token) for token in own]
+        candidates = [self.vocabulary.join(own)]
+        if self.vocabulary.dummy_space:  # some tokenizers put one after each special token too
+            opens = [True, *map(self.vocabulary.is_special, own)]
+            candidates.append(b"".join(p.removeprefix(b" ") if o else p for p, o in zip(pieces, opens, strict=False)))
+        texts = [data.decode(errors="replace") for data in candidates]
+        if known is not None:
+            texts.insert(0, known.removeprefix(self.vocabulary.join(self._defaults.before).decode()))
+        for text in dict.fromkeys(texts):
+            if text and self._defaults.wrap(await self._split(text, caller)) == list(ids):
+                return text
+        return None
 
-    def _added_to(self, own: list[int]) -> tuple[list[int], list[int]]:
-        """The default special tokens that the text does not already have (T4)."""
-        before = [] if own[: len(self._before)] == self._before else self._before
-        after = [] if own[len(own) - len(self._after) :] == self._after else self._after
-        return before, after
+    def end_tokens(self, files: ModelFiles) -> frozenset[int]:
+        stated = [self.vocabulary.find((self.info["eos_token"] or "").encode())]
+        for config in (files.model_config(), files.generation_config() or {}):
+            ids = config.get("eos_token_id")
+            stated += ids if isinstance(ids, list) else [ids]
+        return frozenset(token for token in stated if token is not None)
+
+    async def _split(self, text: str, caller: Caller) -> list[int]:
+        if self._server_encode is not None and text:
+            return self._defaults.strip(await self._server_encode(text, caller))
+        if len(text) <= _INLINE_CHARACTERS:
+            return self._codec.ids(text)
+        return await asyncio.to_thread(self._codec.ids, text)
 
     def _disagreement(self, ours: list[int], theirs: list[int]) -> SetupError:
         start = next((i for i, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), 0)
@@ -124,6 +169,10 @@ class Tokenizer:
             f"The tokenizer of {self.source!r} is not the upstream's: where it has the ids {ours[start : start + 5]}, "
             f"the upstream has {theirs[start : start + 5]}. Pass --tokenizer with the served model's own."
         )
+
+
+def unspellable() -> Unsupported:
+    return Unsupported("L4", "The backend takes only text, and no text gives these ids", "Send text", param="prompt")
 
 
 class TokenizedModel(Model):

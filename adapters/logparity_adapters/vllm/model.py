@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from logparity_adapters.server import openai_pieces
+from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, message_pieces, openai_pieces
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
 from logparity_adapters.upstream import Upstream, expected_shape
 from logparity_adapters.vllm import replies
-from logparity_contract.backend import Caller, Job, Pieces
+from logparity_contract.backend import Caller, Detail, Job, Pieces
 from logparity_contract.entries import Entry, Json, Piece, measured
 from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS
 from logparity_contract.profile import MAX_ALTERNATIVES
@@ -39,9 +39,11 @@ class VllmModel(TokenizedModel):
         def read(_reply: Json, choice: Json) -> Piece:
             return replies.completion_piece(choice, job, prompt.ids)
 
-        return openai_pieces(self._upstream, "/v1/completions", body, caller, read, stream=job.stream)
+        return openai_pieces(self._upstream, COMPLETIONS_PATH, body, caller, read, stream=job.stream)
 
     def chat(self, job: Job, caller: Caller) -> Pieces:
+        if job.detail is Detail.TEXT:
+            return message_pieces(self._upstream, CHAT_PATH, _continuable(dict(job.fields)), caller, stream=job.stream)
         body = _continuable(self._body(job, caller))
         if job.alternatives is not None:
             # One more, because the picked token takes a place in the list.
@@ -51,7 +53,7 @@ class VllmModel(TokenizedModel):
         def read(reply: Json, choice: Json) -> Piece:
             return replies.chat_piece(reply, choice, job)
 
-        return openai_pieces(self._upstream, "/v1/chat/completions", body, caller, read, stream=job.stream)
+        return openai_pieces(self._upstream, CHAT_PATH, body, caller, read, stream=job.stream)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
@@ -74,7 +76,7 @@ class VllmModel(TokenizedModel):
     async def step(self, tokens: Sequence[int], options: Mapping[str, Any], caller: Caller) -> Json:
         """One greedy token with nothing to bend it, so its values are raw in every launch mode."""
         job = Job(fields={**NEUTRAL_SAMPLING, **caller.identity, "temperature": 0, "max_tokens": 1, **options})
-        reply = await self._upstream.post("/v1/completions", self._body(job, caller) | {"prompt": tokens}, caller)
+        reply = await self._upstream.post(COMPLETIONS_PATH, self._body(job, caller) | {"prompt": tokens}, caller)
         with expected_shape():
             return dict(reply["choices"][0])
 

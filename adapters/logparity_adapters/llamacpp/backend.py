@@ -1,0 +1,117 @@
+"""Recognises llama.cpp. Its build number says nothing, so everything is asked of the server."""
+
+import re
+from collections.abc import Sequence
+
+import httpx
+
+from logparity_adapters import probes
+from logparity_adapters.llamacpp import parameters
+from logparity_adapters.llamacpp.model import LlamacppModel
+from logparity_adapters.llamacpp.vocabulary import read_vocabulary
+from logparity_adapters.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.upstream import expected_shape
+from logparity_contract.backend import Caller, Card, Model
+from logparity_contract.entries import Json
+from logparity_contract.errors import ApiError, SetupError
+from logparity_contract.influences import (
+    BOOKKEEPING_FIELDS,
+    ENDING_FIELDS,
+    GRAMMAR_FIELDS,
+    NEUTRAL_SAMPLING,
+    TOOL_FIELDS,
+    View,
+)
+from logparity_contract.profile import MAX_ALTERNATIVES, ChatRoute, PlainChat, Profile, Scoring
+
+_FAULTS = {
+    "V3": "pieces of a character have no entry; scored again, 1 or 2 calls each",
+    "V5": "streams drop entries and ids",
+    "T1": "entries hold the text released, not the token",
+    "T2": "pieces of a character are spelled as nothing",
+    "T3": "streams omit the ids of fragments",
+    "T4": "a start token in the text is added again",
+    "C1": "top_logprobs 0 gives one alternative, and none gives 20",
+    "C2": "stop strings drop and merge entries",
+    "C3": "logprobs with tools are refused in streams",
+    "C4": "n above the number of slots is refused",
+    "C5": "prompt_logprobs is ignored",
+    "L1": "completions have chat's shape",
+    "L2": "stop strings drop entries",
+    "L3": "echo is ignored, and max_tokens 0 generates a token",
+    "L5": "there are no offsets",
+    "B2": "ids outside the vocabulary are ignored",
+    "B3": "its tokenizer routes have other shapes",
+    "F1": "echo, best_of and a named tool_choice are dropped",
+    "F4": "bytes that are not UTF-8 give a 500",
+    "F5": "penalties count the prompt, and top_p comes before temperature",
+}
+_PLAIN_CHAT_FIELDS = frozenset(
+    {*NEUTRAL_SAMPLING, *ENDING_FIELDS, *BOOKKEEPING_FIELDS, *parameters.TEMPLATE_FIELDS}
+    | {"seed", "logit_bias", "response_format", "json_schema", "grammar", "cache_salt"}
+)
+_REASONING = re.compile(r"think|reason|<\|channel", re.IGNORECASE)
+_SERVER_NAMES = {"repetition_penalty": "repeat_penalty"}
+
+
+class Llamacpp(ServerBackend):
+    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
+        return next((card for card in cards if name in (card.name, *card.listing.get("aliases", ()))), None)
+
+    async def check_key(self, caller: Caller) -> None:
+        await self.upstream.get("/props", caller)
+
+    async def probe(self, card: Card, caller: Caller) -> Model:
+        props = await self.upstream.get(f"/props?{httpx.QueryParams(model=card.name)}", caller)
+        if not card.listing.get("meta"):
+            raise SetupError(
+                "llama.cpp does not state the vocabulary's size. Point --upstream at a server of one model."
+            )
+        with expected_shape():
+            size, settings = card.listing["meta"]["n_vocab"], props["default_generation_settings"]
+            samplers, context_length = list(settings["params"]["samplers"]), int(settings["n_ctx"])
+            defaults = _defaults(settings["params"])
+        model = LlamacppModel(self.upstream, *await read_vocabulary(self.upstream, size, caller), samplers)
+        template = props.get("chat_template") or None
+        model.tokenizer_info = {"tokenizer_class": "llama.cpp", "chat_template": template, "pad_token": None}
+        model.tokenizer_info |= {role: props.get(role) or None for role in ("bos_token", "eos_token", "unk_token")}
+        model.end_tokens = await self._end_tokens(caller)
+
+        ignored = UNIMPLEMENTED_FIELDS | VENDOR_STEERING_FIELDS | parameters.NATIVE_FIELDS
+        ignored |= GRAMMAR_FIELDS - {"response_format", "json_schema", "grammar"}
+        if props.get("chat_template_caps", {}).get("supports_tool_calls") is False:
+            ignored |= TOOL_FIELDS
+        model.profile = Profile(
+            backend="llamacpp",
+            version=props.get("build_info"),
+            context_length=context_length,
+            views=(View(),),
+            scoring=Scoring(reuses_prefix=True, steps=True),
+            applies_penalties=False,
+            relays=False,
+            chat_route=ChatRoute(streams_entries=False),
+            # Where the template has reasoning, the server splits it from the content.
+            plain_chat=None if _REASONING.search(template or "") else PlainChat(fields=_PLAIN_CHAT_FIELDS),
+            chat_defaults=defaults,
+            completion_defaults=defaults,
+            ignored_fields=ignored,
+            takes_media=any(props.get("modalities", {}).values()),
+            faults=_FAULTS,
+        )
+        model.sets_parser = not isinstance(await probes.attempt(model, {}, caller), ApiError)
+        if (await probes.probe_view(model, caller, alternatives=MAX_ALTERNATIVES, with_bias=True)).shows:
+            raise SetupError("This llama.cpp reports values after sampling. Launch it without --backend-sampling.")
+        return model
+
+    async def _end_tokens(self, caller: Caller) -> frozenset[int]:
+        """`ignore_eos` bans them, and the reply lists the bans."""
+        field = "generation_settings/logit_bias"
+        body = {"model": caller.model, "prompt": "a", "n_predict": 1, "temperature": 0, "ignore_eos": True}
+        reply = await self.upstream.post("/completion", body | {"response_fields": [field]}, caller)
+        with expected_shape():
+            return frozenset(ban["token"] for ban in reply.get(field, ()) if ban["bias"] is None)
+
+
+def _defaults(stated: Json) -> Json:
+    defaults = {name: round(stated[_SERVER_NAMES.get(name, name)], 6) for name in NEUTRAL_SAMPLING}
+    return defaults | {"top_k": defaults["top_k"] or -1}

@@ -1,0 +1,143 @@
+"""Generating and scoring on llama.cpp."""
+
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from logparity_adapters.llamacpp import parameters, replies
+from logparity_adapters.llamacpp.scoring import Stepper
+from logparity_adapters.llamacpp.vocabulary import tokenize
+from logparity_adapters.server import CHAT_PATH, finish_reason, message_pieces, openai_pieces
+from logparity_adapters.tokenizing.tokenizer import DefaultTokens
+from logparity_adapters.upstream import Upstream, cut_short, expected_shape
+from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
+from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.prompt import Prompt
+from logparity_contract.vocabulary import Vocabulary
+
+_REPLY_FIELDS = ["tokens", "completion_probabilities", "stop", "stop_type", "tokens_predicted", "truncated"]
+# The server runs even a plain completion through its chat parser, which answers 500 to bytes that are not UTF-8.
+# This parser reads nothing. Builds without such a parser ignore the field.
+_NO_PARSER = '{"parsers":[{"type":"epsilon"}],"rules":{},"root":0}'
+
+
+class LlamacppModel(Model):
+    def __init__(
+        self, upstream: Upstream, vocabulary: Vocabulary, defaults: DefaultTokens, samplers: list[str]
+    ) -> None:
+        self.vocabulary = vocabulary
+        self.sets_parser = True
+        self._upstream = upstream
+        self._defaults = defaults
+        self._samplers = samplers
+        self._stepper = Stepper(self._complete, vocabulary, anchor=vocabulary.find(b".") or 0)
+
+    async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
+        own = await tokenize(self._upstream, text, caller)
+        before, after = self._defaults.missing_from(own) if add_special_tokens else ([], [])
+        return Prompt([*before, *own, *after], text)
+
+    async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+        names = parameters.TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort"}
+        body = parameters.chat_body({name: value for name, value in fields.items() if name in names})
+        reply = await self._upstream.post("/apply-template", body | {"model": caller.model}, caller)
+        with expected_shape():
+            return await self.encode(reply["prompt"], caller)
+
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+        # Always seeded, so that a stream that loses ids can be run again.
+        fields = {"seed": random.getrandbits(31), **job.fields}
+        fields.setdefault("max_tokens", self.profile.context_length - len(prompt.ids))
+        body = parameters.completion_body(fields, self._samplers) | {"prompt": prompt.ids}
+        body["n_probs"] = max(job.alternatives or 0, 1) if job.stream or job.alternatives is not None else 0
+        sent: list[int] = []
+        if job.stream:
+            async with aclosing(self._stream(body, job, caller)) as pieces:
+                async for piece in pieces:
+                    sent += [entry.id for entry in piece.entries]
+                    yield piece
+                    if piece.finish:
+                        return
+        reply = await self._complete(body, caller)
+        with expected_shape():
+            entries = replies.whole_entries(reply, self.vocabulary, job.alternatives)
+            if [entry.id for entry in entries[: len(sent)]] != sent:
+                raise UpstreamFault("The upstream's stream lost a token, and a second run went another way.")
+            last = _last_piece(reply, entries[len(sent) :])
+        yield last
+
+    async def _stream(self, body: Json, job: Job, caller: Caller) -> Pieces:
+        """Ends without a finish if the ids of some tokens cannot be told from the text."""
+        # The server would hold text back for a stop string, and that text is how skipped tokens are found.
+        documents = self._upstream.documents(
+            "/completion", self._body(body, caller) | {"stop": [], "stream": True}, caller
+        )
+        held: list[Entry] = []
+        count, last = 0, None
+        async with aclosing(documents):
+            async for document in documents:
+                with expected_shape():
+                    if document["stop"]:
+                        if document["tokens_predicted"] != count:
+                            return
+                        last = _last_piece(document, held)
+                        continue
+                    (listed,) = document["completion_probabilities"]
+                    missing, count = document["tokens_predicted"] - count - 1, document["tokens_predicted"]
+                    skipped = replies.skipped_tokens(listed, self.vocabulary, missing) if missing else []
+                    if skipped is None:
+                        return
+                    held += [*map(Entry, skipped), replies.read_entry(listed, job.alternatives)]
+                if listed["bytes"] and listed["id"] not in self.end_tokens:  # one without text may end the reply
+                    yield Piece(held)
+                    held = []
+        if last is None:
+            raise cut_short()
+        yield last
+
+    async def chat(self, job: Job, caller: Caller) -> Pieces:
+        body = parameters.sampling_body(parameters.chat_body(job.fields), self._samplers) | {"model": caller.model}
+
+        def read(reply: Json, choice: Json) -> Piece:
+            entries: list[Entry] = []
+            for listed in choice["logprobs"]["content"]:
+                entries += map(Entry, replies.skipped_tokens(listed, self.vocabulary, None) or ())
+                entries.append(replies.read_entry(listed, job.alternatives))
+            if len(entries) != reply["usage"]["completion_tokens"]:
+                caller.miss(Unsupported("C3", "The server's chat route left out tokens", "Leave out stop strings"))
+            ended = bool(entries) and entries[-1].id in self.end_tokens
+            return Piece(entries, message=choice["message"], finish=finish_reason(choice), end_token=ended)
+
+        if job.detail is Detail.TEXT:
+            async with aclosing(message_pieces(self._upstream, CHAT_PATH, body, caller, stream=job.stream)) as pieces:
+                async for piece in pieces:
+                    yield piece
+            return
+        body |= {"logprobs": True, "top_logprobs": max(job.alternatives or 0, 1)}
+        (piece,) = [piece async for piece in openai_pieces(self._upstream, CHAT_PATH, body, caller, read, stream=False)]
+        ids = (await self.encode_chat(job.fields, caller)).ids
+        piece.prompt_ids = ids if len(ids) == piece.usage.get("prompt_tokens") else None
+        yield piece
+
+    async def score(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        return [await self._stepper.score(tokens[:at], tokens[at], alternatives, caller) for at in positions]
+
+    async def _complete(self, body: Json, caller: Caller) -> Json:
+        reply = await self._upstream.post("/completion", self._body(body, caller), caller)
+        with expected_shape():
+            return dict(reply)
+
+    def _body(self, body: Json, caller: Caller) -> Json:
+        options = {"model": caller.model, "cache_prompt": True, "return_tokens": True, "response_fields": _REPLY_FIELDS}
+        return options | body | ({"chat_parser": _NO_PARSER} if self.sets_parser else {})
+
+
+def _last_piece(reply: Json, entries: list[Entry]) -> Piece:
+    if reply["truncated"] and reply["stop_type"] != "limit":
+        raise UpstreamFault("The upstream dropped part of the context. Launch it with --no-context-shift.")
+    finish = "length" if reply["stop_type"] == "limit" else "stop"
+    return Piece(entries, finish=finish, end_token=reply["stop_type"] == "eos")

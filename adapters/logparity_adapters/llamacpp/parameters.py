@@ -1,0 +1,61 @@
+"""OpenAI's fields under llama.cpp's names and meanings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from logparity_adapters.server import json_schema_of
+from logparity_contract.entries import Json
+from logparity_contract.errors import InvalidRequest
+
+TEMPLATE_FIELDS = frozenset({"messages", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"})
+# These would change what entries mean or which tokens are read, past our checks.
+NATIVE_FIELDS = frozenset(
+    {"n_predict", "n_probs", "n_cmpl", "post_sampling_probs", "response_fields", "return_tokens", "chat_parser", "lora"}
+    | {"backend_sampling", "n_cache_reuse", "t_max_predict_ms", "n_indent"}
+)
+_RANDOM_SEED = 2**32 - 1
+_TRUNCATING = ("top_k", "typ_p", "top_p", "min_p")
+
+
+def sampling_body(fields: Mapping[str, Any], samplers: Sequence[str]) -> Json:
+    body = {"samplers": _temperature_first(samplers), "speculative.n_max": 0, **fields}
+    if "repetition_penalty" in body:
+        body["repeat_penalty"] = body.pop("repetition_penalty")
+    if body.get("top_k") == -1:
+        body["top_k"] = 0
+    if "seed" in body:
+        body["seed"] %= _RANDOM_SEED
+    if "logit_bias" in body:
+        body["logit_bias"] = [[int(token), value] for token, value in body["logit_bias"].items()]
+    return body
+
+
+def completion_body(fields: Mapping[str, Any], samplers: Sequence[str]) -> Json:
+    body = sampling_body({name: value for name, value in fields.items() if name not in TEMPLATE_FIELDS}, samplers)
+    if "response_format" in body:
+        body["json_schema"] = json_schema_of(body.pop("response_format"))
+    return body
+
+
+def chat_body(fields: Mapping[str, Any]) -> Json:
+    """The server reads a named tool choice as `auto`, and continues any final assistant message."""
+    body = dict(fields)
+    if body.pop("continue_final_message", False) and body["messages"][-1]["role"] != "assistant":
+        raise InvalidRequest("continue_final_message", "llama.cpp continues only an assistant's message")
+    if isinstance(choice := body.get("tool_choice"), dict):
+        name = _function_name(choice)
+        body |= {"tools": [tool for tool in body["tools"] if _function_name(tool) == name], "tool_choice": "required"}
+        if name is None or not body["tools"]:
+            raise InvalidRequest("tool_choice", "must name a function in `tools`")
+    return body
+
+
+def _function_name(holder: Json) -> Any:
+    return holder["function"].get("name") if isinstance(holder.get("function"), dict) else None
+
+
+def _temperature_first(samplers: Sequence[str]) -> list[str]:
+    """By default the server cuts the distribution first, and tempers what is left."""
+    rest = [name for name in samplers if name != "temperature"]
+    at = next((index for index, name in enumerate(rest) if name in _TRUNCATING), len(rest))
+    return [*rest[:at], "temperature", *rest[at:]]

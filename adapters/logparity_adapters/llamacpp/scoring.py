@@ -1,0 +1,62 @@
+"""Scores given tokens one call at a time, on the server's prompt cache. Values are raw whatever is forced."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+
+from logparity_adapters.llamacpp.replies import ends_unfinished, read_entry
+from logparity_adapters.upstream import expected_shape
+from logparity_contract.backend import Caller
+from logparity_contract.entries import Entry, Json, measured
+from logparity_contract.errors import UpstreamFault
+from logparity_contract.vocabulary import Vocabulary
+
+Complete = Callable[[Json, Caller], Awaitable[Json]]
+
+_FORCE = 1000
+_LIFT = 100  # puts the token and the anchor above all others
+# The anchor leads by at least this, so that it is the one sampled. Float32 odds then reach down to about -57.
+_LEAD = 30
+_DEPTHS = (0, 50, 100)
+
+
+class Stepper:
+    def __init__(self, complete: Complete, vocabulary: Vocabulary, anchor: int) -> None:
+        self._complete = complete
+        self._vocabulary = vocabulary
+        self._anchor = anchor
+
+    async def score(self, prefix: Sequence[int], token: int, alternatives: int, caller: Caller) -> Entry:
+        piece = self._vocabulary.own_bytes(token) or b""
+        if not ends_unfinished(piece) and piece == piece.decode(errors="ignore").encode():
+            return await self.force(prefix, token, alternatives, caller)
+        anchor = await self.force(prefix, self._anchor, max(alternatives, 20), caller)
+        value = dict(anchor.top).get(token)
+        if value is None and anchor.logprob is not None:
+            value = await self._by_odds(prefix, token, anchor.logprob, caller)
+        return measured(token, value, anchor.top, alternatives)
+
+    async def force(self, prefix: Sequence[int], token: int, alternatives: int, caller: Caller) -> Entry:
+        options = {"temperature": 0, "n_probs": max(alternatives, 1), "logit_bias": [[token, _FORCE]]}
+        with expected_shape():
+            return read_entry(await self._step(prefix, token, options, caller), alternatives)
+
+    async def _by_odds(self, prefix: Sequence[int], token: int, anchor_value: float, caller: Caller) -> float | None:
+        """A piece of a character gets no entry, so its odds against the anchor are read from the sampler."""
+        for depth in _DEPTHS:
+            bias = [[self._anchor, _LIFT + _LEAD - anchor_value], [token, _LIFT + depth]]
+            options = {"temperature": 1, "top_k": 2, "n_probs": 2, "post_sampling_probs": True, "logit_bias": bias}
+            listed = await self._step(prefix, self._anchor, options, caller)
+            with expected_shape():
+                odds = {other["id"]: other["prob"] for other in listed["top_probs"]}
+                if odds.get(token, 0) > 1e-37:  # smaller floats lose digits
+                    return _LEAD - depth + math.log(odds[token] / odds[self._anchor])
+        return None
+
+    async def _step(self, prefix: Sequence[int], expected: int, options: Json, caller: Caller) -> Json:
+        samplers = ["top_k"] if options["temperature"] else ["temperature"]
+        reply = await self._complete({"prompt": prefix, "max_tokens": 1, "samplers": samplers, **options}, caller)
+        with expected_shape():
+            (listed,) = reply["completion_probabilities"]
+            if listed["id"] != expected:
+                raise UpstreamFault("The upstream did not take the token that was forced. Has it a default grammar?")
+            return dict(listed)

@@ -1,0 +1,1 @@
+"""Ollama. It takes only text and gives no ids, so tokens are found again from their spelling."""

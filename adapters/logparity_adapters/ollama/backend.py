@@ -1,0 +1,183 @@
+"""Recognises Ollama, and describes each of its models from the model's own metadata."""
+
+import asyncio
+import json
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from logparity_adapters import probes
+from logparity_adapters.ollama import parameters
+from logparity_adapters.ollama.model import OllamaModel
+from logparity_adapters.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.tokenizing.gguf import candidate_codecs
+from logparity_adapters.tokenizing.tokenizer import Tokenizer
+from logparity_adapters.upstream import expected_shape
+from logparity_contract.backend import Caller, Card, Model
+from logparity_contract.entries import Json
+from logparity_contract.errors import SetupError, Unsupported, UpstreamFault
+from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, View
+from logparity_contract.profile import ChatRoute, PlainChat, Profile, Scoring
+
+_FAULTS = {
+    "T1": "pieces of a character have the bytes of U+FFFD",
+    "T2": "pieces of a character are all spelled U+FFFD",
+    "T4": "long prompts are cut without a word",
+    "C1": "top_logprobs is absent when 0",
+    "C4": "n is ignored",
+    "C5": "prompt_logprobs is ignored",
+    "L1": "completions have no logprobs",
+    "L2": "the end token has no entry; found with one more call",
+    "L3": "echo is ignored, and max_tokens 0 means no limit",
+    "L4": "completions are wrapped in the chat template",
+    "L5": "there are no offsets",
+    "B1": "logit_bias is ignored; emulated at temperature 0",
+    "B2": "logit_bias is ignored; emulated at temperature 0",
+    "B3": "it has no tokenizer routes",
+    "F1": "n, logit_bias, top_k and others are dropped",
+    "F4": "errors have another shape",
+    "F5": "penalties count the prompt",
+}
+_OUTSIDE = "tokens outside the top 20"
+_LIMITS = {
+    "V2": "alternatives that are pieces of a character",
+    "L2": "an end token above temperature 0",
+    "L4": "ids that no text gives",
+    **dict.fromkeys(("L3", "C5", "B1", "S1"), _OUTSIDE),
+}
+_REMEDY = "Start the proxy with --scorer, or with --on-inexact mark"
+# The first release in which `repeat_penalty` is known to be off by default.
+_NEUTRAL_REPEAT_PENALTY_SINCE = (0, 33)
+_USUAL_END_TOKENS = (b"<|im_end|>", b"<|eot_id|>", b"<|endoftext|>", b"<|end_of_text|>", b"<end_of_turn>")
+
+
+class Ollama(ServerBackend):
+    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
+        return next((card for card in cards if card.name.lower() in (name.lower(), f"{name.lower()}:latest")), None)
+
+    async def cards(self, caller: Caller) -> list[Card]:
+        listed = await self.upstream.get("/v1/models", caller)
+        with expected_shape():
+            return [Card(card["id"], card["id"], card) for card in listed["data"] or ()]
+
+    async def probe(self, card: Card, caller: Caller) -> Model:
+        version = await self.upstream.get("/api/version", caller)
+        shown = await self.upstream.post("/api/show", {"model": card.name, "verbose": True}, caller)
+        with expected_shape():
+            able = set(shown.get("capabilities") or ["completion"])
+            prefix = "tokenizer.ggml."
+            metadata = {
+                k.removeprefix(prefix): v for k, v in (shown.get("model_info") or {}).items() if k.startswith(prefix)
+            }
+            defaults, stops = _stated_parameters(shown.get("parameters", ""), version["version"])
+        if "completion" not in able or not metadata.get("tokens"):
+            raise Unsupported("F1", "This is not a local model that generates text", "Name another", param="model")
+        tokenizer, knows_prompts = await self._find_tokenizer(metadata, caller)
+        model = OllamaModel(self.upstream, tokenizer)
+        ends = map(model.vocabulary.find, (*_USUAL_END_TOKENS, *(stop.encode() for stop in stops)))
+        model.end_tokens = frozenset(
+            {metadata[key] for key in ("eos_token_id", "eot_token_id") if key in metadata}
+            | {*metadata.get("eos_token_ids", ())}
+            | {token for token in ends if token is not None and model.vocabulary.is_special(token)}
+        )
+        text_stops = [stop for stop in stops if model.vocabulary.find(stop.encode()) not in model.end_tokens]
+        ignored = UNIMPLEMENTED_FIELDS | VENDOR_STEERING_FIELDS | parameters.NATIVE_FIELDS
+        ignored |= (GRAMMAR_FIELDS - {"response_format"}) | {
+            "ignore_eos",
+            "chat_template_kwargs",
+            "add_generation_prompt",
+        }
+        model.profile = Profile(
+            backend="ollama",
+            version=version["version"],
+            context_length=await self._context_length(card, caller),
+            views=(View(),),
+            scoring=Scoring(reuses_prefix=True, steps=True, limit=_OUTSIDE) if knows_prompts else None,
+            applies_bias=False,
+            applies_penalties=False,
+            gives_ids=False,
+            knows_prompts=knows_prompts,
+            relays=False,
+            chat_route=ChatRoute(streams_entries=False),
+            plain_chat=None
+            if "thinking" in able
+            else PlainChat(fields=parameters.PLAIN_CHAT_FIELDS | {"continue_final_message"}),
+            chat_defaults=defaults | ({"stop": text_stops} if text_stops else {}),
+            completion_defaults=defaults,
+            ignored_fields=ignored | (frozenset() if "tools" in able else TOOL_FIELDS),
+            takes_media="vision" in able,
+            faults=_FAULTS,
+            limits=_LIMITS,
+            remedies=dict.fromkeys(("V2", "V3", "L3", "C5", "B1", "S1"), _REMEDY) | {"T3": "Use --on-inexact mark"},
+        )
+        if not await self._gives_entries(model, caller):
+            model.profile = replace(
+                model.profile, views=(), scoring=None, remedies={"V1": "Use Ollama 0.12.11 or later"}
+            )
+        return model
+
+    async def _find_tokenizer(self, metadata: Json, caller: Caller) -> tuple[Tokenizer, bool]:
+        """`--tokenizer` serves the models whose vocabulary it has; the others get one built from their metadata."""
+        with expected_shape():
+            roles = {role: metadata.get(f"{role}_id") for role in ("bos_token", "eos_token")}
+            config = {role: metadata["tokens"][token] for role, token in roles.items() if token is not None}
+            codecs = candidate_codecs(metadata)
+            named = await asyncio.to_thread(next, codecs)
+        count = self._counter(caller)
+        if self._tokenizer:
+            given, _ = await Tokenizer.load([self._tokenizer])
+            given.resize(named.vocabulary.size)
+            ordinary = (token for token in range(named.vocabulary.size) if not given.vocabulary.is_special(token))
+            same = all(given.vocabulary.literal(token) == named.vocabulary.literal(token) for token in ordinary)
+            if same and await given.match_counts(count):
+                return given, True
+            if len(await self.cards(caller)) == 1:
+                raise SetupError(f"The tokenizer of {self._tokenizer!r} is not the upstream's. Leave out --tokenizer.")
+        codec = named
+        while not await (tokenizer := Tokenizer(codec, config, "the model's metadata")).match_counts(count):
+            if (following := await asyncio.to_thread(next, codecs, None)) is None:
+                return Tokenizer(named, config, "the model's metadata"), False
+            codec = following
+        return tokenizer, True
+
+    def _counter(self, caller: Caller) -> Callable[[str], Awaitable[int]]:
+        counts: dict[str, int] = {}
+
+        async def count(text: str) -> int:
+            if text not in counts:
+                body = {"model": caller.model, "prompt": text, "raw": True, "stream": False}
+                reply = await self.upstream.post("/api/generate", body | {"options": {"num_predict": 1}}, caller)
+                with expected_shape():
+                    counts[text] = int(reply["prompt_eval_count"])
+            return counts[text]
+
+        return count
+
+    async def _context_length(self, card: Card, caller: Caller) -> int:
+        """Known only while the model is loaded, which the probes before this have seen to."""
+        running = await self.upstream.get("/api/ps", caller)
+        with expected_shape():
+            for loaded in running["models"]:
+                if card.name.lower() == loaded["name"].lower() or len(running["models"]) == 1:
+                    return int(loaded["context_length"])
+        raise UpstreamFault("The upstream unloaded the model while it was being probed.")
+
+    async def _gives_entries(self, model: Model, caller: Caller) -> bool:
+        with suppress(Unsupported):
+            prompt = await model.encode(probes.PROBE_TEXT, caller)
+            return bool(await probes.generate_entries(model, prompt, {"max_tokens": 2}, 1, caller))
+        return False
+
+
+def _stated_parameters(text: str, version: str) -> tuple[Json, list[str]]:
+    """The defaults of Ollama's own OpenAI route, which sets temperature and top_p to 1, and the Modelfile's stops."""
+    is_recent = tuple(map(int, re.findall(r"\d+", version)[:2])) >= _NEUTRAL_REPEAT_PENALTY_SINCE
+    defaults: Json = {**NEUTRAL_SAMPLING, "top_k": 40, "repetition_penalty": 1.0 if is_recent else 1.1}
+    stops = []
+    for name, value in re.findall(r"^(\w+)\s+(.+)$", text, re.MULTILINE):
+        if name == "stop":
+            stops.append(json.loads(value))
+        elif name in ("top_k", "min_p", "repeat_penalty"):
+            defaults[name.replace("repeat_", "repetition_")] = json.loads(value)
+    return defaults | {"top_k": defaults["top_k"] or -1}, stops

@@ -1,0 +1,55 @@
+"""Finds the tokens behind Ollama's entries, in which each byte that is not UTF-8 has become U+FFFD."""
+
+import re
+from collections.abc import Sequence
+
+from logparity_adapters.stepping import Row
+from logparity_contract.entries import Json
+from logparity_contract.vocabulary import Vocabulary
+
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+
+
+def as_spelled(data: bytes) -> str:
+    return _STRAY_BYTE.sub("\ufffd", data.decode(errors="surrogateescape"))
+
+
+def picked_tokens(listed: Sequence[Json], text: str | None, vocabulary: Vocabulary) -> list[int] | None:
+    """The entries share out `text`, which gives a fragment its true bytes. None if some token stays unknown."""
+    if text is None:
+        found = [_whole_token(entry, vocabulary) for entry in listed]
+        return None if None in found else [token for token in found if token is not None]
+    data, tokens = text.encode(), []
+    for entry in listed:
+        spelled = entry["token"]
+        # A U+FFFD stands for one byte, or for itself.
+        lengths = range(len(spelled.encode()) - 2 * spelled.count("\ufffd"), len(spelled.encode()) + 1, 2)
+        length = next((length for length in lengths if as_spelled(data[:length]) == spelled), 0)
+        if (token := vocabulary.find(data[:length])) is None:
+            return None
+        tokens.append(token)
+        data = data[length:]
+    return None if data else tokens
+
+
+def row_of(entry: Json, picked: int, vocabulary: Vocabulary) -> Row:
+    def identify(other: Json) -> int | None:
+        is_picked = (other["token"], other["logprob"]) == (entry["token"], entry["logprob"])
+        return picked if is_picked else _whole_token(other, vocabulary)
+
+    return [(identify(other), other["logprob"]) for other in entry.get("top_logprobs") or ()]
+
+
+def _whole_token(entry: Json, vocabulary: Vocabulary) -> int | None:
+    return None if "\ufffd" in entry["token"] else vocabulary.find(entry["token"].encode())
+
+
+def greedy_end_token(row: Row, lowered: Sequence[int], vocabulary: Vocabulary) -> int | None:
+    """Which token ended a greedy run, if only one can have. A penalty may have passed over those in `lowered`."""
+    candidates = []
+    for token, _ in row:
+        if token is not None and vocabulary.is_special(token):
+            candidates.append(token)
+        if token is not None and token not in lowered:
+            return candidates[0] if len(candidates) == 1 else None
+    return None

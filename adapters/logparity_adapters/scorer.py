@@ -1,0 +1,168 @@
+"""Hands scoring to another server or to the engine, once it has shown that it holds the upstream's model."""
+
+import statistics
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from logparity_adapters import probes
+from logparity_contract.backend import Backend, Caller, Card, Job, Model, Pieces
+from logparity_contract.entries import Entry
+from logparity_contract.errors import SetupError, Unsupported
+from logparity_contract.prompt import Prompt
+
+_TEXTS = ("The committee met on Tuesday to discuss", "def parse(line):\n    fields =", "In 1869, the chemist")
+_TOKENS, _ALTERNATIVES = 6, 5
+# Mean differences in nats. Between float32 runs it is below 0.001 and with a float16 cache 0.003; Q8_0 gives 0.08.
+_ALWAYS_NOISE = 0.01
+_NOISE_FACTOR = 2
+_ANOTHER_MODEL = 1.5
+
+
+class Delegating(Backend):
+    """The upstream, with the scorer behind its default model."""
+
+    def __init__(
+        self, backend: Backend, connect: Callable[[Card, Caller], Awaitable[Backend]], label: str, model: str | None
+    ) -> None:
+        self._backend = backend
+        self._connect = connect
+        self._label = label
+        self._model = model
+
+    async def probe(self, card: Card, caller: Caller) -> Model:
+        model, cards = await self._backend.probe(card, caller), await self.cards(caller)
+        default = self.resolve(self._model, cards) if self._model else cards[0]
+        if default is None or default.base != card.base:
+            return model
+        scoring_backend = await self._connect(card, caller)
+        offered = await scoring_backend.cards(caller)
+        chosen = scoring_backend.resolve(card.name, offered) or offered[0]
+        scorer = await scoring_backend.probe(chosen, replace(caller, model=chosen.name))
+        delegated = _Delegated(model, scorer, card.name, chosen.name)
+        await delegated.verify(self._label, caller)
+        return (
+            delegated if model.profile.scoring is None or model.profile.scoring.limit or delegated.is_exact else model
+        )
+
+    async def cards(self, caller: Caller) -> list[Card]:
+        return await self._backend.cards(caller)
+
+    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
+        return self._backend.resolve(name, cards)
+
+    async def check_key(self, caller: Caller) -> None:
+        await self._backend.check_key(caller)
+
+    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes:
+        return await self._backend.forward(path, body, caller)
+
+    def forward_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        return self._backend.forward_stream(path, body, caller)
+
+    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
+        return await self._backend.relay(path, body, caller)
+
+    def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        return self._backend.relay_stream(path, body, caller)
+
+
+class _Delegated(Model):
+    def __init__(self, upstream: Model, scorer: Model, served_name: str, scorer_name: str) -> None:
+        self.vocabulary = upstream.vocabulary
+        self.tokenizer_info = upstream.tokenizer_info
+        self.end_tokens = upstream.end_tokens
+        self.is_exact = False
+        self._upstream = upstream
+        self._scorer = scorer
+        self._served_name = served_name
+        self._scorer_name = scorer_name
+
+    async def verify(self, label: str, caller: Caller) -> None:
+        own, other = self._upstream.profile, self._scorer.profile
+        if other.scoring is None or other.scoring.limit:
+            raise SetupError(f"The scorer is {other.backend}, which cannot score every token itself. Check --scorer.")
+        theirs = self._scorer.vocabulary
+        shared = range(min(self.vocabulary.size, theirs.size))
+        if any(self.vocabulary.literal(t) != theirs.literal(t) for t in shared if not theirs.is_special(t)):
+            raise SetupError("The scorer's vocabulary is not the upstream's. Check --scorer and --scorer-model.")
+        gap, noise = await self._compare(caller)
+        if gap > _ANOTHER_MODEL:
+            raise SetupError(f"The scorer holds another model: values differ by {gap:.2f} on average. Check --scorer.")
+        self.is_exact = gap <= max(_ALWAYS_NOISE, _NOISE_FACTOR * noise)
+        scoring = replace(
+            other.scoring,
+            while_generating=False,
+            longest=other.scoring.longest or other.context_length,
+            delegate=label,
+            exact=self.is_exact,
+        )
+        mended = {"V1", "V2", "V3", "L3", "C5", "B1", "S1"} if self.is_exact else set()
+        limits = {clause: text for clause, text in own.limits.items() if clause not in mended}
+        self.profile = replace(own, scoring=scoring, limits=limits)
+
+    async def _compare(self, caller: Caller) -> tuple[float, float]:
+        """How far the scorer is from the upstream, and the upstream from itself when it reads its text in one go."""
+        gaps, noises = [], []
+        count = min(_ALTERNATIVES, self._upstream.profile.max_alternatives)
+        for text in _TEXTS:
+            prompt = await self.encode(text, caller)
+            entries = await probes.generate_entries(self._upstream, prompt, {"max_tokens": _TOKENS}, count, caller)
+            tokens = [*prompt.ids, *(entry.id for entry in entries)]
+            positions = range(len(prompt.ids), len(tokens))
+            scored = await self._score(tokens, positions, 4 * _ALTERNATIVES, caller)
+            gaps += [gap for pair in zip(entries, scored, strict=True) for gap in _differences(*pair)]
+            for known in (len(entries) - 1, 1):
+                await self._step((await self.encode("Something else", caller)).ids, count, caller)  # evicts the cache
+                again = await self._step(tokens[: len(prompt.ids) + known], count, caller)
+                noises += [noise for entry in again for noise in _differences(entry, entries[known])]
+        if not gaps:
+            raise SetupError("The upstream gives no values to check the scorer against. Leave out --scorer.")
+        return statistics.fmean(gaps), statistics.fmean(noises or [0.0])
+
+    async def _step(self, ids: Sequence[int], count: int, caller: Caller) -> list[Entry]:
+        try:
+            prompt = Prompt.from_ids(ids, self.vocabulary)
+            return await probes.generate_entries(self._upstream, prompt, {"max_tokens": 1}, count, caller)
+        except Unsupported:  # no text gives this prefix
+            return []
+
+    async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
+        return await self._upstream.encode(text, caller, add_special_tokens=add_special_tokens)
+
+    async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+        return await self._upstream.encode_chat(fields, caller)
+
+    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+        return self._upstream.generate(prompt, job, caller)
+
+    def chat(self, job: Job, caller: Caller) -> Pieces:
+        return self._upstream.chat(job, caller)
+
+    async def score(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        if caller.model != self._served_name or "lora_path" in caller.identity:
+            raise Unsupported("F6", "The scorer holds only the default model", "Use that one", param="model")
+        if not self._upstream.profile.knows_prompts:
+            raise Unsupported("V1", "The upstream's ids are unknown, so they cannot be scored", "Pass --tokenizer")
+        return await self._score(tokens, positions, alternatives, caller)
+
+    async def _score(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        self._scorer.vocabulary.check(tokens, "prompt")
+        visitor = replace(caller, model=self._scorer_name, _weights=None)
+        try:
+            count = min(alternatives, self._scorer.profile.max_alternatives)
+            return await self._scorer.score(tokens, positions, count, visitor)
+        finally:
+            caller.calls = max(caller.calls, visitor.calls)
+
+
+def _differences(entry: Entry, other: Entry) -> list[float]:
+    """For each of the entry's alternatives. One that the other lacks is at most as likely as the other's last."""
+    values, floor = dict(other.top), min((value for _, value in other.top), default=None)
+    if floor is None:
+        return []
+    return [abs(value - values[token]) if token in values else max(0.0, value - floor) for token, value in entry.top]

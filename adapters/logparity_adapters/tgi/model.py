@@ -1,0 +1,149 @@
+"""Generating and scoring on TGI."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from logparity_adapters.server import CHAT_PATH, message_pieces
+from logparity_adapters.stepping import Row, entry_in, greedy_rows
+from logparity_adapters.tgi import parameters
+from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
+from logparity_adapters.upstream import Upstream, cut_short, expected_shape
+from logparity_contract.backend import Caller, Detail, Job, Pieces
+from logparity_contract.entries import Entry, Json, Piece, clean_value
+from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.prompt import Prompt
+
+# Past this, TGI 3 appends the text to the prompt and tokenizes it anew, without a word.
+_ROUND = 1024
+_WARPERS = {"do_sample", "temperature", "top_p", "top_k", "seed"}
+
+
+@dataclass(slots=True, kw_only=True)
+class Dialect:
+    total_tokens: int
+    has_rounds: bool
+    tokenizes_chat: bool
+    listed_at_most: int = 0
+    prefills: bool = False
+    lists_processed: bool = True  # otherwise alternatives are raw, beside a processed value
+
+
+class TgiModel(TokenizedModel):
+    def __init__(self, upstream: Upstream, tokenizer: Tokenizer, dialect: Dialect) -> None:
+        super().__init__(tokenizer)
+        self.dialect = dialect
+        self._upstream = upstream
+
+    async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+        # The server trims the white space at the end of a message that it continues.
+        if not self.dialect.tokenizes_chat or fields.get("continue_final_message"):
+            return await super().encode_chat({**fields, "add_special_tokens": not self.dialect.tokenizes_chat}, caller)
+        body = {name: fields[name] for name in ("messages", "tools", "tool_choice") if name in fields}
+        reply = await self._upstream.post("/chat_tokenize", body, caller)
+        with expected_shape():
+            return Prompt([token["id"] for token in reply["tokenize_response"]], reply["templated_text"])
+
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+        """Always a stream, which its reader closes at a stop string."""
+        ids = list(prompt.ids)
+        limit = len(ids) + job.fields.get("max_tokens", self.dialect.total_tokens - len(ids))
+        given = parameters.generate_parameters(job.fields)
+        listed = min(max(job.alternatives or 0, 1), self.dialect.listed_at_most) if job.detail is not Detail.TEXT else 0
+        text = await self.tokenizer.text_of(ids, caller, prompt.text)
+        while True:
+            if text is None:
+                raise unspellable()
+            piece = Piece()
+            async with aclosing(self._events(text, given, limit - len(ids), listed, caller)) as events:
+                async for event in events:
+                    with expected_shape():
+                        piece = Piece([self._entry(event, given, job.alternatives)])
+                        ids.append(piece.entries[0].id)
+                        if details := event.get("details"):
+                            # The length limit is checked first, so it hides an end token in the last place.
+                            piece.end_token = details["finish_reason"] == "eos_token" or ids[-1] in self.end_tokens
+                            piece.finish = "stop" if piece.end_token else "length" if len(ids) >= limit else None
+                    if not piece.finish:
+                        yield piece
+            if piece.finish:
+                yield piece
+                return
+            if "grammar" in given:
+                raise Unsupported("F1", f"The backend keeps a grammar for {_ROUND} tokens", "Lower max_tokens")
+            text = await self.tokenizer.text_of(ids, caller)
+            if text is None and job.detail is Detail.TEXT:  # no value depends on the ids
+                text = self.vocabulary.join(ids).decode(errors="ignore")
+
+    def _entry(self, event: Json, given: Json, alternatives: int | None) -> Entry:
+        token, row = event["token"], _row(event)
+        if alternatives is not None:
+            return entry_in(row, token["id"], alternatives, clean_value(token["logprob"]))
+        entry = Entry(token["id"])
+        # Tempering and truncating keep the best token, and scale its lead over the pick.
+        if row and token["logprob"] is not None and self.dialect.lists_processed and given.keys() <= _WARPERS:
+            entry.margin = given.get("temperature", 1.0) * (row[0][1] - token["logprob"])
+        return entry
+
+    def chat(self, job: Job, caller: Caller) -> Pieces:
+        return message_pieces(self._upstream, CHAT_PATH, parameters.chat_body(job.fields), caller, stream=job.stream)
+
+    async def score(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        """Prefill gives values without alternatives, and greedy runs give alternatives."""
+        values = {} if alternatives else await self.prefill(tokens[: positions[-1] + 1], caller)
+        unknown = [position for position in positions if position not in values]
+        rows = await greedy_rows(tokens, unknown, partial(self._run, caller=caller))
+        entries = [entry_in(rows.get(at, ()), tokens[at], alternatives, values.get(at)) for at in positions]
+        unlisted = [(at, entry) for at, entry in zip(positions, entries, strict=True) if entry.logprob is None]
+        if unlisted and alternatives:
+            values = await self.prefill(tokens[: unlisted[-1][0] + 1], caller) or await self.prefill(tokens, caller)
+            for at, entry in unlisted:
+                entry.logprob = values.get(at)
+        return entries
+
+    async def prefill(self, tokens: Sequence[int], caller: Caller) -> dict[int, float]:
+        if not self.dialect.prefills or len(tokens) >= self.dialect.total_tokens:
+            return {}
+        if (text := await self.tokenizer.text_of(tokens, caller)) is None:
+            return {}
+        options = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
+        reply = await self._upstream.post("/generate", {"inputs": text, "parameters": options}, caller)
+        with expected_shape():
+            listed = reply["details"]["prefill"]
+            if listed and [token["id"] for token in listed] != list(tokens):
+                raise UpstreamFault("The upstream scored other tokens than it was given.")
+            values = ((at, clean_value(token["logprob"])) for at, token in enumerate(listed))
+            return {at: value for at, value in values if value is not None}
+
+    async def _run(self, prefix: Sequence[int], expected: Sequence[int], caller: Caller) -> list[Row] | None:
+        if not self.dialect.listed_at_most or (text := await self.tokenizer.text_of(prefix, caller)) is None:
+            return None
+        rows: list[Row] = []
+        async with aclosing(self._events(text, {}, len(expected), self.dialect.listed_at_most, caller)) as events:
+            async for event in events:
+                with expected_shape():
+                    rows.append(_row(event))
+                    if len(rows) < len(expected) and event["token"]["id"] != expected[len(rows) - 1]:
+                        break
+        return rows
+
+    async def _events(
+        self, text: str, given: Json, count: int, listed: int, caller: Caller
+    ) -> AsyncGenerator[Json, None]:
+        options = given | {"max_new_tokens": min(count, _ROUND) if self.dialect.has_rounds else count, "details": True}
+        body = {"inputs": text, "parameters": options | ({"top_n_tokens": listed} if listed else {})}
+        event: Json = {}
+        async with aclosing(self._upstream.documents("/generate_stream", body, caller)) as events:
+            async for event in events:
+                yield event
+        if not event.get("details"):
+            raise cut_short()
+
+
+def _row(event: Json) -> Row:
+    listed = event.get("top_tokens") or ()
+    return [(other["id"], other["logprob"]) for other in listed if other["logprob"] is not None]
