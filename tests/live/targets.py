@@ -72,7 +72,7 @@ TARGETS = {
         Target("llamacpp", ("llamacpp",), lacks=_lacks("tools", "tempered", "sampling")),
         Target("ollama", ("ollama",), options=_PINNED, lacks=_OLLAMA_LACKS | {"scores", "force"}, **_OLLAMA),
         Target("ollama-scorer", ("ollama",), options=(*_PINNED, "--scorer", "local"), lacks=_OLLAMA_LACKS, **_OLLAMA),
-        Target("tgi-2.0.4", simulated=("--version", "2.0.4"), lacks=_TGI_LACKS | {"twenty"}),
+        Target("tgi-2.0.4", simulated=("--version", "2.0.4"), lacks=_TGI_LACKS | {"twenty", "after the start token"}),
         Target(
             "tgi-3.3.7",
             simulated=("--version", "3.3.7", "--max-top-n-tokens", "20", "--enable-prefill-logprobs"),

@@ -96,7 +96,7 @@ def _ending(reason: Json | str | None) -> tuple[str | None, int | str | None]:
         }
         reason = meanings.get(kind, {"type": "abort"})
     assert reason is not None
-    if reason["type"] in ("stop", "length"):
+    if reason["type"] in ("stop", "length", "tool_calls"):
         return reason["type"], reason.get("matched")
     message = str(reason.get("message") or "The upstream gave up on this request before it was complete.")
     raise ApiError(400, message) if reason.get("status_code") == 400 else UpstreamFault(message)

@@ -36,6 +36,7 @@ class TgiModel(TokenizedModel):
         super().__init__(tokenizer)
         self.dialect = dialect
         self._upstream = upstream
+        self._start_token = self.vocabulary.find((tokenizer.info["bos_token"] or "").encode())
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         # The server trims the white space at the end of a message that it continues.
@@ -52,7 +53,7 @@ class TgiModel(TokenizedModel):
         limit = len(ids) + job.fields.get("max_tokens", self.dialect.total_tokens - len(ids))
         given = parameters.generate_parameters(job.fields)
         listed = min(max(job.alternatives or 0, 1), self.dialect.listed_at_most) if job.detail is not Detail.TEXT else 0
-        text = await self.tokenizer.text_of(ids, caller, prompt.text)
+        text = await self._text_of(ids, caller, prompt.text)
         while True:
             if text is None:
                 raise unspellable()
@@ -73,7 +74,7 @@ class TgiModel(TokenizedModel):
                 return
             if "grammar" in given:
                 raise Unsupported("F1", f"The backend keeps a grammar for {_ROUND} tokens", "Lower max_tokens")
-            text = await self.tokenizer.text_of(ids, caller)
+            text = await self._text_of(ids, caller)
             if text is None and job.detail is Detail.TEXT:  # no value depends on the ids
                 text = self.vocabulary.join(ids).decode(errors="ignore")
 
@@ -108,7 +109,7 @@ class TgiModel(TokenizedModel):
     async def prefill(self, tokens: Sequence[int], caller: Caller) -> dict[int, float]:
         if not self.dialect.prefills or len(tokens) >= self.dialect.total_tokens:
             return {}
-        if (text := await self.tokenizer.text_of(tokens, caller)) is None:
+        if (text := await self._text_of(tokens, caller)) is None:
             return {}
         options = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
         reply = await self._upstream.post("/generate", {"inputs": text, "parameters": options}, caller)
@@ -120,7 +121,7 @@ class TgiModel(TokenizedModel):
             return {at: value for at, value in values if value is not None}
 
     async def _run(self, prefix: Sequence[int], expected: Sequence[int], caller: Caller) -> list[Row] | None:
-        if not self.dialect.listed_at_most or (text := await self.tokenizer.text_of(prefix, caller)) is None:
+        if not self.dialect.listed_at_most or (text := await self._text_of(prefix, caller)) is None:
             return None
         rows: list[Row] = []
         async with aclosing(self._events(text, {}, len(expected), self.dialect.listed_at_most, caller)) as events:
@@ -130,6 +131,12 @@ class TgiModel(TokenizedModel):
                     if len(rows) < len(expected) and event["token"]["id"] != expected[len(rows) - 1]:
                         break
         return rows
+
+    async def _text_of(self, ids: Sequence[int], caller: Caller, known: str | None = None) -> str | None:
+        # Old releases drop one of two start tokens, and fail on a lone one.
+        if not self.dialect.tokenizes_chat and set(ids[:2]) == {self._start_token}:
+            return None
+        return await self.tokenizer.text_of(ids, caller, known)
 
     async def _events(
         self, text: str, given: Json, count: int, listed: int, caller: Caller
