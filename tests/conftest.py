@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--live", metavar="NAME", help="run tests/live on this target alone")
+    parser.addoption("--clients", action="store_true", help="with --live: install and run other projects' clients")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
 
 

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from dataclasses import dataclass
 
-from logparity_adapters.server import ServerBackend
+from logparity_adapters.server import Options, ServerBackend
 from logparity_adapters.upstream import Upstream, expected_shape, is_objection
 from logparity_contract.backend import Backend, Caller
 from logparity_contract.errors import ApiError, SetupError
@@ -33,11 +33,11 @@ BACKEND_NAMES = (AUTO, ENGINE, *_SERVERS)
 _LOGPARITY_SIGN = ("/capabilities", "models")
 
 
-async def connect(upstream: Upstream, name: str, tokenizer: str | None, caller: Caller) -> Backend:
+async def connect(upstream: Upstream, name: str, options: Options, caller: Caller) -> Backend:
     row = await _recognise(upstream, caller) if name == AUTO else _SERVERS[name]
     module, _, attribute = row.adapter.partition(":")
     adapter: type[ServerBackend] = getattr(importlib.import_module(f"logparity_adapters.{module}"), attribute)
-    return adapter(upstream, tokenizer)
+    return adapter(upstream, options)
 
 
 async def _recognise(upstream: Upstream, caller: Caller) -> _Row:

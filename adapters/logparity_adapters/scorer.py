@@ -1,7 +1,8 @@
 """Hands scoring to another server or to the engine, once it has shown that it holds the upstream's model."""
 
 import statistics
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -72,6 +73,7 @@ class _Delegated(Model):
         self.vocabulary = upstream.vocabulary
         self.tokenizer_info = upstream.tokenizer_info
         self.end_tokens = upstream.end_tokens
+        self.origin = upstream.origin
         self.is_exact = False
         self._upstream = upstream
         self._scorer = scorer
@@ -82,6 +84,10 @@ class _Delegated(Model):
         own, other = self._upstream.profile, self._scorer.profile
         if other.scoring is None or other.scoring.limit:
             raise SetupError(f"The scorer is {other.backend}, which cannot score every token itself. Check --scorer.")
+        if not own.knows_prompts:
+            raise SetupError(
+                "How the upstream splits text is unknown, so its tokens cannot be scored. Pass --tokenizer."
+            )
         theirs = self._scorer.vocabulary
         shared = range(min(self.vocabulary.size, theirs.size))
         if any(self.vocabulary.literal(t) != theirs.literal(t) for t in shared if not theirs.is_special(t)):
@@ -110,7 +116,7 @@ class _Delegated(Model):
             entries = await probes.generate_entries(self._upstream, prompt, {"max_tokens": _TOKENS}, count, caller)
             tokens = [*prompt.ids, *(entry.id for entry in entries)]
             positions = range(len(prompt.ids), len(tokens))
-            scored = await self._score(tokens, positions, 4 * _ALTERNATIVES, caller)
+            scored = await self.score(tokens, positions, 4 * _ALTERNATIVES, caller)
             gaps += [gap for pair in zip(entries, scored, strict=True) for gap in _differences(*pair)]
             for known in (len(entries) - 1, 1):
                 await self._step((await self.encode("Something else", caller)).ids, count, caller)  # evicts the cache
@@ -139,25 +145,36 @@ class _Delegated(Model):
     def chat(self, job: Job, caller: Caller) -> Pieces:
         return self._upstream.chat(job, caller)
 
+    async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+        return await self._upstream.split(texts, caller)
+
+    def scoring_cost(self, length: int, first: int) -> int:
+        return self._scorer.scoring_cost(length, first)
+
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        if caller.model != self._served_name or "lora_path" in caller.identity:
-            raise Unsupported("F6", "The scorer holds only the default model", "Use that one", param="model")
-        if not self._upstream.profile.knows_prompts:
-            raise Unsupported("V1", "The upstream's ids are unknown, so they cannot be scored", "Pass --tokenizer")
-        return await self._score(tokens, positions, alternatives, caller)
-
-    async def _score(
-        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
-    ) -> list[Entry]:
-        self._scorer.vocabulary.check(tokens, "prompt")
-        visitor = replace(caller, model=self._scorer_name, _weights=None)
-        try:
+        with self._visiting(caller, tokens) as visitor:
             count = min(alternatives, self._scorer.profile.max_alternatives)
             return await self._scorer.score(tokens, positions, count, visitor)
+
+    async def score_branches(
+        self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
+    ) -> list[list[Entry]]:
+        with self._visiting(caller, [*context, *(token for branch in branches for token in branch)]) as visitor:
+            return await self._scorer.score_branches(context, branches, alternatives, visitor)
+
+    @contextmanager
+    def _visiting(self, caller: Caller, tokens: Sequence[int]) -> Iterator[Caller]:
+        """The caller as the scorer knows it. Its calls count against the same budget."""
+        if caller.model != self._served_name or "lora_path" in caller.identity:
+            raise Unsupported("F6", "The scorer holds only the default model", "Use that one", param="model")
+        self._scorer.vocabulary.check(tokens, "prompt")
+        visitor, before = replace(caller, model=self._scorer_name, _weights=None), caller.calls
+        try:
+            yield visitor
         finally:
-            caller.calls = max(caller.calls, visitor.calls)
+            caller.calls += visitor.calls - before
 
 
 def _differences(entry: Entry, other: Entry) -> list[float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -28,10 +29,18 @@ _RENDERED = frozenset(
 )
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """What the operator has told the adapters."""
+
+    tokenizer: str | None = None
+    lists_chosen_ids: bool = False  # whether vLLM's `logprob_token_ids` may be used
+
+
 class ServerBackend(Backend):
-    def __init__(self, upstream: Upstream, tokenizer: str | None) -> None:
+    def __init__(self, upstream: Upstream, options: Options) -> None:
         self.upstream = upstream
-        self._tokenizer = tokenizer
+        self.options = options
 
     async def cards(self, caller: Caller) -> list[Card]:
         listed = await self.upstream.get("/v1/models", caller)
@@ -65,7 +74,7 @@ class ServerBackend(Backend):
         return self.upstream.events(path, body, caller, ends_with_done=False)
 
     def tokenizer_sources(self, *reported: str | None) -> list[str]:
-        return [self._tokenizer] if self._tokenizer else [source for source in reported if source]
+        return [self.options.tokenizer] if self.options.tokenizer else [source for source in reported if source]
 
 
 @expected_shape()

@@ -43,6 +43,7 @@ class Upstream:
 
     def __init__(self, url: str, transport: httpx.AsyncBaseTransport | None = None) -> None:
         self.url = base_url(url)
+        self.reuses_streams = True  # whether the server keeps a connection open after a stream
         self._transport = transport or AiohttpTransport(limits=_LIMITS)
 
     async def aclose(self) -> None:
@@ -82,7 +83,7 @@ class Upstream:
         """The data of a stream's events or lines, as they arrive. Error events and a missing `[DONE]` are raised."""
         parser = LineParser() if by_line else EventParser()
         done = not ends_with_done
-        async with self._open(path, body, caller) as response:
+        async with self._open(path, body, caller, reuse=self.reuses_streams) as response:
             async for chunk in response.aiter_bytes():
                 batch: list[bytes] = []
                 for data in parser.feed(chunk):
@@ -110,11 +111,14 @@ class Upstream:
                     yield parse_reply(data)
 
     @asynccontextmanager
-    async def _open(self, path: str, body: bytes | None, caller: Caller) -> AsyncIterator[httpx.Response]:
+    async def _open(
+        self, path: str, body: bytes | None, caller: Caller, *, reuse: bool = True
+    ) -> AsyncIterator[httpx.Response]:
         headers = [(b"content-type", b"application/json")] if body is not None else []
         if caller.authorization:
             headers.append((b"authorization", caller.authorization.encode("latin-1")))
-        if caller.probing:  # a probe may provoke a 500, after which a server drops the connection unannounced
+        # A probe may provoke a 500, after which a server drops the connection unannounced.
+        if caller.probing or not reuse:
             headers.append((b"connection", b"close"))
         caller.count_call()
         method = "GET" if body is None else "POST"

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Any
 
-from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.entries import Entry, Json, Piece, measured
 from logparity_contract.errors import Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.influences import View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
+from logparity_contract.trie import Walker
 from logparity_contract.vocabulary import Vocabulary
 
 Pieces = AsyncGenerator[Piece, None]
@@ -93,6 +94,7 @@ class Model(ABC):
     vocabulary: Vocabulary
     tokenizer_info: Json
     end_tokens: frozenset[int] = frozenset()  # needed where the proxy picks tokens itself
+    origin: str | None = None  # the model's own name, where the served one may be an alias
 
     @abstractmethod
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt: ...
@@ -109,6 +111,37 @@ class Model(ABC):
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         """Raw entries for the tokens at `positions`, which ascend and are at least 1. What is unknown is left out."""
+
+    async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+        """Each text's own ids, without added special tokens."""
+        return [list((await self.encode(text, caller, add_special_tokens=False)).ids) for text in texts]
+
+    async def score_next(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        """A raw entry for each of `tokens` as the one after `prefix`. Those in the longest list cost no more calls."""
+        (first,) = await self.score([*prefix, tokens[0]], [len(prefix)], self.profile.max_alternatives, caller)
+        values = dict(first.top) | {first.id: first.logprob}
+        for token in tokens:
+            if token not in values:
+                values[token] = (await self.score([*prefix, token], [len(prefix)], 0, caller))[0].logprob
+        return [measured(token, values[token], first.top, alternatives) for token in tokens]
+
+    async def score_branches(
+        self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
+    ) -> list[list[Entry]]:
+        """Raw entries for every token of every branch after `context`."""
+        assert self.profile.scoring is not None
+        walker = Walker(
+            siblings=lambda prefix, tokens: self.score_next(prefix, tokens, alternatives, caller),
+            chain=lambda tokens, positions: self.score(tokens, positions, alternatives, caller),
+            at_once=self.profile.scoring.at_once,
+        )
+        return await walker.score(context, branches)
+
+    def scoring_cost(self, length: int, first: int) -> int:
+        """About how many tokens the server reads to score a sequence from `first` on, having seen what is before."""
+        return length - first if self.profile.scoring and self.profile.scoring.reuses_prefix else length
 
     def chat(self, job: Job, caller: Caller) -> Pieces:
         """Generate on the server's chat route. Called only where the profile has one."""

@@ -35,6 +35,8 @@ class Prompt:
     text: str
     unfinished: bytes = b""  # ids may end inside a character, which the first generated token can complete
     tokenizer_offsets: Callable[[], list[int] | None] | None = None
+    opening: int = 0  # how many special tokens were added before the text's own, and after them
+    closing: int = 0
 
     @classmethod
     def from_ids(cls, ids: Sequence[int], vocabulary: Vocabulary) -> "Prompt":

@@ -1,1 +1,9 @@
-"""Logprobs with one meaning on every server."""
+"""Logprobs with one meaning on every server.
+
+These names and the `logparity` command are the public interface. Every other module and package is internal.
+"""
+
+from logparity._client import AsyncClient, Client
+from logparity._results import Choices, LogparityError, Option, Score, Token
+
+__all__ = ["AsyncClient", "Choices", "Client", "LogparityError", "Option", "Score", "Token"]

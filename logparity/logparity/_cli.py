@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from logparity._choose import choose
 from logparity._serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(choose)
 
 
 def _print_version(asked: bool) -> None:

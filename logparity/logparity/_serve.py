@@ -52,6 +52,9 @@ def serve(
         str | None,
         _option("SCORER_MODEL", "The scorer's model, if the served name does not lead to it.", metavar="NAME"),
     ] = None,
+    allow_logprob_token_ids: Annotated[
+        bool, _option("ALLOW_LOGPROB_TOKEN_IDS", "Faster choices on vLLM. Its V1 runner then corrupts other requests.")
+    ] = False,
     logprobs_mode: Annotated[Mode, _option("LOGPROBS_MODE", "For requests that set no logprobs_mode.")] = "raw",
     on_inexact: Annotated[
         Literal["refuse", "mark"], _option("ON_INEXACT", "Refuse a reply that misses a clause, or send it marked.")
@@ -81,6 +84,7 @@ def serve(
             upstream_api_key=upstream_api_key,
             scorer=scorer,
             scorer_model=scorer_model,
+            allow_logprob_token_ids=allow_logprob_token_ids,
             policy=Policy(
                 mode=logprobs_mode,
                 marks_inexact=on_inexact == "mark",

@@ -8,6 +8,7 @@ import httpx
 
 from logparity_adapters import registry
 from logparity_adapters.scorer import Delegating
+from logparity_adapters.server import Options
 from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Backend, Caller, Card, Model
 from logparity_contract.errors import SetupError, quoted
@@ -28,6 +29,7 @@ class Settings:
     upstream_api_key: str | None = field(default=None, repr=False)
     scorer: str | None = None
     scorer_model: str | None = None
+    allow_logprob_token_ids: bool = False
     policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:
@@ -81,7 +83,8 @@ class Proxy:
         if self._upstream is None:
             model = settings.model or DEFAULT_ENGINE_MODEL
             return await asyncio.to_thread(registry.load_engine, model, settings.tokenizer)
-        backend = await registry.connect(self._upstream, settings.backend, settings.tokenizer, caller)
+        options = Options(tokenizer=settings.tokenizer, lists_chosen_ids=settings.allow_logprob_token_ids)
+        backend = await registry.connect(self._upstream, settings.backend, options, caller)
         if not settings.scorer:
             return backend
         label = LOCAL_SCORER if self._scorer is None else "remote"  # callers need not learn an internal address
@@ -91,7 +94,7 @@ class Proxy:
         settings = self._settings
         if self._scorer is not None:
             return await registry.connect(
-                self._scorer, registry.AUTO, settings.scorer_model or settings.tokenizer, caller
+                self._scorer, registry.AUTO, Options(tokenizer=settings.scorer_model or settings.tokenizer), caller
             )
         model = settings.scorer_model or card.listing.get("root") or card.name.removesuffix(":latest")
         return await asyncio.to_thread(registry.load_engine, model, None)

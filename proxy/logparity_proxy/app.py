@@ -12,8 +12,10 @@ from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, quoted
 from logparity_proxy.capabilities import capabilities
 from logparity_proxy.catalog import Catalog
+from logparity_proxy.choosing import CHOICES_PATH, Choosing
 from logparity_proxy.completions import CHAT_PATH, COMPLETIONS_PATH, Completions
 from logparity_proxy.forwarding import EMBEDDINGS_PATH, RESPONSES_PATH, Forwarding
+from logparity_proxy.native_api import NativeApi
 from logparity_proxy.policy import Policy
 from logparity_proxy.token_routes import TokenRoutes
 from logparity_proxy.web import Answer, Call, Endpoint
@@ -23,17 +25,21 @@ def create_app(catalog: Catalog, policy: Policy) -> Starlette:
     """It answers 503 until `catalog.start` has returned."""
     completions, tokens, status = Completions(catalog, policy), TokenRoutes(catalog), _Status(catalog, policy)
     forwarding = Forwarding(catalog, policy)
+    native = NativeApi(catalog, policy, completions)
     posts = {
         CHAT_PATH: completions.chat,
         COMPLETIONS_PATH: completions.legacy,
         EMBEDDINGS_PATH: forwarding.embeddings,
         RESPONSES_PATH: forwarding.responses,
+        CHOICES_PATH: Choosing(catalog, policy).choices,
+        "/generate": native.generate,
         "/tokenize": tokens.tokenize,
         "/detokenize": tokens.detokenize,
     }
     gets = {
         "/v1/models": status.models,
         "/v1/models/{name:path}": status.one_model,
+        "/get_model_info": native.model_info,
         "/tokenizer_info": tokens.tokenizer_info,
         "/vocabulary": tokens.vocabulary,
         "/capabilities": status.capabilities,

@@ -6,9 +6,19 @@ from contextlib import aclosing
 
 from logparity_contract.backend import Pieces
 from logparity_contract.entries import Piece
+from logparity_contract.rendering import merge
 
 # Enough to fill a server's batch, and few enough that one request cannot crowd out the others.
 CONCURRENCY = 32
+
+
+async def collect(choices: Sequence[Pieces]) -> list[Piece]:
+    """Each choice as one piece."""
+    parts: list[list[Piece]] = [[] for _ in choices]
+    async with aclosing(interleave(choices)) as arrivals:
+        async for index, piece in arrivals:
+            parts[index].append(piece)
+    return list(map(merge, parts))
 
 
 async def interleave(choices: Sequence[Pieces]) -> AsyncGenerator[tuple[int, Piece], None]:

@@ -1,12 +1,11 @@
 """One choice from start to finish: generate, end the text, and complete the entries."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
 from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
-from logparity_contract.entries import Entry, Piece
+from logparity_contract.entries import Piece
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import View
 from logparity_contract.prompt import Prompt
@@ -16,21 +15,27 @@ from logparity_contract.transcript import Transcript
 from logparity_proxy import rescoring
 from logparity_proxy.emulation import emulate, shifted_seed
 from logparity_proxy.planning import Plan
+from logparity_proxy.prompt_scores import PromptScores
 
 
 class Generation:
     """The choices of one prompt. On the server's chat route there is no `prompt`: the server makes it."""
 
     def __init__(
-        self, request: GenerationRequest, plan: Plan, model: Model, caller: Caller, prompt: Prompt | None
+        self,
+        request: GenerationRequest,
+        plan: Plan,
+        model: Model,
+        caller: Caller,
+        prompt: Prompt | None,
+        scores: PromptScores,
     ) -> None:
         self._request = request
         self._plan = plan
         self._model = model
         self._caller = caller
         self._prompt = prompt
-        self._prompt_entries: list[Entry] | None = None
-        self._scoring_prompt = asyncio.Lock()
+        self._scores = scores
 
     async def choice(self, number: int) -> Pieces:
         """The first piece has the prompt's ids and entries, and the last the usage."""
@@ -43,8 +48,8 @@ class Generation:
 
     async def _transcribe(self, number: int) -> Pieces:
         prompt = self._prompt
-        if prompt is not None and self._plan.scores_prompt_apart:
-            await self._score_prompt(prompt.ids)  # before a stream is open: some servers score only when idle
+        if prompt is not None and self._scores.apart:
+            await self._scores.entries(prompt.ids)  # before a stream is open: some servers score only when idle
         transcript = Transcript(
             self._model.vocabulary,
             self._plan.fields,
@@ -76,10 +81,10 @@ class Generation:
                 clause = "T3" if self._request.return_token_ids else "C5"
                 self._caller.miss(Unsupported(clause, "The backend's prompt is unknown", "Send plain text"))
             return ()
-        if self._plan.scores_prompt_apart:
-            first.prompt_entries = await self._score_prompt(first.prompt_ids)
+        if self._scores.apart:
+            first.prompt_entries = await self._scores.entries(first.prompt_ids)
         elif first.prompt_entries is not None:
-            self._check_prompt(first.prompt_entries)
+            self._scores.checked(first.prompt_entries)
         return first.prompt_ids
 
     def _source(self, number: int) -> Pieces:
@@ -94,7 +99,7 @@ class Generation:
             stream=plan.streams,
             detail=plan.detail,
             alternatives=None if plan.view is None else plan.alternatives,
-            prompt_alternatives=None if plan.scores_prompt_apart else plan.prompt_alternatives,
+            prompt_alternatives=None if self._scores.apart else plan.prompt_alternatives,
             view=plan.view or View(),
         )
         if prompt is None:
@@ -105,23 +110,6 @@ class Generation:
         if "max_tokens" not in fields and "rescore" in plan.repairs and scoring and scoring.longest:
             job = replace(job, fields=fields | {"max_tokens": max(1, scoring.longest - len(prompt.ids))})
         return self._model.generate(prompt, job, self._caller)
-
-    async def _score_prompt(self, ids: Sequence[int]) -> list[Entry]:
-        async with self._scoring_prompt:
-            if self._prompt_entries is None:
-                count = self._plan.prompt_alternatives or 0
-                scored = await rescoring.score(self._model, ids, range(1, len(ids)), count, self._caller, self._clause)
-                self._prompt_entries = self._check_prompt([Entry(ids[0]), *scored])
-            return self._prompt_entries
-
-    def _check_prompt(self, entries: list[Entry]) -> list[Entry]:
-        count = self._plan.prompt_alternatives or 0
-        rescoring.check_complete(entries[1:], count, self._model, self._caller, self._clause)
-        return entries
-
-    @property
-    def _clause(self) -> str:
-        return "L3" if self._request.prompt_logprobs is None else "C5"
 
 
 async def _nothing() -> Pieces:

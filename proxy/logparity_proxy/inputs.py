@@ -47,7 +47,7 @@ async def read_prompts(request: CompletionRequest, model: Model, caller: Caller)
 
 
 async def read_conversation(fields: Json, model: Model, caller: Caller) -> Prompt:
-    check_text_length(sum(map(_text_length, fields["messages"])), model, "messages")
+    check_text_length(sum(map(text_length, fields["messages"])), model, "messages")
     prompt = await model.encode_chat(fields, caller)
     check_fit(prompt.ids, fields.get("max_tokens", 1), model, "messages")
     return prompt
@@ -74,6 +74,6 @@ def check_fit(ids: Sequence[int], max_tokens: int, model: Model, param: str) -> 
     model.vocabulary.check(ids, param)
 
 
-def _text_length(message: dict[str, Any]) -> int:
+def text_length(message: dict[str, Any]) -> int:
     content = message.get("content") or ""
     return len(content) if isinstance(content, str) else sum(len(p["text"]) for p in content if p["type"] == "text")

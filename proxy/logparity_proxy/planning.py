@@ -41,7 +41,9 @@ class Plan:
     misses: list[Unsupported] = field(default_factory=list)  # each refuses the request, unless inexact is accepted
 
 
-def make_plan(request: GenerationRequest, bias: Mapping[int, float], profile: Profile, policy: Policy) -> Plan:
+def make_plan(
+    request: GenerationRequest, bias: Mapping[int, float], profile: Profile, policy: Policy, *, may_relay: bool = True
+) -> Plan:
     plan = Plan(fields=request.job_fields(), mode=request.logprobs_mode or policy.mode, detail=_detail(request))
     if policy.pins_sampling:
         plan.fields = {**NEUTRAL_SAMPLING, **plan.fields}
@@ -54,7 +56,7 @@ def make_plan(request: GenerationRequest, bias: Mapping[int, float], profile: Pr
         if plan.fields["logit_bias"] != request.logit_bias:
             plan.repairs.append("rewrite-bias")
     lacking = emulation.lacking_fields(plan.fields, profile)
-    if not lacking and _can_relay(plan, request, profile):
+    if may_relay and not lacking and _can_relay(plan, request, profile):
         return plan
 
     asked, chat = plan.fields, isinstance(request, ChatRequest)

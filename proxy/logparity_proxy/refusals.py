@@ -37,7 +37,7 @@ def check_request(request: GenerationRequest, profile: Profile) -> None:
 
 
 def unmet_fields(request: GenerationRequest, profile: Profile) -> list[Unsupported]:
-    misses = [] if request.best_of in (None, request.n) else [_not_honoured("best_of")]
+    misses = [] if request.best_of in (None, request.n) else [not_honoured("best_of")]
     if request.return_token_ids and not profile.gives_ids:
         problem = "The backend does not say which ids it sampled"
         misses.append(Unsupported("T3", problem, profile.remedy("T3"), param="return_token_ids"))
@@ -47,10 +47,10 @@ def unmet_fields(request: GenerationRequest, profile: Profile) -> list[Unsupport
 def drop_fields(fields: Json, ignored: frozenset[str]) -> list[Unsupported]:
     """Remove what the backend would ignore or be harmed by. Each that would have had an effect is a miss."""
     dropped = {name: fields.pop(name) for name in sorted(fields.keys() & ignored)}
-    return [_not_honoured(name) for name, value in dropped.items() if value != NEUTRAL_SAMPLING.get(name)]
+    return [not_honoured(name) for name, value in dropped.items() if value != NEUTRAL_SAMPLING.get(name)]
 
 
-def _not_honoured(name: str) -> Unsupported:
+def not_honoured(name: str) -> Unsupported:
     return Unsupported("F1", f"The backend does not honour {name}", "Leave it out", param=name)
 
 
@@ -83,7 +83,7 @@ def no_chat_route(fields: Json, profile: Profile) -> Unsupported:
         return Unsupported("C1", "This model has no chat template", "Use /v1/completions", param="messages")
     foreign = sorted(fields.keys() - (profile.plain_chat.fields or fields.keys()))
     if foreign:
-        return _not_honoured(foreign[0])
+        return not_honoured(foreign[0])
     return Unsupported("F1", "The backend's prompt for such messages is unknown", "Send plain text", param="messages")
 
 

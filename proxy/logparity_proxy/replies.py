@@ -9,9 +9,9 @@ import orjson
 
 from logparity_contract.backend import Caller, Pieces
 from logparity_contract.entries import Json, Piece
-from logparity_contract.rendering import ChoiceRenderer, merge
+from logparity_contract.rendering import ChoiceRenderer
 from logparity_contract.requests import ChatRequest, GenerationRequest
-from logparity_proxy.fanout import interleave
+from logparity_proxy.fanout import collect, interleave
 
 
 class Reply:
@@ -35,11 +35,7 @@ class Reply:
         }
 
     async def whole(self) -> bytes:
-        collected: list[list[Piece]] = [[] for _ in self._choices]
-        async with aclosing(interleave(self._choices)) as arrivals:
-            async for index, piece in arrivals:
-                collected[index].append(piece)
-        pieces = [merge(parts) for parts in collected]
+        pieces = await collect(self._choices)
         for index, piece in enumerate(pieces):
             self._count(index, piece)
         choices = [renderer.whole(piece) for renderer, piece in zip(self._renderers, pieces, strict=True)]

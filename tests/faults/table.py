@@ -59,6 +59,14 @@ _FAULTS = {
         ("resent-entries", "C2", chat(), True),
         ("first-input-entry", "L3", legacy(echo=True, max_tokens=1)),
         ("max-tokens-0", "L3", legacy(max_tokens=0)),
+        ("ignored-bias", "B1", chat(logit_bias=bias("The", -100), max_tokens=1)),
+    ],
+    "llamacpp": [
+        ("legacy-shape", "L1", legacy()),
+        ("ignored-echo", "L1", legacy(echo=True, max_tokens=0, prompt="a 🦙")),
+        ("merged-fragments", "T1", CASES["chat fragments"], True),
+        ("stop-string", "C2", CASES["chat stop inside a token"]),
+        ("more-choices-than-slots", "F1", CASES["chat three greedy choices"]),
     ],
 }
 FAULTS = [Fault(server, *row) for server, rows in _FAULTS.items() for row in rows]

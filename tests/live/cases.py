@@ -89,7 +89,9 @@ CASES = {
     "chat two choices": chat(n=2, temperature=0.8, seed=5, max_tokens=3),
     "chat three greedy choices": chat(n=3, max_tokens=2),
     "chat ids": chat("ids", return_token_ids=True, max_tokens=30),
-    "chat prompt_logprobs": chat("scores", "after the start token", prompt_logprobs=1, max_tokens=1, messages=_TURNS[:2]),
+    "chat prompt_logprobs": chat(
+        "scores", "after the start token", prompt_logprobs=1, max_tokens=1, messages=_TURNS[:2]
+    ),
     "chat schema": chat("grammar", response_format=SCHEMA, max_tokens=24),
     "chat forced tool call": chat("tools", say="Weather in Paris?", max_tokens=60, **FORCED_CALL),
     "legacy greedy": legacy(),

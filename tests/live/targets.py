@@ -57,6 +57,9 @@ TARGETS = {
         Target("engine", options=("--model", SMOL), lacks=_lacks("tools", "grammar")),
         Target("engine-gpt2", model=GPT2, options=("--model", GPT2), lacks=_lacks("chat")),
         Target("vllm", ("vllm",), lacks=_lacks("tempered", "sampling")),
+        Target(
+            "vllm-chosen-ids", ("vllm",), options=("--allow-logprob-token-ids",), lacks=_lacks("tempered", "sampling")
+        ),
         Target("vllm-processed", ("vllm", "--logprobs-mode", "processed_logprobs"), lacks=_lacks("tempered+top_p")),
         Target(
             "vllm-logits",

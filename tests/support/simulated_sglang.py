@@ -107,6 +107,9 @@ class SimulatedSglang:
 
             return StreamingResponse(events(), media_type="text/event-stream")
         meta = await self._joined(steps)
+        if "token_ids_logprob" in body:
+            row = self.oracle.logprobs(ids)[-1]
+            meta["output_token_ids_logprobs"] = [[self._row(row, token, 0)[0] for token in body["token_ids_logprob"]]]
         if "logprob_start_len" in body:
             start, rows = body["logprob_start_len"], self.oracle.logprobs(ids)
             scored = [self._row(rows[i - 1], ids[i], count) for i in range(start + 1, len(ids))]

@@ -10,6 +10,7 @@ from logparity_adapters.llamacpp import parameters
 from logparity_adapters.llamacpp.model import LlamacppModel
 from logparity_adapters.llamacpp.vocabulary import read_vocabulary
 from logparity_adapters.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.upstream import expected_shape
 from logparity_contract.backend import Caller, Card, Model
 from logparity_contract.entries import Json
@@ -51,6 +52,7 @@ _PLAIN_CHAT_FIELDS = frozenset(
     | {"seed", "logit_bias", "response_format", "json_schema", "grammar", "cache_salt"}
 )
 _REASONING = re.compile(r"think|reason|<\|channel", re.IGNORECASE)
+_NAMELESS_FILE = re.compile(r"(ggml-)?model\b|sha256")
 _SERVER_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 
@@ -62,6 +64,7 @@ class Llamacpp(ServerBackend):
         await self.upstream.get("/props", caller)
 
     async def probe(self, card: Card, caller: Caller) -> Model:
+        self.upstream.reuses_streams = False
         props = await self.upstream.get(f"/props?{httpx.QueryParams(model=card.name)}", caller)
         if not card.listing.get("meta"):
             raise SetupError(
@@ -75,6 +78,8 @@ class Llamacpp(ServerBackend):
         template = props.get("chat_template") or None
         model.tokenizer_info = {"tokenizer_class": "llama.cpp", "chat_template": template, "pad_token": None}
         model.tokenizer_info |= {role: props.get(role) or None for role in ("bos_token", "eos_token", "unk_token")}
+        file_name = public_name(props.get("model_path") or "")
+        model.origin = None if _NAMELESS_FILE.match(file_name) else file_name
         model.end_tokens = await self._end_tokens(caller)
 
         ignored = UNIMPLEMENTED_FIELDS | VENDOR_STEERING_FIELDS | parameters.NATIVE_FIELDS
@@ -86,7 +91,7 @@ class Llamacpp(ServerBackend):
             version=props.get("build_info"),
             context_length=context_length,
             views=(View(),),
-            scoring=Scoring(reuses_prefix=True, steps=True),
+            scoring=Scoring(reuses_prefix=True, steps=True, at_once=1),
             applies_penalties=False,
             relays=False,
             chat_route=ChatRoute(streams_entries=False),

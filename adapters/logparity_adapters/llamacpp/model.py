@@ -7,7 +7,7 @@ from typing import Any
 
 from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.scoring import Stepper
-from logparity_adapters.llamacpp.vocabulary import tokenize
+from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
 from logparity_adapters.server import CHAT_PATH, finish_reason, message_pieces, openai_pieces
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
 from logparity_adapters.upstream import Upstream, cut_short, expected_shape
@@ -37,7 +37,10 @@ class LlamacppModel(Model):
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
         own = await tokenize(self._upstream, text, caller)
         before, after = self._defaults.missing_from(own) if add_special_tokens else ([], [])
-        return Prompt([*before, *own, *after], text)
+        return Prompt([*before, *own, *after], text, opening=len(before), closing=len(after))
+
+    async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+        return await tokenize_each(self._upstream, texts, caller)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         names = parameters.TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort"}
@@ -125,6 +128,11 @@ class LlamacppModel(Model):
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         return [await self._stepper.score(tokens[:at], tokens[at], alternatives, caller) for at in positions]
+
+    async def score_next(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        return await self._stepper.score_siblings(prefix, tokens, alternatives, caller)
 
     async def _complete(self, body: Json, caller: Caller) -> Json:
         reply = await self._upstream.post("/completion", self._body(body, caller), caller)

@@ -17,6 +17,8 @@ _LIFT = 100  # puts the token and the anchor above all others
 # The anchor leads by at least this, so that it is the one sampled. Float32 odds then reach down to about -57.
 _LEAD = 30
 _DEPTHS = (0, 50, 100)
+# A list this long costs no more than a short one, and the whole vocabulary about as much as this many calls.
+_LONG_LIST, _STEPS_PER_WHOLE_LIST = 1000, 12
 
 
 class Stepper:
@@ -34,6 +36,18 @@ class Stepper:
         if value is None and anchor.logprob is not None:
             value = await self._by_odds(prefix, token, anchor.logprob, caller)
         return measured(token, value, anchor.top, alternatives)
+
+    async def score_siblings(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        top = (await self.force(prefix, self._anchor, _LONG_LIST, caller)).top
+        if len(set(tokens) - dict(top).keys()) > _STEPS_PER_WHOLE_LIST:
+            top = (await self.force(prefix, self._anchor, self._vocabulary.size, caller)).top
+        values: dict[int, float | None] = dict(top)
+        for token in tokens:
+            if token not in values:
+                values[token] = (await self.score(prefix, token, 0, caller)).logprob
+        return [measured(token, values[token], top[:alternatives], alternatives) for token in tokens]
 
     async def force(self, prefix: Sequence[int], token: int, alternatives: int, caller: Caller) -> Entry:
         options = {"temperature": 0, "n_probs": max(alternatives, 1), "logit_bias": [[token, _FORCE]]}

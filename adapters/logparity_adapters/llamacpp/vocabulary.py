@@ -1,7 +1,6 @@
 """The vocabulary as the server itself spells it, so that nothing but the GGUF file is needed."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
 from logparity_adapters.upstream import Upstream, expected_shape
@@ -19,6 +18,17 @@ async def tokenize(
     reply = await upstream.post("/tokenize", {"model": caller.model, "content": content, **options}, caller)
     with expected_shape():
         return list(reply["tokens"])
+
+
+async def tokenize_each(upstream: Upstream, texts: Sequence[str], caller: Caller, **options: bool) -> list[list[int]]:
+    """In one call."""
+    parts: list[list[int]] = [[]]
+    for token in await tokenize(upstream, [part for text in texts for part in (text, _SEPARATOR)], caller, **options):
+        if token == _SEPARATOR:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return parts[:-1]
 
 
 async def read_vocabulary(upstream: Upstream, size: int, caller: Caller) -> tuple[Vocabulary, DefaultTokens]:
@@ -49,10 +59,6 @@ async def _special_tokens(upstream: Upstream, pieces: Sequence[bytes | None], ca
         for token, piece in enumerate(pieces)
         if piece and len(piece) > 2 and piece[:1] in b"<[]"
     }
-    content = [part for text in texts.values() for part in (text, _SEPARATOR)]
-    readings = []
-    for parse_special in (True, False):
-        ids = await tokenize(upstream, content, caller, parse_special=parse_special)
-        readings.append([list(run) for between, run in groupby(ids, lambda token: token == _SEPARATOR) if not between])
+    readings = [await tokenize_each(upstream, list(texts.values()), caller, parse_special=on) for on in (True, False)]
     with expected_shape():
         return [token for token, on, off in zip(texts, *readings, strict=True) if on == [token] != off]

@@ -75,6 +75,7 @@ class Ollama(ServerBackend):
             raise Unsupported("F1", "This is not a local model that generates text", "Name another", param="model")
         tokenizer, knows_prompts = await self._find_tokenizer(metadata, caller)
         model = OllamaModel(self.upstream, tokenizer)
+        model.origin = shown["model_info"].get("general.name")
         ends = map(model.vocabulary.find, (*_USUAL_END_TOKENS, *(stop.encode() for stop in stops)))
         model.end_tokens = frozenset(
             {metadata[key] for key in ("eos_token_id", "eot_token_id") if key in metadata}
@@ -93,7 +94,7 @@ class Ollama(ServerBackend):
             version=version["version"],
             context_length=await self._context_length(card, caller),
             views=(View(),),
-            scoring=Scoring(reuses_prefix=True, steps=True, limit=_OUTSIDE) if knows_prompts else None,
+            scoring=Scoring(reuses_prefix=True, steps=True, at_once=1, limit=_OUTSIDE) if knows_prompts else None,
             applies_bias=False,
             applies_penalties=False,
             gives_ids=False,
@@ -125,15 +126,17 @@ class Ollama(ServerBackend):
             codecs = candidate_codecs(metadata)
             named = await asyncio.to_thread(next, codecs)
         count = self._counter(caller)
-        if self._tokenizer:
-            given, _ = await Tokenizer.load([self._tokenizer])
+        if self.options.tokenizer:
+            given, _ = await Tokenizer.load([self.options.tokenizer])
             given.resize(named.vocabulary.size)
             ordinary = (token for token in range(named.vocabulary.size) if not given.vocabulary.is_special(token))
             same = all(given.vocabulary.literal(token) == named.vocabulary.literal(token) for token in ordinary)
             if same and await given.match_counts(count):
                 return given, True
             if len(await self.cards(caller)) == 1:
-                raise SetupError(f"The tokenizer of {self._tokenizer!r} is not the upstream's. Leave out --tokenizer.")
+                raise SetupError(
+                    f"The tokenizer of {self.options.tokenizer!r} is not the upstream's. Leave out --tokenizer."
+                )
         codec = named
         while not await (tokenizer := Tokenizer(codec, config, "the model's metadata")).match_counts(count):
             if (following := await asyncio.to_thread(next, codecs, None)) is None:

@@ -154,6 +154,12 @@ class OllamaModel(TokenizedModel):
         rows = await greedy_rows(tokens, positions, partial(self._run, caller=caller))
         return [entry_in(rows.get(position, ()), tokens[position], alternatives) for position in positions]
 
+    async def score_next(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        (row,) = await self._run(prefix, tokens[:1], caller) or [()]
+        return [entry_in(row, token, alternatives) for token in tokens]
+
     async def _run(self, prefix: Sequence[int], expected: Sequence[int], caller: Caller) -> list[Row] | None:
         if (text := await self.tokenizer.text_of(prefix, caller)) is None:
             return None

@@ -6,12 +6,12 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from logparity_adapters import probes
-from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, Options, ServerBackend
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.model import Dialect, SglangModel, read_input
 from logparity_adapters.sglang.parameters import NATIVE_FIELDS, PLAIN_CHAT_FIELDS
-from logparity_adapters.tokenizing.files import ModelFiles
+from logparity_adapters.tokenizing.files import ModelFiles, public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_adapters.upstream import Upstream, expected_shape
 from logparity_contract.backend import Caller, Card, Model
@@ -26,8 +26,8 @@ _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition
 
 
 class Sglang(ServerBackend):
-    def __init__(self, upstream: Upstream, tokenizer: str | None) -> None:
-        super().__init__(upstream, tokenizer)
+    def __init__(self, upstream: Upstream, options: Options) -> None:
+        super().__init__(upstream, options)
         self._gate = Gate()
 
     def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
@@ -59,9 +59,11 @@ class Sglang(ServerBackend):
         await tokenizer.match(self._encode_by_scoring if release < (0, 5, 4) else self._encode, caller)
         dialect = Dialect(
             served_name=card.name,
+            lists_chosen_ids=release >= (0, 4, 4),
             incremental=bool(settings.get("incremental_streaming_output") or settings.get("stream_output")),
         )
         model = SglangModel(self.upstream, tokenizer, self._gate, dialect)
+        model.origin = public_name(settings.get("model_path") or card.name)
         model.end_tokens = tokenizer.end_tokens(files)
         applies_bias = await probes.applies_bias(model, caller)
         size = await self._vocabulary_size(model, caller) if applies_bias else None

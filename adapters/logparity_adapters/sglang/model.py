@@ -14,9 +14,11 @@ from logparity_adapters.sglang.parameters import generate_body, template_fields
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
 from logparity_adapters.upstream import Upstream, cut_short, expected_shape, parse_reply
 from logparity_contract.backend import Caller, Detail, Job, Pieces
-from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.entries import Entry, Json, Piece, measured
 from logparity_contract.errors import Unsupported
 from logparity_contract.prompt import Prompt
+
+_LONG_LIST = 1000
 
 
 @dataclass(slots=True, kw_only=True)
@@ -25,6 +27,7 @@ class Dialect:
 
     served_name: str
     incremental: bool
+    lists_chosen_ids: bool
     seeds: bool = True
     tokenizes_chat: bool = False
     chat_gives_ids: bool = False
@@ -129,6 +132,29 @@ class SglangModel(TokenizedModel):
             replies.note_weights(meta, caller)
             entries = replies.input_entries(meta, tokens[first:], alternatives)
             return [entries[position - first] for position in positions]
+
+    async def score_next(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        """Greedy values are raw in every release. Old ones cannot list chosen ids, but list any number of the best."""
+        if not self.profile.views:
+            return await super().score_next(prefix, tokens, alternatives, caller)
+        sampling = {"temperature": 0, "max_new_tokens": 1}
+        body = {**caller.identity, **self._adapter(caller), "input_ids": prefix, "sampling_params": sampling}
+        asks: list[Json] = [{"top_logprobs_num": min(count, self.vocabulary.size)} for count in (_LONG_LIST, 2**31)]
+        if self.dialect.lists_chosen_ids:
+            asks = [{"top_logprobs_num": max(alternatives, 1), "token_ids_logprob": tokens}]
+        for ask in asks:
+            async with self._gate.shared():
+                reply = await self._upstream.post("/generate", body | ask | {"return_logprob": True}, caller)
+            with expected_shape():
+                meta = reply["meta_info"]
+                replies.note_weights(meta, caller)
+                top = [(row[1], row[0]) for row in meta["output_top_logprobs"][0]]
+                values = dict(top) | {row[1]: row[0] for row in (meta.get("output_token_ids_logprobs") or [()])[0]}
+            if values.keys() >= set(tokens):
+                break
+        return [measured(token, values.get(token), top[:alternatives], alternatives) for token in tokens]
 
     def _reader(self, job: Job) -> replies.OutputReader:
         return replies.OutputReader(job.alternatives, self._end_tokens(job))

@@ -80,6 +80,9 @@ class Tgi(ServerBackend):
         own_chat = ChatRoute(
             streams_entries=False, gives_tokens=False, ignored_fields=frozenset({"top_k", "repetition_penalty"})
         )
+        remedy = "Start the proxy with --scorer"
+        if not dialect.prefills or dialect.listed_at_most < MAX_ALTERNATIVES:
+            remedy += f", or launch TGI with {_FLAGS if dialect.has_rounds else _FLAGS.rpartition(' ')[0]}"
         clauses = ("V2", "V3", "C1", "C5", "L1", "L3", "B1", "S1")
         model.profile = Profile(
             backend="tgi",
@@ -100,7 +103,7 @@ class Tgi(ServerBackend):
             faults=_FAULTS,
             limits={"V2": _UNSPELLABLE, "L4": "ids that no text gives"}
             | dict.fromkeys(("L3", "C5", "B1", "S1"), limit),
-            remedies=dict.fromkeys(clauses, f"Launch TGI with {_FLAGS}, or start the proxy with --scorer"),
+            remedies=dict.fromkeys(clauses, remedy),
         )
         return model
 

@@ -62,6 +62,13 @@ def find_files(sources: Sequence[str]) -> ModelFiles:
     )
 
 
+def public_name(source: str) -> str:
+    """A model's name without the folders that lead to it."""
+    if cached := _HUB_CACHE_PATH.search(source):
+        return f"{cached[1]}/{cached[2]}"
+    return source if _HUB_NAME.fullmatch(source) else Path(source).name
+
+
 def _locate(source: str) -> Path:
     path = Path(source).expanduser()
     if path.is_file():

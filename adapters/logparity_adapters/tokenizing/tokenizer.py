@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from logparity_adapters.tokenizing.codecs import Codec, read_codec
-from logparity_adapters.tokenizing.files import ModelFiles, find_files
+from logparity_adapters.tokenizing.files import ModelFiles, find_files, public_name
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller, Model
 from logparity_contract.entries import Json
@@ -125,7 +125,7 @@ class Tokenizer:
             starts = self._codec.offsets(text)
             return [0] * len(before) + starts + [len(text)] * len(after) if self._codec.ids(text) == own else None
 
-        return Prompt([*before, *own, *after], text, tokenizer_offsets=offsets)
+        return Prompt([*before, *own, *after], text, tokenizer_offsets=offsets, opening=len(before), closing=len(after))
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         if self.template is None:
@@ -156,6 +156,11 @@ class Tokenizer:
             stated += ids if isinstance(ids, list) else [ids]
         return frozenset(token for token in stated if token is not None)
 
+    async def split_all(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+        if self._server_encode is None and sum(map(len, texts)) > _INLINE_CHARACTERS:
+            return await asyncio.to_thread(lambda: [self._codec.ids(text) for text in texts])
+        return [await self._split(text, caller) for text in texts]
+
     async def _split(self, text: str, caller: Caller) -> list[int]:
         if self._server_encode is not None and text:
             return self._defaults.strip(await self._server_encode(text, caller))
@@ -180,9 +185,13 @@ class TokenizedModel(Model):
         self.tokenizer = tokenizer
         self.vocabulary = tokenizer.vocabulary
         self.tokenizer_info = tokenizer.info
+        self.origin = public_name(tokenizer.source)
 
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
         return await self.tokenizer.encode(text, caller, add_special_tokens=add_special_tokens)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         return await self.tokenizer.encode_chat(fields, caller)
+
+    async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+        return await self.tokenizer.split_all(texts, caller)

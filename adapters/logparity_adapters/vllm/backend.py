@@ -1,9 +1,11 @@
 """Recognises vLLM and finds out how it was launched, which it does not report."""
 
 import re
+from typing import Literal
 
 from logparity_adapters import probes
 from logparity_adapters.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_adapters.upstream import expected_shape
 from logparity_adapters.vllm.model import VllmModel
@@ -29,6 +31,7 @@ _FAULTS = {
     "F1": "best_of and other fields are dropped",
     "F4": "a stream's errors come with HTTP 200 and [DONE]",
 }
+_MEANINGS: dict[View, Literal["raw", "processed"]] = {View(Influence.GRAMMAR): "raw", View(Influence.ALL): "processed"}
 _ABSURD = 2**31 - 1
 _LOGITS_REMEDY = "Launch vLLM without --logprobs-mode, or add --max-logprobs -1 so that logits can be normalised"
 
@@ -44,20 +47,24 @@ class Vllm(ServerBackend):
         tokenizer.resize(size or files.model_config().get("vocab_size") or tokenizer.vocabulary.size)
 
         model = VllmModel(self.upstream, tokenizer, context_length)
-        model.listed_at_most = await self._list_limit(model, caller)
-        model.reports_logits = await self._reports_logits(model, caller)
+        model.origin = public_name(card.listing.get("root") or card.name)
+        model.scorer.listed_at_most = await self._list_limit(model, caller)
         faults = dict(_FAULTS)
         remedies = dict.fromkeys(("C1", "L1", "C5"), f"Launch vLLM with --max-logprobs {MAX_ALTERNATIVES} or more")
         views: tuple[View, ...] = ()
         scoring: Scoring | None = None
-        if model.reports_logits:
+        if await self._reports_logits(model, caller):
+            model.scorer.meaning = "logits"
             faults |= dict.fromkeys(("V1", "V3", "V4"), "values are logits (--logprobs-mode)")
-            remedies |= dict.fromkeys(("V1", "L3", "C5"), _LOGITS_REMEDY)
-            if model.listed_at_most >= model.vocabulary.size:
-                scoring = Scoring(reuses_prefix=True)
+            remedies |= dict.fromkeys(("V1", "L3", "C5", "S1"), _LOGITS_REMEDY)
+            if model.scorer.listed_at_most >= model.vocabulary.size:
+                scoring = Scoring(reuses_prefix=True, steps=True)
         else:
             views = (await self._view(model, caller),)
             scoring = Scoring(reuses_prefix=False, while_generating=True)
+            model.scorer.meaning = _MEANINGS.get(views[0])
+            model.scorer.cache_block = await self._cache_block(caller)
+            model.scorer.lists_chosen_ids = self.options.lists_chosen_ids and model.scorer.meaning == "raw"
             if views[0].shows != Influence.GRAMMAR:
                 faults |= dict.fromkeys(("V1", "V3"), "sampling settings change values (--logprobs-mode)")
         model.profile = Profile(
@@ -66,7 +73,7 @@ class Vllm(ServerBackend):
             context_length=context_length,
             views=views,
             scoring=scoring,
-            max_alternatives=min(model.listed_at_most, MAX_ALTERNATIVES),
+            max_alternatives=min(model.scorer.listed_at_most, MAX_ALTERNATIVES),
             repeats_greedy=False,
             chat_route=ChatRoute(streams_entries=True, scores_prompt=True),
             ignored_fields=UNIMPLEMENTED_FIELDS,
@@ -86,6 +93,17 @@ class Vllm(ServerBackend):
         stated = re.search(r"Vocabulary size: (\d+)", result.message) if isinstance(result, ApiError) else None
         return int(stated[1]) if stated else None
 
+    async def _cache_block(self, caller: Caller) -> int | None:
+        """Only its metrics say whether the prefix cache is on."""
+        try:
+            metrics = (await self.upstream.read("/metrics", None, caller)).decode(errors="replace")
+        except ApiError:
+            return None
+        config = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
+        labels = dict(re.findall(r'(\w+)="([^"]*)"', config[1] if config else ""))
+        is_on = labels.get("enable_prefix_caching") == "True" and labels.get("block_size", "").isdecimal()
+        return int(labels["block_size"]) if is_on else None
+
     async def _list_limit(self, model: VllmModel, caller: Caller) -> int:
         """vLLM states it when it refuses a longer list."""
         result = await probes.attempt(model, {"logprobs": _ABSURD}, caller)
@@ -94,7 +112,7 @@ class Vllm(ServerBackend):
 
     async def _reports_logits(self, model: VllmModel, caller: Caller) -> bool:
         prompt = await model.encode(probes.PROBE_TEXT, caller)
-        listed = min(model.listed_at_most, 5)
+        listed = min(model.scorer.listed_at_most, 5)
         choice = await model.step(prompt.ids, {"prompt_logprobs": listed, "logprobs": listed}, caller)
         with expected_shape():
             rows = [[value["logprob"] for value in row.values()] for row in choice["prompt_logprobs"][1:]]
@@ -104,7 +122,7 @@ class Vllm(ServerBackend):
 
     async def _view(self, model: VllmModel, caller: Caller) -> View:
         """The launch mode is all or nothing, apart from a grammar, which shows in both."""
-        found = await probes.probe_view(model, caller, alternatives=model.listed_at_most, with_bias=True)
+        found = await probes.probe_view(model, caller, alternatives=model.scorer.listed_at_most, with_bias=True)
         if found.shows:
             return View(Influence.ALL)
         if found.unsure & Influence.TRUNCATION:

@@ -77,12 +77,12 @@ def values_by_id(row: Json) -> dict[int, float]:
     return {_id_of(name): value for name, value in row.items()}
 
 
-def entry_from_logits(token: int, logits: dict[int, float], alternatives: int) -> Entry:
+def entries_from_logits(tokens: Sequence[int], logits: dict[int, float], alternatives: int) -> list[Entry]:
     """`logits` must cover the whole vocabulary."""
     peak = max(logits.values())
     total = peak + math.log(math.fsum(math.exp(logit - peak) for logit in logits.values()))
-    top = heapq.nlargest(alternatives, logits, key=logits.__getitem__)
-    return measured(token, logits[token] - total, ((other, logits[other] - total) for other in top), alternatives)
+    top = [(other, logits[other] - total) for other in heapq.nlargest(alternatives, logits, key=logits.__getitem__)]
+    return [measured(token, logits[token] - total, top, alternatives) for token in tokens]
 
 
 def _id_of(name: str) -> int:

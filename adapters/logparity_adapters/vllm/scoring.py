@@ -1,0 +1,108 @@
+"""Scores given tokens on vLLM. Prompt logprobs skip its prefix cache, so a few tokens are cheaper one call each."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from logparity_adapters.upstream import expected_shape
+from logparity_adapters.vllm import replies
+from logparity_contract.backend import Caller
+from logparity_contract.entries import Entry, Json, measured
+from logparity_contract.profile import MAX_ALTERNATIVES
+from logparity_contract.trie import all_of
+
+Values = dict[int, float]
+
+_WHOLE_VOCABULARY = -1
+_MOST_CHOSEN_IDS = 128
+_CALL_COST = 8  # in tokens
+_AT_ONCE = 32
+
+
+@dataclass(slots=True)
+class Scorer:
+    step: Callable[[Sequence[int], Mapping[str, Any], Caller], Awaitable[Json]]
+    vocabulary_size: int
+    context_length: int
+    listed_at_most: int = MAX_ALTERNATIVES
+    meaning: Literal["raw", "processed", "logits"] | None = None  # of generated values, if the probes could tell
+    cache_block: int | None = None  # None without a prefix cache
+    lists_chosen_ids: bool = False
+
+    def stepping_cost(self, positions: Sequence[int]) -> int:
+        """Each call reads again what lies past the last whole block of the cache."""
+        if self.cache_block is None or self.meaning != "raw":
+            return self.context_length
+        return sum((position - 1) % self.cache_block + 1 + _CALL_COST for position in positions)
+
+    async def score(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        if self.meaning == "logits":
+            return [(await self.score_next(tokens[:at], [tokens[at]], alternatives, caller))[0] for at in positions]
+        if self.stepping_cost(positions) < positions[-1]:
+            *earlier, end = positions
+            last = await self._forced(tokens[:end], tokens[end], alternatives, caller)  # first, to fill the cache
+            steps = (self._forced(tokens[:at], tokens[at], alternatives, caller) for at in earlier)
+            return [*await all_of(steps, _AT_ONCE), last]
+        # Scoring generates one token, so the last place in the context cannot be read as a prompt.
+        scored = tokens[: min(positions[-1] + 1, self.context_length - 1)]
+        choice = await self.step(scored, {"prompt_logprobs": alternatives}, caller)
+        with expected_shape():
+            entries = replies.prompt_entries(choice["prompt_logprobs"], scored, alternatives)
+        if len(scored) <= positions[-1]:
+            entries += await self.score_next(scored, [tokens[len(scored)]], alternatives, caller)
+        return [entries[position] for position in positions]
+
+    async def score_next(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        if self.meaning == "logits":
+            logits = await self._values(prefix, {"logprobs": _WHOLE_VOCABULARY}, caller)
+            with expected_shape():
+                if len(logits) != self.vocabulary_size:
+                    raise ValueError("the logits do not cover the vocabulary")
+                return replies.entries_from_logits(tokens, logits, alternatives)
+        if self.lists_chosen_ids and alternatives <= 1:  # the greedy pick is listed too
+            options = {"logprobs": 0, "logprob_token_ids": tokens[:_MOST_CHOSEN_IDS]}
+        else:
+            options = {"logprobs": min(self.listed_at_most, _MOST_CHOSEN_IDS)}
+        top = await self._values(prefix, options, caller)
+        missing = [token for token in tokens if token not in top]
+        values = dict(top)
+        for more in await all_of(self._reads(prefix, missing, top, caller), _AT_ONCE):
+            values |= more
+        return [measured(token, values.get(token), top.items(), alternatives) for token in tokens]
+
+    def _reads(self, prefix: Sequence[int], missing: Sequence[int], top: Values, caller: Caller) -> list[Any]:
+        def batches(size: int) -> list[Sequence[int]]:
+            return [missing[start : start + size] for start in range(0, len(missing), size)]
+
+        if self.lists_chosen_ids:
+            asks = [{"logprobs": 0, "logprob_token_ids": batch} for batch in batches(_MOST_CHOSEN_IDS)]
+        elif self.meaning == "raw":  # a mask changes the pick, not its value
+            asks = [{"logprobs": 0, "allowed_token_ids": [token]} for token in missing]
+        elif self.meaning == "processed":
+            size = min(self.listed_at_most, _MOST_CHOSEN_IDS) - 1
+            return [self._beside_the_best(prefix, batch, top, caller) for batch in batches(size)]
+        else:
+            asks = []
+        return [self._values(prefix, ask, caller) for ask in asks]
+
+    async def _beside_the_best(
+        self, prefix: Sequence[int], tokens: Sequence[int], top: Values, caller: Caller
+    ) -> Values:
+        """Masked values are renormalised, but keep their distance from the best token, whose raw value is known."""
+        best = max(top, key=top.__getitem__)
+        masked = await self._values(prefix, {"logprobs": len(tokens) + 1, "allowed_token_ids": [best, *tokens]}, caller)
+        return {token: masked.get(token, -math.inf) - masked.get(best, math.inf) + top[best] for token in tokens}
+
+    async def _forced(self, prefix: Sequence[int], token: int, alternatives: int, caller: Caller) -> Entry:
+        values = await self._values(prefix, {"logprobs": alternatives, "allowed_token_ids": [token]}, caller)
+        return measured(token, values.get(token), values.items(), alternatives)
+
+    async def _values(self, prefix: Sequence[int], options: Mapping[str, Any], caller: Caller) -> Values:
+        choice = await self.step(prefix, options, caller)
+        with expected_shape():
+            return replies.values_by_id(choice["logprobs"]["top_logprobs"][0])

@@ -1,0 +1,94 @@
+"""Labels rows concurrently and hands the results on in input order, holding only a window of them."""
+
+import asyncio
+import hashlib
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import asdict, dataclass
+
+import orjson
+
+from logparity._client import AsyncClient, Normalize
+from logparity._labelling.rows import Row
+from logparity._labelling.template import BadRow, LabellingError, Template
+from logparity._results import Choices, LogparityError
+
+_PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each retry
+_WINDOW = 8  # times the concurrency, so that one slow row does not idle the rest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """Everything but the prompt."""
+
+    options: list[str]
+    chat: bool
+    system: str | None
+    terminator: str | None
+    normalize: Normalize
+    baseline_prompt: str | None
+
+    async def ask(self, client: AsyncClient, prompt: str) -> Choices:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return await client.choose(
+            [*system, {"role": "user", "content": prompt}] if self.chat or system else prompt,
+            self.options,
+            terminator=self.terminator,
+            normalize=self.normalize,
+            baseline_prompt=self.baseline_prompt,
+        )
+
+    def digest(self, template: Template) -> str:
+        """Settings that are off are left out, so that a later release's new ones do not change it."""
+        settings = {name: value for name, value in asdict(self).items() if value not in (None, False)}
+        return hashlib.sha256(orjson.dumps([template.text, settings], option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]
+
+
+async def label(
+    rows: Iterable[Row], template: Template, question: Question, client: AsyncClient, concurrency: int
+) -> AsyncGenerator[tuple[Row, Choices | str], None]:
+    """Each row with its choices, or with what is wrong with it."""
+    slots = asyncio.Semaphore(concurrency)
+
+    async def one(row: Row) -> tuple[Row, Choices | str]:
+        if row.fields is None:
+            return row, str(row.problem)
+        try:
+            async with slots:
+                return row, await _persist(question, client, template.fill(row.fields), row.line)
+        except BadRow as problem:
+            return row, str(problem)
+
+    window: deque[asyncio.Task[tuple[Row, Choices | str]]] = deque()
+    try:
+        for row in rows:
+            window.append(asyncio.create_task(one(row)))
+            if len(window) >= _WINDOW * concurrency:
+                yield await window.popleft()
+        while window:
+            yield await window.popleft()
+    finally:
+        for task in window:
+            task.cancel()
+        await asyncio.gather(*window, return_exceptions=True)
+
+
+async def _persist(question: Question, client: AsyncClient, prompt: str, line: int) -> Choices:
+    """A passing failure is never written as a row's result: it is retried, and then it stops the run."""
+    pauses = iter(_PAUSES)
+    while True:
+        try:
+            return await question.ask(client, prompt)
+        except LogparityError as error:
+            if _is_the_rows_fault(error):
+                raise BadRow(error.message) from None
+            passing = error.status is None or error.status in (408, 429) or error.status >= 500
+            if not passing or (pause := next(pauses, None)) is None:
+                raise LabellingError(f"Stopped at line {line}: {error.message}") from None
+        await asyncio.sleep(pause)
+
+
+def _is_the_rows_fault(error: LogparityError) -> bool:
+    if error.status == 413 or error.code == "context_length_exceeded" or "(clause S3)" in error.message:
+        return error.param != "options" or error.code == "unsupported_by_backend"
+    return error.status == 400 and error.param == "prompt"

@@ -1,0 +1,51 @@
+"""Finding the tokens that llama.cpp leaves out and that Ollama garbles."""
+
+import pytest
+
+from logparity_adapters.llamacpp.replies import skipped_tokens
+from logparity_adapters.ollama.replies import greedy_end_token, picked_tokens
+from logparity_contract.vocabulary import Vocabulary
+
+PIECES = [
+    b"<a>",
+    b"<b>",
+    b"x",
+    b"\xf0",
+    b"\x9f",
+    b"\xa6",
+    b"\x99",
+    b"\xf0\x9f",
+    b"\x9f\xa6",
+    b" \xf0\x9f",
+    "\ufffd".encode(),
+]
+VOCABULARY = Vocabulary(PIECES, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "expected"),
+    [("🦙", 3, [3, 4, 5]), (" 🦙", 2, [9, 5]), (" 🦙", None, [9, 5]), ("🦙", 2, None), ("🦙", 1, None)],
+)
+def test_skipped_tokens_are_given_only_if_one_reading_fits(text, count, expected):
+    assert skipped_tokens({"id": 6, "bytes": list(text.encode())}, VOCABULARY, count) == expected
+
+
+@pytest.mark.parametrize(
+    ("spelled", "text", "expected"),
+    [
+        (["\ufffd\ufffd", "\ufffd", "\ufffd"], "🦙", [7, 5, 6]),
+        (["\ufffd", "\ufffd\ufffd", "\ufffd"], "🦙", [3, 8, 6]),
+        (["x", "\ufffd"], "x\ufffd", [2, 10]),
+        (["x"], "xx", None),
+        (["x", "\ufffd"], "x", None),
+    ],
+)
+def test_the_text_gives_fragments_their_bytes(spelled, text, expected):
+    assert picked_tokens([{"token": token} for token in spelled], text, VOCABULARY) == expected
+
+
+def test_an_end_token_is_named_only_if_no_other_can_have_won():
+    row = [(0, -0.5), (1, -1.0), (2, -2.0)]
+    assert greedy_end_token(row, [], VOCABULARY) == 0
+    assert greedy_end_token(row, [0], VOCABULARY) is None
+    assert greedy_end_token([(2, -0.5), (1, -1.0)], [2], VOCABULARY) == 1

@@ -1,0 +1,85 @@
+"""The boundary between prompt and option, on both tokenizer families, against tokenizing everything whole."""
+
+import asyncio
+from itertools import count
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
+from logparity_contract.backend import Caller
+from logparity_contract.entries import Entry
+from logparity_contract.profile import Profile
+from logparity_contract.trie import Walker
+from logparity_proxy.option_tokens import split_text
+from tests.support.oracle import SMOL, Oracle
+
+PARTS = st.sampled_from(
+    ["the", "re", "Par", "is", " ", "  ", "\n", "1", "23", ".", "'s", "é", "你", "好", "🦙", " cat"]
+)
+PADDING = st.sampled_from(["", "A long prompt, of which only the tail is tokenized again. " * 6, " " * 300, "你" * 300])
+
+
+class TokensOnly(TokenizedModel):
+    profile = Profile(backend="none", version=None, context_length=4096, views=(), scoring=None)
+    generate = score = None
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def family(request, tiny_sentencepiece):
+    reference = Oracle(SMOL if request.param == "byte-level" else tiny_sentencepiece)
+
+    async def load():
+        tokenizer, _ = await Tokenizer.load([reference.name])
+        await tokenizer.match(lambda text, _: asyncio.sleep(0, reference.encode(text)), Caller())
+        return TokensOnly(tokenizer)
+
+    return reference.tokenizer, asyncio.run(load())
+
+
+@settings(max_examples=250)
+@given(
+    PADDING,
+    st.lists(PARTS, max_size=5),
+    st.lists(st.lists(PARTS, min_size=1, max_size=3).map("".join), min_size=1, max_size=4),
+)
+def test_the_boundary(family, padding, parts, options):
+    reference, model = family
+    text = padding + "".join(parts)
+    prompt, wholes = reference.encode(text), [reference.encode(text + option) for option in options]
+    if any(whole == prompt for whole in wholes):  # a lone space passes for the dummy one
+        return
+    split = asyncio.run(split_text(text, options, model, Caller()))
+
+    shared = next(at for at in count() if at == len(prompt) or any(whole[at] != prompt[at] for whole in wholes))
+    assert list(split.context) == (prompt[:shared] or [reference.bos_token_id])
+    assert split.branches == [whole[shared:] for whole in wholes]
+    assert text.encode().endswith(split.healed)
+    for option, branch, inside in zip(options, split.branches, split.in_prompt, strict=True):
+        sizes = [len(model.vocabulary.literal(token)) for token in branch]
+        # The listed tokens cover the option, and would not without the first of them.
+        assert sum(sizes[inside + 1 :]) < len(option.encode()) <= sum(sizes[inside:])
+        assert sum(sizes) - len(option.encode()) - len(split.healed) in (
+            (0, 1) if model.vocabulary.dummy_space else (0,)
+        )
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=8))
+def test_the_trie_scores_each_distinct_token_once(branches):
+    scored = []
+
+    def entry(path):
+        scored.append(tuple(path))
+        return Entry(path[-1], rank=tuple(path))
+
+    async def siblings(prefix, tokens):
+        return [entry([*prefix, token]) for token in tokens]
+
+    async def chain(tokens, positions):
+        return [entry(tokens[: position + 1]) for position in positions]
+
+    entries = asyncio.run(Walker(siblings, chain, 3).score([7, 8], branches))
+    paths = [[(7, 8, *branch[: at + 1]) for at in range(len(branch))] for branch in branches]
+    assert [[entry.rank for entry in branch] for branch in entries] == paths
+    assert sorted(scored) == sorted({path for branch in paths for path in branch})
