@@ -54,14 +54,10 @@ def test_top_p_leaves_the_alternatives_as_they_are_in_two_calls(oracle, version)
 
 
 def test_a_pick_outside_the_list_gets_its_value_without_prefill(oracle, plain):
-    request = FRANCE | {"temperature": 2, "top_k": 50, "seed": 3}
+    request = FRANCE | {"prompt": "I like", "logprobs": 5, "temperature": 2, "top_k": 50, "seed": 3}
     response = plain[0].post(LEGACY, json=request)
     assert violations(oracle, request, response.text) == {}
-    listed = response.json()["choices"][0]["logprobs"]
-    assert any(
-        value < sorted(top.values())[1] - 1
-        for value, top in zip(listed["token_logprobs"], listed["top_logprobs"], strict=True)
-    )
+    assert any(len(top) == 6 for top in response.json()["choices"][0]["logprobs"]["top_logprobs"])
 
 
 @pytest.mark.parametrize(
@@ -115,7 +111,7 @@ def test_the_fallback_models_raw_lists_are_not_taken_for_processed_ones(oracle):
 
 def test_a_miss_found_late_is_an_event_or_a_mark(oracle, plain):
     request = FRANCE | {
-        "prompt": "🦙 🦙 🦙 🦙",
+        "prompt": "Emoji: 🙂 🦙 🌍 🚀",
         "temperature": 2,
         "top_k": 4,
         "seed": 2,
@@ -138,15 +134,14 @@ def test_a_key_is_checked_although_the_model_list_is_open(tiny):
 def test_an_emulated_penalty_samples_from_openais_distribution(oracle, plain):
     """The second token's frequencies, given the first, against the true ones with and without the penalty."""
     request = {
-        "prompt": "no no no no no no",
+        "prompt": "yes, yes, no no no no no no no no no no no no no no no",
         "max_tokens": 2,
         "temperature": 0.7,
         "frequency_penalty": 2,
         "n": 100,
         "seed": 1,
     }
-    with tgi(oracle) as (proxy, _):
-        texts = Counter(choice["text"] for choice in proxy.post(LEGACY, json=request).json()["choices"])
+    texts = Counter(choice["text"] for choice in plain[0].post(LEGACY, json=request).json()["choices"])
     no, draws = oracle.token(" no"), sum(count for text, count in texts.items() if text.startswith(" no"))
     logits = oracle.logits([*oracle.encode(request["prompt"]), no])[-1]
     penalised, free = (float(oracle.sampling_logits(logits, request, seen).softmax(-1)[no]) for seen in ([no], []))

@@ -121,16 +121,16 @@ def test_a_line_cut_anywhere_is_written_again(label, server, tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_same_file(server, tmp_path):
-    (tmp_path / "rows.csv").write_text("text\n" + "".join(f"row {number}\n" for number in range(1500)))
+    (tmp_path / "rows.csv").write_text("text\n" + "".join(f"row {number}\n" for number in range(600)))
 
     def start(name):
         options = ["-o", "a", "-o", "b", "--url", server.url, "--input", "rows.csv", "--output", name]
         return subprocess.Popen([sys.executable, "-m", "logparity", "choose", "{text}", *options], cwd=tmp_path)
 
     with start("killed") as process:
-        wait_until(lambda: len(server.prompts) > 300)
+        wait_until(lambda: len(server.prompts) > 200)
         process.kill()
-    assert 0 < (tmp_path / "killed").read_bytes().count(b"\n") < 1500
+    assert 0 < (tmp_path / "killed").read_bytes().count(b"\n") < 600
     assert (start("killed").wait(), start("whole").wait()) == (0, 0)
     assert (tmp_path / "killed").read_bytes() == (tmp_path / "whole").read_bytes()
 

@@ -58,8 +58,9 @@ def test_the_boundary(family, padding, parts, options):
     assert text.encode().endswith(split.healed)
     for option, branch, inside in zip(options, split.branches, split.in_prompt, strict=True):
         sizes = [len(model.vocabulary.literal(token)) for token in branch]
-        # The listed tokens cover the option, and would not without the first of them.
-        assert sum(sizes[inside + 1 :]) < len(option.encode()) <= sum(sizes[inside:])
+        # The listed tokens cover the option, and would not without the first of them, unless that is the dummy space.
+        assert len(option.encode()) <= sum(sizes[inside:])
+        assert sum(sizes[inside + 1 :]) < len(option.encode()) or (not text and model.vocabulary.dummy_space)
         assert sum(sizes) - len(option.encode()) - len(split.healed) in (
             (0, 1) if model.vocabulary.dummy_space else (0,)
         )

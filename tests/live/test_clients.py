@@ -1,4 +1,4 @@
-"""Other projects' real clients, pointed at the proxy. They are installed beside the servers, so this needs --clients."""
+"""Other projects' real clients, pointed at the proxy. They are installed beside the servers, on --clients."""
 
 import json
 import os
@@ -71,9 +71,8 @@ def test_lm_evaluation_harness(clients, target, proxy, upstream, oracle, tmp_pat
     expected = [value for row in truth for value in row]
     result = harness(proxy.base_url, oracle.name, tmp_path / "proxied")
     assert result == (accuracy, pytest.approx(expected, abs=1e-2))
-    print(
-        f"accuracy {accuracy}, largest difference {max(abs(a - b) for a, b in zip(result[1], expected, strict=True)):.1e}"
-    )
+    gap = max(abs(given - true) for given, true in zip(result[1], expected, strict=True))
+    print(f"accuracy {accuracy}, largest difference {gap:.1e}")
     if target.name == "llamacpp":
         print(
             "without the proxy:", harness(upstream, oracle.name, tmp_path / "direct", "tokenizer_backend=huggingface")

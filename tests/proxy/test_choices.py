@@ -79,7 +79,7 @@ def test_bad_input(proxy, server, fields, param):
 
 def test_echoed_prompts_pay_for_a_shared_prefix_once(proxy, server, tiny):
     first, second = ([token] * 40 for token in (70, 71))
-    prompts = [first + [80, 81], second + [80], first + [82], first + [80, 83], second + [84]]
+    prompts = [[*first, 80, 81], [*second, 80], [*first, 82], [*first, 80, 83], [*second, 84]]
     request = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
     assert violations(tiny, request, proxy.post(LEGACY, json=request).text) == {}
     scored = sum(len(body["input_ids"]) - body["logprob_start_len"] - 1 for body in server.bodies("/generate"))

@@ -1,7 +1,8 @@
 """Finds the tokens behind Ollama's entries, in which each byte that is not UTF-8 has become U+FFFD."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from logparity_adapters.stepping import Row
 from logparity_contract.entries import Json
@@ -17,14 +18,20 @@ def as_spelled(data: bytes) -> str:
 def picked_tokens(listed: Sequence[Json], text: str | None, vocabulary: Vocabulary) -> list[int] | None:
     """The entries share out `text`, which gives a fragment its true bytes. None if some token stays unknown."""
     if text is None:
-        found = [_whole_token(entry, vocabulary) for entry in listed]
+        found = [_by_spelling(entry, vocabulary) for entry in listed]
         return None if None in found else [token for token in found if token is not None]
-    data, tokens = text.encode(), []
+    return _share_out(listed, text.encode(), vocabulary, min) or _share_out(listed, text.encode(), vocabulary, max)
+
+
+def _share_out(
+    listed: Sequence[Json], data: bytes, vocabulary: Vocabulary, pick: Callable[..., int]
+) -> list[int] | None:
+    tokens = []
     for entry in listed:
         spelled = entry["token"]
         # A U+FFFD stands for one byte, or for itself.
         lengths = range(len(spelled.encode()) - 2 * spelled.count("\ufffd"), len(spelled.encode()) + 1, 2)
-        length = next((length for length in lengths if as_spelled(data[:length]) == spelled), 0)
+        length = pick((length for length in lengths if as_spelled(data[:length]) == spelled), default=0)
         if (token := vocabulary.find(data[:length])) is None:
             return None
         tokens.append(token)
@@ -35,13 +42,24 @@ def picked_tokens(listed: Sequence[Json], text: str | None, vocabulary: Vocabula
 def row_of(entry: Json, picked: int, vocabulary: Vocabulary) -> Row:
     def identify(other: Json) -> int | None:
         is_picked = (other["token"], other["logprob"]) == (entry["token"], entry["logprob"])
-        return picked if is_picked else _whole_token(other, vocabulary)
+        return picked if is_picked else _by_spelling(other, vocabulary)
 
     return [(identify(other), other["logprob"]) for other in entry.get("top_logprobs") or ()]
 
 
-def _whole_token(entry: Json, vocabulary: Vocabulary) -> int | None:
-    return None if "\ufffd" in entry["token"] else vocabulary.find(entry["token"].encode())
+def _by_spelling(entry: Json, vocabulary: Vocabulary) -> int | None:
+    spelled = entry["token"]
+    return _fragments(vocabulary).get(spelled) if "\ufffd" in spelled else vocabulary.find(spelled.encode())
+
+
+@lru_cache(16)
+def _fragments(vocabulary: Vocabulary) -> dict[str, int | None]:
+    """By spelling: the one token that is spelled so, or None if there are several."""
+    found: dict[str, int | None] = {}
+    for token in range(vocabulary.size):
+        if "\ufffd" in (spelled := as_spelled(vocabulary.literal(token))):
+            found[spelled] = None if spelled in found else token
+    return found
 
 
 def greedy_end_token(row: Row, lowered: Sequence[int], vocabulary: Vocabulary) -> int | None:
