@@ -1,0 +1,1 @@
+"""Logprob kernels in Triton. Each has a torch twin, which is the CPU path."""

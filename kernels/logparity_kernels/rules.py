@@ -1,0 +1,90 @@
+"""What the sampler is told about each row, and what it answers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A draw is two races: among blocks of this many tokens by their mass, then within the winner. That needs few random
+# numbers and, unlike one number against a running sum, noise in the logits seldom changes what a seed picks.
+BLOCK = 256
+# SplitMix64 turns a row's key and a runner's number into that runner's luck.
+MIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+HIGHEST = torch.finfo(torch.float32).max
+# Anything smaller is 0 in float32, or overflows it as a divisor.
+_SMALLEST_DIVISOR = 1e-30
+
+
+class Sparse(NamedTuple):
+    """Distinct int64 ids, each with a float32 value."""
+
+    ids: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rule:
+    """In order: mask, bias, penalties, temperature, top-k, top-p, min-p. A cut keeps all that tie at it."""
+
+    key: int  # 63 random bits, which alone decide the row's luck
+    allowed: Tensor | None = None  # int32 words with one bit for each token, the lowest first
+    bias: Sparse | None = None
+    seen: Sparse | None = None  # how often each token was generated; 0 for one that is only in the prompt
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    temperature: float = 1.0  # 0 picks the best token, and gives values as for 1 without any cut
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Settings(NamedTuple):
+    """A rule's numbers as both samplers use them. Each fits a float32."""
+
+    repetition: float
+    presence: float
+    frequency: float
+    greedy: float
+    temperature: float
+    top_k: float  # 0 for none
+    top_p: float
+    log_min_p: float
+
+    @classmethod
+    def of(cls, rule: Rule, size: int) -> "Settings":
+        penalties = max(rule.repetition_penalty, _SMALLEST_DIVISOR), rule.presence_penalty, rule.frequency_penalty
+        if rule.temperature == 0:
+            return cls(*penalties, 1, 1, 0, 1, -math.inf)
+        return cls(
+            *penalties,
+            greedy=0,
+            temperature=max(rule.temperature, _SMALLEST_DIVISOR),
+            top_k=rule.top_k if 0 < rule.top_k < size else 0,
+            top_p=max(rule.top_p, _SMALLEST_DIVISOR),
+            log_min_p=math.log(rule.min_p) if rule.min_p else -math.inf,
+        )
+
+
+class Draw(NamedTuple):
+    """Columns are the modes raw, temperature and sampling."""
+
+    token: Tensor  # -1 where the rule leaves no token, and then the row's other fields mean nothing
+    logprobs: Tensor  # [rows, 3], of the token
+    log_masses: Tensor  # [rows, 3]: a logprob is its score minus this; the best token of a mode scores 0
+    scores: Tensor  # [rows, vocabulary], in the sampling mode; minus infinity for a token that cannot be drawn
+
+
+def check_rules(logits: Tensor, rules: Sequence[Rule]) -> None:
+    if logits.dtype != torch.float32 or logits.ndim != 2 or not rules or len(logits) != len(rules):
+        raise ValueError(f"{len(rules)} rules need as many rows of float32, not {logits.dtype} {tuple(logits.shape)}")
+    size = logits.shape[1]
+    for rule in rules:
+        if rule.allowed is not None and len(rule.allowed) != math.ceil(size / 32):
+            raise ValueError(f"a mask for {size} tokens has {math.ceil(size / 32)} words, not {len(rule.allowed)}")
+        for sparse in (rule.bias, rule.seen):
+            if sparse is not None and bool(((sparse.ids < 0) | (sparse.ids >= size)).any()):
+                raise ValueError(f"a biased or seen id is outside the vocabulary, which has {size} tokens")

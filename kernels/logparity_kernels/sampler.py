@@ -1,0 +1,112 @@
+"""The sampler in torch. It works a row at a time, so a row stays in the core's cache and pays only for its own rule."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from logparity_kernels.rules import BLOCK, HIGHEST, MIX, Draw, Rule, Settings, check_rules
+
+# Below this, exp leaves the normal floats and is up to 70 times slower. No sum or draw can feel such a weight.
+_NEGLIGIBLE = -80.0
+_BINS_PER_NAT = 64
+
+
+def sample(logits: Tensor, rules: Sequence[Rule]) -> Draw:
+    """One token from each row of float32 `logits`. The rules' tensors are on the CPU."""
+    check_rules(logits, rules)
+    size = logits.shape[1]
+    scores = torch.empty_like(logits)
+    weights = logits.new_zeros(math.ceil(size / BLOCK) * BLOCK)
+    tokens, logprobs, log_masses = zip(*map(_sample_row, logits, rules, scores, [weights] * len(rules)), strict=True)
+    return Draw(
+        torch.tensor(tokens, device=logits.device), logits.new_tensor(logprobs), logits.new_tensor(log_masses), scores
+    )
+
+
+def _sample_row(logits: Tensor, rule: Rule, scores: Tensor, padded: Tensor) -> tuple[int, list[float], list[float]]:
+    settings, weights = Settings.of(rule, len(logits)), padded[: len(logits)]
+
+    def weigh() -> float:
+        return math.log(torch.clamp(scores, min=_NEGLIGIBLE, out=weights).exp_().sum())
+
+    peak = logits.amax()
+    torch.sub(logits, peak, out=scores)
+    raw = tempered = weigh()
+    if settings.temperature != 1:
+        scores.div_(settings.temperature)
+        tempered = weigh()
+    drawn = tempered
+    if rule.allowed is not None or rule.bias is not None or rule.seen is not None:
+        _adjust(scores.copy_(logits), rule, settings)
+        scores.sub_(scores.amax()).div_(settings.temperature)
+        drawn = weigh()
+    if math.isnan(drawn):
+        return -1, [math.nan] * 3, [math.nan] * 3
+    if (cut := _cut(scores, weights, settings)) > -math.inf:
+        torch.threshold_(scores, float(np.nextafter(np.float32(cut), np.float32(-math.inf))), -math.inf)
+        drawn = weigh()
+
+    token = int(scores.cpu().numpy().argmax()) if settings.greedy else _race(scores, padded, rule.key)
+    own = logits[token] - peak
+    logprobs = [float(own) - raw, float(own / settings.temperature) - tempered, float(scores[token]) - drawn]
+    return token, logprobs, [raw, tempered, drawn]
+
+
+def _adjust(logits: Tensor, rule: Rule, settings: Settings) -> None:
+    device = logits.device
+    if rule.allowed is not None:
+        bits = np.unpackbits(rule.allowed.numpy().view(np.uint8), count=len(logits), bitorder="little")
+        logits.masked_fill_(torch.from_numpy(bits == 0).to(device), -math.inf)
+    if rule.bias is not None:
+        logits.index_add_(0, rule.bias.ids.to(device), rule.bias.values.to(device))
+    if rule.seen is not None:
+        ids, counts = rule.seen.ids.to(device), rule.seen.values.to(device)
+        seen = logits[ids]
+        seen = torch.where(seen > 0, seen / settings.repetition, seen * settings.repetition).clamp_(max=HIGHEST)
+        logits[ids] = seen - (settings.presence * (counts > 0) + settings.frequency * counts)
+
+
+def _cut(scores: Tensor, weights: Tensor, settings: Settings) -> float:
+    """The lowest score that stays."""
+    cut = -math.inf
+    if settings.top_k:
+        cut = float(scores.topk(int(settings.top_k), sorted=False).values.amin())
+    if settings.top_p < 1:
+        if settings.top_k:
+            left = (scores >= cut).nonzero()[:, 0]
+            scores, weights = scores[left], weights[left]
+        cut = _nucleus(scores, weights.double(), settings.top_p)
+    return max(cut, settings.log_min_p)
+
+
+def _nucleus(scores: Tensor, weights: Tensor, share: float) -> float:
+    """The score at which the mass from the top reaches `share`. A histogram finds its bin, and only that is sorted."""
+    bins = scores.clamp(min=_NEGLIGIBLE).mul_(-_BINS_PER_NAT).int()
+    running = torch.bincount(bins, weights).cumsum(0)
+    wanted = share * running[-1]
+    last = int(torch.searchsorted(running, wanted))
+    members = (bins == last).nonzero()[:, 0]
+    ordered, order = scores[members].sort(descending=True)
+    within = weights[members][order].cumsum(0) + (running[last - 1] if last else 0)
+    return float(ordered[torch.searchsorted(within, wanted).clamp(max=len(ordered) - 1)])
+
+
+def _race(scores: Tensor, padded_weights: Tensor, key: int) -> int:
+    masses = padded_weights.view(-1, BLOCK).sum(1).log_().cpu().numpy()
+    luck = _gumbel(key, BLOCK + len(masses))
+    start = int((masses + luck[BLOCK:]).argmax()) * BLOCK
+    runners = scores[start : start + BLOCK].cpu().numpy()
+    return start + int((runners + luck[: len(runners)]).argmax())
+
+
+def _gumbel(key: int, count: int) -> NDArray[np.float32]:
+    state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(MIX[0]) + np.uint64(key)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(MIX[1])
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(MIX[2])
+    uniform = ((state >> np.uint64(41)).astype(np.float32) + np.float32(0.5)) / np.float32(2**23)
+    luck: NDArray[np.float32] = -np.log(-np.log(uniform))
+    return luck
