@@ -1,1 +1,1 @@
-"""The reference backend: any transformers causal language model, in float32."""
+"""The reference backend: any transformers causal language model."""

@@ -1,38 +1,48 @@
-"""Runs requests on one worker thread, a forward pass at a time.
-
-Each request awaits its own passes, so requests take turns and one that is cancelled stops after the pass in progress.
-"""
+"""The engine's asynchronous face. One worker thread steps the runner for as long as there is work."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, TypeVar
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from logparity_contract.entries import Entry, Piece
-from logparity_engine.network import CHUNK, Context, Network
-from logparity_engine.sampling import Sampler, Sampling
-from logparity_engine.values import read_entries
+from logparity_contract.errors import InvalidRequest, UpstreamFault
+from logparity_engine.admission import Waiting
+from logparity_engine.prefixes import Tree
+from logparity_engine.sampling import Meaning, Sampler, Sampling
+from logparity_engine.tasks import Origin, Runner, Scores, Task
+from logparity_kernels.head import MAX_TOP
 
-# Each running sequence holds a KV cache; the rest wait.
-MAX_RUNNING = 16
-
-Meaning = Literal["raw", "temperature", "sampling"]
-T = TypeVar("T")
+_TOO_LONG = "context_length_exceeded"
+_ALONE = Origin()
+_log = logging.getLogger("logparity.engine")
 
 
 class Engine:
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._arrivals: deque[Task] = deque()
+        self._waiting = Waiting()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="engine")
-        self._slots = asyncio.Semaphore(MAX_RUNNING)
 
-    async def score(self, tokens: Sequence[int], first: int, alternatives: int) -> list[Entry]:
+    async def score(self, tokens: Sequence[int], first: int, alternatives: int, origin: Origin = _ALONE) -> list[Entry]:
         """Raw entries for `tokens[first:]`."""
-        async with self._slots:
-            entries, _ = await self._read(Context(), tokens, first, alternatives)
-            return entries
+        return (await self.score_branches(tokens[:first], [tokens[first:]], alternatives, origin))[0]
+
+    async def score_branches(
+        self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, origin: Origin = _ALONE
+    ) -> Scores:
+        """Raw entries for every token of every branch after the context. Shared tokens are computed once."""
+        if not branches:
+            return []
+        with self._submitted(context, branches, alternatives, None, origin) as results:
+            scores: Scores = await _next(results)
+            return scores
 
     async def generate(
         self,
@@ -42,53 +52,104 @@ class Engine:
         alternatives: int = 0,
         prompt_alternatives: int | None = None,
         meaning: Meaning = "raw",
+        origin: Origin = _ALONE,
     ) -> AsyncGenerator[Piece, None]:
         """One piece for each token. The first also has the prompt's entries, if they were asked for."""
-        context, sampler = Context(), Sampler(sampling, prompt)
-
-        def sample(logits: torch.Tensor) -> Entry:
-            pick = sampler.pick(logits)
-            source = {"raw": logits, "temperature": pick.tempered, "sampling": pick.drawn_from}[meaning]
-            return read_entries(source[None], [pick.token], alternatives)[0]
-
-        def decode(token: int) -> Entry:
-            return sample(self.network.extend(context, [token], rows=1)[0])
-
-        async with self._slots:
-            first = len(prompt) if prompt_alternatives is None else 1
-            scored, logits = await self._read(context, prompt, first, prompt_alternatives or 0)
-            piece = Piece([await self._run(sample, logits)])
-            if prompt_alternatives is not None:
-                piece.prompt_entries = [Entry(prompt[0]), *scored]
-            for _ in range(sampling.max_tokens - 1):
-                token = piece.entries[0].id
-                if token in sampling.end_tokens:
-                    break
+        sampler = Sampler(sampling, prompt, alternatives, meaning)
+        context, branches = (prompt, []) if prompt_alternatives is None else (prompt[:1], [prompt[1:]])
+        with self._submitted(context, branches, prompt_alternatives or 0, sampler, origin) as results:
+            scored = [Entry(prompt[0]), *(await _next(results))[0]] if branches else None
+            piece = await _next(results)
+            piece.prompt_entries = scored
+            while not piece.finish:
                 yield piece
-                piece = Piece([await self._run(decode, token)])
-        piece.end_token = piece.entries[0].id in sampling.end_tokens
-        piece.finish = "stop" if piece.end_token else "length"
+                piece = await _next(results)
         yield piece
 
-    async def _read(
-        self, context: Context, tokens: Sequence[int], first: int, alternatives: int
-    ) -> tuple[list[Entry], torch.Tensor]:
-        """Entries for `tokens[first:]`, and the logits after the last token."""
-        step = CHUNK if self.network.caches else len(tokens)
+    async def settle(self) -> None:
+        """Returns once the worker has nothing left to do."""
+        await asyncio.wrap_future(self._worker.submit(self._work))
 
-        def read_chunk(start: int) -> tuple[list[Entry], torch.Tensor]:
-            end = min(start + step, len(tokens))
-            targets = tokens[max(first, start + 1) : end + 1]
-            rows = max(1, end + 1 - max(first, start + 1))
-            logits = self.network.extend(context, tokens[start:end], rows=rows)
-            entries = read_entries(logits[: len(targets)], targets, alternatives) if targets else []
-            return entries, logits[-1].clone()
+    @contextmanager
+    def _submitted(
+        self,
+        context: Sequence[int],
+        branches: Sequence[Sequence[int]],
+        alternatives: int,
+        sampler: Sampler | None,
+        origin: Origin,
+    ) -> Iterator[asyncio.Queue[Any]]:
+        loop = asyncio.get_running_loop()
+        results: asyncio.Queue[Any] = asyncio.Queue()
 
-        entries = []
-        for start in range(0, len(tokens), step):
-            scored, logits = await self._run(read_chunk, start)
-            entries += scored
-        return entries, logits
+        def send(result: object) -> None:
+            try:
+                loop.call_soon_threadsafe(results.put_nowait, result)
+            except RuntimeError:  # the loop has closed
+                task.over = True
 
-    async def _run(self, work: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._worker, torch.inference_mode()(work), *arguments)
+        task = Task(
+            context=context, branches=branches, alternatives=alternatives, sampler=sampler, origin=origin, send=send
+        )
+        _check(task, self.runner)
+        self._arrivals.append(task)
+        # Submitted from the loop's next turn, so that requests that start together share their first pass.
+        loop.call_soon(self._worker.submit, self._work)
+        try:
+            yield results
+        finally:
+            task.over = True
+
+    @torch.inference_mode()
+    def _work(self) -> None:
+        runner = self.runner
+        while self._arrivals or self._waiting or runner.running:
+            while self._arrivals:
+                self._waiting.add(self._arrivals.popleft())
+            try:
+                self._waiting.admit(runner)
+                for task in runner.step() if runner.running else ():
+                    self._waiting.put_back(task)
+            except Exception as error:
+                _log.exception("A step of the engine failed.")
+                for task in runner.running or self._waiting:  # with none running, admission failed
+                    task.fail(UpstreamFault(f"The engine failed with {type(error).__name__}; its log has the rest."))
+            runner.retire()
+
+
+async def _next(results: asyncio.Queue[Any]) -> Any:
+    result = await results.get()
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _check(task: Task, runner: Runner) -> None:
+    """What passes here can run, and cannot harm the tasks that it is batched with."""
+    sampling, size = task.sampler and task.sampler.sampling, runner.vocabulary_size
+    if not task.context:
+        raise InvalidRequest("prompt", "has no tokens")
+    if sampling and sampling.max_tokens < 1:
+        raise InvalidRequest("max_tokens", "must be at least 1")
+    if not all(
+        0 <= count <= MAX_TOP for count in (task.alternatives, task.sampler.alternatives if task.sampler else 0)
+    ):
+        raise InvalidRequest("logprobs", f"must be from 0 to {MAX_TOP}")
+    named = [("prompt", ids) for ids in (task.context, *task.branches)]
+    if sampling:
+        named += [("logit_bias", list(sampling.bias)), ("stop_token_ids", list(sampling.end_tokens))]
+    for param, ids in named:
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise InvalidRequest(param, f"has an id outside the vocabulary, which has {size} tokens")
+
+    longest = len(task.context) + max(map(len, task.branches), default=0) + (sampling.max_tokens if sampling else 0)
+    if longest > runner.context_length:
+        problem = f"needs {longest} tokens, and the context holds {runner.context_length}"
+        raise InvalidRequest("prompt", problem, code=_TOO_LONG)
+    if runner.capacity is not None and len(task.context) + sum(map(len, task.branches)) > runner.capacity:
+        needed = len(Tree(task.context, task.branches).tokens)
+        if needed > runner.capacity:
+            problem = (
+                f"need {needed} tokens of cache, which holds {runner.capacity}; send fewer, or raise --cache-tokens"
+            )
+            raise InvalidRequest("options", problem, code=_TOO_LONG)

@@ -1,22 +1,115 @@
-"""Loads a model and its tokenizer by name or from a folder."""
+"""Loads a model and its tokenizer by name or from a folder, and chooses how the model is run."""
 
+import logging
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 
-from logparity_contract.errors import SetupError
-from logparity_engine.network import Network
+from logparity_contract.errors import SetupError, quoted
+from logparity_engine.attention import Mismatch
+from logparity_engine.batching import Batcher
+from logparity_engine.fitting import fit
+from logparity_engine.plain import Context, PlainNetwork, PlainRunner
+from logparity_engine.tasks import Runner
+from logparity_kernels.selection import choose
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_FALLBACK_CONTEXT = 2048
+_CPU_CACHE_BYTES = 2 * 2**30
+_SHARE_OF_FREE_GPU_MEMORY = 0.6
+# Each cached token also has Python objects, up to 3 KB with 20 alternatives.
+_MOST_CACHE_TOKENS = 2**18
+_log = logging.getLogger("logparity.engine")
 
 
-def load(name: str, tokenizer_name: str | None = None) -> tuple[Network, Any]:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """None leaves a limit to the device."""
+
+    cache_tokens: int | None = None
+    step_tokens: int | None = None  # prompt tokens in one forward pass
+    max_running: int | None = None
+
+
+def load(name: str, tokenizer_name: str | None, device: str = "auto", dtype: str = "float32") -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    if dtype not in _DTYPES:
+        raise SetupError(f"--dtype is {quoted(dtype)}; use one of {', '.join(_DTYPES)}.")
+    place = _device(device)
     transformers.logging.disable_progress_bar()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name or name, trust_remote_code=False)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False
+            name, dtype=_DTYPES[dtype], trust_remote_code=False
         )
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise SetupError(f"Cannot load {name!r} as a causal language model; check --model. {reason}") from error
-    return Network(model.to("cuda" if torch.cuda.is_available() else "cpu")), tokenizer
+    try:
+        return model.to(place), tokenizer
+    except torch.OutOfMemoryError:
+        raise SetupError(f"{name!r} does not fit on {place} as {dtype}; check --dtype and --device.") from None
+
+
+def _device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    usable = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
+    if name == "auto":
+        return torch.device("cuda" if gpus else "cpu")
+    if name not in usable:
+        raise SetupError(f"--device is {quoted(name)}; torch can use these here: auto, {', '.join(usable)}.")
+    return torch.device(name)
+
+
+@torch.inference_mode()
+def prepare(model: Any, limits: Limits) -> Runner:
+    """The runner takes the model over: it is of no other use afterwards."""
+    model.eval()
+    try:
+        trial = fit(model)
+    except Mismatch as mismatch:
+        _log.warning("This model runs without batching or prefix reuse: %s.", mismatch)
+        return _plain(model)
+    on_gpu = model.device.type == "cuda"
+    kernels = choose(model.device, len(trial.head.weight), trial.head)
+    budget = torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_FREE_GPU_MEMORY if on_gpu else _CPU_CACHE_BYTES
+    capacity = limits.cache_tokens or min(int(budget // trial.bytes_per_token), _MOST_CACHE_TOKENS)
+    try:
+        network = trial.resized(capacity)
+    except RuntimeError:
+        size = f"{capacity * trial.bytes_per_token / 2**30:.1f} GiB"
+        raise SetupError(f"A cache of {capacity} tokens ({size}) does not fit; lower --cache-tokens.") from None
+    runner = Batcher(
+        network,
+        kernels,
+        context_length=_context_length(model),
+        step_tokens=limits.step_tokens or (2048 if on_gpu else 1024),
+        max_running=limits.max_running or (256 if on_gpu else 64),
+    )
+    if runner.context_length < _context_length(model):
+        _log.warning("The context is cut to the cache's %d tokens. --cache-tokens raises it.", capacity)
+    return runner
+
+
+def _plain(model: Any) -> Runner:
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+    network = PlainNetwork(model)
+    size = network.extend(Context(), [0], rows=1).shape[-1]
+    sample = choose(model.device, size, None).sample
+    return PlainRunner(network, sample, vocabulary_size=size, context_length=_context_length(model))
+
+
+def _context_length(model: Any) -> int:
+    config = model.config.get_text_config()
+    length: int = getattr(config, "max_position_embeddings", None) or _FALLBACK_CONTEXT
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past its original length LongRoPE changes every position's encoding, so a value would depend on later tokens.
+    return min(length, rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else length
+
+
+def end_tokens(model: Any) -> frozenset[int]:
+    end = model.generation_config.eos_token_id
+    return frozenset([] if end is None else [end] if isinstance(end, int) else end)

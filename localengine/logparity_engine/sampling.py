@@ -1,14 +1,20 @@
-"""Picks tokens: bias, penalties, temperature, top-k, top-p and min-p, in that order."""
+"""Follows one generated sequence, and says by which rule its next token is drawn."""
 
+import hashlib
 import math
-from collections import Counter
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
+import numpy as np
 import torch
 
-# Below this, dividing float32 logits overflows and the pick is the best token anyway.
-_GREEDY_BELOW = 1e-6
+from logparity_contract.entries import Entry, Piece
+from logparity_engine.grammar import Grammar
+from logparity_kernels.rules import Rule, Sparse
+
+Meaning = Literal["raw", "temperature", "sampling"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,64 +31,55 @@ class Sampling:
     repetition_penalty: float = 1.0
     bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Pick:
-    token: int
-    tempered: torch.Tensor  # the model's logits over the temperature
-    drawn_from: torch.Tensor  # the logits that the token was drawn from
+    grammar: Grammar | None = None
 
 
 class Sampler:
-    """Serves one sequence. It has its own generator, so a seed does not depend on other requests."""
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], alternatives: int, meaning: Meaning) -> None:
+        self.sampling = sampling
+        self.alternatives = alternatives
+        self.meaning = meaning
+        self.generated: list[int] = []
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self._matcher = sampling.grammar and sampling.grammar.start()
+        self._bias = _sparse(sampling.bias)
+        self._early_bias = self._bias
+        if sampling.min_tokens:
+            self._early_bias = _sparse({**sampling.bias, **dict.fromkeys(sampling.end_tokens, -math.inf)})
+        self._penalises = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        self._counts = dict.fromkeys(prompt if sampling.repetition_penalty != 1 else (), 0.0)
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling = sampling
-        self._seen = set(prompt)
-        self._generated: Counter[int] = Counter()
-        self._generator = torch.Generator()
-        if sampling.seed is None:
-            self._generator.seed()
-        else:
-            self._generator.manual_seed(sampling.seed)
+    def rule(self) -> Rule:
+        sampling, position = self.sampling, len(self.generated)
+        # Luck comes from the seed and the position alone, so neither the batch nor a restart can change it.
+        key = hashlib.blake2b(b"%d:%d" % (self._seed, position), digest_size=8).digest()
+        return Rule(
+            key=int.from_bytes(key) >> 1,
+            allowed=self._matcher.allowed() if self._matcher else None,
+            bias=self._early_bias if position < sampling.min_tokens else self._bias,
+            seen=_sparse(self._counts),
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+        )
 
-    def pick(self, logits: torch.Tensor) -> Pick:
-        adjusted = self._adjust(logits.clone())
-        temperature = self._sampling.temperature
-        if temperature < _GREEDY_BELOW:
-            pick = Pick(int(adjusted.argmax()), logits, adjusted)
-        else:
-            kept = self._truncate((adjusted - adjusted.max()) / temperature)
-            token = int(torch.multinomial(kept.softmax(-1).cpu(), 1, generator=self._generator))
-            pick = Pick(token, (logits - logits.max()) / temperature, kept)
-        self._seen.add(pick.token)
-        self._generated[pick.token] += 1
-        return pick
+    def accept(self, entry: Entry) -> Piece:
+        self.generated.append(entry.id)
+        if entry.id in self.sampling.end_tokens:
+            return Piece([entry], finish="stop", end_token=True)
+        if self._penalises:
+            self._counts[entry.id] = self._counts.get(entry.id, 0) + 1
+        if self._matcher:
+            self._matcher.accept(entry.id)
+        return Piece([entry], finish="length" if len(self.generated) >= self.sampling.max_tokens else None)
 
-    def _adjust(self, logits: torch.Tensor) -> torch.Tensor:
-        sampling = self._sampling
-        if sampling.bias:
-            logits[list(sampling.bias)] += logits.new_tensor(list(sampling.bias.values()))
-        if sampling.repetition_penalty != 1:
-            seen = list(self._seen)
-            values, penalty = logits[seen], sampling.repetition_penalty
-            logits[seen] = torch.where(values > 0, values / penalty, values * penalty).nan_to_num()
-        if self._generated and (sampling.presence_penalty or sampling.frequency_penalty):
-            counts = logits.new_tensor(list(self._generated.values()))
-            logits[list(self._generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if self._generated.total() < sampling.min_tokens:
-            logits[list(sampling.end_tokens)] = -math.inf
-        return logits
 
-    def _truncate(self, logits: torch.Tensor) -> torch.Tensor:
-        sampling = self._sampling
-        if 0 < sampling.top_k < len(logits):
-            logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -math.inf)
-        if sampling.top_p < 1:
-            probabilities, order = logits.double().softmax(-1).sort(descending=True, stable=True)
-            mass_before = probabilities.cumsum(-1) - probabilities
-            logits = logits.index_fill(0, order[mass_before >= sampling.top_p], -math.inf)
-        if sampling.min_p > 0:
-            logits = logits.masked_fill(logits < logits.max() + math.log(sampling.min_p), -math.inf)
-        return logits
+def _sparse(values: Mapping[int, float]) -> Sparse | None:
+    if not values:
+        return None
+    ids, numbers = np.fromiter(values, np.int64), np.fromiter(values.values(), np.float32)
+    return Sparse(torch.from_numpy(ids), torch.from_numpy(numbers))

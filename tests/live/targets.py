@@ -54,7 +54,7 @@ def _lacks(*features):
 TARGETS = {
     target.name: target
     for target in (
-        Target("engine", options=("--model", SMOL), lacks=_lacks("tools", "grammar")),
+        Target("engine", options=("--model", SMOL), lacks=_lacks("tools")),
         Target("engine-gpt2", model=GPT2, options=("--model", GPT2), lacks=_lacks("chat")),
         Target("vllm", ("vllm",), lacks=_lacks("tempered", "sampling")),
         Target(

@@ -1,0 +1,141 @@
+"""The plain path, for an architecture that cannot be batched: the model's own forward pass, one task at a time."""
+
+import inspect
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logparity_contract.entries import Entry
+from logparity_contract.errors import ApiError
+from logparity_engine.tasks import Runner, Task
+from logparity_engine.values import draw_next, measures
+from logparity_kernels.head import read_logits
+from logparity_kernels.selection import Sample
+
+# Tokens per forward pass. It bounds the logits held at once, and how long a cancelled request keeps the device.
+CHUNK = 256
+# Each running task has a cache of its own.
+_MAX_RUNNING = 16
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # by architecture and transformers release
+
+
+@dataclass(slots=True)
+class Context:
+    """The tokens that one sequence has read so far."""
+
+    tokens: list[int] = field(default_factory=list)
+    cache: Any = None
+
+
+class PlainNetwork:
+    """A transformers model as a function from tokens to float32 logits, with a cache where that is exact."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        parameters = inspect.signature(model.forward).parameters
+        self._trims_logits = "logits_to_keep" in parameters
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
+        if self._cache_argument and not self._cache_is_exact():
+            self._cache_argument = None
+
+    @property
+    def caches(self) -> bool:
+        return self._cache_argument is not None
+
+    def extend(self, context: Context, tokens: Sequence[int], *, rows: int) -> Tensor:
+        """Read `tokens`, and return the logits after each of the last `rows` of them."""
+        context.tokens += tokens
+        options: dict[str, Any] = {"use_cache": self.caches}
+        if self._trims_logits:
+            options["logits_to_keep"] = rows
+        if self._cache_argument:
+            options[self._cache_argument] = context.cache
+        ids = torch.tensor([tokens if self.caches else context.tokens], device=self._model.device)
+        output = self._model(input_ids=ids, **options)
+        if self._cache_argument:
+            context.cache = getattr(output, self._cache_argument)
+        logits: Tensor = output.logits[0, -rows:].float()
+        return logits
+
+    def _cache_is_exact(self) -> bool:
+        """Some architectures cannot continue from a cache by several tokens, and do not say so."""
+        tokens = list(range(3, 12))
+        context = Context()
+        try:
+            whole = self.extend(Context(), tokens, rows=len(tokens))
+            parts = [self.extend(context, part, rows=len(part)) for part in (tokens[:4], tokens[4:8], tokens[8:])]
+        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+            return False
+        return agree(torch.cat(parts), whole, self._model.dtype)
+
+
+def agree(logits: Tensor, truth: Tensor, dtype: torch.dtype) -> bool:
+    """Whether logits differ by no more than rounding does, judged by their own spread."""
+    ours, theirs = (part - part.mean(1, keepdim=True) for part in (logits, truth))
+    return bool((ours - theirs).std() <= (1e-3 if dtype == torch.float32 else 0.1) * theirs.std())
+
+
+class PlainRunner(Runner):
+    """Tasks take turns, a forward pass each."""
+
+    def __init__(self, network: PlainNetwork, sample: Sample, *, vocabulary_size: int, context_length: int) -> None:
+        self.vocabulary_size = vocabulary_size
+        self.context_length = context_length
+        self._network = network
+        self._sample = sample
+        self._turns: deque[tuple[Task, Iterator[None]]] = deque()
+
+    @property
+    def running(self) -> list[Task]:
+        return [task for task, _ in self._turns]
+
+    def admit(self, task: Task) -> bool:
+        if fits := len(self._turns) < _MAX_RUNNING:
+            self._turns.append((task, self._passes(task)))
+        return fits
+
+    def step(self) -> list[Task]:
+        task, passes = self._turns[0]
+        self._turns.rotate(-1)
+        try:
+            next(passes, None)
+        except ApiError as error:
+            task.fail(error)
+        return []
+
+    def retire(self) -> None:
+        self._turns = deque(turn for turn in self._turns if not turn[0].over)
+
+    def _passes(self, task: Task) -> Iterator[None]:
+        scores = []
+        for branch in task.branches or [()]:
+            context = Context()
+            entries, logits = yield from self._read(context, [*task.context, *branch], len(task.context), task)
+            scores.append(entries)
+        if task.branches:
+            task.give_scores(scores)
+        while task.sampler:
+            draw_next([task], logits, self._sample)
+            yield
+            logits = self._network.extend(context, task.sampler.generated[-1:], rows=1)
+
+    def _read(
+        self, context: Context, tokens: Sequence[int], first: int, task: Task
+    ) -> Generator[None, None, tuple[list[Entry], Tensor]]:
+        """Entries for `tokens[first:]`, and the logits after the last token."""
+        step, entries = CHUNK if self._network.caches else len(tokens), []
+        for start in range(0, len(tokens), step):
+            yield
+            end = min(start + step, len(tokens))
+            targets = tokens[max(first, start + 1) : end + 1]
+            logits = self._network.extend(context, tokens[start:end], rows=max(1, end + 1 - max(first, start + 1)))
+            if targets:
+                ids = torch.tensor(targets, device=logits.device)
+                found = measures(read_logits(logits[: len(targets)], ids, task.alternatives))
+                entries += [one.entry(token, task.alternatives) for one, token in zip(found, targets, strict=True)]
+            logits = logits[-1:].clone()
+        return entries, logits
