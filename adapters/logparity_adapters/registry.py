@@ -13,6 +13,13 @@ AUTO = "auto"
 ENGINE = "engine"
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineOptions:
+    device: str = "auto"
+    dtype: str = "float32"
+    cache_tokens: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class _Row:
     adapter: str
@@ -74,8 +81,8 @@ def require_engine() -> None:
         )
 
 
-def load_engine(model: str, tokenizer: str | None) -> Backend:
+def load_engine(model: str, tokenizer: str | None, options: EngineOptions) -> Backend:
     """Slow, because it imports torch."""
     from logparity_adapters.local import Local
 
-    return Local(model, tokenizer)
+    return Local(model, tokenizer, options)

@@ -11,7 +11,7 @@ import uvicorn
 
 from logparity._banner import banner
 from logparity._settings import DEFAULT_ENGINE_MODEL, Proxy, Settings
-from logparity_adapters.registry import AUTO, BACKEND_NAMES
+from logparity_adapters.registry import AUTO, BACKEND_NAMES, EngineOptions
 from logparity_contract.errors import SetupError
 from logparity_contract.influences import Mode
 from logparity_proxy.policy import Policy
@@ -69,6 +69,11 @@ def serve(
     max_upstream_tokens: Annotated[
         int, _option("MAX_UPSTREAM_TOKENS", "The budget of one request.", min=1)
     ] = _DEFAULTS.max_tokens,
+    device: Annotated[str, _option("DEVICE", "The engine's: auto, cpu, cuda or cuda:N.", metavar="NAME")] = "auto",
+    dtype: Annotated[str, _option("DTYPE", "The engine's: float32, bfloat16 or float16.", metavar="NAME")] = "float32",
+    cache_tokens: Annotated[
+        int | None, _option("CACHE_TOKENS", "The size of the engine's cache. Left out, memory decides.", min=2)
+    ] = None,
     host: Annotated[str, _option("HOST", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("PORT", "The port to listen on; 0 takes a free one.", min=0, max=65535)] = 8080,
 ) -> None:
@@ -93,6 +98,7 @@ def serve(
                 max_calls=max_upstream_calls,
                 max_tokens=max_upstream_tokens,
             ),
+            engine=EngineOptions(device=device, dtype=dtype, cache_tokens=cache_tokens),
         )
         proxy = Proxy(settings, on_probed=lambda name, found: _log.info("%s", banner(name, found, settings.policy)))
         _run(proxy, _listen(host, port))

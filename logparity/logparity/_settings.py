@@ -30,6 +30,7 @@ class Settings:
     scorer: str | None = None
     scorer_model: str | None = None
     allow_logprob_token_ids: bool = False
+    engine: registry.EngineOptions = field(default_factory=registry.EngineOptions)
     policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:
@@ -43,6 +44,8 @@ class Settings:
             raise SetupError("--scorer needs --upstream URL; the bundled engine scores by itself.")
         if self.scorer not in (None, LOCAL_SCORER) and not str(self.scorer).startswith(("http://", "https://")):
             raise SetupError(f"--scorer must be `{LOCAL_SCORER}` or a URL such as http://HOST:PORT.")
+        if self.upstream and self.scorer != LOCAL_SCORER and self.engine != registry.EngineOptions():
+            raise SetupError("--device, --dtype and --cache-tokens are for the bundled engine, not for an --upstream.")
         key = self.upstream_api_key
         if key and not (key.isascii() and key.isprintable()):
             raise SetupError("--upstream-api-key holds a line break or another character that a header cannot.")
@@ -82,7 +85,7 @@ class Proxy:
         settings = self._settings
         if self._upstream is None:
             model = settings.model or DEFAULT_ENGINE_MODEL
-            return await asyncio.to_thread(registry.load_engine, model, settings.tokenizer)
+            return await asyncio.to_thread(registry.load_engine, model, settings.tokenizer, settings.engine)
         options = Options(tokenizer=settings.tokenizer, lists_chosen_ids=settings.allow_logprob_token_ids)
         backend = await registry.connect(self._upstream, settings.backend, options, caller)
         if not settings.scorer:
@@ -97,4 +100,4 @@ class Proxy:
                 self._scorer, registry.AUTO, Options(tokenizer=settings.scorer_model or settings.tokenizer), caller
             )
         model = settings.scorer_model or card.listing.get("root") or card.name.removesuffix(":latest")
-        return await asyncio.to_thread(registry.load_engine, model, None)
+        return await asyncio.to_thread(registry.load_engine, model, None, settings.engine)
