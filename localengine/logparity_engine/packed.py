@@ -20,7 +20,7 @@ class PackedNetwork:
         self.head = head
         self.capacity = capacity
         self.stores: list[tuple[Tensor, Tensor]] = []
-        self._model = model
+        self.model = model
         self._states = head.weight.new_empty(capacity, head.weight.shape[1])
 
     @property
@@ -30,7 +30,7 @@ class PackedNetwork:
 
     def resized(self, capacity: int) -> "PackedNetwork":
         """With an empty cache, all allocated now and not in the middle of a request."""
-        network = PackedNetwork(self._model, self.head, capacity)
+        network = PackedNetwork(self.model, self.head, capacity)
         network.stores = [attention.new_stores(keys, values, capacity) for keys, values in self.stores]
         return network
 
@@ -42,7 +42,7 @@ class PackedNetwork:
         previous = attention.current.set(attention.Pass(spans, rows[2], self.stores, self.capacity))
         try:
             # Without a padding mask, transformers would read the jumps in position as borders and alter its mask.
-            output = self._model.base_model(
+            output = self.model.base_model(
                 input_ids=rows[:1], position_ids=rows[1:2], attention_mask=torch.ones_like(rows[:1]), use_cache=False
             )
         finally:

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from logparity_contract.errors import SetupError
+from logparity_engine.loading import load
+from logparity_engine.plain import PlainRunner
+from tests.localengine.support import engine_for, error_after, tiny, together, tokens
+
+
+def capped_at_50(model):
+    """Nothing in its config says so, and ordinary logits do not show it."""
+    model.register_forward_hook(lambda _model, _inputs, output: setattr(output, "logits", output.logits.clamp(max=50)))
+
+
+def with_scaled_states(model):
+    model.lm_head.register_forward_pre_hook(lambda _layer, inputs: (inputs[0] * 1.05,))
+
+
+def with_token_shift(model):
+    """Each token also reads the one before it in the row, whoever's that is."""
+    shift = torch.nn.ZeroPad2d((0, 0, 1, -1))
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _layer, inputs: (inputs[0] + shift(inputs[0]),))
+
+
+@pytest.mark.parametrize(
+    ("alter", "reason"),
+    [(capped_at_50, "changes its logits"), (with_scaled_states, "logits differ"), (with_token_shift, "logits differ")],
+)
+def test_a_model_that_differs_from_our_reading_of_it_is_not_batched(alter, reason, caplog):
+    model, ids = tiny(), tokens(20, 0)
+    alter(model)
+    engine = engine_for(model)
+    assert isinstance(engine.runner, PlainRunner)
+    assert reason in caplog.text
+    assert error_after(model, ids[:1], together(engine.score(ids, 1, 3))[0], 3) <= 1e-4
+
+
+def test_the_context_ends_where_longrope_would_change_earlier_tokens():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    model = tiny("phi3", original_max_position_embeddings=64, rope_parameters=rope)
+    assert engine_for(model).runner.context_length == 64
+
+
+def test_a_small_cache_cuts_the_context_and_says_so(caplog):
+    assert engine_for(tiny(), cache_tokens=100).runner.context_length == 100
+    assert "--cache-tokens" in caplog.text
+
+
+def test_a_cache_that_cannot_be_allocated_names_its_option():
+    with pytest.raises(SetupError, match="lower --cache-tokens"):
+        engine_for(tiny(), cache_tokens=10**15)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"device": "cuda:99"}, "--device is 'cuda:99'.*auto, cpu"), ({"dtype": "int8"}, "--dtype"), ({}, "check --model")],
+)
+def test_bad_options_are_named(options, message, tmp_path):
+    with pytest.raises(SetupError, match=message):
+        load(str(tmp_path), None, **options)
+
+
+def test_the_engine_loads_without_the_web_stack_llguidance_or_triton():
+    absent = ["starlette", "uvicorn", "pydantic", "orjson", "llguidance", "triton"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import logparity_engine.engine, logparity_engine.loading"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -1,0 +1,98 @@
+"""Grammars and options, through the proxy. The model is tiny and random, so only a grammar can make it write JSON."""
+
+import json
+
+import jsonschema
+import pytest
+import transformers
+
+from logparity._settings import Settings
+from logparity_adapters.registry import EngineOptions
+from logparity_contract.errors import SetupError
+from tests.localengine.support import tiny, true_logprobs
+from tests.support.oracle import SMOL
+from tests.support.serving import proxy_in_thread
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Köln 🦙"]}, "floors": {"type": "integer", "minimum": 1, "maximum": 99}},
+    "required": ["city", "floors"],
+    "additionalProperties": False,
+}
+
+
+def format_for(schema):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny(vocab_size=49_152 + 37)  # wider than its tokenizer, as many are
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def complete(folder):
+    with proxy_in_thread(model=folder, engine=EngineOptions(device="cpu", cache_tokens=300)) as client:
+        yield lambda **body: client.post("/v1/completions", json={"prompt": [5, 6], "max_tokens": 200, "seed": 0} | body)
+
+
+def test_a_schema_shapes_the_text_and_not_the_values(complete, model):
+    choices = complete(response_format=format_for(SCHEMA), n=3, logprobs=0, return_token_ids=True).json()["choices"]
+    assert len({choice["text"] for choice in choices}) == 3
+    for choice in choices:
+        jsonschema.validate(json.loads(choice["text"]), SCHEMA)
+        assert choice["finish_reason"] == "stop"
+        ids = choice["token_ids"]
+        truth = true_logprobs(model, [5, 6, *ids])[range(1, len(ids) + 1), ids]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(truth.tolist(), abs=1e-4)
+
+
+def test_sampling_values_show_the_grammar(complete):
+    reply = complete(response_format=format_for({"const": 7}), logprobs=5, logprobs_mode="sampling").json()
+    assert reply["choices"][0]["logprobs"]["top_logprobs"] == [{"7": 0}, {"<|im_end|>": 0}]
+
+
+def test_json_object(complete):
+    (choice,) = complete(response_format={"type": "json_object"}, logit_bias={"}": 100, "{": 100}).json()["choices"]
+    assert json.loads(choice["text"]) == {}
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "words"),
+    [
+        ({"response_format": {"type": "yaml"}}, "response_format", "'yaml'"),
+        ({"response_format": format_for({"type": "colour"})}, "response_format", "colour"),
+        ({"response_format": format_for({"$ref": "#/$defs/gone"})}, "response_format", "gone"),
+        ({"response_format": format_for({"uniqueItems": True, "x-guidance": {"lenient": True}})}, "response_format", "uniqueItems"),
+        ({"response_format": format_for({"const": 7}), "min_tokens": 5}, "min_tokens", "forbids every token"),
+        ({"response_format": format_for(SCHEMA), "ignore_eos": True}, "ignore_eos", "response_format"),
+        ({"regex": "a+"}, "regex", "does not honour"),
+        ({"max_tokens": 299}, "max_tokens", "300 tokens"),
+    ],
+)
+def test_refusals_name_their_cause(complete, body, param, words):
+    response = complete(**body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    assert words in response.json()["error"]["message"]
+
+
+def test_dtype_reaches_the_model(folder, complete):
+    body = {"prompt": [5, 6, 7, 8], "echo": True, "logprobs": 0, "max_tokens": 0}
+    with proxy_in_thread(model=folder, engine=EngineOptions(dtype="bfloat16")) as client:
+        replies = client.post("/v1/completions", json=body), complete(**body)
+    half, full = (reply.json()["choices"][0]["logprobs"]["token_logprobs"][1:] for reply in replies)
+    assert half == pytest.approx(full, abs=0.2)
+    assert half != pytest.approx(full, abs=1e-4)
+
+
+def test_engine_options_do_not_go_with_an_upstream():
+    with pytest.raises(SetupError, match="for the bundled engine"):
+        Settings(upstream="http://127.0.0.1:1", engine=EngineOptions(dtype="float16"))
