@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from logparity_kernels.memory import large_empty
 from logparity_kernels.topk import GROUP, grouped, top_k
 
 MAX_TOP = 20
@@ -69,7 +69,7 @@ def read_head(head: Head, hidden: Tensor, targets: Tensor, k: int) -> Reading:
     """`hidden` is [rows, width], and `targets` has one id for each row."""
     check_arguments(head, hidden, targets, k)
     size = len(head.weight)
-    buffer = _buffer(min(len(hidden), TILE_ROWS) * min(size, TILE_COLUMNS), hidden.device)
+    buffer = large_empty((min(len(hidden), TILE_ROWS) * min(size, TILE_COLUMNS),), torch.float32, hidden.device)
 
     def parts(rows: Tensor, ids: Tensor, own: Tensor) -> Iterator[_Part]:
         for start in range(0, size, TILE_COLUMNS):
@@ -145,10 +145,3 @@ def _merge(parts: list[_Part], own: Tensor, k: int) -> Reading:
         (top_logits[:, :k] - total[:, None]).float().clamp_(max=0),
         whole.top_ids.gather(1, order[:, :k]),
     )
-
-
-def _buffer(values: int, device: torch.device) -> Tensor:
-    """NumPy asks Linux for huge pages, which spare a tile most of its page faults and TLB misses."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.empty(values, np.float32))
-    return torch.empty(values, dtype=torch.float32, device=device)

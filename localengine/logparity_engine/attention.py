@@ -10,6 +10,8 @@ import transformers
 from torch import Tensor
 
 from logparity_engine.layout import Layout, Span
+from logparity_engine.singles import Scoring
+from logparity_kernels.memory import large_empty
 
 NAME = "logparity"
 # Models pass these on to any attention, and they do not change its result here.
@@ -36,7 +38,7 @@ class Pass:
     stores: list[tuple[Tensor, Tensor]]  # keys and values, [capacity, heads, width]
     capacity: int
     calls: int = 0
-    layouts: dict[int | None, Layout] = field(default_factory=dict)
+    layouts: dict[tuple[int | None, int, int], Layout] = field(default_factory=dict)
 
 
 current: ContextVar[Pass] = ContextVar("pass")
@@ -70,33 +72,33 @@ def _attend(
             raise Mismatch(f"its attention takes {name}")
     step, window = current.get(), attention_mask.size
     keys, values = _store(step, key[0].transpose(0, 1), value[0].transpose(0, 1))
-    if window not in step.layouts:
-        step.layouts[window] = Layout.of(step.spans, window, query)
-    layout = step.layouts[window]
+    _, heads, count, width = query.shape
+    kind = window, heads, keys.shape[1]
+    if kind not in step.layouts:
+        step.layouts[kind] = Layout.of(step.spans, window, heads, keys)
+    layout, scoring = step.layouts[kind], Scoring(scaling or width**-0.5, softcap)
 
-    heads = keys.shape[1]
-    queries = query[0].unflatten(0, (heads, -1))  # [key heads, queries for each, rows, width]
-    result = query.new_empty(query.shape[2], heads, queries.shape[1], values.shape[2])
-    for rows, slots, mask in layout.singles:
-        # The queries that share a key head stand in for a sequence, so that its keys are read once.
-        seen = (store.index_select(0, slots).unflatten(0, (len(rows), -1)).transpose(1, 2) for store in (keys, values))
-        result[rows] = _weigh(queries.permute(2, 0, 1, 3)[rows], next(seen), next(seen), mask, scaling, softcap)
+    queries = query[0].transpose(0, 1)
+    if len(layout.singles) == 1 and not layout.stretches:
+        return layout.singles[0][1].attend(queries, keys, values, scoring)[None], None
+    result = query.new_empty(count, heads, values.shape[2])
+    for rows, singles in layout.singles:
+        result[rows] = singles.attend(queries[rows], keys, values, scoring)
+    shared = query[0].unflatten(0, (keys.shape[1], -1))  # [key heads, queries for each, rows, width]
     for slots, blocks in layout.stretches:
-        its_keys, its_values = (
-            store.index_select(0, slots).transpose(0, 1)[:, None].expand(-1, queries.shape[1], -1, -1)
+        key, value = (
+            store.index_select(0, slots).transpose(0, 1)[:, None].expand(-1, shared.shape[1], -1, -1)
             for store in (keys, values)
         )
         for block, mask in blocks:
-            count = mask.shape[1]
-            mixed = _weigh(
-                queries[:, :, block], its_keys[:, :, :count], its_values[:, :, :count], mask, scaling, softcap
-            )
-            result[block] = mixed.permute(2, 0, 1, 3)
-    return result.flatten(1, 2)[None], None
+            mixed = scoring.attend(shared[:, :, block], key[:, :, : mask.shape[1]], value[:, :, : mask.shape[1]], mask)
+            result[block] = mixed.flatten(0, 1).transpose(0, 1)
+    return result[None], None
 
 
 def new_stores(key: Tensor, value: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    return key.new_empty(capacity, *key.shape[1:]), value.new_empty(capacity, *value.shape[1:])
+    keys, values = (large_empty((capacity, *like.shape[1:]), like.dtype, like.device) for like in (key, value))
+    return keys, values
 
 
 def _store(step: Pass, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,13 +108,6 @@ def _store(step: Pass, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     keys, values = step.stores[step.calls]
     step.calls += 1
     return keys.index_copy_(0, step.slots, key), values.index_copy_(0, step.slots, value)
-
-
-def _weigh(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None, cap: float | None) -> Tensor:
-    if cap is None:
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    scores = query @ key.transpose(2, 3) * (scale or query.shape[3] ** -0.5)
-    return ((scores / cap).tanh_() * cap + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 transformers.AttentionInterface.register(NAME, _attend)

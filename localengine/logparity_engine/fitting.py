@@ -12,14 +12,16 @@ from logparity_engine.layout import Span
 from logparity_engine.packed import PackedNetwork
 from logparity_engine.plain import agree
 from logparity_kernels.head import Head
+from logparity_kernels.memory import large_empty
 
 _LENGTH = 12
 
 
 def fit(model: Any) -> PackedNetwork:
-    """A network with a tiny cache that has passed the comparison. After a `Mismatch` the model is as it was."""
+    """A network with a tiny cache that has passed the comparison. After a `Mismatch` the model has its own attention."""
     own_attention = model.config._attn_implementation
     try:
+        _store_weights_transposed(model)
         head = _find_head(model)
         sequences = torch.randint(len(head.weight), (2, _LENGTH), generator=torch.Generator().manual_seed(0))
         # The eager attention is the definition; the faster ones may leave out a soft cap.
@@ -36,6 +38,16 @@ def fit(model: Any) -> PackedNetwork:
         model.set_attn_implementation(own_attention)
         raise error if isinstance(error, Mismatch) else Mismatch(f"{type(error).__name__}: {error}") from None
     return network
+
+
+def _store_weights_transposed(model: Any) -> None:
+    """Only the order in memory changes. A CPU then multiplies a few rows without first copying the weights."""
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        return
+    weights = list(dict.fromkeys(layer.weight for layer in model.modules() if type(layer) is torch.nn.Linear))
+    sizes = [weight.numel() for weight in weights]
+    for weight, place in zip(weights, large_empty((sum(sizes),), model.dtype, model.device).split(sizes), strict=True):
+        weight.data = place.view(weight.T.shape).copy_(weight.T).T
 
 
 def _find_head(model: Any) -> Head:

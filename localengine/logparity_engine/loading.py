@@ -78,7 +78,7 @@ def prepare(model: Any, limits: Limits) -> Runner:
     capacity = limits.cache_tokens or min(int(budget // trial.bytes_per_token), _MOST_CACHE_TOKENS)
     try:
         network = trial.resized(capacity)
-    except RuntimeError:
+    except (RuntimeError, MemoryError):
         size = f"{capacity * trial.bytes_per_token / 2**30:.1f} GiB"
         raise SetupError(f"A cache of {capacity} tokens ({size}) does not fit; lower --cache-tokens.") from None
     runner = Batcher(
