@@ -153,7 +153,8 @@ def constants(size: int, width: int, dtype: torch.dtype) -> dict[str, int]:
 def read_head(head: Head, hidden: Tensor, targets: Tensor, k: int) -> Reading:
     check_arguments(head, hidden, targets, k)
     batches = zip(hidden.contiguous().split(LAUNCH_ROWS), targets.contiguous().split(LAUNCH_ROWS), strict=True)
-    readings = [_launch(head, rows, ids, min(k, len(head.weight))) for rows, ids in batches]
+    with torch.cuda.device_of(hidden):  # Triton launches on the thread's current device
+        readings = [_launch(head, rows, ids, min(k, len(head.weight))) for rows, ids in batches]
     return Reading(*map(torch.cat, zip(*readings, strict=True)))
 
 

@@ -221,7 +221,8 @@ def sample(logits: Tensor, rules: Sequence[Rule]) -> Draw:
     tokens = logits.new_empty(rows, dtype=torch.int64)
     draw = Draw(tokens, logits.new_empty(rows, 3), logits.new_empty(rows, 3), torch.empty_like(logits))
     on_device = [part.to(logits.device) for part in described]
-    sample_rows[(rows,)](logits, *on_device, torch.empty_like(logits), *draw, SIZE=size, LANES=LANES, **OPTIONS)
+    with torch.cuda.device_of(logits):  # Triton launches on the thread's current device
+        sample_rows[(rows,)](logits, *on_device, torch.empty_like(logits), *draw, SIZE=size, LANES=LANES, **OPTIONS)
     return draw
 
 
