@@ -27,6 +27,7 @@ class _Window:
     """Stands in for a mask, so that each layer's reach is the one that the model itself gives it."""
 
     size: int | None
+    is_known: bool  # models also make masks that no layer uses, so another kind is no fault until it is used
 
 
 @dataclass(slots=True)
@@ -48,9 +49,8 @@ def _describe_mask(*, mask_function: Callable[..., Any], local_size: int | None 
     def sees(query: int, key: int) -> bool:
         return bool(mask_function(*torch.tensor([0, 0, query, key])))
 
-    if sees(0, 1) or (local_size is not None and (sees(local_size, 0) or not sees(local_size, 1))):
-        raise Mismatch("its attention is neither causal nor a sliding window")
-    return _Window(local_size)
+    slides = local_size is None or (sees(local_size, 1) and not sees(local_size, 0))
+    return _Window(local_size, slides and not sees(0, 1))
 
 
 def _attend(
@@ -67,6 +67,8 @@ def _attend(
     """Takes [1, heads, rows, width] and returns [1, rows, heads, width], as transformers expects."""
     if not isinstance(attention_mask, _Window) or sliding_window not in (None, attention_mask.size):
         raise Mismatch("it makes its own attention mask")
+    if not attention_mask.is_known:
+        raise Mismatch("its attention is neither causal nor a sliding window")
     for name in others.keys() - _IDLE_ARGUMENTS:
         if others[name] is not None and others[name] is not False:
             raise Mismatch(f"its attention takes {name}")

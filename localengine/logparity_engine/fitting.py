@@ -18,7 +18,7 @@ _LENGTH = 12
 
 
 def fit(model: Any) -> PackedNetwork:
-    """A network with a tiny cache that has passed the comparison. After a `Mismatch` the model has its own attention."""
+    """A network that has passed the comparison, with a tiny cache. A `Mismatch` leaves the model's own attention."""
     own_attention = model.config._attn_implementation
     try:
         _store_weights_transposed(model)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from logparity_contract.entries import Entry
-from logparity_contract.errors import ApiError
+from logparity_contract.errors import ApiError, SetupError
 from logparity_engine.tasks import Runner, Task
 from logparity_engine.values import draw_next, measures
 from logparity_kernels.head import read_logits
@@ -41,6 +41,10 @@ class PlainNetwork:
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
         if self._cache_argument and not self._cache_is_exact():
             self._cache_argument = None
+        if not self.caches and not self._reads_alike_in_parts():
+            raise SetupError(
+                "This model's logits are not finite, or depend on later tokens. Check --model and --dtype."
+            )
 
     @property
     def caches(self) -> bool:
@@ -63,13 +67,15 @@ class PlainNetwork:
 
     def _cache_is_exact(self) -> bool:
         """Some architectures cannot continue from a cache by several tokens, and do not say so."""
-        tokens = list(range(3, 12))
-        context = Context()
         try:
-            whole = self.extend(Context(), tokens, rows=len(tokens))
-            parts = [self.extend(context, part, rows=len(part)) for part in (tokens[:4], tokens[4:8], tokens[8:])]
-        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+            return self._reads_alike_in_parts()
+        except Exception:  # whatever the model's code runs into
             return False
+
+    def _reads_alike_in_parts(self) -> bool:
+        tokens, context = list(range(3, 12)), Context()
+        whole = self.extend(Context(), tokens, rows=len(tokens))
+        parts = [self.extend(context, part, rows=len(part)) for part in (tokens[:4], tokens[4:8], tokens[8:])]
         return agree(torch.cat(parts), whole, self._model.dtype)
 
 

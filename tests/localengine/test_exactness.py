@@ -11,7 +11,16 @@ from logparity_engine.loading import load
 from logparity_engine.plain import PlainRunner
 from logparity_engine.sampling import Sampling
 from logparity_engine.tasks import Origin
-from tests.localengine.support import engine_for, error_after, error_of, generated, tiny, together, tokens, true_logprobs
+from tests.localengine.support import (
+    engine_for,
+    error_after,
+    error_of,
+    generated,
+    tiny,
+    together,
+    tokens,
+    true_logprobs,
+)
 
 TEXT = (
     "The lighthouse keeper counted 127 steps on the way up, and never the same number on the way down. In winter, "
@@ -25,7 +34,7 @@ BATCHED = {
     "phi": {},  # a bias in the head
     "cohere": {"logit_scale": 0.5},
     "granite": {"logits_scaling": 4.0},
-    "mixtral": {"num_local_experts": 3},
+    "qwen2_moe": {"num_experts": 5, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
 }
 PLAIN = {
     "mamba": {},  # no attention
@@ -119,7 +128,10 @@ def test_half_precision_errs_about_as_much_as_transformers_does(dtype):
     engine = engine_for(half)
     assert isinstance(engine.runner, Batcher)
     (entries,) = together(engine.score(ids, 1, 5))
-    assert error_after(model, ids[:1], entries, 5) <= 2 * (true_logprobs(half, ids) - true_logprobs(model, ids)).abs().max()
+    assert (
+        error_after(model, ids[:1], entries, 5)
+        <= 2 * (true_logprobs(half, ids) - true_logprobs(model, ids)).abs().max()
+    )
 
 
 def test_a_wide_fork_of_options():

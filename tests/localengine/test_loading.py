@@ -3,6 +3,8 @@ import sys
 
 import pytest
 import torch
+from transformers.masking_utils import create_chunked_causal_mask
+from transformers.models.mistral import modeling_mistral
 
 from logparity_contract.errors import SetupError
 from logparity_engine.loading import load
@@ -38,6 +40,18 @@ def test_a_model_that_differs_from_our_reading_of_it_is_not_batched(alter, reaso
     assert error_after(model, ids[:1], together(engine.score(ids, 1, 3))[0], 3) <= 1e-4
 
 
+def test_chunked_attention_is_not_taken_for_a_sliding_window(monkeypatch, caplog):
+    """The two agree on sequences as short as those that are compared at load."""
+    monkeypatch.setattr(modeling_mistral, "create_sliding_window_causal_mask", create_chunked_causal_mask)
+    assert isinstance(engine_for(tiny("mistral", sliding_window=64, attention_chunk_size=64)).runner, PlainRunner)
+    assert "neither causal nor a sliding window" in caplog.text
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    with pytest.raises(SetupError, match="depend on later tokens"):
+        engine_for(tiny("bert", is_decoder=False))
+
+
 def test_the_context_ends_where_longrope_would_change_earlier_tokens():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     model = tiny("phi3", original_max_position_embeddings=64, rope_parameters=rope)
@@ -56,7 +70,11 @@ def test_a_cache_that_cannot_be_allocated_names_its_option():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"device": "cuda:99"}, "--device is 'cuda:99'.*auto, cpu"), ({"dtype": "int8"}, "--dtype"), ({}, "check --model")],
+    [
+        ({"device": "cuda:99"}, "--device is 'cuda:99'.*auto, cpu"),
+        ({"dtype": "int8"}, "--dtype"),
+        ({}, "check --model"),
+    ],
 )
 def test_bad_options_are_named(options, message, tmp_path):
     with pytest.raises(SetupError, match=message):
@@ -65,5 +83,6 @@ def test_bad_options_are_named(options, message, tmp_path):
 
 def test_the_engine_loads_without_the_web_stack_llguidance_or_triton():
     absent = ["starlette", "uvicorn", "pydantic", "orjson", "llguidance", "triton"]
-    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import logparity_engine.engine, logparity_engine.loading"
+    imports = "import logparity_engine.engine, logparity_engine.loading"
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); {imports}"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -96,7 +96,9 @@ def test_a_full_cache_turns_out_the_youngest_and_changes_no_seed(model):
 
     def run(engine, some):
         options = {"alternatives": 2, "prompt_alternatives": 0}
-        return together(*(generated(engine, prompt, 45, seed=7, presence_penalty=1, options=options) for prompt in some))
+        return together(
+            *(generated(engine, prompt, 45, seed=7, presence_penalty=1, options=options) for prompt in some)
+        )
 
     tight = engine_for(model, cache_tokens=64)
     passes = record_passes(tight)

@@ -41,7 +41,9 @@ def folder(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def complete(folder):
     with proxy_in_thread(model=folder, engine=EngineOptions(device="cpu", cache_tokens=300)) as client:
-        yield lambda **body: client.post("/v1/completions", json={"prompt": [5, 6], "max_tokens": 200, "seed": 0} | body)
+        yield lambda **body: client.post(
+            "/v1/completions", json={"prompt": [5, 6], "max_tokens": 200, "seed": 0} | body
+        )
 
 
 def test_a_schema_shapes_the_text_and_not_the_values(complete, model):
@@ -71,7 +73,11 @@ def test_json_object(complete):
         ({"response_format": {"type": "yaml"}}, "response_format", "'yaml'"),
         ({"response_format": format_for({"type": "colour"})}, "response_format", "colour"),
         ({"response_format": format_for({"$ref": "#/$defs/gone"})}, "response_format", "gone"),
-        ({"response_format": format_for({"uniqueItems": True, "x-guidance": {"lenient": True}})}, "response_format", "uniqueItems"),
+        (
+            {"response_format": format_for({"uniqueItems": True, "x-guidance": {"lenient": True}})},
+            "response_format",
+            "uniqueItems",
+        ),
         ({"response_format": format_for({"const": 7}), "min_tokens": 5}, "min_tokens", "forbids every token"),
         ({"response_format": format_for(SCHEMA), "ignore_eos": True}, "ignore_eos", "response_format"),
         ({"regex": "a+"}, "regex", "does not honour"),
