@@ -56,14 +56,15 @@ class LocalModel(TokenizedModel):
     def __init__(self, runner: Runner, tokenizer: Tokenizer, ends: frozenset[int], grammars: Grammars) -> None:
         super().__init__(tokenizer)
         self._engine = Engine(runner)
-        self._end_tokens = ends
+        self.end_tokens = ends
         self._grammars = grammars
+        batched = runner.capacity is not None
         self.profile = Profile(
             backend="engine",
             version=version("logparity"),
             context_length=runner.context_length,
             views=tuple(_MEANINGS),
-            scoring=Scoring(reuses_prefix=runner.capacity is not None, while_generating=True),
+            scoring=Scoring(reuses_prefix=batched, batches_prefixes=batched, while_generating=True),
             relays=False,
             clamps_temperature=False,
             plain_chat=PlainChat(fields=None) if tokenizer.template else None,
@@ -99,7 +100,7 @@ class LocalModel(TokenizedModel):
             if fields.get("ignore_eos"):
                 raise InvalidRequest("ignore_eos", "cannot go with response_format, which ends with the end token")
             grammar = await asyncio.to_thread(self._grammars.compile, fields["response_format"])
-        own_ends = () if fields.get("ignore_eos") else self._end_tokens
+        own_ends = () if fields.get("ignore_eos") else self.end_tokens
         sampling = Sampling(
             max_tokens=fields.get("max_tokens", self.profile.context_length - len(prompt.ids)),
             end_tokens={*own_ends, *fields.get("stop_token_ids", ())},

@@ -14,6 +14,7 @@ class Scoring:
     """How given tokens are scored. Scores are always raw."""
 
     reuses_prefix: bool  # whether a call pays only for the tokens from the first scored one on
+    batches_prefixes: bool = False  # whether calls in flight together compute a prefix that they share once
     while_generating: bool = False  # whether an unstreamed generation can score its own prompt
     longest: int | None = None  # the longest sequence, where that is less than the context
     steps: bool = False  # whether it takes up to one call for each token

@@ -55,7 +55,8 @@ def scores_for(
     request: GenerationRequest, plan: Plan, model: Model, caller: Caller, prompts: Sequence[Prompt | None]
 ) -> list[PromptScores]:
     scores = [PromptScores(request, plan, model, caller) for _ in prompts]
-    if plan.prompt_alternatives is None or len(prompts) < 2:
+    scoring = model.profile.scoring
+    if plan.prompt_alternatives is None or len(prompts) < 2 or (scoring and scoring.batches_prefixes):
         return scores
     ids = [list(prompt.ids) if prompt else [] for prompt in prompts]
     order = sorted(range(len(ids)), key=ids.__getitem__)
