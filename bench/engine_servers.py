@@ -1,0 +1,64 @@
+"""The engine against vLLM's CPU build, over HTTP: `python -m bench.engine_servers`.
+
+Both serve the same float32 model on one thread, one after the other. The first run installs vLLM.
+"""
+
+import asyncio
+import os
+import subprocess
+from collections.abc import Callable
+
+import httpx
+
+from bench.engine_timing import MODEL, NEW_TOKENS, PROMPT_TOKENS, SEQUENCES, fresh, race, report
+from tests.support.serving import ROOT, free_port, in_process, proxy_in_process
+
+CONTEXTS, CONTEXT_TOKENS, ENDINGS, ENDING_TOKENS = 2, 300, 4, 10
+ROUNDS = 3
+
+
+def post_all(url: str, bodies: list[dict]) -> list[dict]:
+    """The logprobs of every choice."""
+
+    async def post() -> list[httpx.Response]:
+        async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
+            return await asyncio.gather(*(client.post("/v1/completions", json={"model": MODEL, **b}) for b in bodies))
+
+    replies = [response.raise_for_status().json() for response in asyncio.run(post())]
+    return [choice["logprobs"] for reply in replies for choice in reply["choices"]]
+
+
+def generations(url: str) -> None:
+    body = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0, "logprobs": 20}
+    choices = post_all(url, [body | {"prompt": fresh(PROMPT_TOKENS)} for _ in range(SEQUENCES)])
+    assert [len(choice["top_logprobs"]) for choice in choices] == [NEW_TOKENS] * SEQUENCES
+
+
+def harness(url: str) -> None:
+    """As lm-evaluation-harness sends a multiple-choice task."""
+    contexts = [fresh(CONTEXT_TOKENS) for _ in range(CONTEXTS)]
+    prompts = [context + fresh(ENDING_TOKENS) for context in contexts for _ in range(ENDINGS)]
+    choices = post_all(url, [{"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}])
+    assert [len(choice["token_logprobs"]) for choice in choices] == [len(prompt) + 1 for prompt in prompts]
+
+
+WORKLOADS: dict[str, Callable[[str], None]] = {
+    f"{SEQUENCES} concurrent generations of {NEW_TOKENS} tokens, top 20": generations,
+    f"{CONTEXTS} contexts of {CONTEXT_TOKENS} tokens, {ENDINGS} endings each, through echo": harness,
+}
+
+
+def measure(url: str) -> dict[str, list[float]]:
+    post_all(url, [{"prompt": fresh(8), "max_tokens": 2, "logprobs": 1, "echo": True}])
+    return race({title: lambda run=run: run(url) for title, run in WORKLOADS.items()}, ROUNDS)
+
+
+if __name__ == "__main__":
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with proxy_in_process("--device", "cpu", env=os.environ | {"OMP_NUM_THREADS": "1"}, **quiet) as url:
+        ours = measure(url)
+    port = free_port()
+    with in_process([ROOT / "scripts/servers/serve", "vllm", port], f"http://127.0.0.1:{port}/health", **quiet):
+        theirs = measure(f"http://127.0.0.1:{port}")
+    for title in WORKLOADS:
+        report(title, {"engine": ours[title], "vLLM": theirs[title]})
