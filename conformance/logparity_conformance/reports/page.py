@@ -1,0 +1,24 @@
+"""The report as one HTML page that loads nothing and runs nothing."""
+
+from importlib.resources import files
+from itertools import groupby
+
+import jinja2
+
+from logparity_conformance.clauses import CLAUSES
+from logparity_conformance.reports.plots import SIDE, plots_of
+from logparity_conformance.reports.wording import explanation, facts
+from logparity_conformance.results import Report
+
+
+def as_html(report: Report) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    clauses = [
+        (clause, CLAUSES[clause], list(rows)) for clause, rows in groupby(report.rows, lambda row: row[0].case.clause)
+    ]
+    return template.render(
+        report=report, clauses=clauses, facts=facts, explanation=explanation, plots_of=plots_of, side=SIDE
+    )

@@ -1,0 +1,80 @@
+"""The report for a terminal. Everything is printed as `Text`, in which brackets are not markup."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from logparity_conformance.cases.case import Case
+from logparity_conformance.reports.wording import explanation, facts
+from logparity_conformance.results import Outcome, Report, Result, Run
+from logparity_conformance.verdicts import Verdict
+
+_STYLES = {
+    Verdict.PASS: "green",
+    Verdict.WRONG: "bold red",
+    Verdict.REFUSED: "cyan",
+    Verdict.INCONCLUSIVE: "yellow",
+    Verdict.ERROR: "magenta",
+    Outcome.CONFORMANT: "bold green",
+    Outcome.NOT_CONFORMANT: "bold red",
+    Outcome.COULD_NOT_CHECK: "bold magenta",
+}
+
+
+def print_cases(console: Console, cases: Sequence[Case]) -> None:
+    width = max(len(case.id) for case in cases)
+    for case in cases:
+        console.print(Text(f"{case.id:<{width}}  {case.basis:<8}  {case.claim}"), soft_wrap=True)
+
+
+def print_report(console: Console, report: Report) -> None:
+    """The details come first, so that the table and the outcome are what stays on the screen."""
+    reached = [run for run in report.runs if not run.problem]
+    for run in reached:
+        for result in run.results:
+            if result.verdict is Verdict.WRONG or report.fails(result):
+                _print_failure(console, report, run, result)
+    if reached:
+        console.print(_matrix(report))
+        if any(report.excuse(result) for run in reached for result in run.results):
+            console.print(Text("* does not fail the run: a known failure, or a choice without --strict\n", "dim"))
+    for number, run in enumerate(report.runs, 1):
+        outcome = report.outcome_of(run)
+        label = f"[{number}] " if len(report.runs) > 1 else ""
+        console.print(Text.assemble(f"{label}{run.url}: ", (outcome.label, _STYLES[outcome])), soft_wrap=True)
+        _print_lines(console, facts(run))
+    if report.mended:
+        console.print(Text(f"Listed in --expect, but passing now: {', '.join(report.mended)}"), soft_wrap=True)
+
+
+def _print_failure(console: Console, report: Report, run: Run, result: Result) -> None:
+    where = f" on {run.url}" if len(report.runs) > 1 else ""
+    excuse = f" ({excuse})" if (excuse := report.excuse(result)) else ""
+    verdict = (result.verdict.label, _STYLES[result.verdict])
+    console.print(Text.assemble((result.case.id, "bold"), " ", verdict, where, excuse), soft_wrap=True)
+    _print_lines(console, [("claim", result.case.claim), *explanation(result)])
+
+
+def _print_lines(console: Console, lines: list[tuple[str, str]]) -> None:
+    for heading, text in lines:
+        # Not wrapped, so that a command can be copied.
+        console.print(Text.assemble((f"  {heading:<10}", "dim"), text), soft_wrap=True)
+    console.print()
+
+
+def _matrix(report: Report) -> Table:
+    alone = len(report.runs) == 1
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("case", no_wrap=True)
+    for number in range(1, len(report.runs) + 1):
+        table.add_column(Text("verdict" if alone else f"[{number}]"), no_wrap=alone)
+    if alone:
+        table.add_column("why it was not decided", overflow="fold")
+    for row in report.rows:
+        cells = [Text(each.verdict.label + " *" * bool(report.excuse(each)), _STYLES[each.verdict]) for each in row]
+        notes = [Text(row[0].detail, "dim")] if alone else []
+        table.add_row(Text(row[0].case.id), *cells, *notes)
+    return table
