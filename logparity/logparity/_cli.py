@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from logparity._check import check
 from logparity._serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(check)
 
 
 def _print_version(asked: bool) -> None:
