@@ -71,7 +71,7 @@ def compare(name: str, replays: list[Replay]) -> Comparison:
             f"Only {len(pairs)} of {offered} tokens could be replayed; {FEWEST_TOKENS} are needed.", first
         )
     if not all(math.isfinite(token.logprob) for pair in pairs for entry in pair for token in entry.tokens):
-        raise CannotRun("Some values are not finite (see V4.range).", first)
+        raise CannotRun("Some values are not finite.", first, cause="V4.range")
     differences = [abs(ours.picked.logprob - theirs.picked.logprob) for ours, theirs in pairs]
     counts = [replay.reply.prompt_tokens for replay in replays]
     prompt_tokens = (sum(filter(None, counts)) if all(counts) else None, sum(r.prompt_tokens for r in replays))

@@ -38,7 +38,7 @@ class Prompts:
         self.story = question(self._task, f"One morning {person} found {thing}, and decided to")
         self.brief = _parroted(word)
         self.repetitive = _parroted(f"one {word}, two {word}, three {word}, four {word}")
-        self.rare = _parroted(f"{RARE} {RARE}")
+        self.rare = _parroted(f"{RARE} is on the old sign")
         self.neighbour = question("Count from one to fifty in words.", "one, two, three, four,")
 
     def unseen(self, number: int) -> tuple[Prompt, Prompt]:

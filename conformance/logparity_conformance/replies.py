@@ -50,7 +50,7 @@ class Reply:
         """The first choice's entries. There are none only if the model ended at once."""
         if not self.choice.entries and (self.choice.text or not self.choice.ended):
             shape = "C1.shape" if self.exchange.path == CHAT else "L1.shape"
-            raise Malformed(f"The reply has no logprobs (see {shape}).", self)
+            raise Malformed("The reply has no logprobs.", self, cause=shape)
         return self.choice.entries
 
 

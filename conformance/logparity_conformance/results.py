@@ -33,6 +33,7 @@ class Result:
     expected: str = ""
     actual: str = ""
     commands: tuple[str, ...] = ()
+    cause: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ class Report:
         """Why a failure does not count, if it does not."""
         if result.verdict not in (Verdict.WRONG, Verdict.ERROR):
             return None
-        if result.case.id in self.known:
+        if result.case.id in self.known or result.cause in self.known:
             return "known failure"
         return "fails only with --strict" if result.case.basis is Basis.CHOICE and not self.strict else None
 

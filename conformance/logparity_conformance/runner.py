@@ -73,4 +73,5 @@ async def _first_contact(trial: Trial) -> None:
 def _result(case: Case, finding: Finding) -> Result:
     expected, actual = (finding.expected, finding.actual) if isinstance(finding, Wrong) else ("", "")
     commands = tuple(dict.fromkeys(printable(evidence.curl) for evidence in finding.evidence))
-    return Result(case, finding.verdict, printable(finding.detail), printable(expected), printable(actual), commands)
+    detail, expected, actual = map(printable, (finding.detail, expected, actual))
+    return Result(case, finding.verdict, detail, expected, actual, commands, finding.cause)

@@ -24,9 +24,11 @@ class Evidence(Protocol):
 class Finding(Exception):
     verdict: ClassVar[Verdict]
 
-    def __init__(self, detail: str, *evidence: Evidence) -> None:
+    def __init__(self, detail: str, *evidence: Evidence, cause: str | None = None) -> None:
+        """`cause` is the id of the case whose failure stands in this one's way."""
         super().__init__(detail)
-        self.detail = detail
+        self.detail = f"{detail} See {cause}." if cause else detail
+        self.cause = cause
         self.evidence = evidence
 
 

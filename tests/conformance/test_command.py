@@ -124,6 +124,12 @@ def test_known_failures_pass_and_mended_ones_are_named(serve, tmp_path):
     assert run(url, "--only", "C1", "--expect", known).exit_code == 1
 
 
+def test_a_known_failure_excuses_the_cases_that_it_stops(serve, tmp_path):
+    (tmp_path / "known.txt").write_text("L3.echo")
+    result = run(serve(faulty("L3.echo")), "--only", "L3", "--expect", tmp_path / "known.txt")
+    assert (result.exit_code, result.stdout.count("could not run *")) == (0, 2)
+
+
 def test_list_needs_no_server():
     assert [line.split()[0] for line in run("--list").stdout.splitlines()] == [case.id for case in CASES]
 

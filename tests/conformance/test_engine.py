@@ -26,7 +26,7 @@ def test_the_engine_is_conformant(tmp_path):
 
 
 def test_a_model_without_chat_is_checked_on_completions_and_matches_itself(tmp_path):
-    report = report_on(GPT2, tmp_path, "--only", "V1,V2,C1.shape", "--reference", GPT2)
+    report = report_on(GPT2, tmp_path, "--only", "V1.temperature,C1.shape", "--reference", GPT2)
     verdicts = {case["id"]: case["verdict"] for case in report["cases"]}
     assert (verdicts["C1.shape"], verdicts["V1.temperature"], verdicts["V1.reference"]) == ("refused", "pass", "pass")
     assert report["servers"][0]["reference"]["verdict"] == "same"

@@ -15,7 +15,7 @@ from logparity_conformance.verdicts import Inconclusive, Refused, Wrong
 def _all_differ(reply: Reply) -> None:
     entries = long_enough(reply, 3).entries
     if not any(entry.top for entry in entries):
-        raise Inconclusive("The reply lists no alternatives (see V2.count).", reply)
+        raise Inconclusive("The reply lists no alternatives.", reply, cause="V2.count")
     first_seen: dict[object, int] = {}
     for position, entry in enumerate(entries):
         earlier = first_seen.setdefault(entry.top, position)
@@ -46,7 +46,7 @@ async def positions(trial: Trial) -> None:
 @case(
     "V2.positions-stream",
     Basis.SPEC,
-    "Nor in a stream, when one chunk holds several tokens",
+    "In a stream too, each token of a chunk has its own alternatives",
     "The proxy mends this, as does SGLang 0.5.21.",
 )
 async def positions_in_stream(trial: Trial) -> None:

@@ -16,7 +16,10 @@ async def force(trial: Trial) -> None:
     replies = [await forced(trial, token) for token in SAFE_IDS[:3]]
     picks = [reply.entries[0].picked for reply in replies]
     # Which tokens the ids stand for is unknown, but they are three different ones.
-    if any(not plain.listed(pick) for pick in picks) and len({(pick.key, pick.logprob) for pick in picks}) > 1:
+    if any(not plain.listed(pick) for pick in picks) and len({pick.key for pick in picks}) > 1:
+        return
+    # In some vocabularies they are control tokens, which some servers write as nothing.
+    if all(pick.blurred for pick in picks) and not plain.picked.blurred:
         return
     if len({pick.key for pick in picks}) == len(picks):
         raise Inconclusive("The forced ids may be among the likely tokens.", *replies)

@@ -1,10 +1,12 @@
 """C1 to C4: logprobs on the chat route."""
 
+import math
+
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
 from logparity_conformance.cases.setups import end_entry, ended, middle
 from logparity_conformance.cases.tokens import every_token_listed
 from logparity_conformance.entries import REPLACEMENT, Entry, names, spelled
-from logparity_conformance.gaps import distance, same_context
+from logparity_conformance.gaps import Pairs, same_context
 from logparity_conformance.probe import long_enough
 from logparity_conformance.prompts import question
 from logparity_conformance.replies import Choice, Reply
@@ -120,15 +122,16 @@ async def _two_choices(trial: Trial, *, stream: bool) -> None:
     indices = list(reply.choices) if stream else sorted(reply.choices)
     if indices != [0, 1]:
         raise Wrong("choices 0 and 1" + ", opened in that order" * stream, f"choices {indices}", reply)
-    tolerance = await trial.tolerance()
     for index, choice in reply.choices.items():
         entries = choice.entries
         # Pieces of characters, end tokens and entries sent twice have cases of their own.
         if choice.text.isascii() and not (choice.ended or choice.structured) and choice.text not in spelled(entries):
             raise Wrong(f"entries for {quoted(choice.text)} in choice {index}", names(entries), reply)
-        for one, other in same_context(story.entries[:1], entries):
-            if distance(one, other) > tolerance:
-                raise Wrong(f"{one} first in choice {index}", str(other), story, reply)
+
+    def first_tokens(alone: Reply, several: Reply) -> Pairs:
+        return [pair for each in several.choices.values() for pair in same_context(alone.entries[:1], each.entries)]
+
+    await trial.agree(story, reply, effect=math.inf, pair=first_tokens)
     if reply.choices[0].text == reply.choices[1].text:
         raise Inconclusive("Both choices have the same text, so a mix-up would not show.", reply)
 
@@ -138,6 +141,6 @@ async def choices(trial: Trial) -> None:
     await _two_choices(trial, stream=False)
 
 
-@case("C4.stream", Basis.SPEC, "So it has in a stream, which opens them in order")
+@case("C4.stream", Basis.SPEC, "A stream opens its choices in order, each with its own entries")
 async def choices_in_stream(trial: Trial) -> None:
     await _two_choices(trial, stream=True)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from logparity_conformance.entries import Entry, names, spelled
 from logparity_conformance.gaps import distance
 from logparity_conformance.probe import long_enough
+from logparity_conformance.prompts import RARE
 from logparity_conformance.replies import Reply, read_document
 from logparity_conformance.trial import Trial
 from logparity_conformance.verdicts import CannotRun, Inconclusive, Malformed, Refused, Wrong, quoted
@@ -24,7 +25,7 @@ async def unlikely_pick(trial: Trial) -> Reply:
         reply = await forced(trial, token)
         if plain.listed(reply.entries[0].picked) is None:
             return reply
-    raise Inconclusive("A bias did not move the pick to an unlikely token (see B1.force).", reply)
+    raise Inconclusive("A bias did not move the pick to an unlikely token.", reply, cause="B1.force")
 
 
 async def hot(trial: Trial) -> Reply:
@@ -48,6 +49,11 @@ def end_entry(reply: Reply) -> Entry | None:
     return entries[-1] if spelled(entries[:-1]).strip() == text.strip() else None
 
 
+def require_rare_characters(reply: Reply) -> None:
+    if all(char.isascii() or char not in RARE for char in reply.choice.text + spelled(reply.entries)):
+        raise Inconclusive("The model did not write the rare characters that it was shown.", reply)
+
+
 def middle(reply: Reply) -> list[Entry]:
     """Three tokens whose text first appears where they stand, to make stop strings from."""
     entries = reply.entries
@@ -67,7 +73,7 @@ def unmatched_stop(reply: Reply) -> list[str]:
 async def echoed(trial: Trial, text: str) -> Reply:
     reply = await trial.complete(text, echo=True, max_tokens=1)
     if not reply.choice.text.lstrip().startswith(text[:8]) or len(reply.choice.entries) < 3:
-        raise CannotRun("The server does not echo a prompt's entries (see L3.echo).", reply)
+        raise CannotRun("The server does not echo a prompt's entries.", reply, cause="L3.echo")
     return reply
 
 

@@ -1,7 +1,9 @@
 """V5: a stream has the entries of the unstreamed reply, also where its text and its tokens fall out of step."""
 
+import math
+
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
-from logparity_conformance.cases.setups import ended, middle, shift_effect, unmatched_stop
+from logparity_conformance.cases.setups import ended, middle, require_rare_characters, shift_effect, unmatched_stop
 from logparity_conformance.entries import REPLACEMENT, names, spelled
 from logparity_conformance.gaps import distance
 from logparity_conformance.probe import long_enough
@@ -13,7 +15,7 @@ from logparity_conformance.verdicts import Inconclusive, Wrong
 async def _same_entries(trial: Trial, whole: Reply, stream: Reply) -> None:
     ours, theirs = long_enough(whole, 1).entries, stream.choice.entries
     if [entry.picked.key for entry in ours] == [entry.picked.key for entry in theirs]:
-        await trial.agree(whole, stream, effect=shift_effect(ours) if len(ours) > 1 else float("inf"))
+        await trial.agree(whole, stream, effect=shift_effect(ours) if len(ours) > 1 else math.inf)
     elif _forked(whole, stream, await trial.tolerance()):
         raise Inconclusive("Noise made the two replies pick different tokens.", whole, stream)
     else:
@@ -37,7 +39,7 @@ async def chat(trial: Trial) -> None:
     await _same_entries(trial, await trial.chat(), await trial.chat(stream=True))
 
 
-@case("V5.completions", Basis.SPEC, "So has a completions stream")
+@case("V5.completions", Basis.SPEC, "A completions stream has the unstreamed reply's entries")
 async def completions(trial: Trial) -> None:
     await _same_entries(trial, await trial.complete(), await trial.complete(stream=True))
 
@@ -45,8 +47,7 @@ async def completions(trial: Trial) -> None:
 @case("V5.fragments", Basis.SPEC, "Pieces of a character are not lost from a stream", PROXY_OR_REFUSAL)
 async def fragments(trial: Trial) -> None:
     whole = await trial.ask(trial.prompts.rare)
-    if whole.choice.text.isascii():
-        raise Inconclusive("The model wrote only ASCII.", whole)
+    require_rare_characters(whole)
     await _same_entries(trial, whole, await trial.ask(trial.prompts.rare, stream=True))
 
 
@@ -66,6 +67,6 @@ async def stop(trial: Trial) -> None:
     await _same_entries(trial, whole, stream)
 
 
-@case("V5.end", Basis.SPEC, "So has a stream that the model ends")
+@case("V5.end", Basis.SPEC, "A stream that the model ends has the unstreamed reply's entries")
 async def end(trial: Trial) -> None:
     await _same_entries(trial, await ended(trial), await ended(trial, stream=True))

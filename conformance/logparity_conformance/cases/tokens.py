@@ -1,7 +1,7 @@
 """T1 to T3: an entry is one token, with that token's own bytes and id."""
 
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
-from logparity_conformance.cases.setups import echoed, end_entry, ended, token_ids
+from logparity_conformance.cases.setups import echoed, end_entry, ended, require_rare_characters, token_ids
 from logparity_conformance.entries import REPLACEMENT, Token, names, spelled, unescape
 from logparity_conformance.probe import long_enough
 from logparity_conformance.prompts import RARE
@@ -29,7 +29,7 @@ async def whole_bytes(trial: Trial) -> None:
     reply = long_enough(await trial.chat(), 1)
     tokens = [token for entry in reply.entries for token in entry.tokens if token.data and token.plain]
     if not tokens:
-        raise CannotRun("The entries have no bytes (see C1.shape).", reply)
+        raise CannotRun("The entries have no bytes.", reply, cause="C1.shape")
     for token in tokens:
         if token.data != token.text.encode(errors="replace"):
             raise Wrong("the same characters in both", _with_bytes(token), reply)
@@ -57,8 +57,7 @@ async def fragments(trial: Trial) -> None:
 async def one_per_token(trial: Trial) -> None:
     reply = await trial.ask(trial.prompts.rare)
     every_token_listed(reply, but_the_end=True)
-    if reply.choice.text.isascii():
-        raise Inconclusive("The model wrote only ASCII.", reply)
+    require_rare_characters(reply)
 
 
 @case("T1.special", Basis.OBSERVED, "A special token has its literal text and null bytes", PROXY_OR_REFUSAL)
@@ -77,14 +76,14 @@ async def chat_escapes(trial: Trial) -> None:
     reply = await trial.chat(trial.prompts.rare)
     pieces = [token for entry in reply.entries for token in entry.tokens if token.fragment]
     if not pieces:
-        raise Inconclusive("No token has the bytes of a piece of a character (see T1.fragments).", reply)
+        raise Inconclusive("No token has the bytes of a piece of a character.", reply, cause="T1.fragments")
     for token in pieces:
         if unescape(token.text) != token.key:
             raise Wrong(f"the spelling {repr(token.key)[1:]}", _with_bytes(token), reply)
 
 
 @case(
-    "T2.completions", Basis.OBSERVED, "In completions it is bytes:\\xNN, so that keys do not collide", PROXY_OR_REFUSAL
+    "T2.completions", Basis.OBSERVED, "In completions, a piece of a character is spelled bytes:\\xNN", PROXY_OR_REFUSAL
 )
 async def completion_escapes(trial: Trial) -> None:
     reply = await echoed(trial, RARE_TEXT)

@@ -15,9 +15,9 @@ COOL = 0.25
 _SENTINEL = -9998.0  # servers write "impossible" as -9999 or as the lowest float32
 _NARROW = 0.05
 _PENALTY = 2.0
-_RAW_FLAG = "On vLLM, so does --logprobs-mode raw_logprobs."
+_RAW_FLAG = "On vLLM, use --logprobs-mode raw_logprobs."
 _RESCORED = f"{PROXY_OR_REFUSAL} {_RAW_FLAG}"
-_UNTEMPERED = f"{_RESCORED} On SGLang, so does SGLANG_RETURN_ORIGINAL_LOGPROB=1."
+_UNTEMPERED = f"{_RESCORED} On SGLang, set SGLANG_RETURN_ORIGINAL_LOGPROB=1."
 
 
 def _spread(entry: Entry) -> float:
@@ -39,7 +39,9 @@ async def temperature(trial: Trial) -> None:
     await _ignores_temperature(trial, await trial.story(), await trial.ask(temperature=COOL, max_tokens=4))
 
 
-@case("V1.temperature-completions", Basis.OBSERVED, "Nor does it on the completions route", _UNTEMPERED)
+@case(
+    "V1.temperature-completions", Basis.OBSERVED, "Temperature does not change the values of completions", _UNTEMPERED
+)
 async def temperature_in_completions(trial: Trial) -> None:
     await _ignores_temperature(trial, await trial.complete(), await trial.complete(temperature=COOL, max_tokens=4))
 

@@ -57,7 +57,6 @@ def _case(report: Report, run: Run, result: Result) -> Json:
         "basis": result.case.basis,
         "claim": result.case.claim,
         "fails_run": report.fails(result),
-        "known": result.case.id in report.known,
         "reason": result.detail or None,
         "expected": result.expected or None,
         "actual": result.actual or None,

@@ -35,7 +35,7 @@ def print_report(console: Console, report: Report) -> None:
     reached = [run for run in report.runs if not run.problem]
     for run in reached:
         for result in run.results:
-            if result.verdict is Verdict.WRONG or report.fails(result):
+            if result.verdict is Verdict.WRONG or (report.fails(result) and not result.cause):
                 _print_failure(console, report, run, result)
     if reached:
         console.print(_matrix(report))
