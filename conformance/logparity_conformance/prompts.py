@@ -39,6 +39,7 @@ class Prompts:
         self.brief = _parroted(word)
         self.repetitive = _parroted(f"one {word}, two {word}, three {word}, four {word}")
         self.rare = _parroted(f"{RARE} is on the old sign")
+        self.open = question("Ten random words, without numbering:", "Ten random words:")
         self.neighbour = question("Count from one to fifty in words.", "one, two, three, four,")
 
     def unseen(self, number: int) -> tuple[Prompt, Prompt]:

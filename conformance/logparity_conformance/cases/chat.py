@@ -117,8 +117,8 @@ async def structured(trial: Trial) -> None:
 
 
 async def _two_choices(trial: Trial, *, stream: bool) -> None:
-    story = long_enough(await trial.chat(), 1)
-    reply = await trial.chat(n=2, temperature=1, max_tokens=3, stream=stream or None)
+    single = long_enough(await trial.chat(trial.prompts.open, max_tokens=1), 1)
+    reply = await trial.chat(trial.prompts.open, n=2, temperature=1, max_tokens=5, stream=stream or None)
     indices = list(reply.choices) if stream else sorted(reply.choices)
     if indices != [0, 1]:
         raise Wrong("choices 0 and 1" + ", opened in that order" * stream, f"choices {indices}", reply)
@@ -131,7 +131,7 @@ async def _two_choices(trial: Trial, *, stream: bool) -> None:
     def first_tokens(alone: Reply, several: Reply) -> Pairs:
         return [pair for each in several.choices.values() for pair in same_context(alone.entries[:1], each.entries)]
 
-    await trial.agree(story, reply, effect=math.inf, pair=first_tokens)
+    await trial.agree(single, reply, effect=math.inf, pair=first_tokens)
     if reply.choices[0].text == reply.choices[1].text:
         raise Inconclusive("Both choices have the same text, so a mix-up would not show.", reply)
 
