@@ -12,7 +12,7 @@ from logparity_conformance.verdicts import CannotRun, Inconclusive
 
 FEWEST_TOKENS = 64
 # docs/checker.md has the measurements that these lie between.
-_FULL_PRECISION_MEAN = 5e-3
+_FULL_PRECISION_MEAN = 2e-3
 _QUANTIZED_KL = 0.2
 _DIFFERENT_KL = 0.23
 _LEAST_MASS = 1e-6  # what is left of 1 after a list cannot be known more finely

@@ -14,7 +14,7 @@ from logparity_conformance.entries import Entry, spelled
 from logparity_conformance.gaps import Gap, same_context, widest
 from logparity_conformance.probe import LENGTH, Probe, long_enough
 from logparity_conformance.replies import Reply
-from logparity_conformance.verdicts import Finding, Inconclusive
+from logparity_conformance.verdicts import Finding, Inconclusive, Wrong
 
 LEAST_TOLERANCE = 1e-3
 _MARGIN = 4  # the largest of a few hundred differences is not the largest there is
@@ -53,6 +53,16 @@ class Noise:
     @property
     def tolerance(self) -> float:
         return min(max(LEAST_TOLERANCE, _MARGIN * self.level), self.limit)
+
+    def require_arithmetic(self, sample: Sample | Finding, circumstance: str) -> None:
+        """Raises unless the sample is small enough to be noise."""
+        if isinstance(sample, Finding):
+            raise sample
+        gap = sample.gap
+        if gap.size > self.limit:
+            raise Wrong(gap.expected, f"{circumstance}, {gap.actual}", *sample.replies)
+        if gap.size > self.limit / 2:
+            raise Inconclusive(f"They differ by {gap.size:.2g}, which is much for arithmetic.", *sample.replies)
 
     def _size(self, sample: Sample | Finding) -> float:
         return sample.gap.size if isinstance(sample, Sample) and sample.gap.size <= self.limit else 0.0

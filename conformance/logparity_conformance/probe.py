@@ -19,6 +19,7 @@ class Probe:
         self.prompts = Prompts(seed)
         self._wire = wire
         self._exchanges: dict[str, Exchange] = {}
+        self._chats: bool | None = None
 
     async def send(self, path: str, body: Json | None = None, *, fresh: bool = False) -> Exchange:
         """A field set to None is left out."""
@@ -53,15 +54,18 @@ class Probe:
         return await route(prompt, k, **fields)
 
     async def chats(self) -> bool:
-        try:
-            _ = (await self.chat()).entries
-        except (Refused, Malformed) as chat_failure:
+        """Settled once, so that all compared replies come from one route."""
+        if self._chats is None:
             try:
-                _ = (await self.complete()).entries
-            except Finding:
-                raise chat_failure from None
-            return False
-        return True
+                _ = (await self.chat()).entries
+                self._chats = True
+            except Finding as chat_failure:
+                try:
+                    _ = (await self.complete()).entries
+                except Finding:
+                    raise chat_failure from None
+                self._chats = False
+        return self._chats
 
     async def story(self) -> Reply:
         """The plain reply that most cases vary or compare with."""

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from logparity._engine_reference import EngineReference
 from logparity_conformance import runner
-from logparity_conformance.cases import CASES, select
+from logparity_conformance.cases import CASES, named, select
 from logparity_conformance.cases.case import Case
 from logparity_conformance.expectations import read_expectations
 from logparity_conformance.reference import Reference
@@ -64,7 +64,7 @@ def check(
     try:
         names = [name.strip() for given in only or () for name in given.split(",")]
         if list_cases:
-            print_cases(console, select(names, with_reference=False) if names else CASES)
+            print_cases(console, [case for name in names for case in named(name)] or CASES)
             return
         cases = select(names, with_reference=reference is not None)
         targets = _targets(urls or [], model or [], api_key or [], timeout)

@@ -115,6 +115,12 @@ def test_a_server_that_drops_logprobs_is_wrong_not_unreachable():
     assert wrong >= {"C1.shape", "L1.shape"}
 
 
+def test_a_chat_route_that_fails_does_not_stop_the_other():
+    server = broken("respond", lambda s, honest, path, r: (500, {}) if path == CHAT else honest(path, r))
+    verdicts = [result.verdict for result in check(server, "V1.temperature", "C1.shape").results]
+    assert verdicts == [Verdict.PASS, Verdict.ERROR]
+
+
 def places(node):
     for key in list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
         yield node, key

@@ -9,7 +9,7 @@ from logparity_conformance.gaps import Pairs, same_context, values
 from logparity_conformance.probe import long_enough
 from logparity_conformance.replies import Reply
 from logparity_conformance.trial import Trial, from_the_start
-from logparity_conformance.verdicts import Finding, Inconclusive, Wrong
+from logparity_conformance.verdicts import Inconclusive, Wrong
 
 COOL = 0.25
 _SENTINEL = -9998.0  # servers write "impossible" as -9999 or as the lowest float32
@@ -95,13 +95,7 @@ async def mass(trial: Trial) -> None:
 @case("V1.context", Basis.OBSERVED, "Tokens count the same whether generated or given in the prompt", NO_REMEDY)
 async def context(trial: Trial) -> None:
     noise = await trial.noise()
-    if isinstance(noise.stepping, Finding):
-        raise noise.stepping
-    gap, replies = noise.stepping.gap, noise.stepping.replies
-    if gap.size > noise.limit:
-        raise Wrong(gap.expected, gap.actual, *replies)
-    if gap.size > noise.limit / 2:
-        raise Inconclusive(f"They differ by {gap.size:.2g}, which is much for arithmetic.", *replies)
+    noise.require_arithmetic(noise.stepping, "with the earlier tokens in the prompt")
 
 
 @case("V1.echo", Basis.OBSERVED, "Echoed tokens have the values that they were generated with", PROXY_OR_REFUSAL)
