@@ -1,5 +1,7 @@
 """Every case passes on an honest server and fails on its own fault; noise neither reads as a fault nor hides one."""
 
+from itertools import pairwise
+
 import pytest
 
 from logparity_conformance import runner
@@ -86,6 +88,22 @@ def test_noise_in_batches_alone_is_neither_a_fault_nor_a_pass():
     run = check(server)
     assert alarms(run) == {}
     assert {result.case.id: result.verdict for result in run.results}["V6.neighbours"] is Verdict.INCONCLUSIVE
+
+
+def test_pieces_without_a_name_are_wrong_even_if_they_join_to_the_text():
+    def whole_characters(server, honest, placed):
+        ids = [step.token for step, _ in placed]
+        texts = [toy.decode(ids[:count], final=False) for count in range(len(ids) + 1)]
+        return honest(placed) | {"tokens": [after.removeprefix(before) for before, after in pairwise(texts)]}
+
+    assert result_of(broken("arrays", whole_characters), "T2.completions").verdict is Verdict.WRONG
+
+
+def test_penalties_are_judged_where_they_count_the_prompt_too():
+    def with_the_prompt(server, honest, row, request, generated):
+        return honest(row, request, toy.render(request["messages"]) + generated if "messages" in request else generated)
+
+    assert result_of(broken("penalised", with_the_prompt), "V1.penalties").verdict is Verdict.PASS
 
 
 def test_a_default_penalty_is_no_fault():

@@ -87,8 +87,9 @@ async def chat_escapes(trial: Trial) -> None:
 )
 async def completion_escapes(trial: Trial) -> None:
     reply = await echoed(trial, RARE_TEXT)
-    if RARE not in spelled(reply.entries):
-        raise Wrong(f"tokens that spell {quoted(RARE_TEXT)}", names(reply.entries), reply)
+    # The first token may be a start token and the last an end token, which some servers write as nothing.
+    if RARE not in spelled(reply.entries) or any(entry.picked.blurred for entry in reply.entries[1:-1]):
+        raise Wrong(f"tokens that each spell their part of {quoted(RARE_TEXT)}", names(reply.entries), reply)
     if not any(entry.picked.fragment for entry in reply.entries):
         raise Inconclusive("No echoed token is a piece of a character.", reply)
     for entry in reply.entries:

@@ -67,7 +67,9 @@ async def penalties(trial: Trial) -> None:
         trial.prompts.repetitive, max_tokens=7, presence_penalty=_PENALTY, frequency_penalty=_PENALTY
     )
     effect, seen = 0.0, list[bytes]()
-    for entry, _ in from_the_start(plain, penalised):
+    for entry, other in from_the_start(plain, penalised):
+        # Some servers penalise the prompt's tokens too. To change the pick, that has to overcome its lead.
+        effect = max(effect, (entry.picked.logprob - other.picked.logprob) / 2)
         for key, value in values(entry).items():
             if key in seen:
                 effect = max(effect, _penalty_effect(value, _PENALTY * (1 + seen.count(key))))
