@@ -1,0 +1,80 @@
+"""`scripts/check-matrix`. It fails if a known fault goes unnoticed, or if anything is wrong behind the proxy."""
+
+import argparse
+import re
+import sys
+import time
+from collections import Counter
+
+from tests.conformance.live import describe, report_on, with_verdict
+from tests.live.targets import TARGETS
+from tests.support.serving import ROOT, proxy_in_process
+
+# By live target: its name in the table, and the cases that its known faults must fail.
+SERVERS = {
+    "vllm": ("vLLM 0.32.0", {"V2.displaced", "V2.order", "T1.fragments"}),
+    "vllm-processed": ("vLLM 0.32.0, `processed_logprobs`", {"V1.temperature", "V1.top-p", "V1.bias"}),
+    "sglang": ("SGLang 1.0.1", {"V1.temperature", "V5.fragments"}),
+    "sglang-0.5.20": ("SGLang 0.5.20", {"V2.positions-stream"}),
+    "sglang-0.3.0": ("SGLang 0.3.0", {"V2.positions"}),
+    "llamacpp": ("llama.cpp b9222", {"L3.echo"}),
+    "ollama": ("Ollama 0.24.0", {"B1.force"}),
+    "tgi-3.3.7": ("TGI 3.3.7 (simulator)", {"V1.top-p"}),
+}
+_HEADER = [
+    "| Server | Alone: clauses silently wrong | Alone: cases | Behind the proxy: clauses silently wrong "
+    "| Behind the proxy: cases |",
+    "|---|---|---|---|---|",
+]
+_TABLE = re.compile(r"(?<=<!-- check-matrix -->\n).*?(?=<!-- /check-matrix -->)", re.DOTALL)
+_WORDS = {"pass": "pass", "wrong": "wrong", "refused": "refused", "inconclusive": "inconclusive", "error": "not run"}
+
+
+def cells(report):
+    clauses = dict.fromkeys(case["clause"] for case in with_verdict(report, "wrong").values())
+    counts = Counter(case["verdict"] for case in report["cases"])
+    tally = ", ".join(f"{counts[verdict]} {word}" for verdict, word in _WORDS.items() if counts[verdict])
+    return [" ".join(clauses) or "**none**", tally]
+
+
+def with_row(readme, row):
+    """The README with one server's row replaced or added."""
+    rows = {line.split(" | ")[0][2:]: line for line in _TABLE.search(readme)[0].splitlines()}
+    rows[row[0]] = f"| {' | '.join(row)} |"
+    lines = [*_HEADER, *(rows[title] for title, _ in SERVERS.values() if title in rows)]
+    return _TABLE.sub(lambda _: "\n".join(lines) + "\n", readme)
+
+
+def measure(name):
+    """The server's row, and what is amiss."""
+    target, (title, faults) = TARGETS[name], SERVERS[name]
+    with target.upstream() as url:
+        started = time.monotonic()
+        alone = report_on(url)
+        print(f"{name} alone took {time.monotonic() - started:.0f} s")
+        with proxy_in_process("--upstream", url, *target.options) as proxy:
+            behind = report_on(proxy)
+    for place, report in (("alone", alone), ("behind the proxy", behind)):
+        for case in with_verdict(report, *_WORDS.keys() - {"pass"}).values():
+            print(f"  {place}, {case['verdict']}, {describe(case)}")
+    problems = [f"{name}: {fault} was not found" for fault in sorted(faults - with_verdict(alone, "wrong").keys())]
+    problems += [f"{name} behind the proxy: {describe(c)}" for c in with_verdict(behind, "wrong", "error").values()]
+    return [title, *cells(alone), *cells(behind)], problems
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/check-matrix", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SERVERS))
+    names = parser.parse_args().names or list(SERVERS)
+    if unknown := set(names) - SERVERS.keys():
+        parser.error(f"no server is called {unknown.pop()}; use {', '.join(SERVERS)}")
+    readme, problems = ROOT / "README.md", []
+    for name in names:
+        row, found = measure(name)
+        readme.write_text(with_row(readme.read_text(), row))
+        problems += found
+    sys.exit("\n".join(problems) or None)
+
+
+if __name__ == "__main__":
+    main()
