@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from bench.engine_timing import MODEL, NEW_TOKENS, PROMPT_TOKENS, SEQUENCES, fresh, race, report
-from logparity_adapters.registry import EngineOptions
 from logparity_engine.engine import Engine
 from logparity_engine.loading import Limits, load, prepare
 from logparity_engine.sampling import Sampling
@@ -22,7 +21,7 @@ def choices(model: Any, tokenizer: Any) -> None:
     def text(count: int) -> str:
         return "".join(words[token % len(words)] for token in fresh(count))
 
-    with proxy_in_thread(engine=EngineOptions(device="cpu")) as client:
+    with proxy_in_thread(device="cpu") as client:
 
         def ask() -> None:
             body = {"prompt": text(400), "options": [text(3) for _ in range(24)]}

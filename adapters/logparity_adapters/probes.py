@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from logparity_adapters.upstream import is_objection
+from logparity_adapters.reading import is_objection
 from logparity_contract.backend import Caller, Detail, Job, Model
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError

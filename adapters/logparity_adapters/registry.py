@@ -4,8 +4,9 @@ import importlib
 import importlib.util
 from dataclasses import dataclass
 
+from logparity_adapters.reading import expected_shape, is_objection
 from logparity_adapters.server import Options, ServerBackend
-from logparity_adapters.upstream import Upstream, expected_shape, is_objection
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Backend, Caller
 from logparity_contract.errors import ApiError, SetupError
 
@@ -57,7 +58,7 @@ async def _recognise(upstream: Upstream, caller: Caller) -> _Row:
         if (row.owner and row.owner in owners) or (row.sign and await _shows(row.sign, upstream, caller)):
             return row
     if listed is None:
-        raise SetupError(f"{upstream.url} has no /v1/models. Check --upstream.")
+        raise SetupError("The upstream has no /v1/models. Check --upstream.")
     if not owners:
         raise ApiError(503, "The upstream lists no model yet.")
     return _SERVERS["openai"]

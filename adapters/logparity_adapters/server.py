@@ -7,7 +7,8 @@ from typing import Any
 
 import orjson
 
-from logparity_adapters.upstream import Upstream, cut_short, expected_shape, parse_reply
+from logparity_adapters.reading import cut_short, expected_shape, parse_reply
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Backend, Caller, Card, Pieces
 from logparity_contract.entries import Json, Piece
 from logparity_contract.errors import InvalidRequest, Unsupported, UpstreamFault
@@ -54,16 +55,19 @@ class ServerBackend(Backend):
 
     async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
         reply = await self.upstream.read(path, body, caller)
-        _check_not_aborted(parse_reply(reply))
+        endings: dict[int, bool] = {}
+        _note_endings(parse_reply(reply), endings)
+        _check_ended(endings)
         return reply
 
     async def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        endings: dict[int, bool] = {}
         async with aclosing(self.upstream.events(path, body, caller)) as batches:
             async for batch in batches:
                 for data in batch:
-                    if b'"abort"' in data:
-                        _check_not_aborted(parse_reply(data))
+                    _note_endings(parse_reply(data), endings)
                 yield batch
+        _check_ended(endings)
 
     async def forward(self, path: str, body: bytes, caller: Caller) -> bytes:
         reply = await self.upstream.read(path, body, caller)
@@ -77,10 +81,17 @@ class ServerBackend(Backend):
         return [self.options.tokenizer] if self.options.tokenizer else [source for source in reported if source]
 
 
-@expected_shape()
-def _check_not_aborted(reply: Json) -> None:
-    for choice in reply.get("choices") or ():
-        finish_reason(choice)
+def _note_endings(reply: Json, endings: dict[int, bool]) -> None:
+    """Notes for each choice whether it has had a proper finish."""
+    with expected_shape():
+        for choice in reply.get("choices") or ():
+            index = choice.get("index", 0)
+            endings[index] = finish_reason(choice) is not None or endings.get(index, False)
+
+
+def _check_ended(endings: dict[int, bool]) -> None:
+    if not (endings and all(endings.values())):
+        raise cut_short()
 
 
 def finish_reason(choice: Mapping[str, Any]) -> str | None:
@@ -108,16 +119,29 @@ def withheld() -> Unsupported:
 
 
 async def openai_pieces(
-    upstream: Upstream, path: str, body: Json, caller: Caller, read: Callable[[Json, Json], Piece], *, stream: bool
+    upstream: Upstream,
+    path: str,
+    body: Json,
+    caller: Caller,
+    read: Callable[[Json, Json], Piece],
+    *,
+    stream: bool,
+    counts_entries: bool = False,
 ) -> Pieces:
-    """Pieces from one of OpenAI's routes. `read` makes a piece of a reply or chunk and its only choice."""
+    """Pieces from one of OpenAI's routes. `read` makes a piece of a reply or chunk and its only choice.
 
-    @expected_shape()
+    With `counts_entries` the usage must count exactly the entries, so that a lost event is noticed.
+    """
+    entries = 0
+
     def piece_of(reply: Json) -> Piece:
-        (choice,) = reply["choices"]
-        piece = read(reply, choice)
-        piece.choice_fields, piece.reply_fields = extra_fields(choice), extra_fields(reply)
-        piece.usage = reply.get("usage") or {}
+        nonlocal entries
+        with expected_shape():
+            (choice,) = reply["choices"]
+            piece = read(reply, choice)
+            piece.choice_fields, piece.reply_fields = extra_fields(choice), extra_fields(reply)
+            piece.usage = dict(reply.get("usage") or {})
+        entries += len(piece.entries)
         return piece
 
     last: Piece | None = None
@@ -128,9 +152,9 @@ async def openai_pieces(
                 for chunk in map(parse_reply, batch):
                     if last is not None:  # usage comes after the finish
                         with expected_shape():
-                            last.usage = chunk.get("usage") or last.usage
+                            last.usage = dict(chunk.get("usage") or last.usage)
                             last.reply_fields |= extra_fields(chunk)
-                    elif chunk.get("choices") == []:  # some servers open with such a chunk
+                    elif isinstance(chunk, dict) and chunk.get("choices") == []:  # some servers open with such a chunk
                         continue
                     elif (piece := piece_of(chunk)).finish:
                         last = piece
@@ -140,6 +164,8 @@ async def openai_pieces(
         last = piece_of(await upstream.post(path, body, caller))
     if last is None or not last.finish:
         raise cut_short()
+    if counts_entries and last.usage.get("completion_tokens", entries) != entries:
+        raise UpstreamFault("The upstream's reply lacks some of the tokens that it counted (clause V5).")
     yield last
 
 

@@ -1,50 +1,35 @@
-"""The one place that speaks HTTP to a server."""
+"""The one place that speaks HTTP to a server: its time-outs, size limit and retries."""
 
-import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
-import httpx
 import orjson
-from httpx_aiohttp import AiohttpTransport
 
+from logparity_adapters.reading import cut_short, http_error, is_objection, parse_reply
+from logparity_adapters.transport.interface import Broken, Response, Transport, Unsent
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, SetupError, UpstreamFault
+from logparity_contract.errors import ApiError, UpstreamFault
 from logparity_contract.events import DONE, EventParser, LineParser
 
-# No read time-out: an unstreamed generation is silent until it ends, and ends early if its caller leaves.
-_TIMEOUTS = {"connect": 10.0}
-# No cap on connections, so a rescoring call never queues behind the streams that wait for it.
-# Idle ones are dropped before uvicorn's five seconds, so that a request does not meet one as it closes.
-_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2.0)
-_CALLERS_FAULTS = {400, 401, 403, 404, 413, 429}
-_STATUS_OF_TYPE = {"validation": 400, "overloaded": 429}
-_TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
-_TOO_LONG = re.compile(
-    r"context (length|size|window)|maximum allowed length|max_model_len|`inputs` (tokens|must have)", re.IGNORECASE
-)
+_RETRY_PAUSES = (0.05, 0.2)
 
 
-def base_url(url: str) -> str:
-    """The server's root, from a URL with or without `/v1`."""
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query or parsed.userinfo:
-        raise SetupError("A server's URL must look like http://HOST:PORT, with no credentials and no query.")
-    return str(parsed).rstrip("/").removesuffix("/v1")
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Patience:
+    first_byte_seconds: float
+    idle_seconds: float
+    max_reply_bytes: int  # of a whole reply, or of one event
 
 
 class Upstream:
-    """Calls go straight to the transport: a client on top would share cookies between callers."""
-
-    def __init__(self, url: str, transport: httpx.AsyncBaseTransport | None = None) -> None:
-        self.url = base_url(url)
+    def __init__(self, transport: Transport, patience: Patience) -> None:
         self.reuses_streams = True  # whether the server keeps a connection open after a stream
-        self._transport = transport or AiohttpTransport(limits=_LIMITS)
+        self._transport = transport
+        self._patience = patience
 
     async def aclose(self) -> None:
         await self._transport.aclose()
@@ -74,30 +59,38 @@ class Upstream:
             raise
 
     async def read(self, path: str, body: bytes | None, caller: Caller) -> bytes:
-        async with self._open(path, body, caller) as response:
-            return await response.aread()
+        response, first = await self._open(path, body, caller)
+        try:
+            return await self._whole(response, first)
+        finally:
+            response.close()
 
     async def events(
         self, path: str, body: bytes, caller: Caller, *, ends_with_done: bool = True, by_line: bool = False
     ) -> AsyncGenerator[list[bytes], None]:
         """The data of a stream's events or lines, as they arrive. Error events and a missing `[DONE]` are raised."""
         parser = LineParser() if by_line else EventParser()
-        done = not ends_with_done
-        async with self._open(path, body, caller, reuse=self.reuses_streams) as response:
-            async for chunk in response.aiter_bytes():
-                batch: list[bytes] = []
-                for data in parser.feed(chunk):
-                    if data == DONE:
-                        done = True
-                    elif b'"error"' in data and (error := _error_in(data)):
-                        if batch:
-                            yield batch
-                        raise error
-                    else:
-                        batch.append(data)
+        done, unparsed = False, 0
+        response, chunk = await self._open(path, body, caller, reuse=self.reuses_streams)
+        try:
+            while chunk:
+                batch, fault = [], None
+                events = parser.feed(chunk)
+                unparsed = self._within_limit(0 if events else unparsed + len(chunk))
+                for data in events:
+                    if done := done or data == DONE:
+                        break
+                    if b'"error"' in data and (fault := _error_in(data)):
+                        break
+                    batch.append(data)
                 if batch:
                     yield batch
-        if not done:
+                if fault := fault or parser.fault:
+                    raise fault
+                chunk = await self._more(response)
+        finally:
+            response.close()
+        if ends_with_done and not done:
             raise cut_short()
 
     async def documents(
@@ -110,60 +103,81 @@ class Upstream:
                 for data in batch:
                     yield parse_reply(data)
 
-    @asynccontextmanager
     async def _open(
         self, path: str, body: bytes | None, caller: Caller, *, reuse: bool = True
-    ) -> AsyncIterator[httpx.Response]:
-        headers = [(b"content-type", b"application/json")] if body is not None else []
-        if caller.authorization:
-            headers.append((b"authorization", caller.authorization.encode("latin-1")))
-        # A probe may provoke a 500, after which a server drops the connection unannounced.
-        if caller.probing or not reuse:
-            headers.append((b"connection", b"close"))
+    ) -> tuple[Response, bytes]:
+        """A reply with status 200, and its first bytes. Headers alone prove nothing: streams send them at once."""
         caller.count_call()
-        method = "GET" if body is None else "POST"
-        request = httpx.Request(
-            method, self.url + path, headers=headers, content=body, extensions={"timeout": _TIMEOUTS}
-        )
+        headers = _headers(caller, has_body=body is not None, reuse=reuse)
+        response = None
         try:
-            response = await self._transport.handle_async_request(request)
+            async with asyncio.timeout(self._patience.first_byte_seconds):
+                response = await self._send(path, headers, body, caller)
+                first = await response.receive()
+            if response.status != 200:
+                raise http_error(response.status, await self._whole(response, first))
+        except BaseException as error:
+            if response is not None:
+                response.close()
+            if isinstance(error, Broken | TimeoutError):
+                raise _failure(error, "--first-byte-timeout") from error
+            raise
+        return response, first
+
+    async def _send(self, path: str, headers: dict[str, str], body: bytes | None, caller: Caller) -> Response:
+        pauses = iter(_RETRY_PAUSES)
+        while True:
             try:
-                if response.status_code != 200:
-                    raise _http_error(response.status_code, await response.aread())
-                yield response
-            finally:
-                await response.aclose()
-        except httpx.HTTPError as error:
-            problem = f"The connection to the upstream failed ({type(error).__name__})."
-            raise UpstreamFault(problem, code="upstream_unreachable") from error
+                return await self._transport.send(path, headers, body)
+            except Unsent as error:
+                if (pause := next(pauses, None)) is None:
+                    problem = f"The upstream cannot be reached ({error})."
+                    raise UpstreamFault(problem, code="upstream_unreachable", is_suspicious=True) from error
+            await asyncio.sleep(pause)
+            caller.check_same_upstream()
+
+    async def _more(self, response: Response) -> bytes:
+        if response.exhausted:
+            return b""
+        try:
+            async with asyncio.timeout(self._patience.idle_seconds):
+                return await response.receive()
+        except (Broken, TimeoutError) as error:
+            raise _failure(error, "--idle-timeout") from error
+
+    async def _whole(self, response: Response, chunk: bytes) -> bytes:
+        parts, size = [], 0
+        while chunk:
+            parts.append(chunk)
+            size = self._within_limit(size + len(chunk))
+            chunk = await self._more(response)
+        return b"".join(parts)
+
+    def _within_limit(self, size: int) -> int:
+        if size > self._patience.max_reply_bytes:
+            problem = f"The upstream's reply is larger than --max-reply-bytes ({self._patience.max_reply_bytes})."
+            raise UpstreamFault(problem, code="reply_too_large")
+        return size
 
 
-def cut_short() -> UpstreamFault:
-    return UpstreamFault("The upstream's reply ended before it was complete.")
+def _headers(caller: Caller, *, has_body: bool, reuse: bool) -> dict[str, str]:
+    headers = dict(caller.trace)
+    if has_body:
+        headers["content-type"] = "application/json"
+    if caller.authorization:
+        headers["authorization"] = caller.authorization
+    if caller.request_id:  # vLLM names its sequences by it, so no two calls may share one
+        headers["x-request-id"] = caller.request_id if caller.calls == 1 else f"{caller.request_id}.{caller.calls}"
+    # A probe may provoke a 500, after which a server drops the connection unannounced.
+    if caller.probing or not reuse:
+        headers["connection"] = "close"
+    return headers
 
 
-def is_objection(error: ApiError) -> bool:
-    """Whether the server turned down this very request, as opposed to being away or wanting a key."""
-    return error.status in (400, 404) or (error.status == 502 and error.code == "upstream_error")
-
-
-def parse_reply(data: bytes) -> Any:
-    try:
-        document = orjson.loads(data)
-    except orjson.JSONDecodeError:
-        raise UpstreamFault("The upstream's reply is not JSON.") from None
-    if error := _stated_error(document):
-        raise error
-    return document
-
-
-@contextmanager
-def expected_shape() -> Iterator[None]:
-    """Around code that reads a server's reply: a missing or mistyped field is the server's fault, not a crash."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise UpstreamFault(f"The upstream's reply has an unexpected shape ({type(error).__name__}).") from error
+def _failure(error: Exception, option: str) -> ApiError:
+    if isinstance(error, TimeoutError):
+        return ApiError(504, f"The upstream was silent for longer than {option}.", code="upstream_timeout")
+    return UpstreamFault(f"The connection to the upstream failed ({error}).", code="upstream_unreachable")
 
 
 def _error_in(data: bytes) -> ApiError | None:
@@ -172,35 +186,3 @@ def _error_in(data: bytes) -> ApiError | None:
     except ApiError as error:
         return error
     return None
-
-
-def _http_error(status: int, data: bytes) -> ApiError:
-    try:
-        document = orjson.loads(data)
-    except orjson.JSONDecodeError:
-        document = data[:200].decode(errors="replace")
-    detail = document.get("detail", document) if isinstance(document, dict) else document
-    return _stated_error(document, status) or _translate(status, str(detail), None)
-
-
-def _stated_error(document: Any, status: int | None = None) -> ApiError | None:
-    """The error that a reply states: wrapped, flat or as bare text."""
-    if not isinstance(document, dict):
-        return None
-    error = document if document.get("object") == "error" else document.get("error")
-    if not error:
-        return None
-    if not isinstance(error, dict):
-        error = {"message": error}
-    code = error.get("code") or error.get("http_status_code") or _STATUS_OF_TYPE.get(str(document.get("error_type")))
-    return _translate(status or (code if type(code) is int else 502), str(error.get("message")), error.get("param"))
-
-
-def _translate(status: int, message: str, param: Any) -> ApiError:
-    message = _TRACEBACK.sub("", message[:2000])  # it would show the server's paths
-    status = 400 if status in (422, 501) else 404 if status == 405 else status
-    if status == 400 and _TOO_LONG.search(message):
-        return ApiError(400, message, code="context_length_exceeded")
-    if status in _CALLERS_FAULTS:
-        return ApiError(status, message, param=param if isinstance(param, str) else None)
-    return ApiError(503 if status == 503 else 502, f"The upstream failed ({status}): {message}", code="upstream_error")

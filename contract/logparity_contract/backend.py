@@ -7,7 +7,7 @@ from enum import IntEnum, auto
 from typing import Any
 
 from logparity_contract.entries import Entry, Json, Piece, measured
-from logparity_contract.errors import Unsupported, UpstreamFault, no_such_route, over_budget
+from logparity_contract.errors import ApiError, Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.influences import View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
@@ -15,6 +15,14 @@ from logparity_contract.trie import Walker
 from logparity_contract.vocabulary import Vocabulary
 
 Pieces = AsyncGenerator[Piece, None]
+_VOLATILE = ("created", "permission", "status")
+
+
+@dataclass(slots=True)
+class Lifetime:
+    """One run of the upstream's process. What was probed holds no longer than that."""
+
+    is_over: bool = False
 
 
 @dataclass(slots=True)
@@ -29,9 +37,18 @@ class Caller:
     inexact: list[str] = field(default_factory=list)  # the clauses that the reply misses
     calls: int = 0
     call_budget: int | None = None
+    request_id: str | None = None
+    trace: Mapping[str, str] = field(default_factory=dict)  # headers, passed on
+    lifetime: Lifetime | None = None
     _weights: str | None = None
 
+    def check_same_upstream(self) -> None:
+        if self.lifetime is not None and self.lifetime.is_over:
+            problem = "The upstream went away during this request (clause F6). Send it again."
+            raise ApiError(503, problem, code="upstream_restarted")
+
     def count_call(self) -> None:
+        self.check_same_upstream()
         if self.call_budget is not None and self.calls >= self.call_budget:
             raise over_budget("calls", self.call_budget)
         self.calls += 1
@@ -81,6 +98,11 @@ class Card:
     name: str
     base: str
     listing: Json
+    revision: object = None  # changes with the model, where the listing's `created` does more than tell the time
+
+    @property
+    def fingerprint(self) -> object:
+        return self.revision, {name: said for name, said in self.listing.items() if name not in _VOLATILE}
 
 
 class Model(ABC):

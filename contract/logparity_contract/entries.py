@@ -1,10 +1,12 @@
 """The one internal form of a reply. Adapters produce it; repairs and renderers know nothing else."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
-from logparity_contract.errors import UpstreamFault
+from logparity_contract.errors import Drift
 
 Json = dict[str, Any]
 Alternative = tuple[int, float]
@@ -13,6 +15,9 @@ Alternative = tuple[int, float]
 _MASKED = -9998.0
 # Float32 summation can leave a certain token this far above zero.
 _ROUNDING = 1e-3
+# Two passes of a quantized or 16-bit model differ by less than this, and their probabilities add up to less than that.
+_NOISE, _MOST_MASS = 1.0, 1.1
+_VALUE = itemgetter(1)
 
 
 @dataclass(slots=True)
@@ -57,16 +62,39 @@ def clean_value(value: float | None) -> float | None:
     if value is None or value <= _MASKED:
         return None
     if not value <= _ROUNDING:
-        raise UpstreamFault(f"The upstream reported {value} as a logprob. Was it restarted with other flags?")
+        raise Drift("V4", f"The upstream reported {value} as a logprob")
     return min(float(value), 0.0)
 
 
 def measured(token: int, logprob: float | None, alternatives: Iterable[tuple[int, float | None]], count: int) -> Entry:
     """An entry that meets V2 to V4, from alternatives that include the true `count` most likely tokens."""
     own = clean_value(logprob)
-    values = {other: clean for other, value in alternatives if (clean := clean_value(value)) is not None}
-    if own is not None and token in values:
+    values: dict[int, Any] = dict(alternatives)
+    listed = values.values()
+    if None in listed or not (min(listed, default=0.0) > _MASKED and max(listed, default=0.0) < 0):
+        values = {other: clean for other, value in values.items() if (clean := clean_value(value)) is not None}
+    # A wider gap is left for `check_entries` to find.
+    if own is not None and abs(values.get(token, math.inf) - own) <= _NOISE:
         values[token] = own
+    if len(set(values.values())) == len(values):
+        return Entry(token, own, sorted(values.items(), key=_VALUE, reverse=True)[:count])
     # Among ties the picked token leads, so that a greedy pick reads as greedy.
-    top = sorted(values.items(), key=lambda pair: (-pair[1], pair[0] != token, pair[0]))[:count]
-    return Entry(token, own, top)
+    return Entry(token, own, sorted(values.items(), key=lambda pair: (-pair[1], pair[0] != token, pair[0]))[:count])
+
+
+def check_entries(entries: Iterable[Entry], vocabulary_size: int) -> None:
+    """What holds in every distribution and costs little to check, so that a server that has changed is caught."""
+    for entry in entries:
+        if not 0 <= entry.id < vocabulary_size:
+            raise Drift("T1", "The upstream gave a token outside its vocabulary")
+        if not entry.top or entry.logprob is None:
+            continue
+        values = dict(entry.top)
+        mass = sum(map(math.exp, values.values()))
+        if entry.id not in values:
+            if entry.logprob > entry.top[-1][1] + _NOISE:
+                raise Drift("V2", "The upstream's alternatives leave out a more likely token")
+        elif values[entry.id] != entry.logprob:
+            raise Drift("V3", "The upstream gave one token two values")
+        if mass > _MOST_MASS:
+            raise Drift("V2", "The probabilities of the upstream's alternatives add up to more than 1")

@@ -4,6 +4,8 @@ from typing import Any
 
 
 class ApiError(Exception):
+    is_suspicious = False  # whether the upstream may no longer be what was probed
+
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -39,8 +41,17 @@ class Unsupported(ApiError):
 class UpstreamFault(ApiError):
     """The upstream failed, or answered with something that cannot be trusted."""
 
-    def __init__(self, message: str, *, code: str = "upstream_error") -> None:
+    def __init__(self, message: str, *, code: str = "upstream_error", is_suspicious: bool = False) -> None:
         super().__init__(502, message, code=code)
+        self.is_suspicious = is_suspicious
+
+
+class Drift(UpstreamFault):
+    """Values that no distribution has, from a server that gave proper ones when it was probed."""
+
+    def __init__(self, clause: str, problem: str) -> None:
+        message = f"{problem} (clause {clause}). Was it restarted with other flags?"
+        super().__init__(message, code="upstream_drift", is_suspicious=True)
 
 
 class SetupError(ApiError):

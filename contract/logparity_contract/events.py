@@ -1,18 +1,25 @@
 """Server-sent events, split on bytes: text splitters also break at U+2028 and U+0085, which JSON may hold."""
 
+from logparity_contract.errors import UpstreamFault
+
 DONE = b"[DONE]"
+_OTHER_FIELDS = (b":", b"event:", b"id:", b"retry:")
 
 
 class EventParser:
-    """Feed it bytes, cut anywhere, and it returns the data of each event once the event is whole."""
+    """Feed it bytes, cut anywhere, and it returns the data of each event once the event is whole.
+
+    The standard skips a line that it does not know. Here that could be a garbled token, so it ends the stream.
+    """
 
     def __init__(self) -> None:
+        self.fault: UpstreamFault | None = None
         self._unfinished_line: list[bytes] = []
         self._data: list[bytes] = []
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        if not chunk:
+        if not chunk or self.fault:
             return []
         skip_lf, self._after_cr = self._after_cr, chunk.endswith(b"\r")
         if skip_lf:
@@ -32,11 +39,16 @@ class EventParser:
             elif not line and self._data:
                 events.append(b"\n".join(self._data))
                 self._data.clear()
+            elif line and not line.startswith(_OTHER_FIELDS):
+                self.fault = UpstreamFault("The upstream's stream holds a line that is no part of an event.")
+                break
         return events
 
 
 class LineParser:
     """The same for JSON lines."""
+
+    fault = None
 
     def __init__(self) -> None:
         self._unfinished: list[bytes] = []

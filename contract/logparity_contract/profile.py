@@ -19,6 +19,7 @@ class Scoring:
     longest: int | None = None  # the longest sequence, where that is less than the context
     steps: bool = False  # whether it takes up to one call for each token
     at_once: int = 32  # calls in flight; one where only a call that follows another finds its prefix cached
+    alone: bool = False  # whether scores are right only while the server has nothing else in flight
     limit: str | None = None  # which tokens it cannot score, if any
     delegate: str | None = None  # the other model that scores, as named in the repairs header
     exact: bool = True  # whether that model's values are the upstream's, within the upstream's own noise

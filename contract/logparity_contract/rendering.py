@@ -94,15 +94,16 @@ class ChatRenderer(ChoiceRenderer):
     def _logprobs(self, entries: Sequence[Entry]) -> Json | None:
         if self._request.alternatives is None:
             return None
-        content = [
-            self._token(entry.id, entry.logprob) | {"top_logprobs": [self._token(*pair) for pair in entry.top]}
-            for entry in entries
-        ]
+        describe = self._describe_by_id if self._request.return_tokens_as_token_ids else self._vocabulary.describe
+        content = []
+        for entry in entries:
+            top = [{"token": (seen := describe(t))[0], "logprob": value, "bytes": seen[1]} for t, value in entry.top]
+            spelled, data = describe(entry.id)
+            content.append({"token": spelled, "logprob": entry.logprob, "bytes": data, "top_logprobs": top})
         return {"content": content, "refusal": None}
 
-    def _token(self, token: int, logprob: float | None) -> Json:
-        data = self._vocabulary.own_bytes(token)
-        return {"token": self._spell(token), "logprob": logprob, "bytes": None if data is None else list(data)}
+    def _describe_by_id(self, token: int) -> tuple[str, list[int] | None]:
+        return self._spell(token), self._vocabulary.describe(token)[1]
 
 
 def message_as_delta(message: Json) -> Json:

@@ -1,6 +1,7 @@
 """Requests, validated. Whatever passes here is safe to send to any server, given ids inside its vocabulary."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 import orjson
@@ -171,12 +172,16 @@ class GenerationRequest(Shape):
 
     def job_fields(self) -> Json:
         """The fields that say something, for the server to act on."""
-        known = type(self).model_fields
-        fields = {name: getattr(self, name) for name in known if name not in self._OWN_FIELDS}
-        said = {name: value for name, value in fields.items() if value != known[name].default}
+        values = self.__dict__
+        said = {name: values[name] for name, default in _job_defaults(type(self)) if values[name] != default}
         if self.max_tokens is not None:
             said["max_tokens"] = self.max_tokens
         return said | {name: value for name, value in (self.model_extra or {}).items() if name not in self._OWN_FIELDS}
+
+
+@cache
+def _job_defaults(kind: type[GenerationRequest]) -> list[tuple[str, Any]]:
+    return [(name, field.default) for name, field in kind.model_fields.items() if name not in kind._OWN_FIELDS]
 
 
 class Conversation(Shape):

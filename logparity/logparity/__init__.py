@@ -4,6 +4,7 @@ These names and the `logparity` command are the public interface. Every other mo
 """
 
 from logparity._client import AsyncClient, Client
+from logparity._middleware import Middleware
 from logparity._results import Choices, LogparityError, Option, Score, Token
 
-__all__ = ["AsyncClient", "Choices", "Client", "LogparityError", "Option", "Score", "Token"]
+__all__ = ["AsyncClient", "Choices", "Client", "LogparityError", "Middleware", "Option", "Score", "Token"]

@@ -28,7 +28,7 @@ class EngineReference:
                 "Or give the URL of a server that you trust."
             ) from None
         try:
-            backend = await asyncio.to_thread(registry.load_engine, name, None)
+            backend = await asyncio.to_thread(registry.load_engine, name, None, registry.EngineOptions())
             (card,) = await backend.cards(Caller())
             return cls(name, await backend.probe(card, Caller()))
         except SetupError as error:

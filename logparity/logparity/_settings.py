@@ -1,103 +1,157 @@
-"""The settings of a proxy, and the proxy that they describe."""
+"""Every setting, once: the command's options, the variables and the middleware's arguments come from here."""
 
-import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import os
+from typing import Annotated, Any, Literal, Self
 
-import httpx
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from logparity_adapters import registry
-from logparity_adapters.scorer import Delegating
-from logparity_adapters.server import Options
-from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Backend, Caller, Card, Model
 from logparity_contract.errors import SetupError, quoted
-from logparity_proxy.app import create_app
-from logparity_proxy.catalog import Catalog
+from logparity_contract.influences import Mode
+from logparity_proxy.calls import fits_header
 from logparity_proxy.policy import Policy
 
 DEFAULT_ENGINE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOCAL_SCORER = "local"
+_POLICY = Policy()
+_MIB = 2**20
+
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
+Count = Annotated[int, Field(ge=1)]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
-    upstream: str | None = None
-    backend: str = registry.AUTO
-    model: str | None = None
-    tokenizer: str | None = None
-    upstream_api_key: str | None = field(default=None, repr=False)
-    scorer: str | None = None
-    scorer_model: str | None = None
-    allow_logprob_token_ids: bool = False
-    engine: registry.EngineOptions = field(default_factory=registry.EngineOptions)
-    policy: Policy = field(default_factory=Policy)
+def _setting(default: Any, meaning: str, shown_as: str | None = None, **details: Any) -> Any:
+    return Field(default, description=meaning, title=shown_as, **details)
 
-    def __post_init__(self) -> None:
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return f"LOGPARITY_{name.upper()}"
+
+
+class Settings(BaseModel):
+    """What the command and the middleware share."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), allow_inf_nan=False)
+
+    backend: str = _setting(registry.AUTO, f"One of: {', '.join(registry.BACKEND_NAMES)}.", "NAME")
+    model: str | None = _setting(None, "The upstream's default model, or the one that the engine loads.", "NAME")
+    tokenizer: str | None = _setting(None, "Where the model's name does not lead to one.", "NAME_OR_PATH")
+    api_key: str | None = _setting(
+        None, "Callers must show this key, and their requests carry --upstream-api-key instead.", "KEY", repr=False
+    )
+    upstream_api_key: str | None = _setting(
+        None, "For probes. Without --api-key, requests carry their caller's own.", "KEY", repr=False
+    )
+    upstream_ca: str | None = _setting(None, "Trust only these authorities for an https upstream or scorer.", "FILE")
+    scorer: str | None = _setting(None, "Score on the bundled engine, or on another server.", "local|URL")
+    scorer_model: str | None = _setting(None, "The scorer's model, if the served name does not lead to it.", "NAME")
+    allow_logprob_token_ids: bool = _setting(
+        False, "Faster choices on vLLM. Its V1 runner then corrupts other requests."
+    )
+
+    logprobs_mode: Mode = _setting("raw", "For requests that set no logprobs_mode.")
+    on_inexact: Literal["refuse", "mark"] = _setting("refuse", "Refuse a reply that misses a clause, or mark it.")
+    sampling_defaults: Literal["server", "openai"] = _setting("server", "Whose defaults apply to fields left out.")
+    scoring: bool = _setting(True, "Give values for tokens that a caller chooses or forces.")
+
+    max_upstream_calls: Count = _setting(_POLICY.max_calls, "The budget of one request.")
+    max_upstream_tokens: Count = _setting(_POLICY.max_tokens, "The budget of one request.")
+    max_body_bytes: Count = _setting(32 * _MIB, "Of a request.")
+    max_reply_bytes: Count = _setting(256 * _MIB, "Of an upstream reply, or of one event.")
+    max_in_flight: Count = _setting(1024, "Requests that one worker serves at once.")
+    max_queued: int = _setting(1024, "Further requests that may wait.", ge=0)
+    queue_timeout: Seconds = _setting(30.0, "How long they may wait.", "SECONDS")
+    upload_timeout: Seconds = _setting(60.0, "For a request's headers, and again for its body.", "SECONDS")
+    connect_timeout: Seconds = _setting(5.0, "For each attempt to connect to the upstream.", "SECONDS")
+    first_byte_timeout: Seconds = _setting(600.0, "For the first event, or for an unstreamed reply.", "SECONDS")
+    idle_timeout: Seconds = _setting(120.0, "For each later part of the upstream's reply.", "SECONDS")
+
+    device: str = _setting("auto", "The engine's: auto, cpu, cuda or cuda:N.", "NAME")
+    dtype: str = _setting("float32", "The engine's: float32, bfloat16 or float16.", "NAME")
+    cache_tokens: int | None = _setting(None, "The size of the engine's cache. Left out, memory decides.", ge=2)
+
+    @classmethod
+    def load(cls, **given: Any) -> Self:
+        """What is not given, or None, comes from its variable, or else is the default."""
+        found = {name: os.environ.get(variable_of(name), "") for name in cls.model_fields}
+        # A secret that expands to nothing must not leave the proxy open.
+        if given.get("api_key") is None and os.environ.get(variable_of("api_key")) == "":
+            raise SetupError("LOGPARITY_API_KEY is empty. Give it a key, or unset it.")
+        # Kubernetes sets LOGPARITY_PORT=tcp://... in every pod beside a Service named logparity.
+        values = {name: value for name, value in found.items() if value and not value.startswith("tcp://")}
+        try:
+            return cls.model_validate(values | {name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            name = str(first["loc"][0])
+            source = variable_of(name) if name in values and given.get(name) is None else flag_of(name)
+            raise SetupError(f"{source}: {first['msg']}.") from None
+
+    @property
+    def engine(self) -> registry.EngineOptions:
+        return registry.EngineOptions(device=self.device, dtype=self.dtype, cache_tokens=self.cache_tokens)
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(
+            mode=self.logprobs_mode,
+            marks_inexact=self.on_inexact == "mark",
+            pins_sampling=self.sampling_defaults == "openai",
+            allows_scoring=self.scoring,
+            max_calls=self.max_upstream_calls,
+            max_tokens=self.max_upstream_tokens,
+        )
+
+    @property
+    def has_upstream(self) -> bool:
+        return True
+
+    @property
+    def runs_engine(self) -> bool:
+        return not self.has_upstream or self.scorer == LOCAL_SCORER
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
         if self.backend not in registry.BACKEND_NAMES:
             raise SetupError(f"--backend is {quoted(self.backend)}; use one of {', '.join(registry.BACKEND_NAMES)}.")
-        if self.upstream and self.backend == registry.ENGINE:
+        if self.has_upstream and self.backend == registry.ENGINE:
             raise SetupError("--backend engine runs the model here, so it takes no --upstream.")
-        if not self.upstream and self.backend not in (registry.AUTO, registry.ENGINE):
+        if not self.has_upstream and self.backend not in (registry.AUTO, registry.ENGINE):
             raise SetupError(f"--backend {self.backend} needs --upstream URL.")
-        if self.scorer and not self.upstream:
+        if self.scorer and not self.has_upstream:
             raise SetupError("--scorer needs --upstream URL; the bundled engine scores by itself.")
         if self.scorer not in (None, LOCAL_SCORER) and not str(self.scorer).startswith(("http://", "https://")):
             raise SetupError(f"--scorer must be `{LOCAL_SCORER}` or a URL such as http://HOST:PORT.")
-        if self.upstream and self.scorer != LOCAL_SCORER and self.engine != registry.EngineOptions():
+        if not self.runs_engine and self.engine != registry.EngineOptions():
             raise SetupError("--device, --dtype and --cache-tokens are for the bundled engine, not for an --upstream.")
-        key = self.upstream_api_key
-        if key and not (key.isascii() and key.isprintable()):
-            raise SetupError("--upstream-api-key holds a line break or another character that a header cannot.")
+        for name in ("api_key", "upstream_api_key"):
+            if (key := getattr(self, name)) is not None and not (key and key == key.strip() and fits_header(key)):
+                raise SetupError(f"{flag_of(name)} is empty, or holds a line break or another character unfit for it.")
+        return self
 
 
-class Proxy:
-    """`app` is the ASGI app, which is ready once `start` has returned."""
+class ServeSettings(Settings):
+    """With those of a process of its own."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        *,
-        transport: httpx.AsyncBaseTransport | None = None,
-        on_probed: Callable[[str, Model], None] = lambda name, model: None,
-    ) -> None:
-        self._settings = settings
-        self._upstream = Upstream(settings.upstream, transport) if settings.upstream else None
-        self._scorer = Upstream(settings.scorer) if settings.scorer and settings.scorer != LOCAL_SCORER else None
-        if self._upstream is None or settings.scorer == LOCAL_SCORER:
-            registry.require_engine()
-        self._catalog = Catalog(
-            self._connect,
-            default_model=settings.model,
-            probe_authorization=f"Bearer {settings.upstream_api_key}" if settings.upstream_api_key else None,
-            on_probed=on_probed,
-        )
-        self.app = create_app(self._catalog, settings.policy)
+    upstream: str | None = _setting(None, "The server's URL. Without one, the bundled engine serves.", "URL")
+    host: str = _setting("127.0.0.1", "The address to listen on.", "ADDRESS")
+    port: int = _setting(8080, "The port to listen on; 0 takes a free one.", ge=0, le=65535)
+    workers: Count = _setting(1, "Processes that share the port.", le=256)
+    send_timeout: Seconds = _setting(60.0, "For a client that has stopped reading.", "SECONDS")
+    drain_timeout: float = _setting(30.0, "For requests under way after SIGTERM.", "SECONDS", ge=0, le=10**7)
+    log_format: Literal["auto", "text", "json"] = _setting("auto", "auto is text on a terminal, and JSON elsewhere.")
+    access_log: bool = _setting(True, "Log a line for each request.")
 
-    async def start(self) -> None:
-        await self._catalog.start()
+    @property
+    def has_upstream(self) -> bool:
+        return bool(self.upstream)
 
-    async def aclose(self) -> None:
-        for upstream in filter(None, (self._upstream, self._scorer)):
-            await upstream.aclose()
-
-    async def _connect(self, caller: Caller) -> Backend:
-        settings = self._settings
-        if self._upstream is None:
-            model = settings.model or DEFAULT_ENGINE_MODEL
-            return await asyncio.to_thread(registry.load_engine, model, settings.tokenizer, settings.engine)
-        options = Options(tokenizer=settings.tokenizer, lists_chosen_ids=settings.allow_logprob_token_ids)
-        backend = await registry.connect(self._upstream, settings.backend, options, caller)
-        if not settings.scorer:
-            return backend
-        label = LOCAL_SCORER if self._scorer is None else "remote"  # callers need not learn an internal address
-        return Delegating(backend, self._connect_scorer, label, settings.model)
-
-    async def _connect_scorer(self, card: Card, caller: Caller) -> Backend:
-        settings = self._settings
-        if self._scorer is not None:
-            return await registry.connect(
-                self._scorer, registry.AUTO, Options(tokenizer=settings.scorer_model or settings.tokenizer), caller
-            )
-        model = settings.scorer_model or card.listing.get("root") or card.name.removesuffix(":latest")
-        return await asyncio.to_thread(registry.load_engine, model, None, settings.engine)
+    @model_validator(mode="after")
+    def _one_engine(self) -> Self:
+        if self.workers > 1 and self.runs_engine:
+            raise SetupError("--workers would load the bundled engine once in each. Leave it out.")
+        return self

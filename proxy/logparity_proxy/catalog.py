@@ -1,136 +1,129 @@
-"""The served models: waits for the upstream, resolves names, and probes each model once."""
+"""The served models: waits for the upstream, and probes it again when it restarts or acts unlike its profile."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from logparity_contract.backend import Backend, Caller, Card, Model
-from logparity_contract.errors import ApiError, SetupError, Unsupported, quoted
-
-Connect = Callable[[Caller], Awaitable[Backend]]
+from logparity_contract.errors import ApiError, SetupError, Unsupported
+from logparity_proxy.directory import Directory, Source
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
-_NAMES_SHOWN = 10
-_ADMISSION_SECONDS, _KEYS_REMEMBERED = 30, 1024
+_PROBE_WAIT_SECONDS = 15
+# One kind of request that always looks suspicious must not keep every other waiting for probes.
+_SECONDS_BETWEEN_DOUBTS = 10
+_PROBING = "The upstream is being probed."
 _log = logging.getLogger("logparity")
 
 
 class Catalog:
-    def __init__(
-        self,
-        connect: Connect,
-        *,
-        default_model: str | None = None,
-        probe_authorization: str | None = None,
-        on_probed: Callable[[str, Model], None] = lambda name, model: None,
-    ) -> None:
-        self.waiting_for: str | None = "The upstream is being probed."
-        self._connect = connect
-        self._default_model = default_model
-        self._probe_authorization = probe_authorization
-        self._on_probed = on_probed
-        self._backend: Backend | None = None
-        self._cards: list[Card] = []
-        self._models: dict[str, Model] = {}
-        self._admitted: dict[str | None, float] = {}
-        self._probing = asyncio.Lock()
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._directory = Directory(source)
+        self._waiting_for: str | None = _PROBING
+        self._attempted = asyncio.Event()
+        self._is_stale = False
+        self._next_doubt = 0.0
+        self._recovery: asyncio.Task[None] | None = None
 
-    @property
-    def backend(self) -> Backend:
-        """Known once any name has been resolved."""
-        assert self._backend is not None
-        return self._backend
+    def backend(self, caller: Caller) -> Backend:
+        """For an admitted caller."""
+        caller.check_same_upstream()
+        assert self._directory.backend is not None
+        return self._directory.backend
 
-    async def start(self) -> None:
-        """Return once the default model is probed. Only a fault that waiting cannot mend is raised."""
+    async def start(self, *, patient: bool = False) -> None:
+        """Return once the default model is probed. A fault in the settings is raised, unless `patient`."""
         pause = _FIRST_PAUSE
-        while True:
+        while self._waiting_for is not None:
+            self._is_stale = False
             try:
-                await self._find(None, Caller(self._probe_authorization))
-                break
-            except SetupError:
-                raise
+                await self._probe_default()
+                if not self._is_stale:
+                    self._waiting_for = None
             except ApiError as error:
-                if error.denied and self._probe_authorization:
-                    raise SetupError("The upstream refused the key in --upstream-api-key.") from error
-                if error.denied:
-                    _log.info("The upstream wants a key, so the first request that has one will probe it.")
-                    break
-                if isinstance(error, Unsupported):  # such as an embedding model, first among several
-                    _log.warning("The default model cannot be probed: %r", error.message)
-                    break
-                if error.code == "model_not_found":
-                    raise SetupError(f"{error.message} Check --model.") from error
-                if error.message != self.waiting_for:
-                    _log.info("Waiting for the upstream: %r", error.message)
-                self.waiting_for = error.message
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-        self.waiting_for = None
+                if isinstance(error, SetupError) and not (patient or self._is_stale):
+                    raise
+                self._wait_for(error.message)
+            except Exception:
+                if not patient:
+                    raise
+                _log.exception("Probing failed inside the proxy.")
+                self._wait_for("Probing failed inside the proxy; its log has the cause.")
+            self._attempted.set()
+            if self._waiting_for is not None:
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def aclose(self) -> None:
+        if self._recovery is not None:
+            self._recovery.cancel()
+            await asyncio.wait([self._recovery])
+
+    def restarted(self) -> None:
+        """Requests under way may finish their current call, and make no other."""
+        self._directory.lifetime.is_over = True
+        self._directory = Directory(self._source)
+        self._recover("restart")
+
+    def doubt(self, cause: str) -> None:
+        if self._waiting_for is None and time.monotonic() >= self._next_doubt:
+            self._next_doubt = time.monotonic() + _SECONDS_BETWEEN_DOUBTS
+            self._directory.forget_models()
+            self._recover(cause)
+
+    async def admit(self, caller: Caller) -> None:
+        """Comes before any other use. Raises unless the upstream is ready and takes the caller's key."""
+        if not self._attempted.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._attempted.wait(), _PROBE_WAIT_SECONDS)
+        self.require_ready()
+        caller.lifetime = self._directory.lifetime
+        await self._directory.admit(caller.authorization)
+
+    def require_ready(self) -> None:
+        if self._waiting_for is not None:
+            raise ApiError(503, f"Not ready yet. {self._waiting_for}", code="not_ready")
 
     async def model(self, name: str | None, caller: Caller) -> Model:
         """The model of that name, or the default one. `caller.model` becomes the name that the upstream knows."""
-        await self.admit(caller)
-        return await self._find(name, caller)
+        return await self._directory.model(name, caller)
+
+    async def card(self, name: str, caller: Caller) -> Card:
+        return await self._directory.card(name, caller)
 
     async def cards(self, caller: Caller) -> list[Card]:
-        self.require_ready()
-        return await self._refresh(caller)
+        return await self._directory.refresh(caller)
 
     def probed(self, card: Card) -> Model | None:
-        return self._models.get(card.base)
+        return self._directory.models.get(card.base)
 
-    def require_ready(self) -> None:
-        if self.waiting_for is not None:
-            raise ApiError(503, f"Not ready yet. {self.waiting_for}", code="not_ready")
+    def _recover(self, cause: str) -> None:
+        self._is_stale = True
+        if self._waiting_for is None:  # otherwise `start` is still at it
+            _log.warning("Probing the upstream again (%s).", cause)
+            self._source.on_forgotten(cause)
+            self._waiting_for = _PROBING
+            self._attempted.clear()
+            self._recovery = asyncio.create_task(self.start(patient=True))
 
-    async def admit(self, caller: Caller) -> None:
-        """Raise unless the upstream takes the caller's key. Many answers need no other upstream call."""
-        if self._admitted.get(caller.authorization, 0) < time.monotonic():
-            await self.cards(caller)
-            await self.backend.check_key(caller)
-            if len(self._admitted) >= _KEYS_REMEMBERED:
-                self._admitted.clear()
-            self._admitted[caller.authorization] = time.monotonic() + _ADMISSION_SECONDS
+    def _wait_for(self, problem: str) -> None:
+        if problem != self._waiting_for:
+            _log.info("Waiting for the upstream: %r", problem)
+        self._waiting_for = problem
 
-    async def card(self, name: str | None, caller: Caller) -> Card:
-        name = name or self._default_model
-        card = self._resolve(name)
-        if card is None:  # models and adapters come and go
-            await self._refresh(caller)
-            card = self._resolve(name)
-        if card is None:
-            served = ", ".join(quoted(card.name) for card in self._cards[:_NAMES_SHOWN])
-            problem = f"The model {quoted(name or '')} is not served; the upstream has {served}."
-            raise ApiError(404, problem, param="model", code="model_not_found")
-        return card
-
-    async def _find(self, name: str | None, caller: Caller) -> Model:
-        card = await self.card(name, caller)
-        caller.model = card.name
-        return self._models.get(card.base) or await self._probe(card, caller)
-
-    def _resolve(self, name: str | None) -> Card | None:
-        if not self._cards:
-            return None
-        return self._cards[0] if name is None else self.backend.resolve(name, self._cards)
-
-    async def _refresh(self, caller: Caller) -> list[Card]:
-        if self._backend is None:
-            backend = await self._connect(Caller(self._probe_authorization or caller.authorization))
-            self._backend = self._backend or backend
-        cards = await self._backend.cards(caller)
-        if not cards:
-            raise ApiError(503, "The upstream lists no model yet.", code="not_ready")
-        self._cards = cards
-        return cards
-
-    async def _probe(self, card: Card, caller: Caller) -> Model:
-        async with self._probing:
-            if card.base not in self._models:
-                base = next((other for other in self._cards if other.name == card.base), card)
-                prober = Caller(self._probe_authorization or caller.authorization, base.name, probing=True)
-                self._models[card.base] = await self.backend.probe(base, prober)
-                self._on_probed(base.name, self._models[card.base])
-            return self._models[card.base]
+    async def _probe_default(self) -> None:
+        directory, authorization = self._directory, self._source.probe_authorization
+        try:
+            await directory.model(None, Caller(authorization, lifetime=directory.lifetime))
+        except Unsupported as error:  # such as an embedding model, first among several
+            _log.warning("The default model cannot be probed: %r", error.message)
+        except ApiError as error:
+            if error.code == "model_not_found":
+                raise SetupError(f"{error.message} Check --model.") from error
+            if not error.denied:
+                raise
+            if authorization:
+                raise SetupError("The upstream refused the key in --upstream-api-key.") from error
+            _log.info("The upstream wants a key, so the first request that has one will probe it.")

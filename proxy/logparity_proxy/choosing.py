@@ -2,16 +2,17 @@
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import ChoicesRequest, Scored, Split, scores, softmax
-from logparity_contract.entries import Entry, Json
+from logparity_contract.entries import Entry, Json, check_entries
 from logparity_contract.errors import Unsupported
 from logparity_contract.profile import Profile
 from logparity_contract.requests import Conversation, parse_body
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy import budget, option_tokens, refusals
+from logparity_proxy.answers import REPAIRS_HEADER, Answer
+from logparity_proxy.calls import Call
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.policy import Policy
 from logparity_proxy.replies import inexact_field
-from logparity_proxy.web import Answer, Call
 
 CHOICES_PATH = "/v1/choices"
 
@@ -23,9 +24,8 @@ class Choosing:
 
     async def choices(self, call: Call) -> Answer:
         request = ChoicesRequest.from_json(parse_body(call.content))
-        caller = self._policy.caller(call.authorization)
+        caller = call.caller
         model = await self._catalog.model(request.model, caller)
-        caller.calls = 0  # checking the key is no part of the reply's cost
         if request.cache_salt is not None:
             caller.identity = {"cache_salt": request.cache_salt}
         repairs = plan_choices(model.profile, self._policy, caller)
@@ -59,7 +59,7 @@ class Choosing:
             "options": options,
             "usage": {"prompt_tokens": sum(split.prompt_tokens for split in splits), "upstream_calls": caller.calls},
         }
-        return Answer.of(reply | inexact_field(caller), {"x-logparity-mode": "raw", "x-logparity-repairs": repairs})
+        return Answer.of(reply | inexact_field(caller), {"x-logparity-mode": "raw", REPAIRS_HEADER: repairs})
 
 
 def plan_choices(profile: Profile, policy: Policy, caller: Caller) -> str:
@@ -83,6 +83,7 @@ async def score_split(split: Split, model: Model, caller: Caller, policy: Policy
         raise Unsupported("S1", f"The backend scores at most {scoring.longest} tokens", "Shorten it", param="prompt")
     branches = await model.score_branches(split.context, split.branches, 1, caller)
     for index, entries in enumerate(branches):
+        check_entries(entries, model.vocabulary.size)
         # No reply is near enough to be marked: without one option's value, no probability is known.
         if not all(entry.logprob is not None for entry in entries):
             problem = f"The backend gave no value for a token of option {index}"

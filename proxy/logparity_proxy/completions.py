@@ -12,13 +12,14 @@ from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import ChatRenderer, ChoiceRenderer, CompletionRenderer
 from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest, parse_body
 from logparity_proxy import budget, inputs
+from logparity_proxy.answers import REPAIRS_HEADER, Answer, EventStream
+from logparity_proxy.calls import Call
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.generation import Generation
 from logparity_proxy.planning import Plan, Route, make_plan
 from logparity_proxy.policy import Policy
 from logparity_proxy.prompt_scores import scores_for
 from logparity_proxy.replies import Reply
-from logparity_proxy.web import Answer, Call, EventStream
 
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
@@ -36,7 +37,7 @@ class Work:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"x-logparity-mode": self.plan.mode, "x-logparity-repairs": ", ".join(self.plan.repairs) or "none"}
+        return {"x-logparity-mode": self.plan.mode, REPAIRS_HEADER: ", ".join(self.plan.repairs) or "none"}
 
     def choices(self) -> list[Pieces]:
         prompts: Sequence[Prompt | None] = self.prompts or [None]
@@ -69,7 +70,7 @@ class Completions:
         return await self._serve(CompletionRequest.from_json(parse_body(call.content)), call)
 
     async def prepare(self, request: GenerationRequest, call: Call, *, may_relay: bool = True) -> Work:
-        caller = self._policy.caller(call.authorization)
+        caller = call.caller
         model = await self._catalog.model(request.model, caller)
         inputs.check_listed_ids(request, model)
         bias = await inputs.read_bias(request, model, caller)
@@ -85,7 +86,7 @@ class Completions:
         try:
             work = await self.prepare(request, call)
             if work.plan.route is Route.RELAY:
-                return await _relay(work, self._catalog.backend)
+                return await _relay(work, self._catalog.backend(work.caller))
             reply = Reply(request, work.caller, work.choices(), work.renderers())
             if request.stream:
                 return await EventStream.open(reply.chunks(), work.headers)

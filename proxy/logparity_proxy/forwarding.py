@@ -11,15 +11,16 @@ from logparity_contract.errors import ApiError, InvalidRequest, Unsupported, Ups
 from logparity_contract.events import encode_event
 from logparity_contract.requests import Shape, parse_body
 from logparity_proxy import refusals
+from logparity_proxy.answers import REPAIRS_HEADER, Answer, EventStream
+from logparity_proxy.calls import Call
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.policy import Policy
 from logparity_proxy.replies import inexact_field
-from logparity_proxy.web import Answer, Call, EventStream
 
 EMBEDDINGS_PATH = "/v1/embeddings"
 RESPONSES_PATH = "/v1/responses"
 
-_HEADERS = {"x-logparity-repairs": "none"}
+_HEADERS = {REPAIRS_HEADER: "none"}
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -56,32 +57,27 @@ class Forwarding:
 
     async def embeddings(self, call: Call) -> Answer:
         request = _Embedding.from_json(parse_body(call.content))
-        caller = await self._admit(call)
+        caller = call.caller
         if request.input in ("", []) or (isinstance(request.input, list) and any(i in ("", []) for i in request.input)):
             raise InvalidRequest("input", "must not be empty")
         if ids := _ids_in(request.input):  # one outside the vocabulary ends some servers
             (await self._catalog.model(request.model, caller)).vocabulary.check(ids, "input")
-        return Answer(await self._catalog.backend.forward(EMBEDDINGS_PATH, call.content, caller), _HEADERS)
+        return Answer(await self._catalog.backend(caller).forward(EMBEDDINGS_PATH, call.content, caller), _HEADERS)
 
     async def responses(self, call: Call) -> Answer:
         request = _Response.from_json(parse_body(call.content))
-        caller = await self._admit(call)
+        caller = call.caller
         if request.top_logprobs or "message.output_text.logprobs" in request.include:
             param = "top_logprobs" if request.top_logprobs else "include"
             if not self._policy.allows_scoring:
                 raise refusals.scoring_is_off("V1", param)
             problem = "Logprobs in the Responses API are the server's own, and cannot be vouched for"
             caller.miss(Unsupported("V1", problem, "Use /v1/chat/completions, or --on-inexact mark", param=param))
-        backend = self._catalog.backend
+        backend = self._catalog.backend(caller)
         if request.stream:
             batches = backend.forward_stream(RESPONSES_PATH, call.content, caller)
             return await _NamedEvents.open(_until_the_end(batches, caller), _HEADERS)
         return Answer(_marked(await backend.forward(RESPONSES_PATH, call.content, caller), caller), _HEADERS)
-
-    async def _admit(self, call: Call) -> Caller:
-        caller = self._policy.caller(call.authorization)
-        await self._catalog.admit(caller)
-        return caller
 
 
 def _ids_in(given: object) -> list[int]:

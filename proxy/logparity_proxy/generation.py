@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
-from logparity_contract.entries import Piece
+from logparity_contract.entries import Piece, check_entries
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import View
 from logparity_contract.prompt import Prompt
@@ -44,6 +44,7 @@ class Generation:
         async with aclosing(self._transcribe(number)) as pieces:
             async for piece in pieces:
                 for ready in [piece] if rescorer is None else await rescorer.advance(piece):
+                    check_entries(ready.entries, self._model.vocabulary.size)
                     yield ready
 
     async def _transcribe(self, number: int) -> Pieces:

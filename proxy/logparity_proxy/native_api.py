@@ -15,13 +15,14 @@ from logparity_contract.rendering import merge
 from logparity_contract.requests import CompletionRequest, Shape, parse_body
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy import inputs, refusals
+from logparity_proxy.answers import Answer, EventStream
+from logparity_proxy.calls import Call
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.completions import Completions
 from logparity_proxy.fanout import collect
 from logparity_proxy.policy import Policy
 from logparity_proxy.replies import inexact_field
 from logparity_proxy.selecting import Selecting
-from logparity_proxy.web import Answer, Call, EventStream
 
 _OPENAI_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _DEFAULT_LENGTH = 128
@@ -71,7 +72,7 @@ class NativeApi:
 
     async def model_info(self, call: Call) -> Answer:
         """The client picks its chat template by this name, so it is not the served alias."""
-        caller = Caller(call.authorization)
+        caller = call.caller
         origin = (await self._catalog.model(None, caller)).origin or caller.model
         return Answer.of({"model_path": origin, "tokenizer_path": origin, "is_generation": True})
 
@@ -92,7 +93,7 @@ class NativeApi:
         return Answer.of(results if is_batch else results[0], work.headers)
 
     async def _select(self, native: _Generate, request: CompletionRequest, call: Call) -> list[Json] | None:
-        caller = self._policy.caller(call.authorization)
+        caller = call.caller
         model = await self._catalog.model(None, caller)
         if isinstance(native.text, str):
             self._selecting.remember(native.text, caller)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from logparity_contract.backend import Caller
 from logparity_contract.influences import Mode
 
 
@@ -15,5 +14,21 @@ class Policy:
     max_calls: int = 20_000  # upstream, for one request
     max_tokens: int = 4_000_000
 
-    def caller(self, authorization: str | None) -> Caller:
-        return Caller(authorization, accepts_inexact=self.marks_inexact, call_budget=self.max_calls)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    body_bytes: int
+    in_flight: int
+    queued: int
+    queue_seconds: float
+    upload_seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
+class Keys:
+    own: str | None = None  # what callers must show; their requests then carry the upstream's
+    upstream: str | None = None
+
+    @property
+    def upstream_authorization(self) -> str | None:
+        return f"Bearer {self.upstream}" if self.upstream else None

@@ -11,8 +11,9 @@ from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.requests import Conversation, Shape, parse_body
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy import refusals
+from logparity_proxy.answers import Answer
+from logparity_proxy.calls import Call
 from logparity_proxy.catalog import Catalog
-from logparity_proxy.web import Answer, Call
 
 # A caller may tokenize a text in order to cut it, so the context is no limit here.
 MAX_TEXT_CHARACTERS = 4_000_000
@@ -68,11 +69,11 @@ class TokenRoutes:
         return Answer.of({"prompt": model.vocabulary.join(request.tokens).decode(errors="replace")})
 
     async def tokenizer_info(self, call: Call) -> Answer:
-        model, _ = await self._model(call.query_params.get("model"), call)
+        model, _ = await self._model(call.model_in_query, call)
         return Answer.of(model.tokenizer_info)
 
     async def vocabulary(self, call: Call) -> Answer:
-        model, _ = await self._model(call.query_params.get("model"), call)
+        model, _ = await self._model(call.model_in_query, call)
         if model.vocabulary not in self._listings:
             self._listings[model.vocabulary] = await asyncio.to_thread(_listing, model.vocabulary)
         body, tag = self._listings[model.vocabulary]
@@ -80,7 +81,7 @@ class TokenRoutes:
         return Answer(b"", {"etag": tag}, 304) if known & {tag, "*"} else Answer(body, {"etag": tag})
 
     async def _model(self, name: str | None, call: Call) -> tuple[Model, Caller]:
-        caller = Caller(call.authorization)
+        caller = call.caller
         return await self._catalog.model(name, caller), caller
 
 

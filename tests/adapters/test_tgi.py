@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from logparity_contract.errors import SetupError
-from logparity_proxy.policy import Policy
 from tests.live.cases import chat
 from tests.support.choices import assert_right
 from tests.support.judge import violations
@@ -119,7 +118,7 @@ def test_a_miss_found_late_is_an_event_or_a_mark(oracle, plain):
         "stream": True,
     }
     assert events(plain[0].post(LEGACY, json=request).text)[-1]["error"]["code"] == "unsupported_by_backend"
-    with tgi(oracle, proxy={"policy": Policy(marks_inexact=True)}) as (marking, _):
+    with tgi(oracle, proxy={"on_inexact": "mark"}) as (marking, _):
         assert events(marking.post(LEGACY, json=request).text)[-2]["logparity"]["inexact"]
 
 
@@ -179,7 +178,7 @@ def test_a_scorer_with_slightly_other_weights_is_inexact(tiny, tmp_path):
     settings = {"scorer": "local", "scorer_model": altered(tiny, tmp_path, 0.02)}
     with tgi(tiny, proxy=settings) as (proxy, _):
         assert "more than its noise" in proxy.post("/v1/choices", json=ASK).json()["error"]["message"]
-    with tgi(tiny, proxy=settings | {"policy": Policy(marks_inexact=True)}) as (proxy, _):
+    with tgi(tiny, proxy=settings | {"on_inexact": "mark"}) as (proxy, _):
         reply = proxy.post("/v1/choices", json=ASK).json()
     assert reply["logparity"] == {"inexact": ["S3"]}
     assert_right(Oracle(settings["scorer_model"]), ASK, reply)

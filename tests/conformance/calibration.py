@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import torch
 import transformers
-
 from logparity_engine.network import Network
+
 from tests.conformance.live import describe, llamacpp, report_on, with_verdict
 from tests.live.targets import TARGETS
 from tests.support.oracle import SMOL

@@ -21,6 +21,10 @@ def upstream(target):
 
 @pytest.fixture(scope="package")
 def proxy(target, upstream):
+    if target.key:
+        with client_for(upstream, headers={"authorization": f"Bearer {target.key}"}) as client:
+            yield client
+        return
     arguments = [*target.options, *(("--upstream", upstream) if upstream else ())]
     with proxy_in_process(*arguments) as url, client_for(url) as client:
         yield client

@@ -28,6 +28,7 @@ class Target:
     tolerance: float = 1e-3
     ready_path: str = "/health"
     simulated: tuple = ()  # the flags of the TGI simulator, which then stands in for a server
+    key: str | None = None  # for a server that holds the proxy as middleware, and is called directly
 
     @contextmanager
     def upstream(self):
@@ -60,6 +61,7 @@ TARGETS = {
         Target(
             "vllm-chosen-ids", ("vllm",), options=("--allow-logprob-token-ids",), lacks=_lacks("tempered", "sampling")
         ),
+        Target("vllm-middleware", ("vllm-middleware", "--api-key", "k"), lacks=_lacks("tempered", "sampling"), key="k"),
         Target("vllm-processed", ("vllm", "--logprobs-mode", "processed_logprobs"), lacks=_lacks("tempered+top_p")),
         Target(
             "vllm-logits",

@@ -8,6 +8,7 @@ import pytest
 
 from tests.live.cases import CASES, FORCED_CALL, FRANCE, MIXED_TEXT
 from tests.support.judge import violations
+from tests.support.serving import client_for
 from tests.support.wire import CHAT, LEGACY, events, reply_of
 
 _MIXED = {
@@ -97,7 +98,7 @@ def test_text_is_the_same_without_logprobs(target, proxy, oracle, name, stream):
 def test_the_official_client_reads_a_stream(target, proxy, oracle):
     if "values" in target.lacks:
         pytest.skip("this target gives no logprobs")
-    with openai.OpenAI(base_url=f"{proxy.base_url}/v1", api_key="none", max_retries=0) as client:
+    with openai.OpenAI(base_url=f"{proxy.base_url}/v1", api_key=target.key or "none", max_retries=0) as client:
         name = client.models.list().data[0].id
         if "chat" in target.lacks:
             with pytest.raises(openai.BadRequestError, match="chat template"):
@@ -146,3 +147,16 @@ def test_bad_input_is_named_and_the_server_lives(proxy, path, body, param):
     response = proxy.post(path, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
     assert proxy.post(LEGACY, json={"prompt": FRANCE, "max_tokens": 1}).status_code == 200
+
+
+def test_the_middleware_keeps_the_servers_key_and_routes(target, upstream, proxy):
+    if not target.key:
+        pytest.skip("only for a server that holds the middleware")
+    body = {"prompt": FRANCE, "options": ["a", "b"], "tokens": [1], "text": FRANCE}
+    with client_for(upstream) as stranger:
+        for path in (LEGACY, "/v1/choices", "/tokenize", "/detokenize", "/generate"):
+            assert stranger.post(path, json=body).status_code == 401
+        for path in ("/v1/models", "/vocabulary", "/tokenizer_info", "/capabilities", "/get_model_info"):
+            assert stranger.get(path).status_code == 401
+        assert "vllm:" in stranger.get("/metrics").text
+    assert proxy.get("/capabilities").json()["models"][0]["backend"] == "vllm"

@@ -15,11 +15,12 @@ def test_record(request, target, oracle):
     upstream = request.getfixturevalue("upstream")
     assert upstream, "only a server can be recorded"
     shutil.rmtree(captures.FOLDER / target.name, ignore_errors=True)
-    recorder = captures.Recorder()
+    recorder = captures.Recorder(upstream)
     with client_for(upstream) as server, proxy_in_thread(upstream, transport=recorder) as proxy:
         captures.save(target.name, "probe", {"exchanges": recorder.take()})
         for fault in (fault for fault in FAULTS if fault.server == target.name):
             direct = server.post(fault.case.path, json=fault.request(oracle))
             proxy.post(fault.case.path, json=fault.request(oracle))
-            exchanges = {"direct": [captures.exchange(direct.request, direct)], "proxied": recorder.take()}
+            as_sent = captures.exchange(fault.case.path, direct.request.content, direct)
+            exchanges = {"direct": [as_sent], "proxied": recorder.take()}
             captures.save(target.name, fault.name, exchanges)

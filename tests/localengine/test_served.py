@@ -6,8 +6,7 @@ import jsonschema
 import pytest
 import transformers
 
-from logparity._settings import Settings
-from logparity_adapters.registry import EngineOptions
+from logparity._settings import ServeSettings
 from logparity_contract.errors import SetupError
 from tests.localengine.support import tiny, true_logprobs
 from tests.support.oracle import SMOL
@@ -40,7 +39,7 @@ def folder(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def complete(folder):
-    with proxy_in_thread(model=folder, engine=EngineOptions(device="cpu", cache_tokens=300)) as client:
+    with proxy_in_thread(model=folder, device="cpu", cache_tokens=300) as client:
         yield lambda **body: client.post(
             "/v1/completions", json={"prompt": [5, 6], "max_tokens": 200, "seed": 0} | body
         )
@@ -92,7 +91,7 @@ def test_refusals_name_their_cause(complete, body, param, words):
 
 def test_dtype_reaches_the_model(folder, complete):
     body = {"prompt": [5, 6, 7, 8], "echo": True, "logprobs": 0, "max_tokens": 0}
-    with proxy_in_thread(model=folder, engine=EngineOptions(dtype="bfloat16")) as client:
+    with proxy_in_thread(model=folder, dtype="bfloat16") as client:
         replies = client.post("/v1/completions", json=body), complete(**body)
     half, full = (reply.json()["choices"][0]["logprobs"]["token_logprobs"][1:] for reply in replies)
     assert half == pytest.approx(full, abs=0.2)
@@ -101,4 +100,4 @@ def test_dtype_reaches_the_model(folder, complete):
 
 def test_engine_options_do_not_go_with_an_upstream():
     with pytest.raises(SetupError, match="for the bundled engine"):
-        Settings(upstream="http://127.0.0.1:1", engine=EngineOptions(dtype="float16"))
+        ServeSettings(upstream="http://127.0.0.1:1", dtype="float16")

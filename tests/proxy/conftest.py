@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.serving import in_thread, proxy_in_thread
+from tests.support.serving import in_thread, proxy_in_thread, wait_until
 from tests.support.simulated_sglang import SimulatedSglang
 
 
@@ -13,8 +13,11 @@ def _running(tiny):
 
 @pytest.fixture
 def server(_running):
-    _running[0].reset()
-    return _running[0]
+    server, _, proxy = _running
+    server.reset()
+    wait_until(lambda: proxy.get("/readyz").status_code == 200)  # a fault in the test before may have set off a probe
+    server.reset()
+    return server
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from logparity_contract.influences import NEUTRAL_SAMPLING
-from logparity_proxy.policy import Policy
 from tests.support.judge import violations
 from tests.support.serving import ROOT, proxy_in_thread
 from tests.support.simulated_sglang import event
@@ -14,7 +13,7 @@ WITH_LOGPROBS = {"input": "Hi", "include": ["message.output_text.logprobs"]}
 
 
 def test_the_default_mode_is_the_operators(server_url, tiny):
-    with proxy_in_thread(server_url, policy=Policy(mode="temperature")) as proxy:
+    with proxy_in_thread(server_url, logprobs_mode="temperature") as proxy:
         tempered, raw = (proxy.post(LEGACY, json=ASK | fields) for fields in ({}, {"logprobs_mode": "raw"}))
     assert (tempered.headers["x-logparity-mode"], raw.headers["x-logparity-mode"]) == ("temperature", "raw")
     assert violations(tiny, ASK | {"logprobs_mode": "temperature"}, tempered.text) == {}
@@ -24,7 +23,7 @@ def test_the_default_mode_is_the_operators(server_url, tiny):
 def test_a_miss_is_refused_or_marked(server_url, proxy):
     request = ASK | {"logprobs_mode": "sampling", "top_p": 0.5, "best_of": 2}
     assert proxy.post(LEGACY, json=request).json()["error"]["code"] == "unsupported_by_backend"
-    with proxy_in_thread(server_url, policy=Policy(marks_inexact=True)) as marking:
+    with proxy_in_thread(server_url, on_inexact="mark") as marking:
         assert marking.post(LEGACY, json=request).json()["logparity"] == {"inexact": ["F1", "V7"]}
         *earlier, last, _ = events(marking.post(LEGACY, json=request | {"stream": True}).text)
         assert last["logparity"] == {"inexact": ["F1", "V7"]}
@@ -35,7 +34,7 @@ def test_a_miss_is_refused_or_marked(server_url, proxy):
 def test_sampling_defaults_are_the_servers_unless_pinned(server_url, server, proxy):
     request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "top_p": 0.5}
     proxy.post(CHAT, json=request)
-    with proxy_in_thread(server_url, policy=Policy(pins_sampling=True)) as pinning:
+    with proxy_in_thread(server_url, sampling_defaults="openai") as pinning:
         pinning.post(CHAT, json=request)
     left, *_, pinned = server.bodies(CHAT)
     assert left.keys() & NEUTRAL_SAMPLING.keys() == {"top_p"}
@@ -43,7 +42,7 @@ def test_sampling_defaults_are_the_servers_unless_pinned(server_url, server, pro
 
 
 def test_a_budget_is_checked_before_generating_and_while_calling(server_url, server):
-    with proxy_in_thread(server_url, policy=Policy(max_calls=4, max_tokens=100)) as proxy:
+    with proxy_in_thread(server_url, max_upstream_calls=4, max_upstream_tokens=100) as proxy:
         proxy.post(LEGACY, json=ASK)
         server.reset()
         assert "--max-upstream-calls" in proxy.post(LEGACY, json=ASK | {"n": 3}).text
@@ -55,7 +54,7 @@ def test_a_budget_is_checked_before_generating_and_while_calling(server_url, ser
 
 def test_with_scoring_off_no_route_gives_a_chosen_tokens_value(server_url):
     select = {"text": ["a b c", "a b d"], "sampling_params": {"max_new_tokens": 0}, "return_logprob": True}
-    with proxy_in_thread(server_url, policy=Policy(allows_scoring=False, marks_inexact=True)) as proxy:
+    with proxy_in_thread(server_url, scoring=False, on_inexact="mark") as proxy:
         for path, body in [
             *(
                 (LEGACY, ASK | f)
@@ -83,7 +82,7 @@ def test_an_embedding_of_a_stray_id_never_reaches_the_server(proxy, server):
 
 def test_responses_with_logprobs_fall_under_the_policy(server_url, proxy, server):
     assert proxy.post(RESPONSES, json=WITH_LOGPROBS).json()["error"]["code"] == "unsupported_by_backend"
-    with proxy_in_thread(server_url, policy=Policy(marks_inexact=True)) as marking:
+    with proxy_in_thread(server_url, on_inexact="mark") as marking:
         server.override = lambda call: {"object": "response"}
         assert marking.post(RESPONSES, json=WITH_LOGPROBS).json()["logparity"] == {"inexact": ["V1"]}
 

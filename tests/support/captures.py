@@ -7,6 +7,8 @@ from pathlib import Path
 
 import httpx
 
+from logparity_adapters.transport.interface import Response, Transport
+
 FOLDER = Path(__file__).parents[1] / "captures"
 _COMPRESS_ABOVE = 300_000
 _LOCAL_PATH = re.compile(r'(?<=")/(?:root|home|tmp|Users)/[^"\\]*')
@@ -33,9 +35,9 @@ def _one_exchange_per_line(document):
     return "{" + ",\n".join(lists) + "}\n"
 
 
-def exchange(request, response):
+def exchange(path, body, response):
     return {
-        "request": _asked(request),
+        "request": _asked(path, body),
         "response": {
             "status": response.status_code,
             "content_type": response.headers.get("content-type", ""),
@@ -44,8 +46,8 @@ def exchange(request, response):
     }
 
 
-def _asked(request):
-    return {"method": request.method, "path": request.url.path, "body": json.loads(request.content or "null")}
+def _asked(path, body):
+    return {"method": "GET" if body is None else "POST", "path": path, "body": json.loads(body or "null")}
 
 
 def response_of(recorded):
@@ -53,34 +55,52 @@ def response_of(recorded):
     return httpx.Response(response["status"], text=response["text"], headers={"content-type": response["content_type"]})
 
 
-class Recorder(httpx.AsyncBaseTransport):
-    def __init__(self):
-        self._transport = httpx.AsyncHTTPTransport()
+class Canned(Response):
+    def __init__(self, status, *chunks):
+        self.status, self._chunks = status, [chunk for chunk in chunks if chunk]
+
+    async def receive(self):
+        return self._chunks.pop(0) if self._chunks else b""
+
+    @property
+    def exhausted(self):
+        return not self._chunks
+
+    def close(self):
+        pass
+
+
+def _canned(recorded):
+    return Canned(recorded["response"]["status"], recorded["response"]["text"].encode())
+
+
+class Recorder(Transport):
+    def __init__(self, url):
+        self._url = url
         self._exchanges = []
 
-    async def handle_async_request(self, request):
-        response = await self._transport.handle_async_request(request)
-        await response.aread()
-        self._exchanges.append(exchange(request, response))
-        return response_of(self._exchanges[-1])
-
-    async def aclose(self):
-        await self._transport.aclose()
+    async def send(self, path, headers, body):
+        async with httpx.AsyncClient(base_url=self._url, timeout=300, trust_env=False) as client:
+            response = await client.request("GET" if body is None else "POST", path, headers=headers, content=body)
+        self._exchanges.append(exchange(path, body, response))
+        return _canned(self._exchanges[-1])
 
     def take(self):
         taken, self._exchanges = self._exchanges, []
         return taken
 
 
-class Replayer(httpx.AsyncBaseTransport):
+class Replayer(Transport):
     """Answers only the very requests that were recorded."""
 
     def __init__(self, exchanges):
         self.exchanges = list(exchanges)
-        self.requests = []
 
-    async def handle_async_request(self, request):
-        self.requests.append(asked := _asked(request))
+    def find(self, path, body):
+        asked = _asked(path, body)
         found = next((known for known in reversed(self.exchanges) if known["request"] == asked), None)
         assert found, f"No capture answers {asked}. If the request changed on purpose, record again."
-        return response_of(found)
+        return found
+
+    async def send(self, path, headers, body):
+        return _canned(self.find(path, body))

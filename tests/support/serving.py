@@ -14,7 +14,9 @@ from pathlib import Path
 import httpx
 import uvicorn
 
-from logparity._settings import Proxy, Settings
+from logparity._proxy import Proxy
+from logparity._server import Server
+from logparity._settings import ServeSettings
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,12 +45,17 @@ def answers(url):
 
 
 @contextmanager
-def in_thread(app, *, port=0, before=None, after=None):
-    """Yields the app's URL. `before` and `after` are awaited on the server's loop."""
+def in_thread(app, *, port=0, **options):
+    """Yields the app's URL."""
+    options = {"log_config": None, "lifespan": "off", "timeout_graceful_shutdown": 1, "ws": "none"} | options
+    with _running(uvicorn.Server(uvicorn.Config(app, **options)), port) as url:
+        yield url
+
+
+@contextmanager
+def _running(server, port=0, before=None, after=None):
+    """`before` and `after` are awaited on the server's loop."""
     listener = socket.create_server(("127.0.0.1", port))
-    server = uvicorn.Server(
-        uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1, ws="none")
-    )
     failures = []
 
     async def main():
@@ -78,8 +85,9 @@ def in_thread(app, *, port=0, before=None, after=None):
 @contextmanager
 def proxy_in_thread(upstream=None, *, transport=None, **settings):
     """Yields a client of a proxy that is ready."""
-    proxy = Proxy(Settings(upstream=upstream, **settings), transport=transport)
-    with in_thread(proxy.app, before=proxy.start, after=proxy.aclose) as url, client_for(url) as client:
+    settings = ServeSettings(upstream=upstream, **{"drain_timeout": 1} | settings)
+    proxy = Proxy(settings, transport=transport)
+    with _running(Server(proxy, settings), before=proxy.start, after=proxy.aclose) as url, client_for(url) as client:
         yield client
 
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from logparity_adapters import probes
 from logparity_adapters.generic.model import GenericModel
+from logparity_adapters.reading import expected_shape, is_objection
 from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_adapters.upstream import expected_shape, is_objection
 from logparity_contract.backend import Caller, Card, Detail, Job, Model
 from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import ApiError, SetupError

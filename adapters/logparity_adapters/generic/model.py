@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from logparity_adapters.generic import replies
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, finish_reason, message_pieces, openai_pieces
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
-from logparity_adapters.upstream import Upstream, expected_shape
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Caller, Detail, Job, Pieces
 from logparity_contract.entries import Entry, Json, Piece
 from logparity_contract.errors import Unsupported, UpstreamFault

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Sequence
-
-import httpx
+from urllib.parse import urlencode
 
 from logparity_adapters import probes
 from logparity_adapters.llamacpp import parameters
 from logparity_adapters.llamacpp.model import LlamacppModel
 from logparity_adapters.llamacpp.vocabulary import read_vocabulary
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.files import public_name
-from logparity_adapters.upstream import expected_shape
 from logparity_contract.backend import Caller, Card, Model
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError
@@ -65,7 +64,7 @@ class Llamacpp(ServerBackend):
 
     async def probe(self, card: Card, caller: Caller) -> Model:
         self.upstream.reuses_streams = False
-        props = await self.upstream.get(f"/props?{httpx.QueryParams(model=card.name)}", caller)
+        props = await self.upstream.get(f"/props?{urlencode({'model': card.name})}", caller)
         if not card.listing.get("meta"):
             raise SetupError(
                 "llama.cpp does not state the vocabulary's size. Point --upstream at a server of one model."

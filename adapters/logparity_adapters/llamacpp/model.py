@@ -8,9 +8,10 @@ from typing import Any
 from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.scoring import Stepper
 from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
+from logparity_adapters.reading import cut_short, expected_shape
 from logparity_adapters.server import CHAT_PATH, finish_reason, message_pieces, openai_pieces
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
-from logparity_adapters.upstream import Upstream, cut_short, expected_shape
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
 from logparity_contract.entries import Entry, Json, Piece
 from logparity_contract.errors import Unsupported, UpstreamFault

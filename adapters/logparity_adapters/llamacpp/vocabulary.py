@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
-from logparity_adapters.upstream import Upstream, expected_shape
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
 from logparity_contract.vocabulary import Vocabulary

@@ -10,10 +10,10 @@ from dataclasses import replace
 from logparity_adapters import probes
 from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.model import OllamaModel
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.gguf import candidate_codecs
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_adapters.upstream import expected_shape
 from logparity_contract.backend import Caller, Card, Model
 from logparity_contract.entries import Json
 from logparity_contract.errors import SetupError, Unsupported, UpstreamFault
@@ -59,7 +59,7 @@ class Ollama(ServerBackend):
     async def cards(self, caller: Caller) -> list[Card]:
         listed = await self.upstream.get("/v1/models", caller)
         with expected_shape():
-            return [Card(card["id"], card["id"], card) for card in listed["data"] or ()]
+            return [Card(card["id"], card["id"], card, card.get("created")) for card in listed["data"] or ()]
 
     async def probe(self, card: Card, caller: Caller) -> Model:
         version = await self.upstream.get("/api/version", caller)

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 from logparity_adapters.ollama import parameters, replies
+from logparity_adapters.reading import cut_short, expected_shape
 from logparity_adapters.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.tokenizing.template import END_MARK, up_to_end_mark
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
-from logparity_adapters.upstream import Upstream, cut_short, expected_shape
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Caller, Detail, Job, Pieces
 from logparity_contract.entries import Entry, Json, Piece
 from logparity_contract.errors import Unsupported

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from logparity_adapters import probes
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, Options, ServerBackend
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
@@ -13,7 +14,7 @@ from logparity_adapters.sglang.model import Dialect, SglangModel, read_input
 from logparity_adapters.sglang.parameters import NATIVE_FIELDS, PLAIN_CHAT_FIELDS
 from logparity_adapters.tokenizing.files import ModelFiles, public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_adapters.upstream import Upstream, expected_shape
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Caller, Card, Model
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError
@@ -84,6 +85,7 @@ class Sglang(ServerBackend):
             scoring=Scoring(
                 reuses_prefix=not (self._gate.enforced or settings.get("disable_radix_cache")),
                 while_generating=not self._gate.enforced,
+                alone=self._gate.enforced,
                 longest=settings.get("max_req_input_len", context_length) - 1,
             ),
             applies_bias=applies_bias,

@@ -7,12 +7,13 @@ from typing import Any
 
 import orjson
 
+from logparity_adapters.reading import cut_short, expected_shape, parse_reply
 from logparity_adapters.server import CHAT_PATH, finish_reason, message_pieces, openai_pieces, withheld
 from logparity_adapters.sglang import replies
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.parameters import generate_body, template_fields
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
-from logparity_adapters.upstream import Upstream, cut_short, expected_shape, parse_reply
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Caller, Detail, Job, Pieces
 from logparity_contract.entries import Entry, Json, Piece, measured
 from logparity_contract.errors import Unsupported

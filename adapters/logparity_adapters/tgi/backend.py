@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from logparity_adapters import probes
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tgi.model import Dialect, TgiModel
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_adapters.upstream import expected_shape
 from logparity_contract.backend import Caller, Card, Model
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from logparity_adapters.reading import cut_short, expected_shape
 from logparity_adapters.server import CHAT_PATH, message_pieces
 from logparity_adapters.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
-from logparity_adapters.upstream import Upstream, cut_short, expected_shape
+from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Caller, Detail, Job, Pieces
 from logparity_contract.entries import Entry, Json, Piece, clean_value
 from logparity_contract.errors import Unsupported, UpstreamFault

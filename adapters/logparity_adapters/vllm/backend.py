@@ -4,10 +4,10 @@ import re
 from typing import Literal
 
 from logparity_adapters import probes
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_adapters.upstream import expected_shape
 from logparity_adapters.vllm.model import VllmModel
 from logparity_contract.backend import Caller, Card, Model
 from logparity_contract.errors import ApiError

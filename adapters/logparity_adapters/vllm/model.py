@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, message_pieces, openai_pieces
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
-from logparity_adapters.upstream import Upstream, expected_shape
+from logparity_adapters.upstream import Upstream
 from logparity_adapters.vllm import replies
 from logparity_adapters.vllm.scoring import Scorer
 from logparity_contract.backend import Caller, Detail, Job, Pieces
@@ -36,7 +37,9 @@ class VllmModel(TokenizedModel):
         def read(_reply: Json, choice: Json) -> Piece:
             return replies.completion_piece(choice, job, prompt.ids)
 
-        return openai_pieces(self._upstream, COMPLETIONS_PATH, body, caller, read, stream=job.stream)
+        return openai_pieces(
+            self._upstream, COMPLETIONS_PATH, body, caller, read, stream=job.stream, counts_entries=True
+        )
 
     def chat(self, job: Job, caller: Caller) -> Pieces:
         if job.detail is Detail.TEXT:
@@ -50,7 +53,7 @@ class VllmModel(TokenizedModel):
         def read(reply: Json, choice: Json) -> Piece:
             return replies.chat_piece(reply, choice, job)
 
-        return openai_pieces(self._upstream, CHAT_PATH, body, caller, read, stream=job.stream)
+        return openai_pieces(self._upstream, CHAT_PATH, body, caller, read, stream=job.stream, counts_entries=True)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from logparity_adapters.server import finish_reason, withheld
 from logparity_contract.backend import Job
@@ -56,8 +57,8 @@ def _chat_entry(token: int, entry: Json, alternatives: int) -> Entry:
     If the pick is the least of them, it may have displaced a better token, so only the others are certain.
     """
     values = {_id_of(other["token"]): other["logprob"] for other in entry["top_logprobs"]}
-    if values and values[token] < min((value for other, value in values.items() if other != token), default=0.0):
-        del values[token]
+    if values and (own := values.pop(token)) >= min(values.values(), default=0.0):
+        values[token] = own
     return measured(token, entry["logprob"], values.items(), alternatives)
 
 
@@ -85,6 +86,7 @@ def entries_from_logits(tokens: Sequence[int], logits: dict[int, float], alterna
     return [measured(token, logits[token] - total, top, alternatives) for token in tokens]
 
 
+@lru_cache(2**16)
 def _id_of(name: str) -> int:
     prefix, _, number = name.partition(":")
     if prefix != "token_id":

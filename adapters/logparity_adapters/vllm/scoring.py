@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from logparity_adapters.upstream import expected_shape
+from logparity_adapters.reading import expected_shape
 from logparity_adapters.vllm import replies
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry, Json, measured

@@ -1,0 +1,85 @@
+"""Reads a server's replies and errors, in every shape that servers give them."""
+
+import re
+from contextlib import ContextDecorator
+from typing import Any
+
+import orjson
+
+from logparity_contract.errors import ApiError, UpstreamFault
+
+_CALLERS_FAULTS = {400, 401, 403, 404, 413, 429}
+_STATUS_OF_TYPE = {"validation": 400, "overloaded": 429}
+_TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
+_TOO_LONG = re.compile(
+    r"context (length|size|window)|maximum allowed length|max_model_len|`inputs` (tokens|must have)", re.IGNORECASE
+)
+
+
+def cut_short() -> UpstreamFault:
+    return UpstreamFault("The upstream's reply ended before it was complete.")
+
+
+def is_objection(error: ApiError) -> bool:
+    """Whether the server turned down this very request, as opposed to being away or wanting a key."""
+    return error.status in (400, 404) or (error.status == 502 and error.code == "upstream_error")
+
+
+def parse_reply(data: bytes) -> Any:
+    try:
+        document = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        raise UpstreamFault("The upstream's reply is not JSON.") from None
+    if not isinstance(document, dict | list):
+        raise UpstreamFault("The upstream's reply is not a JSON object.")
+    if error := _stated_error(document):
+        raise error
+    return document
+
+
+class expected_shape(ContextDecorator):
+    """Around code that reads a server's reply: a missing or mistyped field is the server's fault, not a crash."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and isinstance(error, LookupError | TypeError | ValueError | AttributeError):
+            problem = f"The upstream's reply has an unexpected shape ({type(error).__name__})."
+            raise UpstreamFault(problem, is_suspicious=True) from error
+
+
+def http_error(status: int, data: bytes) -> ApiError:
+    try:
+        document = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        document = data[:200].decode(errors="replace")
+    detail = document.get("detail", document) if isinstance(document, dict) else document
+    if stated := _stated_error(document, status):
+        return stated
+    error = _translate(status, str(detail), None)
+    error.is_suspicious = status in (502, 503)  # a gateway's words: the server behind it may be restarting
+    return error
+
+
+def _stated_error(document: Any, status: int | None = None) -> ApiError | None:
+    """The error that a reply states: wrapped, flat or as bare text."""
+    if not isinstance(document, dict):
+        return None
+    error = document if document.get("object") == "error" else document.get("error")
+    if not error:
+        return None
+    if not isinstance(error, dict):
+        error = {"message": error}
+    code = error.get("code") or error.get("http_status_code") or _STATUS_OF_TYPE.get(str(document.get("error_type")))
+    return _translate(status or (code if type(code) is int else 502), str(error.get("message")), error.get("param"))
+
+
+def _translate(status: int, message: str, param: Any) -> ApiError:
+    message = _TRACEBACK.sub("", message[:2000])  # it would show the server's paths
+    status = 400 if status in (422, 501) else 404 if status == 405 else status
+    if status == 400 and _TOO_LONG.search(message):
+        return ApiError(400, message, code="context_length_exceeded")
+    if status in _CALLERS_FAULTS:
+        return ApiError(status, message, param=param if isinstance(param, str) else None)
+    return ApiError(503 if status == 503 else 502, f"The upstream failed ({status}): {message}", code="upstream_error")

@@ -1,0 +1,1 @@
+"""How bytes reach a server: over sockets, or to an ASGI app in this process."""

@@ -1,0 +1,103 @@
+"""One serving process: uvicorn around a proxy, from start-up to the end of draining."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+from contextlib import aclosing, suppress
+
+import uvicorn
+
+from logparity._connections import guarded_protocol
+from logparity._logs import configure_logs
+from logparity._proxy import Proxy
+from logparity._settings import ServeSettings
+
+# For the error events that end what is still running at the deadline.
+_LAST_WORDS_SECONDS = 2
+# Above the five seconds for which clients commonly keep a connection, so that they close first.
+_KEEP_ALIVE_SECONDS = 75
+# A long reply is tens of thousands of containers without a cycle, which the default of 700 would scan again and again.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+_log = logging.getLogger("logparity")
+
+
+class Server(uvicorn.Server):
+    def __init__(self, proxy: Proxy, settings: ServeSettings) -> None:
+        config = uvicorn.Config(
+            proxy.app,
+            http=guarded_protocol(settings.upload_timeout, settings.send_timeout),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(settings.drain_timeout) + _LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._proxy = proxy
+        self._drain_seconds = settings.drain_timeout
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _log.info("Draining for up to %g s.", self._drain_seconds)
+        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._proxy.app.interrupt_all)
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+
+def run(
+    settings: ServeSettings, listener: socket.socket, *, metrics_folder: str | None = None, lifeline: int | None = None
+) -> None:
+    """`lifeline` is a file descriptor that becomes readable when the parent process has gone."""
+    configure_logs(settings)
+    _allow_many_sockets()
+    proxy = Proxy(settings, metrics_folder=metrics_folder)
+    server = Server(proxy, settings)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    async def get_ready() -> None:
+        try:
+            await proxy.start()
+        except Exception:
+            stop()
+            raise
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        _log.info("Ready: base_url is %s/v1", url)
+
+    async def main() -> None:
+        if lifeline is not None:
+            loop = asyncio.get_running_loop()
+            loop.add_reader(lifeline, lambda: stop(loop.remove_reader(lifeline)))
+        async with aclosing(proxy):
+            _log.info("Listening on %s", url)
+            starting = asyncio.create_task(get_ready())
+            await server.serve([listener])
+            starting.cancel()
+            with suppress(asyncio.CancelledError):
+                await starting
+
+    # uvicorn raises the signal again once it has drained. A stop that was asked for is no failure.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    with asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:
+        runner.run(main())
+
+
+def _allow_many_sockets() -> None:
+    """Each stream holds two, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

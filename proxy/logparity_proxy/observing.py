@@ -1,0 +1,93 @@
+"""Metrics and the access log. No label or field holds a caller's text, so none can leak it or grow without bound."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+
+from logparity_contract.errors import Unsupported
+from logparity_proxy.answers import REPAIRS_HEADER, Answer
+from logparity_proxy.calls import Call
+from logparity_proxy.exchange import CLIENT_LEFT, Exchange
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+# The clause that each repair is chiefly for.
+CLAUSE_OF_REPAIR = {
+    "rebuild": "T1",
+    "rescore": "V1",
+    "score-prompt": "L3",
+    "score-options": "S3",
+    "fan-out": "C4",
+    "replay-stream": "V5",
+    "rewrite-bias": "B2",
+    "emulate-bias": "B1",
+    "emulate-penalties": "F5",
+    "scorer=local": "F6",
+    "scorer=remote": "F6",
+}
+_log = logging.getLogger("logparity.access")
+
+
+class Observer:
+    """With `shared_folder`, where all workers keep their values, any of them reports the sums."""
+
+    def __init__(self, shared_folder: str | None = None) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+            return cache(Counter(f"logparity_{name}", meaning, labels, registry=registry).labels)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"logparity_{name}", meaning, registry=registry, multiprocess_mode="livesum")
+
+        self.in_flight = gauge("requests_in_flight", "Requests that hold a slot")
+        self.queued = gauge("requests_queued", "Requests that upload their body or wait for a slot")
+        self._requests = counter("requests", "Finished requests", "route", "status")
+        self._errors = counter("errors", "Failed requests, also streams that had begun with status 200", "code")
+        self._repairs = counter("repairs", "Repairs planned for replies", "repair", "clause")
+        self._refusals = counter("refusals", "Requests that the backend cannot serve exactly", "clause")
+        self._inexact = counter("inexact", "Replies sent with a clause marked as missed", "clause")
+        self._calls = counter("upstream_calls", "Upstream calls made for requests", "route")
+        self._extra_calls = counter("extra_upstream_calls", "Upstream calls beyond each request's first", "route")
+        self._reprobes = counter("reprobes", "Times that the upstream was probed again", "cause")
+        meaning = "From a request's headers to its last byte"
+        seconds = Histogram("logparity_request_seconds", meaning, ["route"], buckets=_SECONDS, registry=registry)
+        self._seconds = cache(seconds.labels)
+        if shared_folder is not None:
+            self._registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(self._registry, shared_folder)  # type: ignore[no-untyped-call]
+
+    async def metrics(self, call: Call) -> Answer:
+        return Answer(generate_latest(self._registry), {"content-type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    def reprobed(self, cause: str) -> None:
+        self._reprobes(cause).inc()
+
+    def record(self, route: str, call: Call, exchange: Exchange, seconds: float) -> None:
+        answer, error, caller = exchange.answer, exchange.error, call.caller
+        status = CLIENT_LEFT.status if answer is None else answer.status
+        fields: dict[str, object] = {"request_id": call.id, "route": route, "status": status}
+        fields |= {"seconds": round(seconds, 4), "upstream_calls": caller.calls}
+        self._requests(route, status).inc()
+        self._seconds(route).observe(seconds)
+        if caller.calls:
+            self._calls(route).inc(caller.calls)
+            self._extra_calls(route).inc(caller.calls - 1)
+        if answer is not None and (repairs := answer.headers.get(REPAIRS_HEADER, "none")) != "none":
+            fields["repairs"] = repairs
+            for repair in repairs.split(", "):
+                self._repairs(repair, CLAUSE_OF_REPAIR[repair]).inc()
+        if error is not None:
+            fields["error"] = code = error.code or "other"
+            self._errors(code).inc()
+            if isinstance(error, Unsupported):
+                fields["clause"] = error.clause
+                self._refusals(error.clause).inc()
+        elif caller.inexact:
+            fields["inexact"] = caller.inexact
+            for clause in caller.inexact:
+                self._inexact(clause).inc()
+        if _log.isEnabledFor(logging.INFO):
+            # Built by hand, because `info` searches the stack for its caller.
+            _log.handle(_log.makeRecord(_log.name, logging.INFO, "", 0, "request", (), None, extra={"fields": fields}))
