@@ -24,7 +24,7 @@ def _connection(url: str | None, api_key: str | None, timeout: float | None) -> 
         "base_url": url.rstrip("/").removesuffix("/v1"),
         "headers": {"authorization": f"Bearer {api_key.strip()}"} if api_key else {},
         "timeout": httpx.Timeout(timeout, connect=10),
-        # The proxy's server drops an idle connection after five seconds.
+        # Below the five seconds after which a server that holds the middleware drops an idle connection.
         "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2),
     }
 

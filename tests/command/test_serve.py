@@ -1,5 +1,6 @@
 """The real command, as an operator meets it."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -9,7 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 from logparity._cli import app
+from logparity._settings import ServeSettings, flag_of
 from logparity_contract.errors import SetupError
+from logparity_proxy.observing import Observer
 from tests.support.oracle import GPT2
 from tests.support.serving import (
     ROOT,
@@ -55,6 +58,9 @@ def test_it_waits_for_its_upstream_then_prints_what_it_repairs(tiny, tmp_path):
         (["--backend", "vllm"], "--upstream"),
         (["--backend", "engine", "--upstream", "http://127.0.0.1:1"], "--upstream"),
         (["--upstream", "http://127.0.0.1:1", "--upstream-api-key", "key\n"], "--upstream-api-key"),
+        (["--upstream", "http://127.0.0.1:1", "--api-key", ""], "--api-key"),
+        (["--upstream", "http://127.0.0.1:1", "--idle-timeout", "nan"], "--idle-timeout"),
+        (["--workers", "2"], "--workers"),
     ],
 )
 def test_a_bad_option_is_named(arguments, named):
@@ -94,3 +100,24 @@ def test_the_readmes_first_example_prints_what_it_shows():
     with proxy_in_process() as url:
         command = [sys.executable, "-c", code.replace("http://127.0.0.1:8080", url)]
         assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == shown
+
+
+def test_variables_yield_to_flags_and_a_bad_one_is_named(monkeypatch):
+    monkeypatch.setenv("LOGPARITY_PORT", "tcp://10.0.0.1:8080")  # as Kubernetes sets it
+    monkeypatch.setenv("LOGPARITY_SCORING", "0")
+    monkeypatch.setenv("LOGPARITY_MAX_QUEUED", "many")
+    settings = ServeSettings.load(max_queued=3)
+    assert (settings.port, settings.scoring, settings.max_queued) == (8080, False, 3)
+    with pytest.raises(SetupError, match="LOGPARITY_MAX_QUEUED"):
+        ServeSettings.load()
+    monkeypatch.setenv("LOGPARITY_API_KEY", "")
+    with pytest.raises(SetupError, match="LOGPARITY_API_KEY is empty"):
+        ServeSettings.load(max_queued=3)
+
+
+def test_the_operations_page_has_every_option_and_metric():
+    page = (ROOT / "docs/operations.md").read_text()
+    assert [name for name in ServeSettings.model_fields if not re.search(f"`{flag_of(name)}[` ]", page)] == []
+    metrics = re.findall(r"# TYPE (\w+)", asyncio.run(Observer().metrics(None)).body.decode())
+    assert metrics
+    assert [name for name in metrics if f"`{name}`" not in page and not name.endswith("_created")] == []

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.choices import true_options
-from tests.support.serving import ROOT
+from tests.support.serving import ROOT, SERVERS
 
 HERE = Path(__file__).parent / "clients"
-SERVERS = Path(os.environ.get("LOGPARITY_SERVERS", Path.home() / ".cache/logparity-servers"))
 QUESTIONS = [json.loads(line) for line in (HERE / "questions.jsonl").read_text().splitlines()]
 OFFLINE = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_DATASETS_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 SELECTS = [

@@ -1,19 +1,24 @@
-"""Rewrites a server's captures. Runs only with --record."""
+"""What the repository keeps of a live run. --record rewrites it."""
 
+import json
 import shutil
 
 import pytest
 
 from tests.faults.table import FAULTS
+from tests.live import clause_table
 from tests.support import captures
+from tests.support.replaying import BY_ID, LONG_REQUEST
 from tests.support.serving import client_for, proxy_in_thread
+from tests.support.wire import CHAT
 
 
 def test_record(request, target, oracle):
     if not request.config.getoption("--record"):
         pytest.skip("needs --record")
+    if not any(fault.server == target.name for fault in FAULTS):
+        pytest.skip("this target has no captures")
     upstream = request.getfixturevalue("upstream")
-    assert upstream, "only a server can be recorded"
     shutil.rmtree(captures.FOLDER / target.name, ignore_errors=True)
     recorder = captures.Recorder(upstream)
     with client_for(upstream) as server, proxy_in_thread(upstream, transport=recorder) as proxy:
@@ -24,3 +29,18 @@ def test_record(request, target, oracle):
             as_sent = captures.exchange(fault.case.path, direct.request.content, direct)
             exchanges = {"direct": [as_sent], "proxied": recorder.take()}
             captures.save(target.name, fault.name, exchanges)
+        if target.name == "vllm":
+            replies = [server.post(CHAT, json=LONG_REQUEST | {"ignore_eos": True} | form) for form in ({}, BY_ID)]
+            captures.save(
+                "vllm", "long", {"exchanges": [captures.exchange(CHAT, r.request.content, r) for r in replies]}
+            )
+
+
+def test_the_documented_clauses_are_this_targets(request, target, proxy):
+    if target.name not in clause_table.COLUMNS:
+        pytest.skip("this target has no column")
+    cells, path = clause_table.cells_of(proxy.get("/capabilities").json()), clause_table.stored_at(target.name)
+    if request.config.getoption("--record"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(cells) + "\n")
+    assert cells == json.loads(path.read_text()), "Run with --record, then python -m tests.live.clause_table"

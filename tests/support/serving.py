@@ -19,6 +19,7 @@ from logparity._server import Server
 from logparity._settings import ServeSettings
 
 ROOT = Path(__file__).parents[2]
+SERVERS = Path(os.environ.get("LOGPARITY_SERVERS", Path.home() / ".cache/logparity-servers"))
 
 
 def free_port():
@@ -108,15 +109,14 @@ def in_process(command, ready_url, *, seconds=900, **options):
         process.wait(60)
 
 
+def serve_command(port, *arguments):
+    return [sys.executable, "-m", "logparity", "serve", "--port", port, *arguments]
+
+
 @contextmanager
 def proxy_in_process(*arguments, seconds=240, **options):
     """Runs the real command, and yields its URL."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    with in_process(
-        [sys.executable, "-m", "logparity", "serve", "--port", port, *arguments],
-        f"{url}/readyz",
-        seconds=seconds,
-        **options,
-    ):
+    with in_process(serve_command(port, *arguments), f"{url}/readyz", seconds=seconds, **options):
         yield url

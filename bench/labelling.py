@@ -1,0 +1,34 @@
+"""`python -m bench.labelling`: the peak memory of `logparity choose` by rows, on a backend that answers at once."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.instant_choices import InstantChoices
+from tests.support.serving import in_thread
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, in_thread(InstantChoices()) as url:
+        for rows in (1000, 10_000):
+            source, target = Path(folder, f"{rows}.jsonl"), Path(folder, f"{rows}.out")
+            with source.open("w") as file:
+                file.writelines(json.dumps({"text": f"{row} " + "word " * 180}) + "\n" for row in range(rows))
+            command = [sys.executable, "-m", "logparity", "choose", "{text}", "-o", "a", "-o", "b", "--url", url]
+            started = time.monotonic()
+            with subprocess.Popen([*command, "--input", source, "--output", target]) as process:
+                peak = 0
+                while process.poll() is None:  # the child's own figure; rusage would count the fork of this process
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    peak = int(status.partition("VmHWM:")[2].partition("kB")[0] or peak)
+                    time.sleep(0.02)
+            assert process.returncode == os.EX_OK
+            print(f"{rows:>6} rows: peak {peak * 1024 / 1e6:.1f} MB, {time.monotonic() - started:.1f} s")
+
+
+if __name__ == "__main__":
+    main()
