@@ -109,14 +109,9 @@ def test_the_fallback_models_raw_lists_are_not_taken_for_processed_ones(oracle):
 
 
 def test_a_miss_found_late_is_an_event_or_a_mark(oracle, plain):
-    request = FRANCE | {
-        "prompt": "Emoji: 🙂 🦙 🌍 🚀",
-        "temperature": 2,
-        "top_k": 4,
-        "seed": 2,
-        "max_tokens": 12,
-        "stream": True,
-    }
+    """The fifth token opens a character, and no text ends there to ask for the sixth's alternatives."""
+    prompt = " one two three four 🦙" * 3
+    request = FRANCE | {"prompt": prompt, "temperature": 0.5, "top_p": 0.01, "max_tokens": 8, "stream": True}
     assert events(plain[0].post(LEGACY, json=request).text)[-1]["error"]["code"] == "unsupported_by_backend"
     with tgi(oracle, proxy={"on_inexact": "mark"}) as (marking, _):
         assert events(marking.post(LEGACY, json=request).text)[-2]["logparity"]["inexact"]

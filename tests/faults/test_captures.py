@@ -8,8 +8,9 @@ from tests.faults.table import FAULTS
 from tests.live.targets import TARGETS
 from tests.support import captures
 from tests.support.judge import violations
-from tests.support.serving import proxy_in_thread
-from tests.support.wire import events
+from tests.support.serving import in_thread, proxy_in_thread
+from tests.support.simulated_sglang import SimulatedSglang
+from tests.support.wire import LEGACY, events
 
 each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.server}-{fault.name}")
 
@@ -57,3 +58,17 @@ def test_the_proxy_mends_or_refuses_it(oracle, replay, fault):
         assert response.status_code == 400, response.text
         assert response.json()["error"].keys() == {"message", "type", "param", "code"}
         assert response.json()["error"]["code"] == fault.outcome
+
+
+def test_values_that_top_p_renormalised_are_mended(oracle):
+    """No launcher runs a release with this fault. Its real reply goes in; probes and scores are simulated."""
+    (direct,) = captures.load("sglang-0.4.6.post5", "top-p")["direct"]
+    bent = captures.response_of(direct).json()
+    assert [row[0] for row in bent["meta_info"]["output_token_logprobs"]] == [0, 0]
+    request = {"prompt": "The capital of France is", "temperature": 1, "top_p": 0.1, "max_tokens": 2, "logprobs": 3}
+    server = SimulatedSglang(oracle, shows_top_p=True)
+    with in_thread(server) as url, proxy_in_thread(url) as proxy:
+        server.override = lambda call: bent if call.body["sampling_params"]["max_new_tokens"] else None
+        response = proxy.post(LEGACY, json=request)
+    assert response.headers["x-logparity-repairs"] == "rebuild, rescore"
+    assert violations(oracle, request, response.text) == {}

@@ -44,9 +44,9 @@ def harness(url, model, folder, *arguments):
     }
     folder.mkdir()
     (folder / "small.yaml").write_text(json.dumps(task))
-    settings = ",".join([f"model={model}", f"base_url={url}/v1/completions", "batch_size=3", *arguments])
+    settings = ",".join([f"model={model}", f"base_url={url}/v1/completions", *arguments])
     options = ["--model", "local-completions", "--model_args", settings, "--tasks", "small", "--include_path", folder]
-    result = run(SERVERS / "lm-eval/bin/lm_eval", *options, "--log_samples", "--output_path", folder)
+    result = run(SERVERS / "lm-eval/bin/lm_eval", *options, "--batch_size", 3, "--log_samples", "--output_path", folder)
     if result.returncode:
         return result.stderr.strip().splitlines()[-1]
     samples = [json.loads(line) for line in next(folder.rglob("samples_*.jsonl")).read_text().splitlines()]
@@ -57,15 +57,8 @@ def harness(url, model, folder, *arguments):
 def test_lm_evaluation_harness(clients, target, proxy, upstream, oracle, tmp_path):
     if target.lacks & {"scores", "values"}:
         pytest.skip("this target cannot score")
-    truth = [
-        [
-            option.logprob
-            for option in true_options(oracle, f"Question: {q['question']}\nAnswer:", [f" {c}" for c in q["choices"]])[
-                1
-            ]
-        ]
-        for q in QUESTIONS
-    ]
+    asked = [(f"Question: {q['question']}\nAnswer:", [f" {choice}" for choice in q["choices"]]) for q in QUESTIONS]
+    truth = [[option.logprob for option in true_options(oracle, *question)[1]] for question in asked]
     accuracy = statistics.fmean(row.index(max(row)) == q["answer"] for row, q in zip(truth, QUESTIONS, strict=True))
     expected = [value for row in truth for value in row]
     result = harness(proxy.base_url, oracle.name, tmp_path / "proxied")

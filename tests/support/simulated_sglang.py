@@ -35,8 +35,9 @@ class SimulatedSglang:
     `override(received)` may return an ASGI response in place of the usual one.
     """
 
-    def __init__(self, oracle, *, key=None, **settings):
+    def __init__(self, oracle, *, key=None, shows_top_p=False, **settings):
         self.oracle, self.key = oracle, key
+        self._hidden = {"top_k": -1} if shows_top_p else {"top_p": 1, "top_k": -1}
         self.settings = {"version": "1.0.1", "tool_call_parser": None, "sampling_defaults": "openai"} | settings
         self.reset()
 
@@ -146,8 +147,8 @@ class SimulatedSglang:
             logits = self.oracle.logits(prompt + generated)[-1]
             kept = self.oracle.sampling_logits(logits, sampling, generated)
             token = int(torch.multinomial(kept.softmax(-1), 1, generator=generator) if temperature else kept.argmax())
-            shown = self.oracle.sampling_logits(logits, sampling | {"top_p": 1, "top_k": -1}, generated)
-            own, top = self._row(shown.log_softmax(-1), token, count)
+            shown = self.oracle.sampling_logits(logits, sampling | self._hidden, generated)
+            own, top = self._row(shown.log_softmax(-1).clamp(min=-3.4e38), token, count)
             generated.append(token)
             self.generated += 1
             finish = {"type": "length"} if number == limit else None

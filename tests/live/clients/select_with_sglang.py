@@ -9,13 +9,13 @@ from sglang.lang.backend.runtime_endpoint import RuntimeEndpoint
 
 
 @sglang.function
-def choose(state, prompt, choices):
-    state += prompt + sglang.select("answer", choices)
+def choose(s, prompt, choices):
+    s += prompt + sglang.select("answer", choices)
 
 
 @sglang.function
-def generate(state, prompt):
-    state += prompt + sglang.gen("answer", max_tokens=4, temperature=0, stop=".")
+def generate(s, prompt):
+    s += prompt + sglang.gen("answer", max_tokens=4, temperature=0, stop=".")
 
 
 backend = RuntimeEndpoint(sys.argv[1])
