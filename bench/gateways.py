@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -13,10 +14,12 @@ from tests.support.replaying import LONG_REQUEST
 from tests.support.serving import ROOT, SERVERS, free_port, in_process, serve_command
 
 GATEWAY_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM needs one, so every gateway is sent it
 _NO_LOOKUPS = dict.fromkeys(
     [
         "LITELLM_LOCAL_MODEL_COST_MAP",
         "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS",
+        "LITELLM_LOCAL_AUTOROUTER_PRESETS",
         "LITELLM_LOCAL_BLOG_POSTS",
         "LITELLM_LOCAL_POLICY_TEMPLATES",
     ],
@@ -55,7 +58,7 @@ def gateway(name: str, behind: str) -> Iterator[tuple[str, int]]:
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as folder, Path(tempfile.gettempdir(), f"logparity-{name}.log").open("w") as log:
         command, ready = _launch(name, port, behind, Path(folder))
-        environment = os.environ | _NO_LOOKUPS | {"DO_NOT_TRACK": "1"}
+        environment = os.environ | _NO_LOOKUPS | {"DO_NOT_TRACK": "1", "LITELLM_MASTER_KEY": KEY}
         options = {"env": environment, "stdout": log, "stderr": log, "cwd": folder, "seconds": 180}
         with in_process(on_core(GATEWAY_CORE, *command), url + ready, **options) as process:
             yield url, process.pid

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from contextlib import nullcontext
 
-from bench.gateways import LOAD_CORE, gateway, on_core, upstream
+from bench.gateways import KEY, LOAD_CORE, gateway, on_core, upstream
 from tests.sidecar.probing import RELAYED, STREAM, assert_right
 from tests.support.replaying import LONG_REQUEST
 from tests.support.serving import client_for
@@ -26,6 +26,7 @@ THROUGHPUT = {
 }
 _SCRIPT = """wrk.method, wrk.body = "POST", [==[%s]==]
 wrk.headers["content-type"] = "application/json"
+wrk.headers["authorization"] = "Bearer %s"
 done = function(summary, latency)
   local errors = summary.errors
   io.write(string.format("RESULT %%f %%d %%d\\n", summary.requests / summary.duration * 1e6, latency:percentile(50),
@@ -36,10 +37,11 @@ end
 
 def load(url: str, asked: dict, connections: int, seconds: int) -> tuple[float, float]:
     """Requests per second, and the median latency in milliseconds."""
-    with client_for(url) as client:  # this also waits out what an earlier load left behind
+    with client_for(url, headers={"authorization": f"Bearer {KEY}"}) as client:
+        # This also waits out what an earlier load left behind.
         assert_right(asked, client.post(CHAT, json=asked).text)
     with tempfile.NamedTemporaryFile("w") as script:
-        script.write(_SCRIPT % json.dumps(asked))
+        script.write(_SCRIPT % (json.dumps(asked), KEY))
         script.flush()
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout", "300", "-s", script.name, url + CHAT]
         printed = subprocess.run(on_core(LOAD_CORE, *command), capture_output=True, text=True, check=True).stdout

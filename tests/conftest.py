@@ -16,6 +16,14 @@ def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a model or a server run in one worker."""
+    for item in items:
+        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
+        item.add_marker(pytest.mark.xdist_group(target.name if target else item.path.parent.name))
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"

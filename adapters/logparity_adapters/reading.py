@@ -37,6 +37,13 @@ def parse_reply(data: bytes) -> Any:
     return document
 
 
+def token_ids(listed: Any) -> list[int]:
+    """For use under `expected_shape`."""
+    if not isinstance(listed, list) or set(map(type, listed)) - {int}:
+        raise TypeError("these are no token ids")
+    return listed
+
+
 class expected_shape(ContextDecorator):
     """Around code that reads a server's reply: a missing or mistyped field is the server's fault, not a crash."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import gt
 from typing import Any
 
 from logparity_contract.errors import Drift
@@ -15,9 +15,8 @@ Alternative = tuple[int, float]
 _MASKED = -9998.0
 # Float32 summation can leave a certain token this far above zero.
 _ROUNDING = 1e-3
-# Two passes of a quantized or 16-bit model differ by less than this, and their probabilities add up to less than that.
-_NOISE, _MOST_MASS = 1.0, 1.1
-_VALUE = itemgetter(1)
+# Two passes of a quantized or 16-bit model differ by less than this.
+NOISE = 1.0
 
 
 @dataclass(slots=True)
@@ -68,33 +67,23 @@ def clean_value(value: float | None) -> float | None:
 
 def measured(token: int, logprob: float | None, alternatives: Iterable[tuple[int, float | None]], count: int) -> Entry:
     """An entry that meets V2 to V4, from alternatives that include the true `count` most likely tokens."""
+    given: dict[int, Any] = dict(alternatives)
+    listed = list(given.values())
+    if (  # nothing to mend, as at most positions
+        listed
+        and logprob is not None
+        and None not in listed
+        and _MASKED < listed[-1] <= listed[0] < 0
+        and _MASKED < logprob < 0
+        and given.get(token, logprob) == logprob
+        and all(map(gt, listed, listed[1:]))
+    ):
+        return Entry(token, logprob, list(given.items())[:count])
+
     own = clean_value(logprob)
-    values: dict[int, Any] = dict(alternatives)
-    listed = values.values()
-    if None in listed or not (min(listed, default=0.0) > _MASKED and max(listed, default=0.0) < 0):
-        values = {other: clean for other, value in values.items() if (clean := clean_value(value)) is not None}
-    # A wider gap is left for `check_entries` to find.
-    if own is not None and abs(values.get(token, math.inf) - own) <= _NOISE:
+    values = {other: clean for other, value in given.items() if (clean := clean_value(value)) is not None}
+    if own is not None and abs(values.get(token, math.inf) - own) <= NOISE:  # a wider gap is drift
         values[token] = own
-    if len(set(values.values())) == len(values):
-        return Entry(token, own, sorted(values.items(), key=_VALUE, reverse=True)[:count])
     # Among ties the picked token leads, so that a greedy pick reads as greedy.
-    return Entry(token, own, sorted(values.items(), key=lambda pair: (-pair[1], pair[0] != token, pair[0]))[:count])
-
-
-def check_entries(entries: Iterable[Entry], vocabulary_size: int) -> None:
-    """What holds in every distribution and costs little to check, so that a server that has changed is caught."""
-    for entry in entries:
-        if not 0 <= entry.id < vocabulary_size:
-            raise Drift("T1", "The upstream gave a token outside its vocabulary")
-        if not entry.top or entry.logprob is None:
-            continue
-        values = dict(entry.top)
-        mass = sum(map(math.exp, values.values()))
-        if entry.id not in values:
-            if entry.logprob > entry.top[-1][1] + _NOISE:
-                raise Drift("V2", "The upstream's alternatives leave out a more likely token")
-        elif values[entry.id] != entry.logprob:
-            raise Drift("V3", "The upstream gave one token two values")
-        if mass > _MOST_MASS:
-            raise Drift("V2", "The probabilities of the upstream's alternatives add up to more than 1")
+    top = sorted(values.items(), key=lambda pair: (-pair[1], pair[0] != token, pair[0]))[:count]
+    return Entry(token, own, top)

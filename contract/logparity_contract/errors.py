@@ -66,6 +66,10 @@ def over_budget(unit: str, budget: int) -> Unsupported:
     return Unsupported("F2", problem, f"Split it, or raise --max-upstream-{unit}")
 
 
+def stray_token() -> Drift:
+    return Drift("T1", "The upstream gave a token outside its vocabulary")
+
+
 def no_such_route(path: str) -> Unsupported:
     return Unsupported("F1", f"The backend has no {path}", "Use /v1/chat/completions or /v1/completions")
 

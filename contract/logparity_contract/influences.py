@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import cache
 from typing import Any, Literal
 
 
@@ -84,12 +85,9 @@ _HARMLESS = BOOKKEEPING_FIELDS | IDENTITY_FIELDS | TEMPLATE_FIELDS | ENDING_FIEL
 
 def active_influences(fields: Mapping[str, Any], defaults: Mapping[str, float]) -> Influence:
     """What may bend the distribution. A sampling field that is in neither mapping could have any value."""
-    active = Influence.NONE
-    for name, (influence, neutral) in SAMPLING_FIELDS.items():
-        if fields.get(name, defaults.get(name)) != neutral:
-            active |= influence
-    if fields.get("temperature", defaults.get("temperature")) == 0:
-        active &= ~(Influence.TEMPERATURE | Influence.TRUNCATION)
+    moved = tuple(name for name, neutral in NEUTRAL_SAMPLING.items() if fields.get(name, defaults.get(name)) != neutral)
+    is_greedy = fields.get("temperature", defaults.get("temperature")) == 0
+    active = _sampling_influences(moved, is_greedy)
     for name in fields.keys() - SAMPLING_FIELDS.keys():
         if name == "logit_bias":
             active |= Influence.BIAS
@@ -98,3 +96,11 @@ def active_influences(fields: Mapping[str, Any], defaults: Mapping[str, float]) 
         elif name not in _HARMLESS:
             active |= Influence.OTHER
     return active
+
+
+@cache  # arithmetic on flags is slow
+def _sampling_influences(names: tuple[str, ...], is_greedy: bool) -> Influence:
+    active = Influence.NONE
+    for name in names:
+        active |= SAMPLING_FIELDS[name][0]
+    return active & ~(Influence.TEMPERATURE | Influence.TRUNCATION) if is_greedy else active

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from logparity_contract.chat_entries import Openings, shared_openings, write_entries
 from logparity_contract.entries import Entry, Json, Piece
 from logparity_contract.prompt import OffsetCounter, Prompt
 from logparity_contract.requests import GenerationRequest
@@ -69,6 +70,8 @@ class ChoiceRenderer(ABC):
 class ChatRenderer(ChoiceRenderer):
     def __init__(self, index: int, request: GenerationRequest, vocabulary: Vocabulary) -> None:
         super().__init__(index, request, vocabulary, "")
+        by_id = request.return_tokens_as_token_ids
+        self._openings = Openings(vocabulary, self._spell) if by_id else shared_openings(vocabulary)
 
     def opening(self) -> Json:
         delta = {"role": "assistant", "content": ""}
@@ -94,16 +97,7 @@ class ChatRenderer(ChoiceRenderer):
     def _logprobs(self, entries: Sequence[Entry]) -> Json | None:
         if self._request.alternatives is None:
             return None
-        describe = self._describe_by_id if self._request.return_tokens_as_token_ids else self._vocabulary.describe
-        content = []
-        for entry in entries:
-            top = [{"token": (seen := describe(t))[0], "logprob": value, "bytes": seen[1]} for t, value in entry.top]
-            spelled, data = describe(entry.id)
-            content.append({"token": spelled, "logprob": entry.logprob, "bytes": data, "top_logprobs": top})
-        return {"content": content, "refusal": None}
-
-    def _describe_by_id(self, token: int) -> tuple[str, list[int] | None]:
-        return self._spell(token), self._vocabulary.describe(token)[1]
+        return {"content": write_entries(entries, self._openings), "refusal": None}
 
 
 def message_as_delta(message: Json) -> Json:

@@ -93,8 +93,8 @@ class GenerationRequest(Shape):
     repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     logit_bias: Any = None  # checked against the vocabulary
-    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default=[], max_length=MAX_STOPS)
-    stop_token_ids: list[int] = []
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(default_factory=list, max_length=MAX_STOPS)
+    stop_token_ids: list[int] = Field(default_factory=list)  # a plain default would be deep-copied each time
     allowed_token_ids: list[int] | None = Field(default=None, min_length=1)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -181,14 +181,17 @@ class GenerationRequest(Shape):
 
 @cache
 def _job_defaults(kind: type[GenerationRequest]) -> list[tuple[str, Any]]:
-    return [(name, field.default) for name, field in kind.model_fields.items() if name not in kind._OWN_FIELDS]
+    fields = kind.model_fields.items()
+    return [
+        (name, field.get_default(call_default_factory=True)) for name, field in fields if name not in kind._OWN_FIELDS
+    ]
 
 
 class Conversation(Shape):
     """The fields that a chat template reads."""
 
     messages: list[Json] = Field(min_length=1)
-    tools: list[Json] = []
+    tools: list[Json] = Field(default_factory=list)
     chat_template_kwargs: Json | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -231,7 +234,7 @@ class ChatRequest(Conversation, GenerationRequest):
     max_tokens: Annotated[Count, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = None
     tool_choice: str | Json | None = None
-    modalities: list[str] = ["text"]
+    modalities: list[str] = Field(default_factory=lambda: ["text"])
 
     @model_validator(mode="after")
     def _chat_fields_agree(self) -> Self:

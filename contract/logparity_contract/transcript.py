@@ -36,9 +36,11 @@ class Transcript:
         self._held: deque[tuple[int, Entry]] = deque()  # each with the offset of its first byte
 
     def advance(self, piece: Piece) -> Piece:
-        """The part of the choice that is now certain. Nothing may follow a result that has `finish`."""
+        """The part of the choice that is now certain. `piece` is used up, and nothing may follow a `finish`."""
+        if not self._stops:
+            return self._pass_on(piece)
         if piece.message is not None:
-            self._structured |= any(piece.message.get(key) for key in _STRUCTURED_KEYS)
+            self._structured |= any(map(piece.message.get, _STRUCTURED_KEYS))
         for position, entry in enumerate(piece.entries, 1):
             self.generated += 1
             last = piece.finish is not None and position == len(piece.entries)
@@ -56,6 +58,16 @@ class Transcript:
         held_back = 0 if piece.finish else self._possible_stop_length()
         return self._release(piece, len(self._pending) - held_back, piece.finish)
 
+    def _pass_on(self, piece: Piece) -> Piece:
+        """Without stop strings nothing is held back, so tokens need not be followed one by one."""
+        self.generated += len(piece.entries)
+        written = piece.entries[:-1] if piece.finish is not None and piece.end_token else piece.entries
+        piece.entries, piece.text = piece.entries if self._every_token else written, ""
+        if not piece.message:
+            parts = [text_bytes(entry.id, self._vocabulary, shows_special=self._shows_special) for entry in written]
+            piece.text = self._decoder.decode(b"".join(parts), final=piece.finish is not None)
+        return piece
+
     def _find_stop(self, searched: int) -> int | None:
         """Where the text ends, if a stop string ends after the first `searched` pending bytes."""
         starts = ((self._pending.find(stop, max(0, searched - len(stop) + 1)), len(stop)) for stop in self._stops)
@@ -65,11 +77,10 @@ class Transcript:
         return match[0] + match[1] if self._keeps_stop else match[0]
 
     def _possible_stop_length(self) -> int:
-        if self._stops:
-            for start in range(len(self._pending)):
-                tail = self._pending[start:]
-                if any(stop.startswith(tail) for stop in self._stops):
-                    return len(tail)
+        for start in range(len(self._pending)):
+            tail = self._pending[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return len(tail)
         return 0
 
     def _release(self, piece: Piece, length: int, finish: str | None, *, stopped: bool = False) -> Piece:

@@ -1,11 +1,10 @@
 """What each token id stands for, and how it is spelled in a reply (T1, T2)."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
-from logparity_contract.errors import InvalidRequest
+from logparity_contract.errors import InvalidRequest, stray_token
 
-_DESCRIPTIONS_KEPT = 2**16
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _SHIFTED = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_SHIFTED)}
@@ -71,6 +70,8 @@ class Vocabulary:
         return None if token in self._special else self._piece(token)
 
     def spell(self, token: int, *, escape_prefix: str = "") -> str:
+        if type(token) is not int or not 0 <= token < self.size:
+            raise stray_token()
         piece = self._piece(token)
         if piece is None:
             return f"token_id:{token}"
@@ -78,16 +79,6 @@ class Vocabulary:
             return piece.decode()
         except UnicodeDecodeError:
             return escape_prefix + "".join(chr(byte) if 0x20 <= byte < 0x7F else f"\\x{byte:02x}" for byte in piece)
-
-    @cached_property
-    def describe(self) -> Callable[[int], tuple[str, list[int] | None]]:
-        """A token's spelling and bytes as chat lists them, kept because long replies list each token many times."""
-
-        def describe(token: int) -> tuple[str, list[int] | None]:
-            data = self.own_bytes(token)
-            return self.spell(token), None if data is None else list(data)
-
-        return lru_cache(_DESCRIPTIONS_KEPT)(describe)
 
     def find(self, piece: bytes) -> int | None:
         """The token with exactly these bytes (B2)."""

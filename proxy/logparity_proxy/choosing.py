@@ -2,7 +2,7 @@
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import ChoicesRequest, Scored, Split, scores, softmax
-from logparity_contract.entries import Entry, Json, check_entries
+from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.profile import Profile
 from logparity_contract.requests import Conversation, parse_body
@@ -11,6 +11,7 @@ from logparity_proxy import budget, option_tokens, refusals
 from logparity_proxy.answers import REPAIRS_HEADER, Answer
 from logparity_proxy.calls import Call
 from logparity_proxy.catalog import Catalog
+from logparity_proxy.invariants import check_entries
 from logparity_proxy.policy import Policy
 from logparity_proxy.replies import inexact_field
 
@@ -83,7 +84,7 @@ async def score_split(split: Split, model: Model, caller: Caller, policy: Policy
         raise Unsupported("S1", f"The backend scores at most {scoring.longest} tokens", "Shorten it", param="prompt")
     branches = await model.score_branches(split.context, split.branches, 1, caller)
     for index, entries in enumerate(branches):
-        check_entries(entries, model.vocabulary.size)
+        check_entries(entries)
         # No reply is near enough to be marked: without one option's value, no probability is known.
         if not all(entry.logprob is not None for entry in entries):
             problem = f"The backend gave no value for a token of option {index}"

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
-from logparity_contract.entries import Piece, check_entries
+from logparity_contract.entries import Piece
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import View
 from logparity_contract.prompt import Prompt
@@ -14,6 +14,7 @@ from logparity_contract.requests import GenerationRequest
 from logparity_contract.transcript import Transcript
 from logparity_proxy import rescoring
 from logparity_proxy.emulation import emulate, shifted_seed
+from logparity_proxy.invariants import check_entries, check_piece
 from logparity_proxy.planning import Plan
 from logparity_proxy.prompt_scores import PromptScores
 
@@ -44,7 +45,7 @@ class Generation:
         async with aclosing(self._transcribe(number)) as pieces:
             async for piece in pieces:
                 for ready in [piece] if rescorer is None else await rescorer.advance(piece):
-                    check_entries(ready.entries, self._model.vocabulary.size)
+                    check_entries(ready.entries)
                     yield ready
 
     async def _transcribe(self, number: int) -> Pieces:
@@ -60,6 +61,7 @@ class Generation:
         prompt_ids = None
         async with aclosing(self._source(number)) as source:
             async for given in source:
+                check_piece(given, self._model.vocabulary.size)
                 piece = transcript.advance(given)
                 if prompt_ids is None:
                     prompt_ids = await self._introduce(piece)

@@ -73,6 +73,7 @@ class Observer:
         self._seconds(route).observe(seconds)
         if caller.calls:
             self._calls(route).inc(caller.calls)
+        if caller.calls > 1:
             self._extra_calls(route).inc(caller.calls - 1)
         if answer is not None and (repairs := answer.headers.get(REPAIRS_HEADER, "none")) != "none":
             fields["repairs"] = repairs

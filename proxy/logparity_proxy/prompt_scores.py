@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from logparity_contract.backend import Caller, Model
-from logparity_contract.entries import Entry, check_entries
+from logparity_contract.entries import Entry
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import GenerationRequest
 from logparity_contract.trie import shared_length
 from logparity_proxy import rescoring
+from logparity_proxy.invariants import check_entries
 from logparity_proxy.planning import Plan
 
 _LONGEST_LINE = 32  # of prompts that each wait for the one before
@@ -47,7 +48,7 @@ class PromptScores:
             return self._entries
 
     def checked(self, entries: list[Entry]) -> list[Entry]:
-        check_entries(entries, self._model.vocabulary.size)
+        check_entries(entries)
         rescoring.check_complete(entries[1:], self._count, self._model, self._caller, self._clause)
         return entries
 

@@ -1,7 +1,7 @@
 """Puts the choices of one request together, as one document or as a stream of chunks."""
 
+import os
 import time
-import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
@@ -28,7 +28,7 @@ class Reply:
         else:
             prefix, kind = "cmpl", "text_completion"
         self._head = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "id": f"{prefix}-{os.urandom(16).hex()}",
             "object": kind,
             "created": int(time.time()),
             "model": request.model or caller.model,
@@ -83,7 +83,7 @@ def inexact_field(caller: Caller) -> Json:
 
 def _add(total: Json, usage: Json) -> None:
     for name, value in usage.items():
-        if isinstance(value, dict):
-            _add(total.setdefault(name, {}), value)
-        elif type(value) is int:
+        if isinstance(value, dict) and isinstance(total.setdefault(name, {}), dict):
+            _add(total[name], value)
+        elif type(value) is int and type(total.get(name, 0)) is int:
             total[name] = total.get(name, 0) + value

@@ -1,8 +1,10 @@
 """Streamed against unstreamed rendering, and both against a plain model of the contract."""
 
+import orjson
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logparity_contract.chat_entries import Openings, write_entries
 from logparity_contract.entries import Entry, Piece, measured
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import ChatRenderer, CompletionRenderer, merge
@@ -52,6 +54,10 @@ def renderer(request):
     return ChatRenderer(0, request, VOCABULARY) if chat else CompletionRenderer(0, request, VOCABULARY, PROMPT)
 
 
+def as_sent(choice):
+    return orjson.loads(orjson.dumps(choice))
+
+
 def essence(choice):
     logprobs = choice["logprobs"] or {}
     text = choice["text"] if "text" in choice else choice["message"]["content"]
@@ -62,10 +68,10 @@ def essence(choice):
 @given(scenes())
 def test_a_stream_cut_anywhere_joins_to_the_whole_reply(scene):
     request, tokens, cuts = scene
-    whole = renderer(request).whole(merge(list(transcribed(request, tokens, []))))
+    whole = as_sent(renderer(request).whole(merge(list(transcribed(request, tokens, [])))))
     streaming = renderer(request)
     chunks = [streaming.opening(), *filter(None, map(streaming.chunk, transcribed(request, tokens, cuts)))]
-    assert essence(fold([{"choices": [chunk]} for chunk in chunks])["choices"][0]) == essence(whole)
+    assert essence(fold([{"choices": [as_sent(chunk)]} for chunk in chunks])["choices"][0]) == essence(whole)
 
 
 @settings(max_examples=500)
@@ -93,3 +99,14 @@ def test_of_two_tokens_spelled_alike_the_higher_value_stands():
 
 def test_a_token_inside_a_character_has_that_characters_offset():
     assert PROMPT.offsets(VOCABULARY) == [0, 1, 1, 1]
+
+
+def test_a_tokens_text_stays_text_in_its_json_fragment():
+    pieces = [b"%b", b'"\\%', b"\n\x00,", b"\xff"]
+    vocabulary = Vocabulary(pieces, ())
+    entries = [Entry(token, -1e-7, [(other, -other - 0.5) for other in range(token)]) for token in range(4)]
+    listed = [{"token": vocabulary.spell(token), "bytes": list(piece)} for token, piece in enumerate(pieces)]
+    assert as_sent(write_entries(entries, Openings(vocabulary))) == [
+        listed[token] | {"logprob": -1e-7, "top_logprobs": [listed[o] | {"logprob": -o - 0.5} for o in range(token)]}
+        for token in range(4)
+    ]

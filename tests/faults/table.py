@@ -40,16 +40,15 @@ _FAULTS = {
     "vllm-logits": [("logits", "V4", legacy(max_tokens=1))],
     "vllm-logits-capped": [("logits", "V4", legacy(max_tokens=1), False, "unsupported_by_backend")],
     "sglang": [
-        ("dropped-entries", "C2", CASES["chat fragments"], True),
         ("temperature", "V1", CASES["chat temperature"]),
         ("bias", "V1", CASES["chat ban"]),
         ("penalties", "V1", CASES["legacy penalties"]),
         ("grammar", "V4", chat(response_format=SCHEMA, max_tokens=3)),
-        ("first-input-entry", "V1", CASES["legacy sampled"], True),
         ("max-tokens-0", "F1", legacy(echo=True, max_tokens=0)),
         ("offsets", "L5", legacy()),
         ("error-shape", "F4", _TOO_LONG, False, "context_length_exceeded"),
     ],
+    "sglang-plain": [("dropped-entries", "C2", CASES["chat fragments"], True)],
     "sglang-0.5.20": [
         ("repeated-alternatives", "V2", CASES["chat stop that never comes"], True),
         ("fragment-bytes", "T1", CASES["chat fragments"]),

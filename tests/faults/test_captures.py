@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from logparity_adapters.sglang.replies import input_entries
 from tests.faults.table import FAULTS
 from tests.live.targets import TARGETS
 from tests.support import captures
@@ -62,13 +63,23 @@ def test_the_proxy_mends_or_refuses_it(oracle, replay, fault):
 
 def test_values_that_top_p_renormalised_are_mended(oracle):
     """No launcher runs a release with this fault. Its real reply goes in; probes and scores are simulated."""
-    (direct,) = captures.load("sglang-0.4.6.post5", "top-p")["direct"]
+    (direct,) = captures.load("sglang-releases", "top-p")["0.4.6.post5"]
     bent = captures.response_of(direct).json()
     assert [row[0] for row in bent["meta_info"]["output_token_logprobs"]] == [0, 0]
     request = {"prompt": "The capital of France is", "temperature": 1, "top_p": 0.1, "max_tokens": 2, "logprobs": 3}
     server = SimulatedSglang(oracle, shows_top_p=True)
     with in_thread(server) as url, proxy_in_thread(url) as proxy:
-        server.override = lambda call: bent if call.body["sampling_params"]["max_new_tokens"] else None
+        server.override = lambda call: bent if call.body.get("sampling_params", {}).get("max_new_tokens") else None
         response = proxy.post(LEGACY, json=request)
     assert response.headers["x-logparity-repairs"] == "rebuild, rescore"
     assert violations(oracle, request, response.text) == {}
+
+
+@pytest.mark.parametrize(("release", "first"), [("0.3.0", 4), ("0.4.6.post5", 3), ("1.0.1", 3)])
+def test_the_first_input_entry_moves_and_the_values_do_not(oracle, release, first):
+    (direct,) = captures.load("sglang-releases", "first-input-entry")[release]
+    asked, meta = direct["request"]["body"], captures.response_of(direct).json()["meta_info"]
+    ids = asked.get("input_ids") or oracle.encode(asked["text"])
+    assert (asked["logprob_start_len"], [row[1] for row in meta["input_token_logprobs"]]) == (3, ids[first:])
+    truth = [float(row[token]) for row, token in zip(oracle.logprobs(ids)[3:-1], ids[4:], strict=True)]
+    assert [entry.logprob for entry in input_entries(meta, ids[4:], 0)] == pytest.approx(truth, abs=1e-3)

@@ -70,6 +70,8 @@ TARGETS = {
         ),
         Target("vllm-logits-capped", ("vllm", "--logprobs-mode", "raw_logits"), lacks=_lacks("values")),
         Target("sglang", ("sglang", *_SGLANG_TOOLS), lacks=_lacks("sampling")),
+        # A tool parser hides that streams drop entries.
+        Target("sglang-plain", ("sglang",), lacks=_lacks("tools", "sampling")),
         Target("sglang-0.5.20", ("sglang-0.5.20", *_SGLANG_TOOLS), lacks=_lacks("sampling")),
         Target(
             "sglang-0.3.0", ("sglang-0.3.0",), lacks=_lacks("tools", "grammar", "sampled bias", "tempered", "sampling")

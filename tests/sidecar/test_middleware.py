@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Mount, Route
 
 import logparity
+from logparity_adapters.transport import asgi
 from tests.sidecar.probing import STREAM, connect, failure_of, wire_form
 from tests.support.judge import violations
 from tests.support.serving import client_for, in_thread, wait_until
@@ -55,7 +56,8 @@ def test_the_apps_key_guards_its_routes(tiny):
 
 
 @pytest.mark.parametrize("form", [{}, STREAM])
-def test_the_app_learns_that_the_client_left(tiny, form):
+def test_the_app_learns_that_the_client_left(tiny, form, monkeypatch):
+    monkeypatch.setattr(asgi, "_GRACE_SECONDS", 1000)  # or it would be cancelled instead
     server = SimulatedSglang(tiny)
     with wrapped(server) as client:
         client.get("/capabilities")
@@ -63,7 +65,8 @@ def test_the_app_learns_that_the_client_left(tiny, form):
         server.pause = 0.05
         with connect(client, wire_form(ASKED | form | {"max_tokens": 900, "ignore_eos": True})):
             wait_until(lambda: server.generated > 3)
-        wait_until(lambda: not server.running, 4)  # sooner than it would be cancelled
+        wait_until(lambda: not server.running)
+        assert server.generated < 900
 
 
 def test_an_app_that_raises_mid_stream_is_an_error(tiny):

@@ -50,6 +50,12 @@ def _asked(path, body):
     return {"method": "GET" if body is None else "POST", "path": path, "body": json.loads(body or "null")}
 
 
+def _same(one, other):
+    if one["path"] == other["path"] == "/completion":  # llama.cpp's adapter draws a seed for each call
+        return one["body"] | {"seed": 0} == other["body"] | {"seed": 0}
+    return one == other
+
+
 def response_of(recorded):
     response = recorded["response"]
     return httpx.Response(response["status"], text=response["text"], headers={"content-type": response["content_type"]})
@@ -98,7 +104,7 @@ class Replayer(Transport):
 
     def find(self, path, body):
         asked = _asked(path, body)
-        found = next((known for known in reversed(self.exchanges) if known["request"] == asked), None)
+        found = next((known for known in reversed(self.exchanges) if _same(known["request"], asked)), None)
         assert found, f"No capture answers {asked}. If the request changed on purpose, record again."
         return found
 

@@ -60,7 +60,8 @@ def _part(asked, places, key, finish):
 
 def reply_to(asked):
     """The body of an unstreamed reply, or a list of events."""
-    places, source = positions(asked.get("seed", 0), asked["max_tokens"]), long_reply("return_token_ids" in asked)
+    places = positions(asked.get("seed", 0), asked.get("max_tokens") or asked["max_completion_tokens"])
+    source = long_reply("return_token_ids" in asked)
     usage = {"prompt_tokens": source["usage"]["prompt_tokens"], "completion_tokens": len(places)}
     usage["total_tokens"] = sum(usage.values())
     if not asked.get("stream"):
@@ -155,7 +156,10 @@ class Connection(asyncio.Protocol):
         self._writable.set()
 
     def data_received(self, data):
-        self._parser.feed_data(data)
+        if data.startswith(b"PRI * HTTP/2"):  # a gateway that tries gRPC first
+            self.transport.close()
+        else:
+            self._parser.feed_data(data)
 
     def on_url(self, url):
         self._call = Received(url.decode(), {}, b"")

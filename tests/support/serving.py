@@ -62,7 +62,7 @@ def _running(server, port=0, before=None, after=None):
     async def main():
         try:
             if before:
-                await before()
+                await asyncio.wait_for(before(), 120)
             await server.serve([listener])
         except Exception as error:
             failures.append(error)

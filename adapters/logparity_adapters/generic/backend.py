@@ -12,7 +12,7 @@ from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, UNIMPLEMENTED
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Caller, Card, Detail, Job, Model
 from logparity_contract.entries import Entry, Json
-from logparity_contract.errors import ApiError, SetupError
+from logparity_contract.errors import ApiError, SetupError, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.profile import MAX_ALTERNATIVES, ChatRoute, Profile, Scoring
 
@@ -40,7 +40,11 @@ class Generic(ServerBackend):
         async def count(prompt: Any, **fields: Any) -> int:
             return await self._count(COMPLETIONS_PATH, {"prompt": prompt, **fields}, caller)
 
-        completes = await tokenizer.match_counts(count)
+        if sample := await self._try_encode(probes.PROBE_TEXT, caller):
+            await tokenizer.match(self._encode, caller)
+            completes = await count(probes.PROBE_TEXT) == len(sample)
+        else:
+            completes = await tokenizer.match_counts(count)
         chat_count = await self._count(CHAT_PATH, {"messages": probes.CONVERSATION}, caller)
         if tokenizer.template is not None:
             dialect.renders_like_us = chat_count == len(
@@ -88,6 +92,17 @@ class Generic(ServerBackend):
             remedies=dict.fromkeys(("V1", "V2", "V3", "L3", "C5", "B1", "S1"), _REMEDY),
         )
         return model
+
+    async def _try_encode(self, text: str, caller: Caller) -> list[int]:
+        """Empty where the server lacks vLLM's `/tokenize`, which many have copied."""
+        reply = await self.upstream.try_post("/tokenize", {"model": caller.model, "prompt": text}, caller)
+        ids = reply.get("tokens") if isinstance(reply, dict) else None
+        return ids if isinstance(ids, list) and all(type(token) is int for token in ids) else []
+
+    async def _encode(self, text: str, caller: Caller) -> list[int]:
+        if not (ids := await self._try_encode(text, caller)):
+            raise UpstreamFault("The upstream's /tokenize gave no ids.")
+        return ids
 
     async def _count(self, path: str, fields: Json, caller: Caller) -> int:
         """The prompt's length by the server's count, or 0 if it objects."""

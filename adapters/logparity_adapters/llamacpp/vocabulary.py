@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from logparity_adapters.reading import expected_shape
+from logparity_adapters.reading import expected_shape, token_ids
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
 from logparity_adapters.upstream import Upstream
 from logparity_contract.backend import Caller
@@ -18,7 +18,7 @@ async def tokenize(
 ) -> list[int]:
     reply = await upstream.post("/tokenize", {"model": caller.model, "content": content, **options}, caller)
     with expected_shape():
-        return list(reply["tokens"])
+        return token_ids(reply["tokens"])
 
 
 async def tokenize_each(upstream: Upstream, texts: Sequence[str], caller: Caller, **options: bool) -> list[list[int]]:

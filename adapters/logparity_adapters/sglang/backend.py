@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from logparity_adapters import probes
-from logparity_adapters.reading import expected_shape
+from logparity_adapters.reading import expected_shape, token_ids
 from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, Options, ServerBackend
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
@@ -113,7 +113,7 @@ class Sglang(ServerBackend):
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post("/tokenize", {"model": caller.model, "prompt": text}, caller)
         with expected_shape():
-            return list(reply["tokens"])
+            return token_ids(reply["tokens"])
 
     async def _encode_by_scoring(self, text: str, caller: Caller) -> list[int]:
         meta = await read_input(self.upstream, self._gate, {"text": text, "logprob_start_len": 0}, caller)

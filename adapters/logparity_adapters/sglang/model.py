@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from logparity_adapters.reading import cut_short, expected_shape, parse_reply
+from logparity_adapters.reading import cut_short, expected_shape, parse_reply, token_ids
 from logparity_adapters.server import CHAT_PATH, finish_reason, message_pieces, openai_pieces, withheld
 from logparity_adapters.sglang import replies
 from logparity_adapters.sglang.gate import Gate
@@ -46,7 +46,7 @@ class SglangModel(TokenizedModel):
             return await super().encode_chat(fields, caller)
         reply = await self._upstream.post("/tokenize", template_fields(fields) | {"model": caller.model}, caller)
         with expected_shape():
-            return Prompt.from_ids(reply["tokens"], self.vocabulary)
+            return Prompt.from_ids(token_ids(reply["tokens"]), self.vocabulary)
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
         body = generate_body(job.fields, seeds=self.dialect.seeds) | self._adapter(caller)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from logparity_adapters import probes
-from logparity_adapters.reading import expected_shape
+from logparity_adapters.reading import expected_shape, token_ids
 from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tgi.model import Dialect, TgiModel
@@ -110,7 +110,7 @@ class Tgi(ServerBackend):
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post("/tokenize", {"inputs": text}, caller)
         with expected_shape():
-            return [token["id"] for token in reply]
+            return token_ids([token["id"] for token in reply])
 
     async def _probe_lists(self, model: TgiModel, caller: Caller) -> None:
         """The limit is stated when a longer list is refused. Flash models list only what top_p has left."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from logparity_adapters.reading import cut_short, expected_shape
+from logparity_adapters.reading import cut_short, expected_shape, token_ids
 from logparity_adapters.server import CHAT_PATH, message_pieces
 from logparity_adapters.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.tgi import parameters
@@ -46,7 +46,9 @@ class TgiModel(TokenizedModel):
         body = {name: fields[name] for name in ("messages", "tools", "tool_choice") if name in fields}
         reply = await self._upstream.post("/chat_tokenize", body, caller)
         with expected_shape():
-            return Prompt([token["id"] for token in reply["tokenize_response"]], reply["templated_text"])
+            return Prompt(
+                token_ids([token["id"] for token in reply["tokenize_response"]]), str(reply["templated_text"])
+            )
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
         """Always a stream, which its reader closes at a stop string."""

@@ -41,7 +41,7 @@ class Sockets(Transport):
         self._locate = lru_cache(64)(lambda path: URL(str(root).rstrip("/") + path, encoded=True))
         self._tls = _tls(authority_file) if authority_file or root.scheme == "https" else None
         self._timeout = aiohttp.ClientTimeout(sock_connect=connect_seconds)
-        self._session: aiohttp.ClientSession | None = None
+        self._sessions: dict[bool, aiohttp.ClientSession] = {}
         address = (str(root.raw_host), int(root.port or 0))
         self._sentinel = Sentinel(address, self._tls if root.scheme == "https" else None, connect_seconds, on_restart)
 
@@ -53,7 +53,7 @@ class Sockets(Transport):
             raise Unsent(f"its certificate was refused: {error.verify_message}; check --upstream-ca") from error
         except OSError as error:
             raise Unsent(type(error).__name__) from error
-        session, method = self._session or self._open_session(), "GET" if body is None else "POST"
+        session, method = self._session(closing="connection" in headers), "GET" if body is None else "POST"
         try:
             reply = await session.request(method, self._locate(path), headers=headers, data=body, allow_redirects=False)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -65,19 +65,27 @@ class Sockets(Transport):
 
     async def aclose(self) -> None:
         self._sentinel.close()
-        if self._session is not None:
-            await self._session.close()
+        for session in self._sessions.values():
+            await session.close()
 
-    def _open_session(self) -> aiohttp.ClientSession:
-        self._session = aiohttp.ClientSession(
+    def _session(self, *, closing: bool) -> aiohttp.ClientSession:
+        """aiohttp would reuse a connection that it had asked to close, unless the reply said so too."""
+        if closing not in self._sessions:
             # No cap on connections, so a rescoring call never queues behind the streams that wait for it.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls or True),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=self._timeout,
-            auto_decompress=False,  # a compressed reply would slip past the size limit
-            skip_auto_headers=("accept-encoding",),
-        )
-        return self._session
+            connector = aiohttp.TCPConnector(
+                limit=0,
+                force_close=closing,
+                keepalive_timeout=None if closing else _IDLE_SECONDS,
+                ssl=self._tls or True,
+            )
+            self._sessions[closing] = aiohttp.ClientSession(
+                connector=connector,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=self._timeout,
+                auto_decompress=False,  # a compressed reply would slip past the size limit
+                skip_auto_headers=("accept-encoding",),
+            )
+        return self._sessions[closing]
 
 
 class _SocketResponse(Response):

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from logparity_adapters import probes
-from logparity_adapters.reading import expected_shape
+from logparity_adapters.reading import expected_shape, token_ids
 from logparity_adapters.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
@@ -85,7 +85,7 @@ class Vllm(ServerBackend):
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post("/tokenize", {"model": caller.model, "prompt": text}, caller)
         with expected_shape():
-            return list(reply["tokens"])
+            return token_ids(reply["tokens"])
 
     async def _vocabulary_size(self, model: VllmModel, caller: Caller) -> int | None:
         """vLLM states it when it refuses a bias key outside it."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from logparity_adapters.reading import expected_shape
+from logparity_adapters.reading import expected_shape, token_ids
 from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, message_pieces, openai_pieces
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
 from logparity_adapters.upstream import Upstream
@@ -27,7 +27,7 @@ class VllmModel(TokenizedModel):
         body = {name: value for name, value in fields.items() if name in TEMPLATE_FIELDS}
         reply = await self._upstream.post("/tokenize", _continuable(body) | {"model": caller.model}, caller)
         with expected_shape():
-            return Prompt.from_ids(reply["tokens"], self.vocabulary)
+            return Prompt.from_ids(token_ids(reply["tokens"]), self.vocabulary)
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
         body = self._body(job, caller) | {"prompt": prompt.ids}

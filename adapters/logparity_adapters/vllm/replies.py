@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from operator import itemgetter
 
 from logparity_adapters.server import finish_reason, withheld
 from logparity_contract.backend import Job
@@ -56,10 +56,16 @@ def _chat_entry(token: int, entry: Json, alternatives: int) -> Entry:
 
     If the pick is the least of them, it may have displaced a better token, so only the others are certain.
     """
-    values = {_id_of(other["token"]): other["logprob"] for other in entry["top_logprobs"]}
-    if values and (own := values.pop(token)) >= min(values.values(), default=0.0):
-        values[token] = own
-    return measured(token, entry["logprob"], values.items(), alternatives)
+    listed = [(_ID_OF[other["token"]], other["logprob"]) for other in entry["top_logprobs"]]
+    if listed and listed[0][0] != token:
+        raise ValueError("the picked token does not lead the list")
+    if len(listed) == 1 and listed[0][1] < 0:
+        listed = []
+    elif len(listed) > 1 and listed[0][1] < listed[1][1]:
+        listed.sort(key=itemgetter(1), reverse=True)  # stable, so the pick ends last only if it is the least
+        if listed[-1][0] == token:
+            listed.pop()
+    return measured(token, entry["logprob"], listed, alternatives)
 
 
 def prompt_entries(rows: Sequence[Json | None], tokens: Sequence[int], alternatives: int) -> list[Entry]:
@@ -75,7 +81,7 @@ def prompt_entries(rows: Sequence[Json | None], tokens: Sequence[int], alternati
 
 
 def values_by_id(row: Json) -> dict[int, float]:
-    return {_id_of(name): value for name, value in row.items()}
+    return {_ID_OF[name]: value for name, value in row.items()}
 
 
 def entries_from_logits(tokens: Sequence[int], logits: dict[int, float], alternatives: int) -> list[Entry]:
@@ -86,9 +92,18 @@ def entries_from_logits(tokens: Sequence[int], logits: dict[int, float], alterna
     return [measured(token, logits[token] - total, top, alternatives) for token in tokens]
 
 
-@lru_cache(2**16)
-def _id_of(name: str) -> int:
-    prefix, _, number = name.partition(":")
-    if prefix != "token_id":
-        raise ValueError("a token is not given by its id")
-    return int(number)
+class _Ids(dict[str, int]):
+    """Kept, because a long reply names thousands of tokens."""
+
+    def __missing__(self, name: str) -> int:
+        prefix, _, number = name.partition(":")
+        if prefix != "token_id":
+            raise ValueError("a token is not given by its id")
+        if len(self) >= _MOST_IDS_KEPT:
+            self.clear()
+        token = self[name] = int(number)
+        return token
+
+
+_MOST_IDS_KEPT = 2**16
+_ID_OF = _Ids()
