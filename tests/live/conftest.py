@@ -21,7 +21,11 @@ def upstream(target):
 
 @pytest.fixture(scope="package")
 def proxy(target, upstream):
-    arguments = [*target.options, *(("--upstream", upstream) if upstream else ())]
+    if target.key:
+        with client_for(upstream, headers={"authorization": f"Bearer {target.key}"}) as client:
+            yield client
+        return
+    arguments = ["--no-access-log", *target.options, *(("--upstream", upstream) if upstream else ())]
     with proxy_in_process(*arguments) as url, client_for(url) as client:
         yield client
 
