@@ -17,7 +17,8 @@ from tests.support.wire import LEGACY
 
 BACKENDS = ["vllm", "sglang", "tgi"]
 KEYS = {"api-key": "key-of-callers", "upstream-api-key": "key-of-server"}
-REQUEST = {"model": "smollm2", "prompt": "Hi", "logprobs": 8, "echo": True, "temperature": 0.5, "max_tokens": 3}
+# One token: TGI takes only text, and no text may spell what a random model goes on to write.
+REQUEST = {"model": "smollm2", "prompt": "Hi", "logprobs": 8, "echo": True, "temperature": 0.5, "max_tokens": 1}
 
 
 def apply(folder, namespace):
@@ -81,7 +82,9 @@ def test_it_becomes_ready_from_a_folder_with_no_hub_an_alias_and_a_key(backend, 
             assert all(pod.passes("server", kind) for kind in ("startup", "liveness", "readiness"))
             proxy.wait_until(lambda: pod.passes("logparity", "readiness"))
             with pod.client(service, KEYS["api-key"]) as client:
-                assert violations(tiny, REQUEST, client.post(LEGACY, json=REQUEST).text) == {}
+                reply = client.post(LEGACY, json=REQUEST)
+                assert reply.status_code == 200, reply.text
+                assert violations(tiny, REQUEST, reply.text) == {}
             with pod.client(service, KEYS["upstream-api-key"]) as client:
                 assert client.post(LEGACY, json=REQUEST).status_code == 401
         assert {type(json.loads(line)) for line in proxy.log().splitlines()} == {dict}
