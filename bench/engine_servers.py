@@ -1,12 +1,13 @@
 """The engine against vLLM's CPU build, over HTTP: `python -m bench.engine_servers`.
 
-Both serve the same float32 model on one thread, one after the other. The first run installs vLLM.
+Both serve the same float32 model on one thread, and take turns. The first run installs vLLM.
 """
 
 import asyncio
 import os
 import subprocess
 from collections.abc import Callable
+from functools import partial
 
 import httpx
 
@@ -48,17 +49,16 @@ WORKLOADS: dict[str, Callable[[str], None]] = {
 }
 
 
-def measure(url: str) -> dict[str, list[float]]:
-    post_all(url, [{"prompt": fresh(8), "max_tokens": 2, "logprobs": 1, "echo": True}])
-    return race({title: lambda run=run: run(url) for title, run in WORKLOADS.items()}, ROUNDS)
-
-
 if __name__ == "__main__":
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with proxy_in_process("--device", "cpu", env=os.environ | {"OMP_NUM_THREADS": "1"}, **quiet) as url:
-        ours = measure(url)
     port = free_port()
-    with in_process([ROOT / "scripts/servers/serve", "vllm", port], f"http://127.0.0.1:{port}/health", **quiet):
-        theirs = measure(f"http://127.0.0.1:{port}")
-    for title in WORKLOADS:
-        report(title, {"engine": ours[title], "vLLM": theirs[title]})
+    theirs = f"http://127.0.0.1:{port}"
+    with (
+        in_process([ROOT / "scripts/servers/serve", "vllm", port], f"{theirs}/health", **quiet),
+        proxy_in_process("--device", "cpu", env=os.environ | {"OMP_NUM_THREADS": "1"}, **quiet) as ours,
+    ):
+        servers = {"engine": ours, "vLLM": theirs}
+        for url in servers.values():
+            post_all(url, [{"prompt": fresh(8), "max_tokens": 2, "logprobs": 1, "echo": True}])
+        for title, run in WORKLOADS.items():
+            report(title, race({name: partial(run, url) for name, url in servers.items()}, ROUNDS))

@@ -108,7 +108,9 @@ def test_a_nan_stays_in_its_row(read_head, device):
     check(twin.Reading(*(field[::2] for field in reading)), true_logits(Head(weight), hidden[::2]), targets[::2], 4)
 
 
-def test_triton_gives_a_row_the_same_bits_in_any_batch(in_triton, device):
+def test_triton_gives_a_row_the_same_bits_in_any_batch(in_triton, device, monkeypatch):
+    # The interpreter's `tl.dot` is NumPy's, whose BLAS on some CPUs rounds a row by its place in the tile.
+    monkeypatch.setattr("numpy.matmul", lambda left, right, dtype: (left[:, :, None] * right).sum(1, dtype))
     read_head = in_triton("head").read_head
     hidden, weight, targets = random_case(device, 70, 4200, 40)
     together = read_head(Head(weight), hidden, targets, 2)

@@ -6,11 +6,12 @@ from functools import cache
 import pytest
 import torch
 
+from logparity_engine import loading, singles
 from logparity_engine.batching import Batcher
-from logparity_engine.loading import load
 from logparity_engine.plain import PlainRunner
 from logparity_engine.sampling import Sampling
 from logparity_engine.tasks import Origin
+from logparity_kernels.selection import Kernels
 from tests.localengine.support import (
     engine_for,
     error_after,
@@ -88,6 +89,20 @@ def test_tiny_models(kind, step_tokens):
     assert largest_error(model, engine, tokens(120, 0)) <= 1e-4
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")  # NumPy's, about infinities
+def test_the_kernels_and_the_attention_that_a_gpu_uses(monkeypatch):
+    pytest.importorskip("triton", reason="Triton is built for Linux only")
+    from logparity_kernels import triton_head, triton_sampler
+
+    monkeypatch.setattr(loading, "choose", lambda *_: Kernels(triton_head.read_head, triton_sampler.sample))
+    monkeypatch.setattr(singles, "InPlace", lambda slots, real, _heads, store: singles.Gathered(slots, real, store))
+    model, ids = tiny("gemma2", **BATCHED["gemma2"]), tokens(12, 0)
+    engine, prompts = engine_for(model), [ids[:3], ids]
+    asks = (generated(engine, prompt, 3, top_k=5, seed=0, options={"alternatives": 2}) for prompt in prompts)
+    for context, entries in zip([*prompts, ids[:1]], together(*asks, engine.score(ids, 1, 2)), strict=True):
+        assert error_after(model, context, entries, 2) <= 1e-4
+
+
 @pytest.mark.parametrize("kind", PLAIN)
 def test_other_architectures_take_the_plain_path(kind, caplog, monkeypatch):
     monkeypatch.setattr("logparity_engine.plain.CHUNK", 16)
@@ -113,7 +128,7 @@ def own_noise(model, ids):
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-70m"]
 )
 def test_pretrained_models(name):
-    model, tokenizer = load(name, None, "cpu")
+    model, tokenizer = loading.load(name, None, "cpu")
     engine, ids = engine_for(model, step_tokens=40), tokenizer.encode(TEXT)
     assert isinstance(engine.runner, Batcher)
     error, noise = largest_error(model, engine, ids), own_noise(model, ids)
