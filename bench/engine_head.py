@@ -1,11 +1,13 @@
-"""The head on a CPU, in float32: `python -m bench.engine_head`. The memory figure needs Linux."""
+"""The head on a CPU, in float32: `python -m bench.engine_head [--memory]`. The memory figure needs Linux."""
+
+import sys
 
 import torch
 
 from bench.engine_timing import megabytes, race, report
 from logparity_kernels.head import Head, read_head
 
-SHAPES = {"SmolLM2-135M": (49_152, 576, 9), "Qwen2.5-0.5B": (151_936, 896, 4)}  # vocabulary, width, rounds
+SHAPES = {"SmolLM2-135M": (49_152, 576, 5), "Qwen2.5-0.5B": (151_936, 896, 2)}  # vocabulary, width, rounds
 
 
 def case(rows: int, size: int, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -39,6 +41,8 @@ def memory() -> None:
 if __name__ == "__main__":
     torch.manual_seed(0)
     print(f"threads: {torch.get_num_threads()}")
-    memory()  # first, because a process's peak never falls
-    for name, shape in SHAPES.items():
-        speed(name, *shape)
+    if "--memory" in sys.argv:  # a run of its own, because a process's peak never falls
+        memory()
+    else:
+        for name, shape in SHAPES.items():
+            speed(name, *shape)

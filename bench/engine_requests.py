@@ -33,7 +33,7 @@ def choices(model: Any, tokenizer: Any) -> None:
             "one forward pass, last logits only": lambda: model(torch.tensor([fresh(400)]), logits_to_keep=1),
             "POST /v1/choices": ask,
         }
-        report("24 options of 3 tokens after a fresh prompt of 400", race(runners, 11))
+        report("24 options of 3 tokens after a fresh prompt of 400", race(runners, 7))
 
 
 def generations(model: Any) -> None:
@@ -56,7 +56,7 @@ def generations(model: Any) -> None:
         "transformers.generate, without logprobs": generate_in_a_batch,
         "engine, top 20": lambda: asyncio.run(generate_all()),
     }
-    report(f"{SEQUENCES} concurrent generations of {NEW_TOKENS} tokens", race(runners, 5))
+    report(f"{SEQUENCES} concurrent generations of {NEW_TOKENS} tokens", race(runners, 3))
 
 
 if __name__ == "__main__":
