@@ -8,7 +8,7 @@ from logparity_engine.engine import Engine
 from logparity_engine.loading import Limits, load, prepare
 from logparity_engine.sampling import Sampling
 
-ROUNDS, REQUESTS, CLIENTS = 6, 200, 16
+ROUNDS, REQUESTS, CLIENTS = 3, 200, 16
 luck = random.Random(0)
 
 
