@@ -31,9 +31,8 @@ RUN python -m venv --without-pip /opt/logparity \
 FROM base AS engine-build
 WORKDIR /src
 COPY . .
-# torch's wheel brings the CUDA libraries, and names the one Triton that it works with.
-RUN sed -i '/^triton==/d' constraints.txt \
-    && python -m venv --without-pip /opt/logparity \
+# torch's wheel brings the CUDA libraries and Triton.
+RUN python -m venv --without-pip /opt/logparity \
     && pip --python /opt/logparity/bin/python install --no-cache-dir --constraint constraints.txt ".[engine]"
 
 

@@ -39,12 +39,18 @@ class Local(Backend):
         self._tokenizer = tokenizer
         self._options = options
         self._created = int(time.time())
+        self._model: Model | None = None
 
     async def cards(self, caller: Caller) -> list[Card]:
         listing = {"id": self._name, "object": "model", "created": self._created, "owned_by": "logparity"}
         return [Card(self._name, self._name, listing)]
 
     async def probe(self, card: Card, caller: Caller) -> Model:
+        """As a scorer it is asked again whenever the upstream is probed again, and loads nothing twice."""
+        self._model = self._model or await self._load()
+        return self._model
+
+    async def _load(self) -> Model:
         options = self._options
         model, loaded = await asyncio.to_thread(load, self._name, self._tokenizer, options.device, options.dtype)
         return await LocalModel.wrap(
