@@ -99,7 +99,7 @@ class Batcher(Runner):
             states = self.network.states([node.parent_slot for node in narrow])
             readings.append((narrow, self._kernels.read_head(head, states, ids(narrow), k)))
         if forks:
-            rows = zip(forks.values(), self.network.logits(list(forks)), strict=True)
+            rows = zip(forks.values(), head.logits(self.network.states(list(forks))), strict=True)
             readings += [(group, read_fork(logits, ids(group), k)) for group, logits in rows]
         for group, reading in readings:
             for node, measure in zip(group, measures(reading), strict=True):
@@ -108,7 +108,7 @@ class Batcher(Runner):
     def _draw(self) -> list[Task]:
         drawing = sorted((run for run in self._runs if run.can_draw), key=lambda run: run.number)
         if drawing:
-            logits = self.network.logits([run.nodes[-1].slot for run in drawing])
+            logits = self.network.head.logits(self.network.states([run.nodes[-1].slot for run in drawing]))
             draw_next([run.task for run in drawing], logits, self._kernels.sample)
         self.retire()
         turned_out = []

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from logparity_engine import attention, weights
+from logparity_engine import attention
 from logparity_engine.attention import Mismatch
 from logparity_engine.layout import Span
 from logparity_engine.packed import PackedNetwork
 from logparity_engine.plain import agree
 from logparity_kernels.head import Head
+from logparity_kernels.memory import large_empty
 
 _LENGTH = 12
 
@@ -20,7 +21,7 @@ def fit(model: Any) -> PackedNetwork:
     """A network that has passed the comparison, with a tiny cache. A `Mismatch` leaves the model's own attention."""
     own_attention = model.config._attn_implementation
     try:
-        weights.transpose(model)
+        _store_weights_transposed(model)
         head = _find_head(model)
         sequences = torch.randint(len(head.weight), (2, _LENGTH), generator=torch.Generator().manual_seed(0))
         # The eager attention is the definition; the faster ones may leave out a soft cap.
@@ -36,8 +37,17 @@ def fit(model: Any) -> PackedNetwork:
     except Exception as error:  # model code that meets what it does not expect fails in any way
         model.set_attn_implementation(own_attention)
         raise error if isinstance(error, Mismatch) else Mismatch(f"{type(error).__name__}: {error}") from None
-    weights.add_blocked(model)
     return network
+
+
+def _store_weights_transposed(model: Any) -> None:
+    """Only the order in memory changes. A CPU then multiplies a few rows without first copying the weights."""
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        return
+    weights = list(dict.fromkeys(layer.weight for layer in model.modules() if type(layer) is torch.nn.Linear))
+    sizes = [weight.numel() for weight in weights]
+    for weight, place in zip(weights, large_empty((sum(sizes),), model.dtype, model.device).split(sizes), strict=True):
+        weight.data = place.view(weight.T.shape).copy_(weight.T).T
 
 
 def _find_head(model: Any) -> Head:

@@ -49,11 +49,5 @@ class PackedNetwork:
             attention.current.reset(previous)
         self._states[rows[2]] = output.last_hidden_state[0].to(self._states.dtype)
 
-    def logits(self, slots: Sequence[int]) -> Tensor:
-        states = self.states(slots)
-        if self.model.dtype != torch.float32:
-            return self.head.logits(states)
-        return self.head.shape(self.model.get_output_embeddings()(states))  # the layer may have blocked weights
-
     def states(self, slots: Sequence[int]) -> Tensor:
         return self._states[torch.tensor(slots, device=self._states.device)]
