@@ -90,7 +90,10 @@ def no_chat_route(fields: Json, profile: Profile) -> Unsupported:
 def no_values(mode: Mode, bent: Influence, request: GenerationRequest, profile: Profile) -> Unsupported:
     if mode != "raw":
         problem = f"The backend cannot give {mode} values" + (f" under {bent.describe()}" if bent else "")
-        return Unsupported("V7", problem, profile.remedy("V7"), param="logprobs_mode")
+        remedy = profile.remedy("V7")
+        if bent and any(view.shows & Influence.TEMPERATURE for view in profile.views):
+            remedy = "Set them to neutral values; --sampling-defaults openai does so for those left out"
+        return Unsupported("V7", problem, remedy, param="logprobs_mode")
     problem = f"The backend's values change with {bent.describe()}" if bent else "The backend gives no raw logprobs"
     if request.has_media:
         remedy = "Use temperature 0 or 1 with no bias, penalty or grammar"

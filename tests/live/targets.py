@@ -62,7 +62,7 @@ TARGETS = {
             "vllm-chosen-ids", ("vllm",), options=("--allow-logprob-token-ids",), lacks=_lacks("tempered", "sampling")
         ),
         Target("vllm-middleware", ("vllm-middleware", "--api-key", "k"), lacks=_lacks("tempered", "sampling"), key="k"),
-        Target("vllm-processed", ("vllm", "--logprobs-mode", "processed_logprobs"), lacks=_lacks("tempered+top_p")),
+        Target("vllm-processed", ("vllm", "--logprobs-mode", "processed_logprobs"), lacks=_lacks("tempered")),
         Target(
             "vllm-logits",
             ("vllm", "--logprobs-mode", "raw_logits", "--max-logprobs", "-1"),
@@ -89,4 +89,4 @@ TARGETS = {
         Target("sglang-as-openai", ("sglang", *_SGLANG_TOOLS), options=("--backend", "openai"), lacks=_GENERIC_LACKS),
     )
 }
-WITHOUT_A_SERVER = ("engine", "engine-gpt2", "tgi-2.0.4", "tgi-3.3.7")
+WITHOUT_A_SERVER = ("engine", "engine-gpt2")

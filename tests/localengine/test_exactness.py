@@ -117,8 +117,8 @@ def test_other_architectures_take_the_plain_path(kind, caplog, monkeypatch):
 def own_noise(model, ids):
     """How far transformers' cached values are from its uncached ones, on the values that we compare."""
     truth, rows, kept = true_logprobs(model, ids), [], {}
-    for part in (ids[:-12], *([token] for token in ids[-12:])):
-        output = model(torch.tensor([part], device=model.device), use_cache=True, **kept)
+    for token in ids:
+        output = model(torch.tensor([[token]], device=model.device), use_cache=True, **kept)
         kept = {name: output[name] for name in output if name != "logits"}
         rows.append(output.logits[0].log_softmax(-1).cpu())
     return (torch.cat(rows) - truth).gather(1, truth.topk(20).indices).abs().max().item()

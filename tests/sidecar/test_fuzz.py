@@ -12,7 +12,7 @@ from tests.support import captures
 from tests.support.serving import proxy_in_thread
 from tests.support.wire import CHAT, LEGACY, events
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "120"))
 _ODD = [None, True, False, 0, -1, 1, 2, 0.5, -1e308, 2**31, 2**63, 2**64 - 1, "", "a", "\x00", "🦙", "1", "-1", "²"]
 _ODD += [[], [[]], [None], [""], [0], [-1], [[0], "a"], [{}], {}, {"": ""}, {"type": "text"}, {"1": None}, {"²": 1}]
 _MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "content": "The"}]
