@@ -12,6 +12,9 @@ from logparity_conformance.wire import Json
 from logparity_contract.backend import Caller, Model
 from logparity_contract.errors import ApiError, SetupError
 
+# A GPU on this machine may belong to the server under test, which must not lose memory to its check.
+_OPTIONS = registry.EngineOptions(device="cpu", dtype="float32", cache_tokens=2048)
+
 
 class EngineReference:
     def __init__(self, name: str, model: Model) -> None:
@@ -28,7 +31,7 @@ class EngineReference:
                 "Or give the URL of a server that you trust."
             ) from None
         try:
-            backend = await asyncio.to_thread(registry.load_engine, name, None)
+            backend = await asyncio.to_thread(registry.load_engine, name, None, _OPTIONS)
             (card,) = await backend.cards(Caller())
             return cls(name, await backend.probe(card, Caller()))
         except SetupError as error:

@@ -2,29 +2,17 @@
 
 import argparse
 import sys
-from contextlib import contextmanager
-from unittest.mock import patch
 
-import torch
-import transformers
-
-from logparity_engine.network import Network
 from tests.conformance.live import describe, llamacpp, report_on, with_verdict
 from tests.live.targets import TARGETS
 from tests.support.oracle import SMOL
-from tests.support.serving import proxy_in_thread
+from tests.support.serving import proxy_in_process
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-@contextmanager
 def engine(dtype, model=SMOL):
-    def load(name, tokenizer):
-        weights = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
-        return Network(weights), transformers.AutoTokenizer.from_pretrained(name)
-
-    with patch("logparity_adapters.local.load", load), proxy_in_thread(model=model) as client:
-        yield str(client.base_url)
+    return proxy_in_process("--model", model, "--dtype", dtype)
 
 
 # By name: the server, the reference, and the right verdict.
@@ -70,7 +58,6 @@ def main():
     alarms.add_argument("--seeds", type=int, nargs="+", default=range(20))
     commands.add_parser("reference", help="judge known pairs").add_argument("--pair", choices=PAIRS, action="append")
     options = parser.parse_args()
-    transformers.logging.disable_progress_bar()
     if options.command == "alarms":
         problems = false_alarms(options.dtype or ["float32", "bfloat16"], options.seeds)
     else:

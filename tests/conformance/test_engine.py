@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from logparity._cli import app
 from logparity._engine_reference import EngineReference
 from tests.support.oracle import GPT2, SMOL, oracle_for
-from tests.support.serving import proxy_in_thread
+from tests.support.serving import free_port, proxy_in_thread
 
 
 def report_on(model, folder, *options):
@@ -50,5 +50,5 @@ def test_the_reference_gives_the_values_of_transformers():
 
 
 def test_a_reference_that_does_not_load_is_a_usage_error(tmp_path):
-    result = CliRunner().invoke(app, ["check", "http://127.0.0.1:9", "--reference", str(tmp_path)])
+    result = CliRunner().invoke(app, ["check", f"http://127.0.0.1:{free_port()}", "--reference", str(tmp_path)])
     assert (result.exit_code, "check --reference" in result.stderr) == (2, True)
