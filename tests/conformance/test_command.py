@@ -158,14 +158,26 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
+        self.ids, self.links = set(), []
         self.feed(html)
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
         self.attributes.update(name for name, _ in attrs)
+        self.ids.update(value for name, value in attrs if name == "id")
+        self.links += [value for name, value in attrs if name == "href"]
 
     def handle_data(self, data):
         self.text += data
+
+
+def test_the_page_opens_with_links_to_the_faults_and_no_link_is_dead(serve, tmp_path):
+    urls = [serve(Server()), serve(faulty("L3.echo")), f"http://127.0.0.1:{free_port()}"]
+    run(*urls, "--only", "L3", "--html", tmp_path / "out.html")
+    html = (tmp_path / "out.html").read_text()
+    assert Page(html.partition("<table>")[0]).links == ["#L3.echo-2"]
+    page = Page(html)
+    assert set(page.links) == {f"#{name}" for name in page.ids}
 
 
 def test_a_servers_text_stays_text(serve, tmp_path, monkeypatch):
