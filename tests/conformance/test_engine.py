@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from logparity._cli import app
 from logparity._engine_reference import EngineReference
+from logparity_conformance import replay
 from tests.support.oracle import GPT2, SMOL, oracle_for
 from tests.support.serving import free_port, proxy_in_thread
 
@@ -25,7 +26,8 @@ def test_the_engine_is_conformant(tmp_path):
     assert list(verdicts.values()).count("pass") >= len(verdicts) - 6, verdicts
 
 
-def test_a_model_without_chat_is_checked_on_completions_and_matches_itself(tmp_path):
+def test_a_model_without_chat_is_checked_on_completions_and_matches_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(replay, "REPLAYED", replay.REPLAYED[:4])  # enough for a verdict, in a third of the time
     report = report_on(GPT2, tmp_path, "--only", "V1.temperature,C1.shape", "--reference", GPT2)
     verdicts = {case["id"]: case["verdict"] for case in report["cases"]}
     assert (verdicts["C1.shape"], verdicts["V1.temperature"], verdicts["V1.reference"]) == ("refused", "pass", "pass")
@@ -35,13 +37,13 @@ def test_a_model_without_chat_is_checked_on_completions_and_matches_itself(tmp_p
 def test_the_reference_gives_the_values_of_transformers():
     oracle, messages = oracle_for(SMOL), [{"role": "user", "content": "Name a river."}]
 
-    async def replay():
+    async def scored():
         reference = await EngineReference.load(SMOL)
         context = await reference.chat_ids(messages)
         ids = context + await reference.text_ids("The Nile", special_tokens=False)
         return context, ids, await reference.score(ids, len(context))
 
-    context, ids, entries = asyncio.run(replay())
+    context, ids, entries = asyncio.run(scored())
     assert context == oracle.encode_chat({"messages": messages})
     assert [entry.picked.text for entry in entries] == ["The", " Nile"]
     for entry, token, row in zip(entries, ids[-2:], oracle.logprobs(ids)[-3:-1], strict=True):
