@@ -14,7 +14,7 @@ from tests.support.serving import ROOT, proxy_in_process
 SERVERS = {
     "vllm": ("vLLM 0.32.0", {"V2.displaced", "V2.order", "T1.fragments"}),
     "vllm-processed": ("vLLM 0.32.0, `processed_logprobs`", {"V1.temperature", "V1.top-p", "V1.bias"}),
-    "sglang": ("SGLang 1.0.1", {"V1.temperature", "V5.fragments"}),
+    "sglang-plain": ("SGLang 1.0.1", {"V1.temperature", "V5.fragments"}),
     "sglang-0.5.20": ("SGLang 0.5.20", {"V2.positions-stream"}),
     "sglang-0.3.0": ("SGLang 0.3.0", {"V2.positions"}),
     "llamacpp": ("llama.cpp b9222", {"L3.echo"}),
