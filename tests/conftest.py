@@ -21,7 +21,9 @@ def pytest_collection_modifyitems(items):
     """Tests that share a model or a server run in one worker."""
     for item in items:
         target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-        item.add_marker(pytest.mark.xdist_group(target.name if item.path.parent.name == "live" else item.path.parent.name))
+        item.add_marker(
+            pytest.mark.xdist_group(target.name if item.path.parent.name == "live" else item.path.parent.name)
+        )
 
 
 @pytest.fixture

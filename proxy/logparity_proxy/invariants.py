@@ -6,7 +6,7 @@ from math import exp
 from logparity_contract.entries import NOISE, Entry, Piece
 from logparity_contract.errors import Drift, UpstreamFault, stray_token
 
-_CONTENT = str | list | None
+_CONTENT = (str, list, type(None))
 _MOST_MASS = 1.1  # 16-bit arithmetic passes 1
 _NEGLIGIBLE = -6  # twenty such values add up to 0.05
 

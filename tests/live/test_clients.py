@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 from pathlib import Path
@@ -29,7 +30,7 @@ def run(*command, **variables):
 
 
 def harness(url, model, folder, *arguments):
-    """The accuracy and each option's log-likelihood, or the last line of the harness's error."""
+    """The accuracy and each option's log-likelihood, or the error that the harness ended with."""
     assert run(ROOT / "scripts/servers/serve", "lm-eval", "--install").returncode == 0
     task = {
         "task": "small",
@@ -48,7 +49,7 @@ def harness(url, model, folder, *arguments):
     options = ["--model", "local-completions", "--model_args", settings, "--tasks", "small", "--include_path", folder]
     result = run(SERVERS / "lm-eval/bin/lm_eval", *options, "--batch_size", 3, "--log_samples", "--output_path", folder)
     if result.returncode:
-        return result.stderr.strip().splitlines()[-1]
+        return re.findall(r"^\w*(?:Error|Exception)\b.*", result.stderr, re.MULTILINE)[-1:] or result.stderr[-500:]
     samples = [json.loads(line) for line in next(folder.rglob("samples_*.jsonl")).read_text().splitlines()]
     values = [float(value) for sample in samples for value, _ in sample["filtered_resps"]]
     return statistics.fmean(sample["acc"] for sample in samples), values
