@@ -97,7 +97,7 @@ CASES = {
     "legacy greedy": legacy(),
     "legacy default length": legacy(max_tokens=None, logprobs=0),
     "legacy twenty alternatives": legacy("twenty", "fragments", logprobs=20, max_tokens=2),
-    "legacy sampled": legacy(temperature=0.7, top_p=0.9, seed=2),
+    "legacy sampled": legacy("a sampled fragment", temperature=0.7, top_p=0.9, seed=2),
     "legacy penalties": legacy(
         "penalties", prompt="a b a b a b", presence_penalty=2, frequency_penalty=2, max_tokens=6
     ),

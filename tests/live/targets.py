@@ -86,7 +86,12 @@ TARGETS = {
             lacks=_TGI_LACKS,
         ),
         Target("vllm-as-openai", ("vllm",), options=("--backend", "openai"), lacks=_GENERIC_LACKS),
-        Target("sglang-as-openai", ("sglang", *_SGLANG_TOOLS), options=("--backend", "openai"), lacks=_GENERIC_LACKS),
+        Target(
+            "sglang-as-openai",
+            ("sglang", *_SGLANG_TOOLS),
+            options=("--backend", "openai"),
+            lacks=_GENERIC_LACKS | {"a sampled fragment"},  # its seed draws one, which only an id would identify
+        ),
     )
 }
 WITHOUT_A_SERVER = ("engine", "engine-gpt2")
