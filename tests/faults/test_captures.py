@@ -6,6 +6,7 @@ import pytest
 
 from logparity_adapters.sglang.replies import input_entries
 from tests.faults.table import FAULTS
+from tests.live import clause_table
 from tests.live.targets import TARGETS
 from tests.support import captures
 from tests.support.judge import violations
@@ -83,3 +84,7 @@ def test_the_first_input_entry_moves_and_the_values_do_not(oracle, release, firs
     assert (asked["logprob_start_len"], [row[1] for row in meta["input_token_logprobs"]]) == (3, ids[first:])
     truth = [float(row[token]) for row, token in zip(oracle.logprobs(ids)[3:-1], ids[4:], strict=True)]
     assert [entry.logprob for entry in input_entries(meta, ids[4:], 0)] == pytest.approx(truth, abs=1e-3)
+
+
+def test_the_table_of_clauses_is_current():
+    assert clause_table.PAGE.read_text() == clause_table.page_with_table(), "Run python -m tests.live.clause_table"
