@@ -109,9 +109,8 @@ def test_the_fallback_models_raw_lists_are_not_taken_for_processed_ones(oracle):
 
 
 def test_a_miss_found_late_is_an_event_or_a_mark(oracle, plain):
-    """The fifth token opens a character, and no text ends there to ask for the sixth's alternatives."""
-    prompt = " one two three four 🦙" * 3
-    request = FRANCE | {"prompt": prompt, "temperature": 0.5, "top_p": 0.01, "max_tokens": 8, "stream": True}
+    """Once the common words are used up, the penalty picks a token that is not among the five listed."""
+    request = FRANCE | {"repetition_penalty": 2, "max_tokens": 20, "stream": True}
     assert events(plain[0].post(LEGACY, json=request).text)[-1]["error"]["code"] == "unsupported_by_backend"
     with tgi(oracle, proxy={"on_inexact": "mark"}) as (marking, _):
         assert events(marking.post(LEGACY, json=request).text)[-2]["logparity"]["inexact"]

@@ -34,7 +34,7 @@ def test_it_serves_without_torch(source, environment, tiny, tmp_path, monkeypatc
         succeed(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         (package,) = tmp_path.glob("*.whl")
     elif (ROOT / ".git").exists():
-        package = f"logparity @ git+{ROOT.as_uri()}"
+        package = f"git+{ROOT.as_uri()}"
     else:
         pytest.skip("this copy is not a git checkout")
     succeed(environment / "pip", "uninstall", "-y", "logparity")
