@@ -109,9 +109,14 @@ def test_the_fallback_models_raw_lists_are_not_taken_for_processed_ones(oracle):
 
 
 def test_a_miss_found_late_is_an_event_or_a_mark(oracle, plain):
-    """Once the common words are used up, the penalty picks a token that is not among the five listed."""
-    request = FRANCE | {"repetition_penalty": 2, "max_tokens": 20, "stream": True}
-    assert events(plain[0].post(LEGACY, json=request).text)[-1]["error"]["code"] == "unsupported_by_backend"
+    """The story opens as every story does, and then draws a token that is not among the five listed."""
+    sampled = {"temperature": 1, "repetition_penalty": 1.01, "max_tokens": 30, "stream": True}
+    requests = (FRANCE | sampled | {"prompt": "Once upon a time", "seed": seed} for seed in range(8))
+    for request in requests:
+        if (response := plain[0].post(LEGACY, json=request)).status_code == 200:
+            break
+    first, *_, last = events(response.text)
+    assert (len(first["choices"]), last["error"]["code"]) == (1, "unsupported_by_backend")
     with tgi(oracle, proxy={"on_inexact": "mark"}) as (marking, _):
         assert events(marking.post(LEGACY, json=request).text)[-2]["logparity"]["inexact"]
 
