@@ -1,4 +1,4 @@
-"""`python -m bench.choices vllm|sglang`: `/v1/choices` beside the usual way, each after a fresh prompt."""
+"""`python -m bench.choices vllm|sglang [ROUNDS]`: `/v1/choices` beside the usual way, each after a fresh prompt."""
 
 import random
 import string
@@ -12,7 +12,7 @@ from bench.engine_timing import race, report
 from tests.live.targets import TARGETS
 from tests.support.serving import client_for, proxy_in_process
 
-ROUNDS, PROMPT_TOKENS = 3, 400
+PROMPT_TOKENS = 400
 _WORDS = "the of and to in is that for on with as by at from this have not are was but they one all time".split()  # noqa: SIM905
 _random = random.Random(0)
 OPTIONS = {
@@ -47,7 +47,7 @@ def by_select(server: httpx.Client, options: list[str]) -> None:
     ).raise_for_status()
 
 
-def main(name: str) -> None:
+def main(name: str, rounds: str = "3") -> None:
     flags = {"/v1/choices": ()} | (
         {"with --allow-logprob-token-ids": ("--allow-logprob-token-ids",)} if name == "vllm" else {}
     )
@@ -61,7 +61,7 @@ def main(name: str) -> None:
         }
         ways |= {"echo": partial(by_echo, server)} if name == "vllm" else {"select": partial(by_select, server)}
         for title, options in OPTIONS.items():
-            report(f"{name}, {title}", race({label: partial(way, options) for label, way in ways.items()}, ROUNDS))
+            report(f"{name}, {title}", race({label: partial(way, options) for label, way in ways.items()}, int(rounds)))
 
 
 if __name__ == "__main__":
