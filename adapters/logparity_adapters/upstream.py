@@ -68,7 +68,10 @@ class Upstream:
     async def events(
         self, path: str, body: bytes, caller: Caller, *, ends_with_done: bool = True, by_line: bool = False
     ) -> AsyncGenerator[list[bytes], None]:
-        """The data of a stream's events or lines, as they arrive. Error events and a missing `[DONE]` are raised."""
+        """The data of a stream's events or lines, as they arrive. Error events and a missing `[DONE]` are raised.
+
+        A batch is valid until the next is asked for.
+        """
         parser = LineParser() if by_line else EventParser()
         done, unparsed = False, 0
         response, chunk = await self._open(path, body, caller, reuse=self.reuses_streams)
@@ -87,6 +90,9 @@ class Upstream:
                     yield batch
                 if fault := fault or parser.fault:
                     raise fault
+                # Otherwise each waiting stream would keep several copies of its last chunk.
+                del chunk, events
+                batch.clear()
                 chunk = await self._more(response)
         finally:
             response.close()

@@ -82,6 +82,7 @@ class Sockets(Transport):
                 connector=connector,
                 cookie_jar=aiohttp.DummyCookieJar(),
                 timeout=self._timeout,
+                read_bufsize=2**14,  # what a slow reader has not taken stays in the kernel
                 auto_decompress=False,  # a compressed reply would slip past the size limit
                 skip_auto_headers=("accept-encoding",),
             )
