@@ -34,10 +34,21 @@ def _about(prompt: str | Messages, model: str | None, **fields: Any) -> dict[str
     return {name: value for name, value in {"model": model, **given, **fields}.items() if value is not None}
 
 
-def _listed(options: Sequence[str]) -> list[str]:
+def _choosing(
+    prompt: str | Messages,
+    model: str | None,
+    options: Sequence[str],
+    terminator: str | None,
+    normalize: Normalize | None,
+    baseline_prompt: str | None,
+    tools: Sequence[Mapping[str, Any]] | None,
+    chat_template_kwargs: Mapping[str, Any] | None,
+) -> dict[str, Any]:
     if isinstance(options, str):
         raise TypeError("options must be a sequence of strings, not one string")
-    return list(options)
+    scoring = {"terminator": terminator, "normalize": normalize, "baseline_prompt": baseline_prompt}
+    template = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+    return _about(prompt, model, options=list(options), **scoring, **template)
 
 
 def _echo(text: str, model: str | None) -> dict[str, Any]:
@@ -89,9 +100,9 @@ class Client:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Choices:
         """The distribution over `options` after a text, or as the answer to chat messages."""
-        scoring = {"terminator": terminator, "normalize": normalize, "baseline_prompt": baseline_prompt}
-        template = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
-        body = _about(prompt, self._model, options=_listed(options), **scoring, **template)
+        body = _choosing(
+            prompt, self._model, options, terminator, normalize, baseline_prompt, tools, chat_template_kwargs
+        )
         return read_choices(self._post("/v1/choices", body))
 
     def score(self, text: str) -> Score:
@@ -143,9 +154,9 @@ class AsyncClient:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Choices:
-        scoring = {"terminator": terminator, "normalize": normalize, "baseline_prompt": baseline_prompt}
-        template = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
-        body = _about(prompt, self._model, options=_listed(options), **scoring, **template)
+        body = _choosing(
+            prompt, self._model, options, terminator, normalize, baseline_prompt, tools, chat_template_kwargs
+        )
         return read_choices(await self._post("/v1/choices", body))
 
     async def score(self, text: str) -> Score:
