@@ -9,16 +9,16 @@ from logparity_engine.loading import Limits, load, prepare
 from logparity_engine.sampling import Sampling
 
 ROUNDS, REQUESTS, CLIENTS = 3, 200, 16
-luck = random.Random(0)
+rng = random.Random(0)
 
 
 async def request(engine: Engine, prefix: list[int]) -> None:
-    prompt = prefix + fresh(luck.randint(1, 12))
-    if luck.random() < 0.4:
-        await engine.score_branches(prompt, [fresh(luck.randint(1, 3)) for _ in range(4)], 5)
+    prompt = prefix + fresh(rng.randint(1, 12))
+    if rng.random() < 0.4:
+        await engine.score_branches(prompt, [fresh(rng.randint(1, 3)) for _ in range(4)], 5)
         return
-    sampling = Sampling(max_tokens=luck.randint(1, 8), top_p=0.9)
-    async for _ in engine.generate(prompt, sampling, alternatives=20, prompt_alternatives=luck.choice([None, 1])):
+    sampling = Sampling(max_tokens=rng.randint(1, 8), top_p=0.9)
+    async for _ in engine.generate(prompt, sampling, alternatives=20, prompt_alternatives=rng.choice([None, 1])):
         pass
 
 
@@ -29,7 +29,7 @@ async def churn(engine: Engine) -> int:
     async def is_cancelled() -> bool:
         async with clients:
             try:
-                await asyncio.wait_for(request(engine, luck.choice(prefixes)), luck.choice([None, luck.random()]))
+                await asyncio.wait_for(request(engine, rng.choice(prefixes)), rng.choice([None, rng.random()]))
             except TimeoutError:
                 return True
             return False

@@ -45,8 +45,8 @@ def generations(model: Any) -> None:
 
     async def generate_one() -> None:
         sampling = Sampling(max_tokens=NEW_TOKENS, temperature=0)
-        pieces = [piece async for piece in engine.generate(fresh(PROMPT_TOKENS), sampling, alternatives=20)]
-        assert [len(piece.entries[0].top) for piece in pieces] == [20] * NEW_TOKENS
+        chunks = [chunk async for chunk in engine.generate(fresh(PROMPT_TOKENS), sampling, alternatives=20)]
+        assert [len(chunk.entries[0].top) for chunk in chunks] == [20] * NEW_TOKENS
 
     async def generate_all() -> None:
         await asyncio.gather(*(generate_one() for _ in range(SEQUENCES)))

@@ -7,11 +7,11 @@ from contextlib import aclosing
 from importlib.metadata import version
 from typing import Any
 
+from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS
 from logparity_adapters.registry import EngineOptions
-from logparity_adapters.server import UNIMPLEMENTED_FIELDS
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
-from logparity_contract.backend import Backend, Caller, Card, Job, Model, Pieces
+from logparity_contract.backend import Backend, Caller, Chunks, Job, Model, ModelInfo
 from logparity_contract.entries import Entry
 from logparity_contract.errors import InvalidRequest, SetupError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
@@ -41,11 +41,11 @@ class Local(Backend):
         self._created = int(time.time())
         self._model: Model | None = None
 
-    async def cards(self, caller: Caller) -> list[Card]:
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
         listing = {"id": self._name, "object": "model", "created": self._created, "owned_by": "logparity"}
-        return [Card(self._name, self._name, listing)]
+        return [ModelInfo(self._name, self._name, listing)]
 
-    async def probe(self, card: Card, caller: Caller) -> Model:
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         """As a scorer it is asked again whenever the upstream is probed again, and loads nothing twice."""
         self._model = self._model or await self._load()
         return self._model
@@ -100,7 +100,7 @@ class LocalModel(TokenizedModel):
         ends = frozenset(end for end in (*end_tokens(model), loaded.eos_token_id) if end in range(size))
         return cls(runner, tokenizer, ends, Grammars(described, size, ends))
 
-    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         fields, grammar = job.fields, None
         if "response_format" in fields:
             if fields.get("ignore_eos"):
@@ -114,7 +114,7 @@ class LocalModel(TokenizedModel):
             grammar=grammar,
             **{name: fields[name] for name in (*NEUTRAL_SAMPLING, "min_tokens", "seed") if name in fields},
         )
-        pieces = self._engine.generate(
+        chunks = self._engine.generate(
             prompt.ids,
             sampling,
             alternatives=job.alternatives or 0,
@@ -122,9 +122,9 @@ class LocalModel(TokenizedModel):
             meaning=_MEANINGS[job.view],
             origin=_origin(caller),
         )
-        async with aclosing(pieces):
-            async for piece in pieces:
-                yield piece
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

@@ -4,9 +4,9 @@ import importlib
 import importlib.util
 from dataclasses import dataclass
 
-from logparity_adapters.reading import expected_shape, is_objection
-from logparity_adapters.server import Options, ServerBackend
-from logparity_adapters.upstream import Upstream
+from logparity_adapters.client.reading import expected_shape, is_objection
+from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.server import Options, ServerBackend
 from logparity_contract.backend import Backend, Caller
 from logparity_contract.errors import ApiError, SetupError
 
@@ -51,7 +51,7 @@ async def connect(upstream: Upstream, name: str, options: Options, caller: Calle
 async def _recognise(upstream: Upstream, caller: Caller) -> _Row:
     listed = await upstream.find("/v1/models", caller)
     with expected_shape():
-        owners = {card.get("owned_by") for card in (listed or {}).get("data") or ()}
+        owners = {listing.get("owned_by") for listing in (listed or {}).get("data") or ()}
     if await _shows(_LOGPARITY_SIGN, upstream, caller):
         return _SERVERS["openai"]
     for row in _SERVERS.values():

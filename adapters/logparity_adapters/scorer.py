@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from logparity_adapters import probes
-from logparity_contract.backend import Backend, Caller, Card, Job, Model, Pieces
+from logparity_adapters.common import probes
+from logparity_contract.backend import Backend, Caller, Chunks, Job, Model, ModelInfo
 from logparity_contract.entries import Entry
 from logparity_contract.errors import SetupError, Unsupported
 from logparity_contract.prompt import Prompt
@@ -24,33 +24,37 @@ class Delegating(Backend):
     """The upstream, with the scorer behind its default model."""
 
     def __init__(
-        self, backend: Backend, connect: Callable[[Card, Caller], Awaitable[Backend]], label: str, model: str | None
+        self,
+        backend: Backend,
+        connect: Callable[[ModelInfo, Caller], Awaitable[Backend]],
+        label: str,
+        model: str | None,
     ) -> None:
         self._backend = backend
         self._connect = connect
         self._label = label
         self._model = model
 
-    async def probe(self, card: Card, caller: Caller) -> Model:
-        model, cards = await self._backend.probe(card, caller), await self.cards(caller)
-        default = self.resolve(self._model, cards) if self._model else cards[0]
-        if default is None or default.base != card.base:
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
+        model, served = await self._backend.probe(info, caller), await self.list_models(caller)
+        default = self.resolve(self._model, served) if self._model else served[0]
+        if default is None or default.base != info.base:
             return model
-        scoring_backend = await self._connect(card, caller)
-        offered = await scoring_backend.cards(caller)
-        chosen = scoring_backend.resolve(card.name, offered) or offered[0]
+        scoring_backend = await self._connect(info, caller)
+        offered = await scoring_backend.list_models(caller)
+        chosen = scoring_backend.resolve(info.name, offered) or offered[0]
         scorer = await scoring_backend.probe(chosen, replace(caller, model=chosen.name))
-        delegated = _Delegated(model, scorer, card.name, chosen.name)
+        delegated = _Delegated(model, scorer, info.name, chosen.name)
         await delegated.verify(self._label, caller)
         return (
             delegated if model.profile.scoring is None or model.profile.scoring.limit or delegated.is_exact else model
         )
 
-    async def cards(self, caller: Caller) -> list[Card]:
-        return await self._backend.cards(caller)
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
+        return await self._backend.list_models(caller)
 
-    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
-        return self._backend.resolve(name, cards)
+    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
+        return self._backend.resolve(name, served)
 
     async def check_key(self, caller: Caller) -> None:
         await self._backend.check_key(caller)
@@ -139,10 +143,10 @@ class _Delegated(Model):
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         return await self._upstream.encode_chat(fields, caller)
 
-    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         return self._upstream.generate(prompt, job, caller)
 
-    def chat(self, job: Job, caller: Caller) -> Pieces:
+    def chat(self, job: Job, caller: Caller) -> Chunks:
         return self._upstream.chat(job, caller)
 
     async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Any
 
-from logparity_contract.entries import Entry, Json, Piece, measured
+from logparity_adapters.common.trie import Walker
+from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.influences import View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
-from logparity_contract.trie import Walker
 from logparity_contract.vocabulary import Vocabulary
 
-Pieces = AsyncGenerator[Piece, None]
+Chunks = AsyncGenerator[Chunk, None]
 _VOLATILE = ("created", "permission", "status")
 
 
@@ -74,7 +74,7 @@ class Caller:
 class Detail(IntEnum):
     """How much of a generation is needed. A server that makes tokens hard to get is asked for no more."""
 
-    TEXT = auto()  # a piece may have the server's message and usage in place of entries
+    TEXT = auto()  # a chunk may have the server's message and usage in place of entries
     TOKENS = auto()  # the end token may be a stand-in
     EVERY_TOKEN = auto()
 
@@ -92,7 +92,7 @@ class Job:
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class ModelInfo:
     """A served name. Aliases and adapters of one model have the same `base`, and share its profile."""
 
     name: str
@@ -108,7 +108,7 @@ class Card:
 class Model(ABC):
     """One probed model.
 
-    `generate` and `chat` give the tokens that the job's `detail` asks for, and yield their last piece only after the
+    `generate` and `chat` give the tokens that the job's `detail` asks for, and yield their last chunk only after the
     upstream's reply has ended properly and its connection is free.
     """
 
@@ -126,7 +126,7 @@ class Model(ABC):
         """The prompt that the server makes of `messages` and the template fields beside them."""
 
     @abstractmethod
-    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces: ...
+    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks: ...
 
     @abstractmethod
     async def score(
@@ -165,20 +165,20 @@ class Model(ABC):
         """About how many tokens the server reads to score a sequence from `first` on, having seen what is before."""
         return length - first if self.profile.scoring and self.profile.scoring.reuses_prefix else length
 
-    def chat(self, job: Job, caller: Caller) -> Pieces:
+    def chat(self, job: Job, caller: Caller) -> Chunks:
         """Generate on the server's chat route. Called only where the profile has one."""
         raise TypeError(f"{self.profile.backend} has no chat route")
 
 
 class Backend(ABC):
     @abstractmethod
-    async def cards(self, caller: Caller) -> list[Card]: ...
+    async def list_models(self, caller: Caller) -> list[ModelInfo]: ...
 
     @abstractmethod
-    async def probe(self, card: Card, caller: Caller) -> Model: ...
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model: ...
 
-    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
-        return next((card for card in cards if card.name == name), None)
+    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
+        return next((info for info in served if info.name == name), None)
 
     async def check_key(self, caller: Caller) -> None:  # noqa: B027
         """Raise if the caller may not generate. For servers whose model list is open to all."""

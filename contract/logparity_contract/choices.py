@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 
 from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import InvalidRequest, quoted
+from logparity_contract.prompt import shared_length
 from logparity_contract.requests import Shape
-from logparity_contract.trie import shared_length
 from logparity_contract.vocabulary import Vocabulary
 
 MAX_OPTIONS = 1024

@@ -41,8 +41,8 @@ class Entry:
 
 
 @dataclass(slots=True)
-class Piece:
-    """The next part of one choice. An unstreamed reply is a single piece, and only the last has `finish`."""
+class Chunk:
+    """The next part of one choice. An unstreamed reply is a single chunk, and only the last has `finish`."""
 
     entries: list[Entry] = field(default_factory=list)
     text: str = ""

@@ -18,15 +18,15 @@ class EventParser:
         self._data: list[bytes] = []
         self._after_cr = False
 
-    def feed(self, chunk: bytes) -> list[bytes]:
-        if not chunk or self.fault:
+    def feed(self, data: bytes) -> list[bytes]:
+        if not data or self.fault:
             return []
-        skip_lf, self._after_cr = self._after_cr, chunk.endswith(b"\r")
+        skip_lf, self._after_cr = self._after_cr, data.endswith(b"\r")
         if skip_lf:
-            chunk = chunk.removeprefix(b"\n")
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        *lines, rest = chunk.split(b"\n")
+            data = data.removeprefix(b"\n")
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = data.split(b"\n")
         if lines:
             lines[0] = b"".join([*self._unfinished_line, lines[0]])
             self._unfinished_line.clear()
@@ -53,9 +53,9 @@ class LineParser:
     def __init__(self) -> None:
         self._unfinished: list[bytes] = []
 
-    def feed(self, chunk: bytes) -> list[bytes]:
-        self._unfinished.append(chunk)
-        if b"\n" not in chunk:
+    def feed(self, data: bytes) -> list[bytes]:
+        self._unfinished.append(data)
+        if b"\n" not in data:
             return []
         *lines, rest = b"".join(self._unfinished).split(b"\n")
         self._unfinished = [rest]

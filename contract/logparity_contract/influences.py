@@ -1,4 +1,4 @@
-"""The ways in which a request can bend the distribution, and which of them a server's values show (V1, V7)."""
+"""The ways in which a request can distort the distribution, and which of them a server's values show (V1, V7)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -84,7 +84,7 @@ _HARMLESS = BOOKKEEPING_FIELDS | IDENTITY_FIELDS | TEMPLATE_FIELDS | ENDING_FIEL
 
 
 def active_influences(fields: Mapping[str, Any], defaults: Mapping[str, float]) -> Influence:
-    """What may bend the distribution. A sampling field that is in neither mapping could have any value."""
+    """What may distort the distribution. A sampling field that is in neither mapping could have any value."""
     moved = tuple(name for name, neutral in NEUTRAL_SAMPLING.items() if fields.get(name, defaults.get(name)) != neutral)
     is_greedy = fields.get("temperature", defaults.get("temperature")) == 0
     active = _sampling_influences(moved, is_greedy)

@@ -8,6 +8,15 @@ from logparity_contract.errors import Unsupported
 from logparity_contract.vocabulary import Vocabulary
 
 
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Halving keeps the comparisons in C, which matters for 1,024 options after a long prompt."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low
+
+
 def utf8_decoder() -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder("utf-8")("replace")
 

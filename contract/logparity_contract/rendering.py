@@ -1,11 +1,11 @@
-"""Writes pieces in OpenAI's shapes. Streamed and whole replies share every step, so they cannot disagree (V5)."""
+"""Writes chunks in OpenAI's shapes. Streamed and whole replies share every step, so they cannot disagree (V5)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from logparity_contract.chat_entries import Openings, shared_openings, write_entries
-from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.prompt import OffsetCounter, Prompt
 from logparity_contract.requests import GenerationRequest
 from logparity_contract.transcript import text_bytes
@@ -15,7 +15,7 @@ _NOTHING: tuple[object, ...] = (None, "", [])
 
 
 class ChoiceRenderer(ABC):
-    """Renders one choice: each of its pieces in order as a chunk, or all of them merged as a whole."""
+    """Renders one choice: each of its chunks in order, or all of them merged as a whole."""
 
     def __init__(self, index: int, request: GenerationRequest, vocabulary: Vocabulary, escape_prefix: str) -> None:
         self._index = index
@@ -27,32 +27,32 @@ class ChoiceRenderer(ABC):
 
     @abstractmethod
     def opening(self) -> Json:
-        """The choice's first chunk, which needs nothing from the server."""
+        """The choice's first event, which needs nothing from the server."""
 
     @abstractmethod
-    def chunk(self, piece: Piece) -> Json | None:
-        """None if the piece has nothing to show."""
+    def streamed(self, chunk: Chunk) -> Json | None:
+        """None if the chunk has nothing to show."""
 
     @abstractmethod
-    def whole(self, piece: Piece) -> Json: ...
+    def whole(self, chunk: Chunk) -> Json: ...
 
-    def reply_fields(self, piece: Piece) -> Json:
-        """What the piece adds to the top level of the reply or chunk."""
-        return piece.reply_fields
+    def reply_fields(self, chunk: Chunk) -> Json:
+        """What the chunk adds to the top level of the reply or event."""
+        return chunk.reply_fields
 
-    def _choice(self, piece: Piece, content: Json, logprobs: Json | None) -> Json:
-        choice = {"index": self._index, **content, "logprobs": logprobs, "finish_reason": piece.finish}
+    def _choice(self, chunk: Chunk, content: Json, logprobs: Json | None) -> Json:
+        choice = {"index": self._index, **content, "logprobs": logprobs, "finish_reason": chunk.finish}
         if self._request.return_token_ids:
-            choice["token_ids"] = [entry.id for entry in piece.entries]
-        return choice | piece.choice_fields
+            choice["token_ids"] = [entry.id for entry in chunk.entries]
+        return choice | chunk.choice_fields
 
-    def _prompt_fields(self, piece: Piece) -> Json:
+    def _prompt_fields(self, chunk: Chunk) -> Json:
         fields: Json = {}
-        if self._request.return_token_ids and piece.prompt_ids is not None:
-            fields["prompt_token_ids"] = list(piece.prompt_ids)
+        if self._request.return_token_ids and chunk.prompt_ids is not None:
+            fields["prompt_token_ids"] = list(chunk.prompt_ids)
         count = self._request.prompt_logprobs
-        if count is not None and piece.prompt_entries is not None:
-            fields["prompt_logprobs"] = [self._prompt_map(entry, count) for entry in piece.prompt_entries]
+        if count is not None and chunk.prompt_entries is not None:
+            fields["prompt_logprobs"] = [self._prompt_map(entry, count) for entry in chunk.prompt_entries]
         return fields
 
     def _prompt_map(self, entry: Entry, count: int) -> Json | None:
@@ -77,22 +77,22 @@ class ChatRenderer(ChoiceRenderer):
         delta = {"role": "assistant", "content": ""}
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def chunk(self, piece: Piece) -> Json | None:
-        if piece.message is None:
-            delta = {"content": piece.text} if piece.text else {}
+    def streamed(self, chunk: Chunk) -> Json | None:
+        if chunk.message is None:
+            delta = {"content": chunk.text} if chunk.text else {}
         else:
-            # The opening chunk has already given the role.
-            delta = {key: value for key, value in piece.message.items() if key != "role" and value not in _NOTHING}
-        if not (delta or piece.entries or piece.finish or self._prompt_fields(piece)):
+            # The opening event has already given the role.
+            delta = {key: value for key, value in chunk.message.items() if key != "role" and value not in _NOTHING}
+        if not (delta or chunk.entries or chunk.finish or self._prompt_fields(chunk)):
             return None
-        return self._choice(piece, {"delta": delta}, self._logprobs(piece.entries) if piece.entries else None)
+        return self._choice(chunk, {"delta": delta}, self._logprobs(chunk.entries) if chunk.entries else None)
 
-    def whole(self, piece: Piece) -> Json:
-        message = piece.message or {"role": "assistant", "content": piece.text, "refusal": None}
-        return self._choice(piece, {"message": message}, self._logprobs(piece.entries))
+    def whole(self, chunk: Chunk) -> Json:
+        message = chunk.message or {"role": "assistant", "content": chunk.text, "refusal": None}
+        return self._choice(chunk, {"message": message}, self._logprobs(chunk.entries))
 
-    def reply_fields(self, piece: Piece) -> Json:
-        return piece.reply_fields | self._prompt_fields(piece)
+    def reply_fields(self, chunk: Chunk) -> Json:
+        return chunk.reply_fields | self._prompt_fields(chunk)
 
     def _logprobs(self, entries: Sequence[Entry]) -> Json | None:
         if self._request.alternatives is None:
@@ -118,26 +118,26 @@ class CompletionRenderer(ChoiceRenderer):
         logprobs = self._arrays([], []) if self._request.alternatives is not None else None
         return {"index": self._index, "text": "", "logprobs": logprobs, "finish_reason": None}
 
-    def chunk(self, piece: Piece) -> Json | None:
-        shows = self._echo_is_due or piece.text or piece.message or piece.entries or piece.finish
-        return self.whole(piece) if shows or self._prompt_fields(piece) else None
+    def streamed(self, chunk: Chunk) -> Json | None:
+        shows = self._echo_is_due or chunk.text or chunk.message or chunk.entries or chunk.finish
+        return self.whole(chunk) if shows or self._prompt_fields(chunk) else None
 
-    def whole(self, piece: Piece) -> Json:
-        text = piece.text if piece.message is None else piece.message.get("content") or ""
-        entries, offsets = piece.entries, self._place(piece)
+    def whole(self, chunk: Chunk) -> Json:
+        text = chunk.text if chunk.message is None else chunk.message.get("content") or ""
+        entries, offsets = chunk.entries, self._place(chunk)
         if self._echo_is_due:
             self._echo_is_due = False
             text = self._prompt.text + text
-            entries = [*(piece.prompt_entries or ()), *entries]
+            entries = [*(chunk.prompt_entries or ()), *entries]
             offsets = self._prompt_offsets + offsets
         logprobs = self._arrays(entries, offsets) if self._request.alternatives is not None else None
-        return self._choice(piece, {"text": text}, logprobs) | self._prompt_fields(piece)
+        return self._choice(chunk, {"text": text}, logprobs) | self._prompt_fields(chunk)
 
-    def _place(self, piece: Piece) -> list[int]:
+    def _place(self, chunk: Chunk) -> list[int]:
         shows_special = not self._request.skip_special_tokens
         return [
             self._offsets.place(text_bytes(entry.id, self._vocabulary, shows_special=shows_special))
-            for entry in piece.entries
+            for entry in chunk.entries
         ]
 
     def _arrays(self, entries: Sequence[Entry], offsets: list[int]) -> Json:
@@ -159,17 +159,17 @@ class CompletionRenderer(ChoiceRenderer):
         return values
 
 
-def merge(pieces: Sequence[Piece]) -> Piece:
-    """The pieces of one choice as a single piece. An unstreamed server message is whole in the last."""
-    first, last = pieces[0], pieces[-1]
-    return Piece(
-        entries=[entry for piece in pieces for entry in piece.entries],
-        text="".join(piece.text for piece in pieces),
+def merge(chunks: Sequence[Chunk]) -> Chunk:
+    """The chunks of one choice as a single chunk. An unstreamed server message is whole in the last."""
+    first, last = chunks[0], chunks[-1]
+    return Chunk(
+        entries=[entry for chunk in chunks for entry in chunk.entries],
+        text="".join(chunk.text for chunk in chunks),
         message=last.message,
         finish=last.finish,
         prompt_ids=first.prompt_ids,
         prompt_entries=first.prompt_entries,
         usage=last.usage,
-        choice_fields={key: value for piece in pieces for key, value in piece.choice_fields.items()},
-        reply_fields={key: value for piece in pieces for key, value in piece.reply_fields.items()},
+        choice_fields={key: value for chunk in chunks for key, value in chunk.choice_fields.items()},
+        reply_fields={key: value for chunk in chunks for key, value in chunk.reply_fields.items()},
     )

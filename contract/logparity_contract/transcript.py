@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from logparity_contract.entries import Entry, Piece
+from logparity_contract.entries import Chunk, Entry
 from logparity_contract.prompt import utf8_decoder
 from logparity_contract.vocabulary import Vocabulary
 
@@ -15,7 +15,7 @@ _STRUCTURED_KEYS = ("tool_calls", "function_call", "reasoning", "reasoning_conte
 class Transcript:
     """Follows one choice. Text that may begin a stop string is held back, and its entries with it.
 
-    Where pieces carry the server's own message, the server has ended the text, and only entries are decided here.
+    Where chunks carry the server's own message, the server has ended the text, and only entries are decided here.
     """
 
     def __init__(
@@ -35,38 +35,38 @@ class Transcript:
         self._pending = bytearray()
         self._held: deque[tuple[int, Entry]] = deque()  # each with the offset of its first byte
 
-    def advance(self, piece: Piece) -> Piece:
-        """The part of the choice that is now certain. `piece` is used up, and nothing may follow a `finish`."""
+    def advance(self, chunk: Chunk) -> Chunk:
+        """The part of the choice that is now certain. `chunk` is used up, and nothing may follow a `finish`."""
         if not self._stops:
-            return self._pass_on(piece)
-        if piece.message is not None:
-            self._structured |= any(map(piece.message.get, _STRUCTURED_KEYS))
-        for position, entry in enumerate(piece.entries, 1):
+            return self._pass_on(chunk)
+        if chunk.message is not None:
+            self._structured |= any(map(chunk.message.get, _STRUCTURED_KEYS))
+        for position, entry in enumerate(chunk.entries, 1):
             self.generated += 1
-            last = piece.finish is not None and position == len(piece.entries)
-            if last and piece.end_token:
-                result = self._release(piece, len(self._pending), piece.finish)
+            last = chunk.finish is not None and position == len(chunk.entries)
+            if last and chunk.end_token:
+                result = self._release(chunk, len(self._pending), chunk.finish)
                 if self._every_token:
                     result.entries.append(entry)
                 return result
             searched = len(self._pending)
             self._held.append((self._released + searched, entry))
             self._pending += text_bytes(entry.id, self._vocabulary, shows_special=self._shows_special)
-            may_stop = self.generated > self._min_tokens if piece.message is None else last and piece.finish != "length"
+            may_stop = self.generated > self._min_tokens if chunk.message is None else last and chunk.finish != "length"
             if may_stop and (cut := self._find_stop(searched)) is not None:
-                return self._release(piece, cut, "stop" if piece.message is None else piece.finish, stopped=True)
-        held_back = 0 if piece.finish else self._possible_stop_length()
-        return self._release(piece, len(self._pending) - held_back, piece.finish)
+                return self._release(chunk, cut, "stop" if chunk.message is None else chunk.finish, stopped=True)
+        held_back = 0 if chunk.finish else self._possible_stop_length()
+        return self._release(chunk, len(self._pending) - held_back, chunk.finish)
 
-    def _pass_on(self, piece: Piece) -> Piece:
+    def _pass_on(self, chunk: Chunk) -> Chunk:
         """Without stop strings nothing is held back, so tokens need not be followed one by one."""
-        self.generated += len(piece.entries)
-        written = piece.entries[:-1] if piece.finish is not None and piece.end_token else piece.entries
-        piece.entries, piece.text = piece.entries if self._every_token else written, ""
-        if not piece.message:
+        self.generated += len(chunk.entries)
+        written = chunk.entries[:-1] if chunk.finish is not None and chunk.end_token else chunk.entries
+        chunk.entries, chunk.text = chunk.entries if self._every_token else written, ""
+        if not chunk.message:
             parts = [text_bytes(entry.id, self._vocabulary, shows_special=self._shows_special) for entry in written]
-            piece.text = self._decoder.decode(b"".join(parts), final=piece.finish is not None)
-        return piece
+            chunk.text = self._decoder.decode(b"".join(parts), final=chunk.finish is not None)
+        return chunk
 
     def _find_stop(self, searched: int) -> int | None:
         """Where the text ends, if a stop string ends after the first `searched` pending bytes."""
@@ -83,7 +83,7 @@ class Transcript:
                 return len(tail)
         return 0
 
-    def _release(self, piece: Piece, length: int, finish: str | None, *, stopped: bool = False) -> Piece:
+    def _release(self, chunk: Chunk, length: int, finish: str | None, *, stopped: bool = False) -> Chunk:
         text = self._decoder.decode(bytes(self._pending[:length]), final=finish is not None)
         del self._pending[:length]
         self._released += length
@@ -92,7 +92,7 @@ class Transcript:
         entries = []
         while self._held and (keep_all or self._held[0][0] < self._released):
             entries.append(self._held.popleft()[1])
-        return replace(piece, entries=entries, text=text, finish=finish, end_token=piece.end_token and not stopped)
+        return replace(chunk, entries=entries, text=text, finish=finish, end_token=chunk.end_token and not stopped)
 
 
 def text_bytes(token: int, vocabulary: Vocabulary, *, shows_special: bool) -> bytes:

@@ -11,7 +11,7 @@ from torch import Tensor
 # A draw is two races: among blocks of this many tokens by their mass, then within the winner. That needs few random
 # numbers and, unlike one number against a running sum, noise in the logits seldom changes what a seed picks.
 BLOCK = 256
-# SplitMix64 turns a row's key and a runner's number into that runner's luck.
+# SplitMix64 turns a row's key and a runner's number into that runner's random number.
 MIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 HIGHEST = torch.finfo(torch.float32).max
 # Anything smaller is 0 in float32, or overflows it as a divisor.
@@ -29,7 +29,7 @@ class Sparse(NamedTuple):
 class Rule:
     """In order: mask, bias, penalties, temperature, top-k, top-p, min-p. A cut keeps all that tie at it."""
 
-    key: int  # 63 random bits, which alone decide the row's luck
+    key: int  # 63 random bits, which alone decide the row's random numbers
     allowed: Tensor | None = None  # int32 words with one bit for each token, the lowest first
     bias: Sparse | None = None
     seen: Sparse | None = None  # how often each token was generated; 0 for one that is only in the prompt

@@ -97,10 +97,10 @@ def _nucleus(scores: Tensor, weights: Tensor, share: float) -> float:
 
 def _race(scores: Tensor, padded_weights: Tensor, key: int) -> int:
     masses = padded_weights.view(-1, BLOCK).sum(1).log_().cpu().numpy()
-    luck = _gumbel(key, BLOCK + len(masses))
-    start = int((masses + luck[BLOCK:]).argmax()) * BLOCK
+    noise = _gumbel(key, BLOCK + len(masses))
+    start = int((masses + noise[BLOCK:]).argmax()) * BLOCK
     runners = scores[start : start + BLOCK].cpu().numpy()
-    return start + int((runners + luck[: len(runners)]).argmax())
+    return start + int((runners + noise[: len(runners)]).argmax())
 
 
 def _gumbel(key: int, count: int) -> NDArray[np.float32]:
@@ -108,5 +108,5 @@ def _gumbel(key: int, count: int) -> NDArray[np.float32]:
     state = (state ^ (state >> np.uint64(30))) * np.uint64(MIX[1])
     state = (state ^ (state >> np.uint64(27))) * np.uint64(MIX[2])
     uniform = ((state >> np.uint64(41)).astype(np.float32) + np.float32(0.5)) / np.float32(2**23)
-    luck: NDArray[np.float32] = -np.log(-np.log(uniform))
-    return luck
+    noise: NDArray[np.float32] = -np.log(-np.log(uniform))
+    return noise

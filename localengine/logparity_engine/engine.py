@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from logparity_contract.entries import Entry, Piece
+from logparity_contract.entries import Chunk, Entry
 from logparity_contract.errors import InvalidRequest, UpstreamFault
 from logparity_engine.admission import Waiting
 from logparity_engine.prefixes import Tree
@@ -53,18 +53,18 @@ class Engine:
         prompt_alternatives: int | None = None,
         meaning: Meaning = "raw",
         origin: Origin = _ALONE,
-    ) -> AsyncGenerator[Piece, None]:
-        """One piece for each token. The first also has the prompt's entries, if they were asked for."""
+    ) -> AsyncGenerator[Chunk, None]:
+        """One chunk for each token. The first also has the prompt's entries, if they were asked for."""
         sampler = Sampler(sampling, prompt, alternatives, meaning)
         context, branches = (prompt, []) if prompt_alternatives is None else (prompt[:1], [prompt[1:]])
         with self._submitted(context, branches, prompt_alternatives or 0, sampler, origin) as results:
             scored = [Entry(prompt[0]), *(await _next(results))[0]] if branches else None
-            piece = await _next(results)
-            piece.prompt_entries = scored
-            while not piece.finish:
-                yield piece
-                piece = await _next(results)
-        yield piece
+            chunk = await _next(results)
+            chunk.prompt_entries = scored
+            while not chunk.finish:
+                yield chunk
+                chunk = await _next(results)
+        yield chunk
 
     async def settle(self) -> None:
         """Returns once the worker has nothing left to do."""

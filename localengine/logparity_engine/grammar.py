@@ -59,7 +59,7 @@ class Grammars:
         if kind not in ("json_object", "json_schema"):
             raise InvalidRequest(_PARAM, f"has the type {quoted(kind)}; use text, json_object or json_schema")
         schema = response_format["json_schema"]["schema"] if kind == "json_schema" else {"type": "object"}
-        # A schema's own `x-guidance` must not switch on the modes that skip a keyword or bend its meaning.
+        # A schema's own `x-guidance` must not switch on the modes that skip a keyword or change its meaning.
         source = LLMatcher.grammar_from_json_schema(
             json.dumps(schema),
             defaults={"whitespace_pattern": _WHITE_SPACE},

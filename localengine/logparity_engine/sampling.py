@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from logparity_contract.entries import Entry, Piece
+from logparity_contract.entries import Chunk, Entry
 from logparity_engine.grammar import Grammar
 from logparity_kernels.rules import Rule, Sparse
 
@@ -51,7 +51,7 @@ class Sampler:
 
     def rule(self) -> Rule:
         sampling, position = self.sampling, len(self.generated)
-        # Luck comes from the seed and the position alone, so neither the batch nor a restart can change it.
+        # Random numbers come from the seed and the position alone, so neither the batch nor a restart changes them.
         key = hashlib.blake2b(b"%d:%d" % (self._seed, position), digest_size=8).digest()
         return Rule(
             key=int.from_bytes(key) >> 1,
@@ -67,15 +67,15 @@ class Sampler:
             min_p=sampling.min_p,
         )
 
-    def accept(self, entry: Entry) -> Piece:
+    def accept(self, entry: Entry) -> Chunk:
         self.generated.append(entry.id)
         if entry.id in self.sampling.end_tokens:
-            return Piece([entry], finish="stop", end_token=True)
+            return Chunk([entry], finish="stop", end_token=True)
         if self._penalises:
             self._counts[entry.id] = self._counts.get(entry.id, 0) + 1
         if self._matcher:
             self._matcher.accept(entry.id)
-        return Piece([entry], finish="length" if len(self.generated) >= self.sampling.max_tokens else None)
+        return Chunk([entry], finish="length" if len(self.generated) >= self.sampling.max_tokens else None)
 
 
 def _sparse(values: Mapping[int, float]) -> Sparse | None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from logparity_contract.entries import Entry, Piece
+from logparity_contract.entries import Chunk, Entry
 from logparity_engine.sampling import Sampler
 
 Scores = list[list[Entry]]
@@ -25,7 +25,7 @@ class Task:
     alternatives: int
     sampler: Sampler | None
     origin: Origin
-    send: Callable[[Scores | Piece | Exception], None]
+    send: Callable[[Scores | Chunk | Exception], None]
     over: bool = False  # finished, failed or cancelled; the event loop sets it too
 
     @property
@@ -39,10 +39,10 @@ class Task:
         else:
             self.context, self.branches = [*self.context, *self.branches[0]], ()
 
-    def give_piece(self, piece: Piece) -> None:
-        if piece.finish:
+    def give_chunk(self, chunk: Chunk) -> None:
+        if chunk.finish:
             self.over = True
-        self.send(piece)
+        self.send(chunk)
 
     def fail(self, error: Exception) -> None:
         self.over = True

@@ -59,7 +59,7 @@ def draw_next(tasks: Sequence[Task], logits: Tensor, sample: Sample) -> None:
             if token < 0:
                 raise _no_token(row)
             entry = _entry(token, top.get(token, logprobs[column]), list(top.items())[: sampler.alternatives], None)
-            task.give_piece(sampler.accept(entry))
+            task.give_chunk(sampler.accept(entry))
         except ApiError as error:
             task.fail(error)
 

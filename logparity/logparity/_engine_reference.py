@@ -32,8 +32,8 @@ class EngineReference:
             ) from None
         try:
             backend = await asyncio.to_thread(registry.load_engine, name, None, _OPTIONS)
-            (card,) = await backend.cards(Caller())
-            return cls(name, await backend.probe(card, Caller()))
+            (info,) = await backend.list_models(Caller())
+            return cls(name, await backend.probe(info, Caller()))
         except SetupError as error:
             raise UsageError(error.message.replace("--model", "--reference")) from None
 

@@ -20,7 +20,7 @@ class Middleware:
         # Imported here, so that a program that wants only the client does not load the proxy.
         from logparity._proxy import Proxy
         from logparity._settings import Settings
-        from logparity_adapters.transport.asgi import InProcess
+        from logparity_adapters.client.in_process import InProcess
 
         self._app = app
         self._transport = InProcess(app)

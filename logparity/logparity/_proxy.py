@@ -6,12 +6,12 @@ import logging
 from logparity._banner import banner
 from logparity._settings import DEFAULT_ENGINE_MODEL, LOCAL_SCORER, ServeSettings, Settings
 from logparity_adapters import registry
+from logparity_adapters.client.interface import Transport
+from logparity_adapters.client.sockets import Sockets
+from logparity_adapters.client.upstream import Patience, Upstream
+from logparity_adapters.common.server import Options
 from logparity_adapters.scorer import Delegating
-from logparity_adapters.server import Options
-from logparity_adapters.transport.interface import Transport
-from logparity_adapters.transport.sockets import Sockets
-from logparity_adapters.upstream import Patience, Upstream
-from logparity_contract.backend import Backend, Caller, Card, Model
+from logparity_contract.backend import Backend, Caller, Model, ModelInfo
 from logparity_contract.errors import SetupError
 from logparity_proxy.app import routes
 from logparity_proxy.catalog import Catalog
@@ -102,13 +102,13 @@ class Proxy:
         label = LOCAL_SCORER if self._scorer is None else "remote"  # callers need not learn an internal address
         return Delegating(backend, self._connect_scorer, label, settings.model)
 
-    async def _connect_scorer(self, card: Card, caller: Caller) -> Backend:
+    async def _connect_scorer(self, info: ModelInfo, caller: Caller) -> Backend:
         settings = self._settings
         if self._scorer is not None:
             return await registry.connect(
                 self._scorer, registry.AUTO, Options(tokenizer=settings.scorer_model or settings.tokenizer), caller
             )
-        model = settings.scorer_model or card.listing.get("root") or card.name.removesuffix(":latest")
+        model = settings.scorer_model or info.listing.get("root") or info.name.removesuffix(":latest")
         return await self._engine(model, None)
 
     async def _engine(self, model: str, tokenizer: str | None) -> Backend:

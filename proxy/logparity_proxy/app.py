@@ -56,17 +56,17 @@ class _Status:
         return Answer.of({"status": "ready"})
 
     async def models(self, call: Call) -> Answer:
-        cards = await self._catalog.cards(call.caller)
-        return Answer.of({"object": "list", "data": [card.listing for card in cards]})
+        served = await self._catalog.list_models(call.caller)
+        return Answer.of({"object": "list", "data": [info.listing for info in served]})
 
     async def one_model(self, call: Call) -> Answer:
-        return Answer.of((await self._catalog.card(call.path.removeprefix(_ONE_MODEL), call.caller)).listing)
+        return Answer.of((await self._catalog.info(call.path.removeprefix(_ONE_MODEL), call.caller)).listing)
 
     async def capabilities(self, call: Call) -> Answer:
         """Lists the models that have been probed, since a probe may load one. `?model=` probes and lists just that."""
-        cards, asked = await self._catalog.cards(call.caller), call.model_in_query
+        served, asked = await self._catalog.list_models(call.caller), call.model_in_query
         model = await self._catalog.model(asked, call.caller)
-        found = {asked: model} if asked else {card.name: self._catalog.probed(card) for card in cards}
+        found = {asked: model} if asked else {info.name: self._catalog.probed(info) for info in served}
         return Answer.of({"version": 1, "models": [self._describe(n, m) for n, m in found.items() if m is not None]})
 
     def _describe(self, name: str, model: Model) -> Json:

@@ -5,7 +5,7 @@ import logging
 import time
 from contextlib import suppress
 
-from logparity_contract.backend import Backend, Caller, Card, Model
+from logparity_contract.backend import Backend, Caller, Model, ModelInfo
 from logparity_contract.errors import ApiError, SetupError, Unsupported
 from logparity_proxy.directory import Directory, Source
 
@@ -90,14 +90,14 @@ class Catalog:
         """The model of that name, or the default one. `caller.model` becomes the name that the upstream knows."""
         return await self._directory.model(name, caller)
 
-    async def card(self, name: str, caller: Caller) -> Card:
-        return await self._directory.card(name, caller)
+    async def info(self, name: str, caller: Caller) -> ModelInfo:
+        return await self._directory.info(name, caller)
 
-    async def cards(self, caller: Caller) -> list[Card]:
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
         return await self._directory.refresh(caller)
 
-    def probed(self, card: Card) -> Model | None:
-        return self._directory.models.get(card.base)
+    def probed(self, info: ModelInfo) -> Model | None:
+        return self._directory.models.get(info.base)
 
     def _recover(self, cause: str) -> None:
         self._is_stale = True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from logparity_contract.backend import Backend, Caller, Model, Pieces
+from logparity_contract.backend import Backend, Caller, Chunks, Model
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import IDENTITY_FIELDS
 from logparity_contract.prompt import Prompt
@@ -39,7 +39,7 @@ class Work:
     def headers(self) -> dict[str, str]:
         return {"x-logparity-mode": self.plan.mode, REPAIRS_HEADER: ", ".join(self.plan.repairs) or "none"}
 
-    def choices(self) -> list[Pieces]:
+    def choices(self) -> list[Chunks]:
         prompts: Sequence[Prompt | None] = self.prompts or [None]
         scores = scores_for(self.request, self.plan, self.model, self.caller, prompts)
         generations = [
@@ -89,7 +89,7 @@ class Completions:
                 return await _relay(work, self._catalog.backend(work.caller))
             reply = Reply(request, work.caller, work.choices(), work.renderers())
             if request.stream:
-                return await EventStream.open(reply.chunks(), work.headers)
+                return await EventStream.open(reply.events(), work.headers)
             return Answer(await reply.whole(), work.headers)
         except ApiError as error:
             if error.code == inputs.TOO_LONG:

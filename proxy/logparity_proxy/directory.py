@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from logparity_contract.backend import Backend, Caller, Card, Lifetime, Model
+from logparity_contract.backend import Backend, Caller, Lifetime, Model, ModelInfo
 from logparity_contract.errors import ApiError, quoted
 
 _NAMES_SHOWN = 10
@@ -27,7 +27,7 @@ class Directory:
         self.backend: Backend | None = None
         self.models: dict[str, Model] = {}
         self._source = source
-        self._cards: list[Card] = []
+        self._served: list[ModelInfo] = []
         self._admitted: dict[str | None, float] = {}
         self._checks: dict[str | None, asyncio.Task[None]] = {}
         self._probing = asyncio.Lock()
@@ -42,39 +42,39 @@ class Directory:
         await asyncio.shield(self._checks[authorization])
 
     async def model(self, name: str | None, caller: Caller) -> Model:
-        card = await self.card(name, caller)
-        caller.model = card.name
-        return self.models.get(card.base) or await self._probe(card, caller)
+        info = await self.info(name, caller)
+        caller.model = info.name
+        return self.models.get(info.base) or await self._probe(info, caller)
 
-    async def card(self, name: str | None, caller: Caller) -> Card:
+    async def info(self, name: str | None, caller: Caller) -> ModelInfo:
         name = name or self._source.default_model
-        card = self._resolve(name)
-        if card is None:  # models and adapters come and go
+        info = self._resolve(name)
+        if info is None:  # models and adapters come and go
             await self.refresh(caller)
-            card = self._resolve(name)
-        if card is None:
-            served = ", ".join(quoted(card.name) for card in self._cards[:_NAMES_SHOWN])
-            problem = f"The model {quoted(name or '')} is not served; the upstream has {served}."
+            info = self._resolve(name)
+        if info is None:
+            names = ", ".join(quoted(info.name) for info in self._served[:_NAMES_SHOWN])
+            problem = f"The model {quoted(name or '')} is not served; the upstream has {names}."
             raise ApiError(404, problem, param="model", code="model_not_found")
-        return card
+        return info
 
-    async def refresh(self, caller: Caller) -> list[Card]:
+    async def refresh(self, caller: Caller) -> list[ModelInfo]:
         if self.backend is None:
             backend = await self._source.connect(self._prober(caller))
             self.backend = self.backend or backend
-        cards = await self.backend.cards(caller)
-        if not cards:
+        served = await self.backend.list_models(caller)
+        if not served:
             raise ApiError(503, "The upstream lists no model yet.", code="not_ready")
-        listed = {card.name: card.fingerprint for card in cards}
-        for known in self._cards:
+        listed = {info.name: info.fingerprint for info in served}
+        for known in self._served:
             if listed.get(known.name) != known.fingerprint and known.name in self.models:
                 del self.models[known.name]
                 self._source.on_forgotten("model_changed")
-        self._cards = cards
-        return cards
+        self._served = served
+        return served
 
     def forget_models(self) -> None:
-        self.models, self._cards = {}, []
+        self.models, self._served = {}, []
 
     async def _check_key(self, authorization: str | None) -> None:
         try:
@@ -88,21 +88,21 @@ class Directory:
         finally:
             del self._checks[authorization]
 
-    def _resolve(self, name: str | None) -> Card | None:
-        if self.backend is None or not self._cards:
+    def _resolve(self, name: str | None) -> ModelInfo | None:
+        if self.backend is None or not self._served:
             return None
-        return self._cards[0] if name is None else self.backend.resolve(name, self._cards)
+        return self._served[0] if name is None else self.backend.resolve(name, self._served)
 
-    async def _probe(self, card: Card, caller: Caller) -> Model:
+    async def _probe(self, info: ModelInfo, caller: Caller) -> Model:
         assert self.backend is not None
         async with self._probing:
             models = self.models  # what is forgotten meanwhile must stay so
-            if card.base not in models:
-                base = next((other for other in self._cards if other.name == card.base), card)
+            if info.base not in models:
+                base = next((other for other in self._served if other.name == info.base), info)
                 model = await self.backend.probe(base, self._prober(caller, base.name))
                 self._source.on_probed(base.name, model)
-                models[card.base] = model
-            return models[card.base]
+                models[info.base] = model
+            return models[info.base]
 
     def _prober(self, caller: Caller, model: str = "") -> Caller:
         authorization = self._source.probe_authorization or caller.authorization

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
-from logparity_contract.entries import Entry, Json, Piece, measured
+from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
+from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import PENALTY_FIELDS, Influence, active_influences
 from logparity_contract.profile import Profile
@@ -37,7 +37,7 @@ class Adjustments:
         return added
 
 
-def lacking_fields(fields: Json, profile: Profile) -> list[str]:
+def unsupported_fields(fields: Json, profile: Profile) -> list[str]:
     names = (() if profile.applies_bias else ("logit_bias",)) + (() if profile.applies_penalties else PENALTY_FIELDS)
     return [name for name in names if fields.get(name)]
 
@@ -74,12 +74,12 @@ def shifted_seed(seed: int, by: int) -> int:
     return int((seed + by + 2**63) % 2**64 - 2**63)
 
 
-async def emulate(model: Model, prompt: Prompt, job: Job, adjustments: Adjustments, caller: Caller) -> Pieces:
+async def emulate(model: Model, prompt: Prompt, job: Job, adjustments: Adjustments, caller: Caller) -> Chunks:
     emulator = _Emulator(model, prompt, job, adjustments, caller)
     while True:
-        for piece in await emulator.run():
-            yield piece
-            if piece.finish:
+        for chunk in await emulator.run():
+            yield chunk
+            if chunk.finish:
                 return
 
 
@@ -97,19 +97,19 @@ class _Emulator:
         self._random = random.Random(job.fields.get("seed"))
         self._greedy = not model.profile.applies_bias and job.fields["temperature"] == 0
 
-    async def run(self) -> list[Piece]:
+    async def run(self) -> list[Chunk]:
         entries, ended = await self._propose()
-        pieces = []
+        chunks = []
         for proposed in entries:
             entry = await self._decide(proposed)
             if entry is not None:
                 ends = (ended and entry is entries[-1]) or (entry is not proposed and self._is_end(entry.id))
-                pieces.append(self._accept(entry, ends))
+                chunks.append(self._accept(entry, ends))
             if entry is not proposed:
                 self._length = _SHORTEST_RUN
-                return pieces
+                return chunks
         self._length = min(2 * self._length, _LONGEST_RUN)
-        return pieces
+        return chunks
 
     async def _propose(self) -> tuple[list[Entry], bool]:
         profile = self._model.profile
@@ -126,11 +126,11 @@ class _Emulator:
             job = replace(job, alternatives=profile.max_alternatives, detail=Detail.EVERY_TOKEN, view=profile.views[0])
         prompt = Prompt.from_ids(self._ids, self._model.vocabulary)
         async with aclosing(self._model.generate(prompt, job, self._caller)) as source:
-            pieces = [piece async for piece in source]
-        entries = [entry for piece in pieces for entry in piece.entries]
+            chunks = [chunk async for chunk in source]
+        entries = [entry for chunk in chunks for entry in chunk.entries]
         if not entries:
             raise Unsupported("T1", "The backend hid a token that emulation needs", "Leave out the bias or penalty")
-        return entries, pieces[-1].end_token
+        return entries, chunks[-1].end_token
 
     async def _decide(self, proposed: Entry) -> Entry | None:
         """The proposed entry, another in its place, or None to draw again."""
@@ -183,8 +183,8 @@ class _Emulator:
             token in self._model.end_tokens and not fields.get("ignore_eos")
         )
 
-    def _accept(self, entry: Entry, ends: bool) -> Piece:
+    def _accept(self, entry: Entry, ends: bool) -> Chunk:
         self._ids.append(entry.id)
         self._generated[entry.id] += 1
         self._left -= 1
-        return Piece([entry], finish="stop" if ends else None if self._left else "length", end_token=ends)
+        return Chunk([entry], finish="stop" if ends else None if self._left else "length", end_token=ends)

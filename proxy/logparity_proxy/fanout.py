@@ -4,40 +4,40 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from logparity_contract.backend import Pieces
-from logparity_contract.entries import Piece
+from logparity_contract.backend import Chunks
+from logparity_contract.entries import Chunk
 from logparity_contract.rendering import merge
 
 # Enough to fill a server's batch, and few enough that one request cannot crowd out the others.
 CONCURRENCY = 32
 
 
-async def collect(choices: Sequence[Pieces]) -> list[Piece]:
-    """Each choice as one piece."""
-    parts: list[list[Piece]] = [[] for _ in choices]
+async def collect(choices: Sequence[Chunks]) -> list[Chunk]:
+    """Each choice as one chunk."""
+    parts: list[list[Chunk]] = [[] for _ in choices]
     async with aclosing(interleave(choices)) as arrivals:
-        async for index, piece in arrivals:
-            parts[index].append(piece)
+        async for index, chunk in arrivals:
+            parts[index].append(chunk)
     return list(map(merge, parts))
 
 
-async def interleave(choices: Sequence[Pieces]) -> AsyncGenerator[tuple[int, Piece], None]:
-    """Each piece with its choice's index, as it arrives."""
+async def interleave(choices: Sequence[Chunks]) -> AsyncGenerator[tuple[int, Chunk], None]:
+    """Each chunk with its choice's index, as it arrives."""
     if len(choices) == 1:
-        async with aclosing(choices[0]) as pieces:
-            async for piece in pieces:
-                yield 0, piece
+        async with aclosing(choices[0]) as chunks:
+            async for chunk in chunks:
+                yield 0, chunk
         return
 
-    arrivals: asyncio.Queue[tuple[int, Piece] | Exception] = asyncio.Queue(CONCURRENCY)
+    arrivals: asyncio.Queue[tuple[int, Chunk] | Exception] = asyncio.Queue(CONCURRENCY)
     unstarted = iter(enumerate(choices))
 
     async def work() -> None:
         try:
             for index, choice in unstarted:
                 async with aclosing(choice):
-                    async for piece in choice:
-                        await arrivals.put((index, piece))
+                    async for chunk in choice:
+                        await arrivals.put((index, chunk))
         except Exception as error:
             await arrivals.put(error)
 

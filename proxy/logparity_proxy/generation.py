@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
-from logparity_contract.entries import Piece
+from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
+from logparity_contract.entries import Chunk
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import View
 from logparity_contract.prompt import Prompt
@@ -14,7 +14,7 @@ from logparity_contract.requests import GenerationRequest
 from logparity_contract.transcript import Transcript
 from logparity_proxy import rescoring
 from logparity_proxy.emulation import emulate, shifted_seed
-from logparity_proxy.invariants import check_entries, check_piece
+from logparity_proxy.invariants import check_chunk, check_entries
 from logparity_proxy.planning import Plan
 from logparity_proxy.prompt_scores import PromptScores
 
@@ -38,17 +38,17 @@ class Generation:
         self._prompt = prompt
         self._scores = scores
 
-    async def choice(self, number: int) -> Pieces:
-        """The first piece has the prompt's ids and entries, and the last the usage."""
+    async def choice(self, number: int) -> Chunks:
+        """The first chunk has the prompt's ids and entries, and the last the usage."""
         plan = self._plan
         rescorer = None if plan.alternatives is None else rescoring.Rescorer(self._model, plan, self._caller)
-        async with aclosing(self._transcribe(number)) as pieces:
-            async for piece in pieces:
-                for ready in [piece] if rescorer is None else await rescorer.advance(piece):
+        async with aclosing(self._transcribe(number)) as chunks:
+            async for chunk in chunks:
+                for ready in [chunk] if rescorer is None else await rescorer.advance(chunk):
                     check_entries(ready.entries)
                     yield ready
 
-    async def _transcribe(self, number: int) -> Pieces:
+    async def _transcribe(self, number: int) -> Chunks:
         prompt = self._prompt
         if prompt is not None and self._scores.apart:
             await self._scores.entries(prompt.ids)  # before a stream is open: some servers score only when idle
@@ -61,23 +61,23 @@ class Generation:
         prompt_ids = None
         async with aclosing(self._source(number)) as source:
             async for given in source:
-                check_piece(given, self._model.vocabulary.size)
-                piece = transcript.advance(given)
+                check_chunk(given, self._model.vocabulary.size)
+                chunk = transcript.advance(given)
                 if prompt_ids is None:
-                    prompt_ids = await self._introduce(piece)
+                    prompt_ids = await self._introduce(chunk)
                 else:
-                    piece.prompt_ids = None
-                if piece.finish:
+                    chunk.prompt_ids = None
+                if chunk.finish:
                     break
-                yield piece
+                yield chunk
             else:
                 raise UpstreamFault("The upstream's reply ended without a finish reason.")
-        piece.usage = {"prompt_tokens": len(prompt_ids), "completion_tokens": transcript.generated} | piece.usage
-        if piece.message is not None and self._request.stream and not self._plan.streams:
-            piece.message = message_as_delta(piece.message)
-        yield piece
+        chunk.usage = {"prompt_tokens": len(prompt_ids), "completion_tokens": transcript.generated} | chunk.usage
+        if chunk.message is not None and self._request.stream and not self._plan.streams:
+            chunk.message = message_as_delta(chunk.message)
+        yield chunk
 
-    async def _introduce(self, first: Piece) -> Sequence[int]:
+    async def _introduce(self, first: Chunk) -> Sequence[int]:
         first.prompt_ids = self._prompt.ids if self._prompt else first.prompt_ids
         if first.prompt_ids is None:
             if self._request.return_token_ids or self._plan.prompt_alternatives is not None:
@@ -90,7 +90,7 @@ class Generation:
             self._scores.checked(first.prompt_entries)
         return first.prompt_ids
 
-    def _source(self, number: int) -> Pieces:
+    def _source(self, number: int) -> Chunks:
         plan, prompt = self._plan, self._prompt
         if self._request.max_tokens == 0:
             return _nothing()
@@ -115,5 +115,5 @@ class Generation:
         return self._model.generate(prompt, job, self._caller)
 
 
-async def _nothing() -> Pieces:
-    yield Piece(finish="length")
+async def _nothing() -> Chunks:
+    yield Chunk(finish="length")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import exp
 
-from logparity_contract.entries import NOISE, Entry, Piece
+from logparity_contract.entries import NOISE, Chunk, Entry
 from logparity_contract.errors import Drift, UpstreamFault, stray_token
 
 _CONTENT = (str, list, type(None))
@@ -31,23 +31,23 @@ def check_entries(entries: Iterable[Entry]) -> None:
             raise Drift("V3", "The upstream gave one token two values")
 
 
-def check_piece(piece: Piece, vocabulary_size: int) -> None:
+def check_chunk(chunk: Chunk, vocabulary_size: int) -> None:
     """Adapters copy these fields from a reply without reading them, and what follows relies on their types."""
-    if piece.prompt_ids is not None and not isinstance(piece.prompt_ids, Sequence):
+    if chunk.prompt_ids is not None and not isinstance(chunk.prompt_ids, Sequence):
         raise _misshapen("prompt")
-    for token in [entry.id for entry in piece.entries] + list(piece.prompt_ids or ()):
+    for token in [entry.id for entry in chunk.entries] + list(chunk.prompt_ids or ()):
         if type(token) is not int or not 0 <= token < vocabulary_size:
             raise stray_token()
-    if piece.finish is not None and not isinstance(piece.finish, str):
+    if chunk.finish is not None and not isinstance(chunk.finish, str):
         raise _misshapen("finish reason")
-    if piece.message is not None:
-        calls = piece.message.get("tool_calls") or [] if isinstance(piece.message, dict) else None
+    if chunk.message is not None:
+        calls = chunk.message.get("tool_calls") or [] if isinstance(chunk.message, dict) else None
         if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
             raise _misshapen("message")
-        if not isinstance(piece.message.get("content"), _CONTENT):
+        if not isinstance(chunk.message.get("content"), _CONTENT):
             raise _misshapen("message")
-    if piece.usage and not all(
-        type(piece.usage.get(name, 0)) is int for name in ("prompt_tokens", "completion_tokens")
+    if chunk.usage and not all(
+        type(chunk.usage.get(name, 0)) is int for name in ("prompt_tokens", "completion_tokens")
     ):
         raise _misshapen("usage")
 

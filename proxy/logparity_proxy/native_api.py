@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import orjson
 from pydantic import Field
 
-from logparity_contract.backend import Caller, Pieces
+from logparity_contract.backend import Caller, Chunks
 from logparity_contract.choices import MAX_OPTIONS
-from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import InvalidRequest
 from logparity_contract.rendering import merge
 from logparity_contract.requests import CompletionRequest, Shape, parse_body
@@ -87,7 +87,7 @@ class NativeApi:
         choices, vocabulary = work.choices(), work.model.vocabulary
         if native.stream:
             return await EventStream.open(_cumulative(choices[0], native, vocabulary, work.caller), work.headers)
-        results = [_result(piece, native, vocabulary) | inexact_field(work.caller) for piece in await collect(choices)]
+        results = [_result(chunk, native, vocabulary) | inexact_field(work.caller) for chunk in await collect(choices)]
         given = native.input_ids if native.text is None else native.text
         is_batch = request.n > 1 or (isinstance(given, list) and not isinstance(given[0], int))
         return Answer.of(results if is_batch else results[0], work.headers)
@@ -107,27 +107,27 @@ class NativeApi:
 
 
 async def _cumulative(
-    pieces: Pieces, native: _Generate, vocabulary: Vocabulary, caller: Caller
+    chunks: Chunks, native: _Generate, vocabulary: Vocabulary, caller: Caller
 ) -> AsyncGenerator[list[bytes], None]:
     """In this API each event holds all the text so far. Values come once, at the end, or the cost were quadratic."""
     parts, text = [], ""
-    async with aclosing(pieces):
-        async for piece in pieces:
-            parts.append(piece)
-            text += _text(piece)
-            if piece.finish:
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            parts.append(chunk)
+            text += _text(chunk)
+            if chunk.finish:
                 yield [orjson.dumps(_result(merge(parts), native, vocabulary) | {"text": text} | inexact_field(caller))]
-            elif _text(piece):
+            elif _text(chunk):
                 yield [orjson.dumps({"text": text, "meta_info": {"finish_reason": None}})]
 
 
-def _text(piece: Piece) -> str:
-    return piece.text if piece.message is None else piece.message.get("content") or ""
+def _text(chunk: Chunk) -> str:
+    return chunk.text if chunk.message is None else chunk.message.get("content") or ""
 
 
-def _result(piece: Piece, native: _Generate, vocabulary: Vocabulary) -> Json:
-    meta: Json = {name: piece.usage[name] for name in ("prompt_tokens", "completion_tokens")}
-    meta["finish_reason"] = {"type": piece.finish}
+def _result(chunk: Chunk, native: _Generate, vocabulary: Vocabulary) -> Json:
+    meta: Json = {name: chunk.usage[name] for name in ("prompt_tokens", "completion_tokens")}
+    meta["finish_reason"] = {"type": chunk.finish}
 
     def row(token: int, value: float | None) -> list[Any]:
         return [value, token, vocabulary.spell(token) if native.return_text_in_logprobs else None]
@@ -138,7 +138,7 @@ def _result(piece: Piece, native: _Generate, vocabulary: Vocabulary) -> Json:
             meta[f"{side}_top_logprobs"] = [[row(*pair) for pair in entry.top] or None for entry in entries]
 
     if native.return_logprob:
-        listed = (piece.prompt_entries or [])[native.first_listed :]
+        listed = (chunk.prompt_entries or [])[native.first_listed :]
         describe("input", [Entry(listed[0].id), *listed[1:]] if listed else [])
-        describe("output", piece.entries)
-    return {"text": _text(piece), "meta_info": meta}
+        describe("output", chunk.entries)
+    return {"text": _text(chunk), "meta_info": meta}

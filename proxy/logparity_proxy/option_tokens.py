@@ -7,8 +7,7 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import Split
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
-from logparity_contract.prompt import Prompt
-from logparity_contract.trie import shared_length
+from logparity_contract.prompt import Prompt, shared_length
 from logparity_proxy import inputs, refusals
 
 # Prompt bytes times options, wherever each option must be rendered or tokenized with the whole prompt.

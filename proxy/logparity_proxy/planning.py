@@ -55,8 +55,8 @@ def make_plan(
         plan.fields["logit_bias"] = {str(token): value for token, value in bias.items()}
         if plan.fields["logit_bias"] != request.logit_bias:
             plan.repairs.append("rewrite-bias")
-    lacking = emulation.lacking_fields(plan.fields, profile)
-    if may_relay and not lacking and _can_relay(plan, request, profile):
+    unsupported = emulation.unsupported_fields(plan.fields, profile)
+    if may_relay and not unsupported and _can_relay(plan, request, profile):
         return plan
 
     asked, chat = plan.fields, isinstance(request, ChatRequest)
@@ -71,8 +71,8 @@ def make_plan(
         plan.repairs.append("fan-out")
     if request.stream and not plan.streams:
         plan.repairs.append("replay-stream")
-    if lacking and request.max_tokens != 0:
-        _plan_emulation(plan, asked, lacking, profile)
+    if unsupported and request.max_tokens != 0:
+        _plan_emulation(plan, asked, unsupported, profile)
     _plan_values(plan, request, profile)
     _plan_prompt_scores(plan, request, profile)
     scoring = profile.scoring
@@ -95,7 +95,7 @@ def _can_relay(plan: Plan, request: GenerationRequest, profile: Profile) -> bool
     return request.n == 1 or profile.repeats_greedy or bool(request.temperature)
 
 
-def _plan_emulation(plan: Plan, asked: Json, lacking: list[str], profile: Profile) -> None:
+def _plan_emulation(plan: Plan, asked: Json, unsupported: list[str], profile: Profile) -> None:
     """For a bias that the server ignores, or penalties that it takes in another sense."""
     # What a server's own defaults do to a pick cannot be proven, so OpenAI's stand in for them.
     fields = plan.fields if profile.applies_bias else {**plan.fields, **NEUTRAL_SAMPLING, **asked}
@@ -104,10 +104,10 @@ def _plan_emulation(plan: Plan, asked: Json, lacking: list[str], profile: Profil
         obstacle = "in the sampling mode"
     if obstacle is None:
         plan.fields, plan.emulated = emulation.split_off(fields)
-        plan.repairs.append("emulate-bias" if "logit_bias" in lacking else "emulate-penalties")
+        plan.repairs.append("emulate-bias" if "logit_bias" in unsupported else "emulate-penalties")
         return
-    plan.misses += [refusals.not_emulated(name, obstacle) for name in lacking]
-    if "logit_bias" in lacking:
+    plan.misses += [refusals.not_emulated(name, obstacle) for name in unsupported]
+    if "logit_bias" in unsupported:
         del plan.fields["logit_bias"]
 
 
@@ -155,8 +155,8 @@ def _plan_values(plan: Plan, request: GenerationRequest, profile: Profile) -> No
     if plan.can_rescore:
         plan.repairs.append("rescore")
         return
-    bent = views[0].mismatch(active, wanted) if views else Influence.NONE
-    miss = refusals.no_values(plan.mode if not is_raw else "raw", bent, request, profile)
+    distorted = views[0].mismatch(active, wanted) if views else Influence.NONE
+    miss = refusals.no_values(plan.mode if not is_raw else "raw", distorted, request, profile)
     if not views:
         raise miss
     plan.misses.append(miss)

@@ -6,9 +6,8 @@ from itertools import pairwise
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.entries import Entry
-from logparity_contract.prompt import Prompt
+from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.requests import GenerationRequest
-from logparity_contract.trie import shared_length
 from logparity_proxy import rescoring
 from logparity_proxy.invariants import check_entries
 from logparity_proxy.planning import Plan

@@ -87,14 +87,16 @@ def no_chat_route(fields: Json, profile: Profile) -> Unsupported:
     return Unsupported("F1", "The backend's prompt for such messages is unknown", "Send plain text", param="messages")
 
 
-def no_values(mode: Mode, bent: Influence, request: GenerationRequest, profile: Profile) -> Unsupported:
+def no_values(mode: Mode, distorted: Influence, request: GenerationRequest, profile: Profile) -> Unsupported:
     if mode != "raw":
-        problem = f"The backend cannot give {mode} values" + (f" under {bent.describe()}" if bent else "")
+        problem = f"The backend cannot give {mode} values" + (f" under {distorted.describe()}" if distorted else "")
         remedy = profile.remedy("V7")
-        if bent and any(view.shows & Influence.TEMPERATURE for view in profile.views):
+        if distorted and any(view.shows & Influence.TEMPERATURE for view in profile.views):
             remedy = "Set them to neutral values; --sampling-defaults openai does so for those left out"
         return Unsupported("V7", problem, remedy, param="logprobs_mode")
-    problem = f"The backend's values change with {bent.describe()}" if bent else "The backend gives no raw logprobs"
+    problem = (
+        f"The backend's values change with {distorted.describe()}" if distorted else "The backend gives no raw logprobs"
+    )
     if request.has_media:
         remedy = "Use temperature 0 or 1 with no bias, penalty or grammar"
         return Unsupported("V1", f"{problem}, and a prompt with media cannot be rescored", remedy, param="logprobs")

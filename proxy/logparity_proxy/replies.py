@@ -1,4 +1,4 @@
-"""Puts the choices of one request together, as one document or as a stream of chunks."""
+"""Puts the choices of one request together, as one document or as a stream of events."""
 
 import os
 import time
@@ -7,8 +7,8 @@ from contextlib import aclosing
 
 import orjson
 
-from logparity_contract.backend import Caller, Pieces
-from logparity_contract.entries import Json, Piece
+from logparity_contract.backend import Caller, Chunks
+from logparity_contract.entries import Chunk, Json
 from logparity_contract.rendering import ChoiceRenderer
 from logparity_contract.requests import ChatRequest, GenerationRequest
 from logparity_proxy.fanout import collect, interleave
@@ -16,7 +16,7 @@ from logparity_proxy.fanout import collect, interleave
 
 class Reply:
     def __init__(
-        self, request: GenerationRequest, caller: Caller, choices: Sequence[Pieces], renderers: Sequence[ChoiceRenderer]
+        self, request: GenerationRequest, caller: Caller, choices: Sequence[Chunks], renderers: Sequence[ChoiceRenderer]
     ) -> None:
         self._request = request
         self._caller = caller
@@ -35,43 +35,43 @@ class Reply:
         }
 
     async def whole(self) -> bytes:
-        pieces = await collect(self._choices)
-        for index, piece in enumerate(pieces):
-            self._count(index, piece)
-        choices = [renderer.whole(piece) for renderer, piece in zip(self._renderers, pieces, strict=True)]
-        extra = self._renderers[0].reply_fields(pieces[0]) | inexact_field(self._caller)
+        chunks = await collect(self._choices)
+        for index, chunk in enumerate(chunks):
+            self._count(index, chunk)
+        choices = [renderer.whole(chunk) for renderer, chunk in zip(self._renderers, chunks, strict=True)]
+        extra = self._renderers[0].reply_fields(chunks[0]) | inexact_field(self._caller)
         return orjson.dumps(self._head | {"choices": choices, "usage": self._total_usage()} | extra)
 
-    async def chunks(self) -> AsyncGenerator[list[bytes], None]:
-        """Nothing is sent until the upstream has given a first piece, so an early fault gets a real status (F4)."""
+    async def events(self) -> AsyncGenerator[list[bytes], None]:
+        """Nothing is sent until the upstream has given a first chunk, so an early fault gets a real status (F4)."""
         unfinished = len(self._choices)
-        batch = [self._chunk([renderer.opening()]) for renderer in self._renderers if self._needs_opening]
+        batch = [self._event([renderer.opening()]) for renderer in self._renderers if self._needs_opening]
         async with aclosing(interleave(self._choices)) as arrivals:
-            async for index, piece in arrivals:
+            async for index, chunk in arrivals:
                 renderer = self._renderers[index]
-                if piece.finish:
+                if chunk.finish:
                     unfinished -= 1
-                    self._count(index, piece)
-                if (choice := renderer.chunk(piece)) is not None:
-                    batch.append(self._chunk([choice]) | renderer.reply_fields(piece))
+                    self._count(index, chunk)
+                if (choice := renderer.streamed(chunk)) is not None:
+                    batch.append(self._event([choice]) | renderer.reply_fields(chunk))
                 if not unfinished:
                     if self._request.include_usage:
-                        batch.append(self._chunk([]) | {"usage": self._total_usage()})
+                        batch.append(self._event([]) | {"usage": self._total_usage()})
                     batch[-1] |= inexact_field(self._caller)
                 if batch:
-                    yield [orjson.dumps(chunk) for chunk in batch]
+                    yield [orjson.dumps(event) for event in batch]
                     batch = []
 
     @property
     def _needs_opening(self) -> bool:
         return isinstance(self._request, ChatRequest) or len(self._choices) > 1
 
-    def _chunk(self, choices: list[Json]) -> Json:
+    def _event(self, choices: list[Json]) -> Json:
         return self._head | {"choices": choices} | ({"usage": None} if self._request.include_usage else {})
 
-    def _count(self, index: int, piece: Piece) -> None:
+    def _count(self, index: int, chunk: Chunk) -> None:
         repeats_prompt = index % self._request.n > 0
-        _add(self._usage, {k: v for k, v in piece.usage.items() if not (repeats_prompt and k.startswith("prompt_"))})
+        _add(self._usage, {k: v for k, v in chunk.usage.items() if not (repeats_prompt and k.startswith("prompt_"))})
 
     def _total_usage(self) -> Json:
         return self._usage | {"total_tokens": self._usage["prompt_tokens"] + self._usage["completion_tokens"]}

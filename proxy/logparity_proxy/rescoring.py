@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from logparity_contract.backend import Caller, Model
-from logparity_contract.entries import Entry, Piece
+from logparity_contract.entries import Chunk, Entry
 from logparity_contract.errors import Unsupported
 from logparity_proxy.planning import Plan
 
@@ -31,37 +31,37 @@ class Rescorer:
         self._prompt: Sequence[int] | None = None
         self._done: list[int] = []
         self._waiting: list[Entry] = []
-        self._held: list[Piece] = []
+        self._held: list[Chunk] = []
 
-    async def advance(self, piece: Piece) -> list[Piece]:
-        self._prompt = self._prompt or piece.prompt_ids
-        if not self._waiting and all(entry.is_complete(self._needed) for entry in piece.entries):
-            self._done += [entry.id for entry in piece.entries]
-            return [piece]
-        self._waiting += piece.entries
+    async def advance(self, chunk: Chunk) -> list[Chunk]:
+        self._prompt = self._prompt or chunk.prompt_ids
+        if not self._waiting and all(entry.is_complete(self._needed) for entry in chunk.entries):
+            self._done += [entry.id for entry in chunk.entries]
+            return [chunk]
+        self._waiting += chunk.entries
         window = max(_FIRST_WINDOW, len(self._done) // 2) if self._windowed else math.inf
         text_waits = window <= _LONGEST_WAIT
-        if len(self._waiting) < window and not piece.finish:
+        if len(self._waiting) < window and not chunk.finish:
             if text_waits:
-                self._held.append(piece)
+                self._held.append(chunk)
                 return []
-            return [replace(piece, entries=[])]
+            return [replace(chunk, entries=[])]
 
         entries, self._waiting = self._waiting, []
         await self._complete(entries)
         self._done += [entry.id for entry in entries]
         held, self._held = self._held, []
-        return [*held, piece] if text_waits else [replace(piece, entries=entries)]
+        return [*held, chunk] if text_waits else [replace(chunk, entries=entries)]
 
     async def _complete(self, entries: list[Entry]) -> None:
-        lacking = {index: entry for index, entry in enumerate(entries) if not entry.is_complete(self._needed)}
+        incomplete = {index: entry for index, entry in enumerate(entries) if not entry.is_complete(self._needed)}
         if self._plan.can_rescore and self._prompt is not None:
             tokens = [*self._prompt, *self._done, *(entry.id for entry in entries)]
-            positions = [len(tokens) - len(entries) + index for index in lacking]
+            positions = [len(tokens) - len(entries) + index for index in incomplete]
             scored = await score(self._model, tokens, positions, self._plan.alternatives or 0, self._caller, "V1")
-            for entry, measured in zip(lacking.values(), scored, strict=True):
+            for entry, measured in zip(incomplete.values(), scored, strict=True):
                 entry.take(measured)
-        check_complete(list(lacking.values()), self._needed, self._model, self._caller, "V3")
+        check_complete(list(incomplete.values()), self._needed, self._model, self._caller, "V3")
 
 
 async def score(

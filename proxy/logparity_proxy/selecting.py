@@ -13,7 +13,7 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import Scored, Split
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.trie import shared_length
+from logparity_contract.prompt import shared_length
 from logparity_proxy import option_tokens
 from logparity_proxy.choosing import plan_choices, score_split
 from logparity_proxy.policy import Policy

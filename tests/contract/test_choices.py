@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logparity_adapters.common.trie import Walker
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry
 from logparity_contract.profile import Profile
-from logparity_contract.trie import Walker
 from logparity_proxy.option_tokens import split_text
 from tests.support.oracle import SMOL, Oracle
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logparity_contract.chat_entries import Openings, write_entries
-from logparity_contract.entries import Entry, Piece, measured
+from logparity_contract.entries import Chunk, Entry, measured
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import ChatRenderer, CompletionRenderer, merge
 from logparity_contract.requests import ChatRequest, CompletionRequest
@@ -37,15 +37,15 @@ def scenes(draw):
 
 
 def transcribed(request, tokens, cuts):
-    pieces = [Piece(list(map(entry, tokens[a:b]))) for a, b in zip([0, *cuts], [*cuts, len(tokens)], strict=True)]
-    pieces[0].prompt_entries = [Entry(PROMPT.ids[0]), *map(entry, PROMPT.ids[1:])]
-    pieces[-1].end_token = tokens[-1] == 0
-    pieces[-1].finish = "stop" if tokens[-1] == 0 else "length"
+    chunks = [Chunk(list(map(entry, tokens[a:b]))) for a, b in zip([0, *cuts], [*cuts, len(tokens)], strict=True)]
+    chunks[0].prompt_entries = [Entry(PROMPT.ids[0]), *map(entry, PROMPT.ids[1:])]
+    chunks[-1].end_token = tokens[-1] == 0
+    chunks[-1].finish = "stop" if tokens[-1] == 0 else "length"
     every_token = isinstance(request, CompletionRequest) or request.return_token_ids
     transcript = Transcript(VOCABULARY, request.job_fields(), every_token=every_token)
-    for piece in map(transcript.advance, pieces):
-        yield piece
-        if piece.finish:
+    for chunk in map(transcript.advance, chunks):
+        yield chunk
+        if chunk.finish:
             return
 
 
@@ -70,7 +70,7 @@ def test_a_stream_cut_anywhere_joins_to_the_whole_reply(scene):
     request, tokens, cuts = scene
     whole = as_sent(renderer(request).whole(merge(list(transcribed(request, tokens, [])))))
     streaming = renderer(request)
-    chunks = [streaming.opening(), *filter(None, map(streaming.chunk, transcribed(request, tokens, cuts)))]
+    chunks = [streaming.opening(), *filter(None, map(streaming.streamed, transcribed(request, tokens, cuts)))]
     assert essence(fold([{"choices": [as_sent(chunk)]} for chunk in chunks])["choices"][0]) == essence(whole)
 
 
@@ -84,15 +84,15 @@ def test_the_text_ends_at_the_first_stop_string_to_be_completed(scene):
         if starts := [text.index(stop.encode()) for stop in request.stop if stop.encode() in text]:
             text = text[: min(starts)]
             break
-    piece = merge(list(transcribed(request, tokens, cuts)))
-    assert piece.text == text.decode(errors="replace")
+    chunk = merge(list(transcribed(request, tokens, cuts)))
+    assert chunk.text == text.decode(errors="replace")
     if isinstance(request, CompletionRequest):
-        assert [entry.id for entry in piece.entries] == tokens[:count]
+        assert [entry.id for entry in chunk.entries] == tokens[:count]
 
 
 def test_of_two_tokens_spelled_alike_the_higher_value_stands():
     request = CompletionRequest.from_json({"prompt": "x", "logprobs": 2})
-    choice = renderer(request).whole(Piece([measured(11, -5.0, [(2, -1.0), (8, -2.0)], 2)], finish="length"))
+    choice = renderer(request).whole(Chunk([measured(11, -5.0, [(2, -1.0), (8, -2.0)], 2)], finish="length"))
     assert choice["logprobs"]["top_logprobs"] == [{"a": -1.0, "bytes:\\xa6": -2.0}]
     assert choice["logprobs"]["token_logprobs"] == [-5.0]
 

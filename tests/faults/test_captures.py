@@ -65,12 +65,12 @@ def test_the_proxy_mends_or_refuses_it(oracle, replay, fault):
 def test_values_that_top_p_renormalised_are_mended(oracle):
     """No launcher runs a release with this fault. Its real reply goes in; probes and scores are simulated."""
     (direct,) = captures.load("sglang-releases", "top-p")["0.4.6.post5"]
-    bent = captures.response_of(direct).json()
-    assert [row[0] for row in bent["meta_info"]["output_token_logprobs"]] == [0, 0]
+    distorted = captures.response_of(direct).json()
+    assert [row[0] for row in distorted["meta_info"]["output_token_logprobs"]] == [0, 0]
     request = {"prompt": "The capital of France is", "temperature": 1, "top_p": 0.1, "max_tokens": 2, "logprobs": 3}
     server = SimulatedSglang(oracle, shows_top_p=True)
     with in_thread(server) as url, proxy_in_thread(url) as proxy:
-        server.override = lambda call: bent if call.body.get("sampling_params", {}).get("max_new_tokens") else None
+        server.override = lambda call: distorted if call.body.get("sampling_params", {}).get("max_new_tokens") else None
         response = proxy.post(LEGACY, json=request)
     assert response.headers["x-logparity-repairs"] == "rebuild, rescore"
     assert violations(oracle, request, response.text) == {}

@@ -71,8 +71,8 @@ def error_after(model, context, entries, alternatives):
 
 
 async def generated(engine, prompt, count, *, options=None, **sampling):
-    pieces = engine.generate(prompt, Sampling(max_tokens=count, **sampling), **(options or {}))
-    return [piece.entries[0] async for piece in pieces]
+    chunks = engine.generate(prompt, Sampling(max_tokens=count, **sampling), **(options or {}))
+    return [chunk.entries[0] async for chunk in chunks]
 
 
 def together(*coroutines, **options):

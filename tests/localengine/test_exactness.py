@@ -69,8 +69,8 @@ def largest_error(model, engine, ids):
 
     async def echo(origin):
         sampling = Sampling(max_tokens=3, temperature=0.5, top_k=3, seed=2)
-        pieces = [p async for p in engine.generate(ids[third:], sampling, prompt_alternatives=0, origin=origin)]
-        entries = [*pieces[0].prompt_entries[1:], *(piece.entries[0] for piece in pieces)]
+        chunks = [p async for p in engine.generate(ids[third:], sampling, prompt_alternatives=0, origin=origin)]
+        entries = [*chunks[0].prompt_entries[1:], *(chunk.entries[0] for chunk in chunks)]
         return error(ids[third : third + 1], entries, 0)
 
     ways = [score, branch, generate, echo]

@@ -115,11 +115,11 @@ def test_seeds_differ_and_no_seed_differs_from_itself(model):
 
 
 def test_generation_ends_at_an_end_token_but_not_before_min_tokens(model):
-    async def pieces():
+    async def chunks():
         sampling = Sampling(max_tokens=9, min_tokens=3, end_tokens={2}, bias={2: 100})
         return [(p.entries[0].id == 2, p.finish, p.end_token) async for p in engine_for(model).generate([3], sampling)]
 
-    assert together(pieces()) == [[(False, None, False)] * 3 + [(True, "stop", True)]]
+    assert together(chunks()) == [[(False, None, False)] * 3 + [(True, "stop", True)]]
 
 
 @pytest.mark.parametrize(
@@ -175,8 +175,8 @@ def test_a_reader_that_leaves_stops_the_work(model):
     passes = record_passes(engine)
 
     async def leave():
-        async with aclosing(engine.generate([3], Sampling(max_tokens=500))) as pieces:
-            await anext(pieces)
+        async with aclosing(engine.generate([3], Sampling(max_tokens=500))) as chunks:
+            await anext(chunks)
         done = len(passes)
         await engine.settle()
         return len(passes) - done
@@ -188,22 +188,22 @@ def test_random_cancellations_leave_nothing_held_and_memory_flat(model):
     engine = engine_for(model, cache_tokens=200, step_tokens=64)
 
     async def request(seed):
-        luck = random.Random(seed)
-        context = tokens(luck.randint(1, 30), seed % 3) + tokens(luck.randint(0, 9), seed)
-        branches = [tokens(luck.randint(1, 4), seed + number) for number in range(luck.randint(1, 5))]
+        rng = random.Random(seed)
+        context = tokens(rng.randint(1, 30), seed % 3) + tokens(rng.randint(0, 9), seed)
+        branches = [tokens(rng.randint(1, 4), seed + number) for number in range(rng.randint(1, 5))]
         if seed % 2:
             return context, (await engine.score_branches(context, branches, 2))[-1]
-        options = {"alternatives": 2, "prompt_alternatives": luck.choice([None, 3])}
-        return context, await generated(engine, context, luck.randint(1, 12), seed=seed, options=options)
+        options = {"alternatives": 2, "prompt_alternatives": rng.choice([None, 3])}
+        return context, await generated(engine, context, rng.randint(1, 12), seed=seed, options=options)
 
     async def storm(first):
-        luck = random.Random(first)
+        rng = random.Random(first)
         tasks = [asyncio.create_task(request(seed)) for seed in range(first, first + 200)]
         for _ in range(200):
             if not (pending := [task for task in tasks if not task.done()]):
                 break
             await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for task in (*luck.sample(pending, 1), *luck.sample(pending[:6], 1)):  # mostly waiting, mostly running
+            for task in (*rng.sample(pending, 1), *rng.sample(pending[:6], 1)):  # mostly waiting, mostly running
                 task.cancel()
         await engine.settle()
         finished = [task.result() for task in tasks if not task.cancelled()]

@@ -6,7 +6,7 @@ import random
 import orjson
 import pytest
 
-from logparity_adapters.transport.interface import Transport
+from logparity_adapters.client.interface import Transport
 from tests.faults.table import FAULTS
 from tests.support import captures
 from tests.support.serving import proxy_in_thread

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Mount, Route
 
 import logparity
-from logparity_adapters.transport import asgi
+from logparity_adapters.client import in_process
 from tests.sidecar.probing import STREAM, connect, failure_of, wire_form
 from tests.support.judge import violations
 from tests.support.serving import client_for, in_thread, wait_until
@@ -57,7 +57,7 @@ def test_the_apps_key_guards_its_routes(tiny):
 
 @pytest.mark.parametrize("form", [{}, STREAM])
 def test_the_app_learns_that_the_client_left(tiny, form, monkeypatch):
-    monkeypatch.setattr(asgi, "_GRACE_SECONDS", 1000)  # or it would be cancelled instead
+    monkeypatch.setattr(in_process, "_GRACE_SECONDS", 1000)  # or it would be cancelled instead
     server = SimulatedSglang(tiny)
     with wrapped(server) as client:
         client.get("/capabilities")

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from logparity_adapters.transport import sentinel
-from logparity_adapters.transport.interface import Unsent
+from logparity_adapters.client import sentinel
+from logparity_adapters.client.interface import Unsent
 from tests.faults.table import FAULTS
 from tests.sidecar.probing import REBUILT, assert_right, failure_of, metric
 from tests.support import captures

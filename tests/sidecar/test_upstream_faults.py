@@ -130,14 +130,14 @@ def _two_values(entry):
     entry["logprob"] -= 3
 
 
-@pytest.mark.parametrize(("bend", "clause"), [(_all_positive, "V4"), (_too_much_mass, "V2"), (_two_values, "V3")])
-def test_values_that_no_distribution_has_fail_and_set_off_a_probe(start, server, bend, clause):
-    def bent(body):
+@pytest.mark.parametrize(("distort", "clause"), [(_all_positive, "V4"), (_too_much_mass, "V2"), (_two_values, "V3")])
+def test_values_that_no_distribution_has_fail_and_set_off_a_probe(start, server, distort, clause):
+    def distorted(body):
         reply = orjson.loads(body)
-        bend(reply["choices"][0]["logprobs"]["content"][2])
+        distort(reply["choices"][0]["logprobs"]["content"][2])
         return whole(orjson.dumps(reply))
 
-    proxy, server.script = start(), sending(bent)
+    proxy, server.script = start(), sending(distorted)
     server.received.clear()
     response = proxy.post(CHAT, json=REBUILT)
     assert (failure_of(response), clause in response.text) == ("upstream_drift", True)

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-from logparity_adapters import probes
+from logparity_adapters.client.reading import expected_shape, is_objection
+from logparity_adapters.common import probes
+from logparity_adapters.common.server import CHAT_PATH, COMPLETIONS_PATH, UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.generic.model import GenericModel
-from logparity_adapters.reading import expected_shape, is_objection
-from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller, Card, Detail, Job, Model
+from logparity_contract.backend import Caller, Detail, Job, Model, ModelInfo
 from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import ApiError, SetupError, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
@@ -30,8 +30,8 @@ _SETTINGS: Mapping[Influence, Json] = {
 
 
 class Generic(ServerBackend):
-    async def probe(self, card: Card, caller: Caller) -> Model:
-        tokenizer, files = await Tokenizer.load(self.tokenizer_sources(card.listing.get("root"), card.name))
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
+        tokenizer, files = await Tokenizer.load(self.tokenizer_sources(info.listing.get("root"), info.name))
         tokenizer.resize(files.model_config().get("vocab_size") or tokenizer.vocabulary.size)
         model = GenericModel(self.upstream, tokenizer)
         model.end_tokens = tokenizer.end_tokens(files)
@@ -74,7 +74,7 @@ class Generic(ServerBackend):
         model.profile = Profile(
             backend="openai",
             version=None,
-            context_length=card.listing.get("max_model_len") or _UNSTATED_CONTEXT,
+            context_length=info.listing.get("max_model_len") or _UNSTATED_CONTEXT,
             views=() if view is None else (view,),
             scoring=Scoring(reuses_prefix=False) if scores else None,
             max_alternatives=min(dialect.listed_at_most, MAX_ALTERNATIVES),
@@ -132,7 +132,7 @@ class _Trial:
 
         async def collect() -> list[Entry]:
             async with aclosing(source):
-                return [entry async for piece in source for entry in piece.entries]
+                return [entry async for chunk in source for entry in chunk.entries]
 
         return await _unless_refused(collect()) or []
 

@@ -5,13 +5,13 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.server import CHAT_PATH, COMPLETIONS_PATH, finish_reason, message_chunks, openai_chunks
 from logparity_adapters.generic import replies
-from logparity_adapters.reading import expected_shape
-from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, finish_reason, message_pieces, openai_pieces
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
-from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Caller, Detail, Job, Pieces
-from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.profile import MAX_ALTERNATIVES
@@ -35,75 +35,75 @@ class GenericModel(TokenizedModel):
         self.dialect = Dialect()
         self._upstream = upstream
 
-    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = self._fields(job.fields) | {"prompt": await self._as_taken(prompt.ids, caller, prompt.text)}
         if job.detail is Detail.TEXT:
             async with aclosing(
-                message_pieces(self._upstream, COMPLETIONS_PATH, body, caller, stream=job.stream)
-            ) as pieces:
-                async for piece in pieces:
-                    yield piece
+                message_chunks(self._upstream, COMPLETIONS_PATH, body, caller, stream=job.stream)
+            ) as chunks:
+                async for chunk in chunks:
+                    yield chunk
             return
         # Stop strings stay with the proxy, since servers drop or garble their entries.
         body = {name: value for name, value in body.items() if name != "stop"} | {
             "logprobs": self._asked(job.alternatives)
         }
-        piece = await self._whole(COMPLETIONS_PATH, body, job, caller)
-        if piece.usage.pop("prompt_tokens", len(prompt.ids)) != len(prompt.ids):
+        chunk = await self._whole(COMPLETIONS_PATH, body, job, caller)
+        if chunk.usage.pop("prompt_tokens", len(prompt.ids)) != len(prompt.ids):
             raise Unsupported("T4", "The backend read another prompt than it was given", "Check --tokenizer")
-        piece.usage.pop("completion_tokens", None)
-        yield piece
+        chunk.usage.pop("completion_tokens", None)
+        yield chunk
 
-    async def chat(self, job: Job, caller: Caller) -> Pieces:
+    async def chat(self, job: Job, caller: Caller) -> Chunks:
         body = self._fields(job.fields)
         if job.detail is Detail.TEXT:
-            async with aclosing(message_pieces(self._upstream, CHAT_PATH, body, caller, stream=job.stream)) as pieces:
-                async for piece in pieces:
-                    yield piece
+            async with aclosing(message_chunks(self._upstream, CHAT_PATH, body, caller, stream=job.stream)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
             return
-        piece = await self._whole(
+        chunk = await self._whole(
             CHAT_PATH, body | {"logprobs": True, "top_logprobs": self._asked(job.alternatives)}, job, caller
         )
         if self.dialect.renders_like_us and all(isinstance(m.get("content"), str) for m in job.fields["messages"]):
             ids = (await self.encode_chat(job.fields, caller)).ids
-            piece.prompt_ids = ids if len(ids) == piece.usage.get("prompt_tokens") else None
-        yield piece
+            chunk.prompt_ids = ids if len(ids) == chunk.usage.get("prompt_tokens") else None
+        yield chunk
 
-    async def _whole(self, path: str, body: Json, job: Job, caller: Caller) -> Piece:
-        def read(reply: Json, choice: Json) -> Piece:
+    async def _whole(self, path: str, body: Json, job: Job, caller: Caller) -> Chunk:
+        def read(reply: Json, choice: Json) -> Chunk:
             listed = replies.read_listed(choice.get("logprobs"), self.vocabulary, asked=self._asked(job.alternatives))
             tokens = [item.token for item in listed if item.token is not None]
-            piece = Piece(message=choice.get("message"), finish=finish_reason(choice))
-            message = piece.message or {"content": choice["text"]}
+            chunk = Chunk(message=choice.get("message"), finish=finish_reason(choice))
+            message = chunk.message or {"content": choice["text"]}
             is_plain = not any(value for name, value in message.items() if name not in ("role", "content"))
             if len(tokens) != len(listed) or (
                 is_plain and not replies.spell_text(tokens, message["content"] or "", self.vocabulary)
             ):
                 raise Unsupported("T1", "The backend's entries do not say which tokens they are", _REMEDY)
-            piece.entries = [
+            chunk.entries = [
                 Entry(token) if job.alternatives is None else replies.as_entry(item, token, job.alternatives)
                 for token, item in zip(tokens, listed, strict=True)
             ]
-            piece.end_token = bool(tokens) and tokens[-1] in self.end_tokens and not job.fields.get("ignore_eos")
+            chunk.end_token = bool(tokens) and tokens[-1] in self.end_tokens and not job.fields.get("ignore_eos")
             # A reply that has stopped may count an end token, or a stop string, that it does not list.
             unlisted = reply["usage"]["completion_tokens"] - len(tokens)
-            may_hide = piece.finish != "length" and job.detail is not Detail.EVERY_TOKEN
+            may_hide = chunk.finish != "length" and job.detail is not Detail.EVERY_TOKEN
             if unlisted and not (may_hide and (unlisted == 1 or "stop" in body)):
                 caller.miss(
-                    Unsupported("L2" if piece.message is None else "C2", "The backend left out entries", _REMEDY)
+                    Unsupported("L2" if chunk.message is None else "C2", "The backend left out entries", _REMEDY)
                 )
             elif (
-                piece.finish == "stop"
+                chunk.finish == "stop"
                 and job.detail is Detail.EVERY_TOKEN
-                and not piece.end_token
+                and not chunk.end_token
                 and "stop" not in body
             ):
                 caller.miss(Unsupported("L2", "The backend lists no end token", _REMEDY))
-            return piece
+            return chunk
 
-        pieces = openai_pieces(self._upstream, path, body | {"model": caller.model}, caller, read, stream=False)
-        (piece,) = [piece async for piece in pieces]
-        return piece
+        chunks = openai_chunks(self._upstream, path, body | {"model": caller.model}, caller, read, stream=False)
+        (chunk,) = [chunk async for chunk in chunks]
+        return chunk
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

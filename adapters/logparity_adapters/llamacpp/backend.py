@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from urllib.parse import urlencode
 
-from logparity_adapters import probes
+from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.common import probes
+from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.llamacpp import parameters
 from logparity_adapters.llamacpp.model import LlamacppModel
 from logparity_adapters.llamacpp.vocabulary import read_vocabulary
-from logparity_adapters.reading import expected_shape
-from logparity_adapters.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.files import public_name
-from logparity_contract.backend import Caller, Card, Model
+from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError
 from logparity_contract.influences import (
@@ -56,21 +56,21 @@ _SERVER_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 
 class Llamacpp(ServerBackend):
-    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
-        return next((card for card in cards if name in (card.name, *card.listing.get("aliases", ()))), None)
+    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
+        return next((info for info in served if name in (info.name, *info.listing.get("aliases", ()))), None)
 
     async def check_key(self, caller: Caller) -> None:
         await self.upstream.get("/props", caller)
 
-    async def probe(self, card: Card, caller: Caller) -> Model:
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         self.upstream.reuses_streams = False
-        props = await self.upstream.get(f"/props?{urlencode({'model': card.name})}", caller)
-        if not card.listing.get("meta"):
+        props = await self.upstream.get(f"/props?{urlencode({'model': info.name})}", caller)
+        if not info.listing.get("meta"):
             raise SetupError(
                 "llama.cpp does not state the vocabulary's size. Point --upstream at a server of one model."
             )
         with expected_shape():
-            size, settings = card.listing["meta"]["n_vocab"], props["default_generation_settings"]
+            size, settings = info.listing["meta"]["n_vocab"], props["default_generation_settings"]
             samplers, context_length = list(settings["params"]["samplers"]), int(settings["n_ctx"])
             defaults = _defaults(settings["params"])
         model = LlamacppModel(self.upstream, *await read_vocabulary(self.upstream, size, caller), samplers)

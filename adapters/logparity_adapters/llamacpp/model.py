@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
+from logparity_adapters.client.reading import cut_short, expected_shape
+from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.server import CHAT_PATH, finish_reason, message_chunks, openai_chunks
 from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.scoring import Stepper
 from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
-from logparity_adapters.reading import cut_short, expected_shape
-from logparity_adapters.server import CHAT_PATH, finish_reason, message_pieces, openai_pieces
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
-from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Caller, Detail, Job, Model, Pieces
-from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
+from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
@@ -50,7 +50,7 @@ class LlamacppModel(Model):
         with expected_shape():
             return await self.encode(reply["prompt"], caller)
 
-    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         # Always seeded, so that a stream that loses ids can be run again.
         fields = {"seed": random.getrandbits(31), **job.fields}
         fields.setdefault("max_tokens", self.profile.context_length - len(prompt.ids))
@@ -58,21 +58,21 @@ class LlamacppModel(Model):
         body["n_probs"] = max(job.alternatives or 0, 1) if job.stream or job.alternatives is not None else 0
         sent: list[int] = []
         if job.stream:
-            async with aclosing(self._stream(body, job, caller)) as pieces:
-                async for piece in pieces:
-                    sent += [entry.id for entry in piece.entries]
-                    yield piece
-                    if piece.finish:
+            async with aclosing(self._stream(body, job, caller)) as chunks:
+                async for chunk in chunks:
+                    sent += [entry.id for entry in chunk.entries]
+                    yield chunk
+                    if chunk.finish:
                         return
         reply = await self._complete(body, caller)
         with expected_shape():
             entries = replies.whole_entries(reply, self.vocabulary, job.alternatives)
             if [entry.id for entry in entries[: len(sent)]] != sent:
                 raise UpstreamFault("The upstream's stream lost a token, and a second run went another way.")
-            last = _last_piece(reply, entries[len(sent) :])
+            last = _last_chunk(reply, entries[len(sent) :])
         yield last
 
-    async def _stream(self, body: Json, job: Job, caller: Caller) -> Pieces:
+    async def _stream(self, body: Json, job: Job, caller: Caller) -> Chunks:
         """Ends without a finish if the ids of some tokens cannot be told from the text."""
         # The server would hold text back for a stop string, and that text is how skipped tokens are found.
         documents = self._upstream.documents(
@@ -86,7 +86,7 @@ class LlamacppModel(Model):
                     if document["stop"]:
                         if document["tokens_predicted"] != count:
                             return
-                        last = _last_piece(document, held)
+                        last = _last_chunk(document, held)
                         continue
                     (listed,) = document["completion_probabilities"]
                     missing, count = document["tokens_predicted"] - count - 1, document["tokens_predicted"]
@@ -95,16 +95,16 @@ class LlamacppModel(Model):
                         return
                     held += [*map(Entry, skipped), replies.read_entry(listed, job.alternatives)]
                 if listed["bytes"] and listed["id"] not in self.end_tokens:  # one without text may end the reply
-                    yield Piece(held)
+                    yield Chunk(held)
                     held = []
         if last is None:
             raise cut_short()
         yield last
 
-    async def chat(self, job: Job, caller: Caller) -> Pieces:
+    async def chat(self, job: Job, caller: Caller) -> Chunks:
         body = parameters.sampling_body(parameters.chat_body(job.fields), self._samplers) | {"model": caller.model}
 
-        def read(reply: Json, choice: Json) -> Piece:
+        def read(reply: Json, choice: Json) -> Chunk:
             entries: list[Entry] = []
             for listed in choice["logprobs"]["content"]:
                 entries += map(Entry, replies.skipped_tokens(listed, self.vocabulary, None) or ())
@@ -112,18 +112,18 @@ class LlamacppModel(Model):
             if len(entries) != reply["usage"]["completion_tokens"]:
                 caller.miss(Unsupported("C3", "The server's chat route left out tokens", "Leave out stop strings"))
             ended = bool(entries) and entries[-1].id in self.end_tokens
-            return Piece(entries, message=choice["message"], finish=finish_reason(choice), end_token=ended)
+            return Chunk(entries, message=choice["message"], finish=finish_reason(choice), end_token=ended)
 
         if job.detail is Detail.TEXT:
-            async with aclosing(message_pieces(self._upstream, CHAT_PATH, body, caller, stream=job.stream)) as pieces:
-                async for piece in pieces:
-                    yield piece
+            async with aclosing(message_chunks(self._upstream, CHAT_PATH, body, caller, stream=job.stream)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
             return
         body |= {"logprobs": True, "top_logprobs": max(job.alternatives or 0, 1)}
-        (piece,) = [piece async for piece in openai_pieces(self._upstream, CHAT_PATH, body, caller, read, stream=False)]
+        (chunk,) = [chunk async for chunk in openai_chunks(self._upstream, CHAT_PATH, body, caller, read, stream=False)]
         ids = (await self.encode_chat(job.fields, caller)).ids
-        piece.prompt_ids = ids if len(ids) == piece.usage.get("prompt_tokens") else None
-        yield piece
+        chunk.prompt_ids = ids if len(ids) == chunk.usage.get("prompt_tokens") else None
+        yield chunk
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
@@ -145,8 +145,8 @@ class LlamacppModel(Model):
         return options | body | ({"chat_parser": _NO_PARSER} if self.sets_parser else {})
 
 
-def _last_piece(reply: Json, entries: list[Entry]) -> Piece:
+def _last_chunk(reply: Json, entries: list[Entry]) -> Chunk:
     if reply["truncated"] and reply["stop_type"] != "limit":
         raise UpstreamFault("The upstream dropped part of the context. Launch it with --no-context-shift.")
     finish = "length" if reply["stop_type"] == "limit" else "stop"
-    return Piece(entries, finish=finish, end_token=reply["stop_type"] == "eos")
+    return Chunk(entries, finish=finish, end_token=reply["stop_type"] == "eos")

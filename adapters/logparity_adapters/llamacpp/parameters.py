@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from logparity_adapters.server import json_schema_of
+from logparity_adapters.common.server import json_schema_of
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
 

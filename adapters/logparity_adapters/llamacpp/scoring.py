@@ -3,8 +3,8 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 
+from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.llamacpp.replies import ends_unfinished, read_entry
-from logparity_adapters.reading import expected_shape
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry, Json, measured
 from logparity_contract.errors import UpstreamFault

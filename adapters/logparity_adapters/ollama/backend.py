@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from logparity_adapters import probes
+from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.common import probes
+from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.model import OllamaModel
-from logparity_adapters.reading import expected_shape
-from logparity_adapters.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.gguf import candidate_codecs
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller, Card, Model
+from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.entries import Json
 from logparity_contract.errors import SetupError, Unsupported, UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, View
@@ -53,17 +53,20 @@ _USUAL_END_TOKENS = (b"<|im_end|>", b"<|eot_id|>", b"<|endoftext|>", b"<|end_of_
 
 
 class Ollama(ServerBackend):
-    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
-        return next((card for card in cards if card.name.lower() in (name.lower(), f"{name.lower()}:latest")), None)
+    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
+        return next((info for info in served if info.name.lower() in (name.lower(), f"{name.lower()}:latest")), None)
 
-    async def cards(self, caller: Caller) -> list[Card]:
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
         listed = await self.upstream.get("/v1/models", caller)
         with expected_shape():
-            return [Card(card["id"], card["id"], card, card.get("created")) for card in listed["data"] or ()]
+            return [
+                ModelInfo(listing["id"], listing["id"], listing, listing.get("created"))
+                for listing in listed["data"] or ()
+            ]
 
-    async def probe(self, card: Card, caller: Caller) -> Model:
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         version = await self.upstream.get("/api/version", caller)
-        shown = await self.upstream.post("/api/show", {"model": card.name, "verbose": True}, caller)
+        shown = await self.upstream.post("/api/show", {"model": info.name, "verbose": True}, caller)
         with expected_shape():
             able = set(shown.get("capabilities") or ["completion"])
             prefix = "tokenizer.ggml."
@@ -92,7 +95,7 @@ class Ollama(ServerBackend):
         model.profile = Profile(
             backend="ollama",
             version=version["version"],
-            context_length=await self._context_length(card, caller),
+            context_length=await self._context_length(info, caller),
             views=(View(),),
             scoring=Scoring(reuses_prefix=True, steps=True, at_once=1, limit=_OUTSIDE) if knows_prompts else None,
             applies_bias=False,
@@ -133,7 +136,7 @@ class Ollama(ServerBackend):
             same = all(given.vocabulary.literal(token) == named.vocabulary.literal(token) for token in ordinary)
             if same and await given.match_counts(count):
                 return given, True
-            if len(await self.cards(caller)) == 1:
+            if len(await self.list_models(caller)) == 1:
                 raise SetupError(
                     f"The tokenizer of {self.options.tokenizer!r} is not the upstream's. Leave out --tokenizer."
                 )
@@ -157,12 +160,12 @@ class Ollama(ServerBackend):
 
         return count
 
-    async def _context_length(self, card: Card, caller: Caller) -> int:
+    async def _context_length(self, info: ModelInfo, caller: Caller) -> int:
         """Known only while the model is loaded, which the probes before this have seen to."""
         running = await self.upstream.get("/api/ps", caller)
         with expected_shape():
             for loaded in running["models"]:
-                if card.name.lower() == loaded["name"].lower() or len(running["models"]) == 1:
+                if info.name.lower() == loaded["name"].lower() or len(running["models"]) == 1:
                     return int(loaded["context_length"])
         raise UpstreamFault("The upstream unloaded the model while it was being probed.")
 

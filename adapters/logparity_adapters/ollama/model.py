@@ -6,14 +6,14 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from logparity_adapters.client.reading import cut_short, expected_shape
+from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.ollama import parameters, replies
-from logparity_adapters.reading import cut_short, expected_shape
-from logparity_adapters.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.tokenizing.template import END_MARK, up_to_end_mark
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
-from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Caller, Detail, Job, Pieces
-from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.profile import MAX_ALTERNATIVES
@@ -43,21 +43,21 @@ class OllamaModel(TokenizedModel):
             text = reply["_debug_info"]["rendered_template"]
         return await self.encode(up_to_end_mark(text) if continues else text, caller)
 
-    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         text = await self.tokenizer.text_of(prompt.ids, caller, prompt.text)
         if text is None:
             raise unspellable()
         limit = job.fields.get("max_tokens", self.profile.context_length - len(prompt.ids))
         fields = {"seed": random.getrandbits(31), **job.fields, "max_tokens": limit}
         if job.detail is Detail.TEXT:
-            pieces = self._messages("/api/generate", parameters.request_body(fields) | _raw(text), job, caller)
+            chunks = self._messages("/api/generate", parameters.request_body(fields) | _raw(text), job, caller)
         else:
-            pieces = self._tokens(prompt, text, fields | {"stop": []}, job, caller)
-        async with aclosing(pieces):
-            async for piece in pieces:
-                yield piece
+            chunks = self._tokens(prompt, text, fields | {"stop": []}, job, caller)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
 
-    async def _tokens(self, prompt: Prompt, text: str, fields: Json, job: Job, caller: Caller) -> Pieces:
+    async def _tokens(self, prompt: Prompt, text: str, fields: Json, job: Job, caller: Caller) -> Chunks:
         """Always a stream, which its reader closes at a stop string: the server would drop that string's entries."""
         ids: list[int] = []
         end: Json = {}
@@ -68,11 +68,11 @@ class OllamaModel(TokenizedModel):
                 entries = self._entries(end, end.get("response"), job.alternatives)
                 ids += [entry.id for entry in entries]
                 if entries and entries[-1].id in self.end_tokens:  # a Modelfile's stop token
-                    yield Piece(entries, finish="stop", end_token=True)
+                    yield Chunk(entries, finish="stop", end_token=True)
                     return
-                yield Piece(entries)
+                yield Chunk(entries)
         with expected_shape():
-            last = Piece(finish=end["done_reason"], end_token=end["done_reason"] == "stop", usage=_usage(end))
+            last = Chunk(finish=end["done_reason"], end_token=end["done_reason"] == "stop", usage=_usage(end))
             lost = end["eval_count"] - len(ids) - last.end_token
         if self.profile.knows_prompts and last.usage["prompt_tokens"] != len(prompt.ids):
             caller.miss(_other_split())
@@ -106,31 +106,31 @@ class OllamaModel(TokenizedModel):
         caller.miss(Unsupported("L2", problem, "Use chat, or temperature 0", param="logprobs"))
         return []
 
-    async def chat(self, job: Job, caller: Caller) -> Pieces:
+    async def chat(self, job: Job, caller: Caller) -> Chunks:
         body = parameters.request_body(job.fields) | parameters.conversation(job.fields)
         if job.fields.get("continue_final_message"):
             raise Unsupported("F1", "The backend cannot continue a message here", "Use /v1/completions")
         if job.detail is not Detail.TEXT:
             body |= {"logprobs": True, "top_logprobs": job.alternatives or 0}
-        async with aclosing(self._messages("/api/chat", body, job, caller)) as pieces:
-            async for piece in pieces:
-                yield piece
+        async with aclosing(self._messages("/api/chat", body, job, caller)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
-    async def _messages(self, path: str, body: Json, job: Job, caller: Caller) -> Pieces:
-        calls, piece = 0, Piece()
+    async def _messages(self, path: str, body: Json, job: Job, caller: Caller) -> Chunks:
+        calls, chunk = 0, Chunk()
         async with aclosing(self._documents(path, body | {"stream": job.stream}, caller)) as stream:
             async for document in stream:
                 with expected_shape():
                     native = document.get("message") or {"content": document.get("response", "")}
-                    piece = Piece(message=parameters.openai_message(native, calls if job.stream else None))
+                    chunk = Chunk(message=parameters.openai_message(native, calls if job.stream else None))
                     calls += len(native.get("tool_calls") or ())
                     if document["done"]:
-                        piece.finish, piece.usage = "tool_calls" if calls else document["done_reason"], _usage(document)
+                        chunk.finish, chunk.usage = "tool_calls" if calls else document["done_reason"], _usage(document)
                         if body.get("logprobs"):
-                            piece.entries = self._chat_entries(document, job, caller)
-                if not piece.finish:
-                    yield piece
-        yield piece
+                            chunk.entries = self._chat_entries(document, job, caller)
+                if not chunk.finish:
+                    yield chunk
+        yield chunk
 
     def _chat_entries(self, reply: Json, job: Job, caller: Caller) -> list[Entry]:
         entries = self._entries(reply, None, job.alternatives)

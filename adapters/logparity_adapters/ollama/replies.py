@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from logparity_adapters.stepping import Row
+from logparity_adapters.common.stepping import Row
 from logparity_contract.entries import Json
 from logparity_contract.vocabulary import Vocabulary
 

@@ -5,17 +5,17 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from logparity_adapters import probes
-from logparity_adapters.reading import expected_shape, token_ids
-from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, Options, ServerBackend
+from logparity_adapters.client.reading import expected_shape, token_ids
+from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common import probes
+from logparity_adapters.common.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, Options, ServerBackend
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.model import Dialect, SglangModel, read_input
 from logparity_adapters.sglang.parameters import NATIVE_FIELDS, PLAIN_CHAT_FIELDS
 from logparity_adapters.tokenizing.files import ModelFiles, public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Caller, Card, Model
+from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
@@ -31,16 +31,16 @@ class Sglang(ServerBackend):
         super().__init__(upstream, options)
         self._gate = Gate()
 
-    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
+    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         """Besides listed names, SGLang has `default`, and `base:adapter` for a LoRA adapter."""
-        base = cards[0]
+        base = served[0]
         if name == "default":
             return base
         if name.startswith(f"{base.name}:"):
             return replace(base, name=name)
-        card = super().resolve(name, cards)
+        info = super().resolve(name, served)
         # Its OpenAI routes would answer an adapter's bare name with the base model.
-        return replace(card, name=f"{base.name}:{name}") if card and card.listing.get("parent") else card
+        return replace(info, name=f"{base.name}:{name}") if info and info.listing.get("parent") else info
 
     async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
         async with self._gate.shared():
@@ -51,20 +51,20 @@ class Sglang(ServerBackend):
             async for batch in batches:
                 yield batch
 
-    async def probe(self, card: Card, caller: Caller) -> Model:
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         settings = await self._settings(caller)
         release = tuple(map(int, re.findall(r"\d+", settings.get("version", ""))[:3])) or _OLDEST
         self._gate.enforced = release == _OLDEST
-        sources = self.tokenizer_sources(settings.get("tokenizer_path"), settings.get("model_path"), card.name)
+        sources = self.tokenizer_sources(settings.get("tokenizer_path"), settings.get("model_path"), info.name)
         tokenizer, files = await Tokenizer.load(sources)
         await tokenizer.match(self._encode_by_scoring if release < (0, 5, 4) else self._encode, caller)
         dialect = Dialect(
-            served_name=card.name,
+            served_name=info.name,
             lists_chosen_ids=release >= (0, 4, 4),
             incremental=bool(settings.get("incremental_streaming_output") or settings.get("stream_output")),
         )
         model = SglangModel(self.upstream, tokenizer, self._gate, dialect)
-        model.origin = public_name(settings.get("model_path") or card.name)
+        model.origin = public_name(settings.get("model_path") or info.name)
         model.end_tokens = tokenizer.end_tokens(files)
         applies_bias = await probes.applies_bias(model, caller)
         size = await self._vocabulary_size(model, caller) if applies_bias else None
@@ -75,7 +75,7 @@ class Sglang(ServerBackend):
         view = await probes.probe_view(model, caller, alternatives=MAX_ALTERNATIVES, with_bias=applies_bias)
         if view.shows & Influence.PENALTIES:  # a grammar's mask is applied to the logits along with them
             view = View(view.shows | Influence.GRAMMAR, view.unsure & ~Influence.GRAMMAR)
-        context_length = _context_length(card, settings, files)
+        context_length = _context_length(info, settings, files)
         model.profile = Profile(
             backend="sglang",
             version=settings.get("version"),
@@ -148,8 +148,8 @@ class Sglang(ServerBackend):
         return PlainChat(fields=PLAIN_CHAT_FIELDS, simple_only=not model.dialect.tokenizes_chat)
 
 
-def _context_length(card: Card, settings: Json, files: ModelFiles) -> int:
-    length = card.listing.get("max_model_len") or settings.get("context_length")
+def _context_length(info: ModelInfo, settings: Json, files: ModelFiles) -> int:
+    length = info.listing.get("max_model_len") or settings.get("context_length")
     length = length or files.model_config().get("max_position_embeddings")
     if not length:
         raise SetupError("This SGLang does not state its context length. Pass --tokenizer a folder with config.json.")

@@ -7,15 +7,15 @@ from typing import Any
 
 import orjson
 
-from logparity_adapters.reading import cut_short, expected_shape, parse_reply, token_ids
-from logparity_adapters.server import CHAT_PATH, finish_reason, message_pieces, openai_pieces, withheld
+from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply, token_ids
+from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.server import CHAT_PATH, finish_reason, message_chunks, openai_chunks, withheld
 from logparity_adapters.sglang import replies
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.parameters import generate_body, template_fields
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
-from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Caller, Detail, Job, Pieces
-from logparity_contract.entries import Entry, Json, Piece, measured
+from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import Unsupported
 from logparity_contract.prompt import Prompt
 
@@ -48,7 +48,7 @@ class SglangModel(TokenizedModel):
         with expected_shape():
             return Prompt.from_ids(token_ids(reply["tokens"]), self.vocabulary)
 
-    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = generate_body(job.fields, seeds=self.dialect.seeds) | self._adapter(caller)
         listed = max(job.alternatives or 0, job.prompt_alternatives or 0)
         body |= {"input_ids": prompt.ids, "return_logprob": True, "top_logprobs_num": listed}
@@ -57,16 +57,16 @@ class SglangModel(TokenizedModel):
         reader = self._reader(job)
 
         @expected_shape()
-        def piece_of(reply: Json) -> Piece:
+        def chunk_of(reply: Json) -> Chunk:
             meta = reply["meta_info"]
             replies.note_weights(meta, caller)
-            piece = reader.read(meta)
+            chunk = reader.read(meta)
             if job.prompt_alternatives is not None:
                 scored = replies.input_entries(meta, prompt.ids[1:], job.prompt_alternatives)
-                piece.prompt_entries = [Entry(prompt.ids[0]), *scored]
-            return piece
+                chunk.prompt_entries = [Entry(prompt.ids[0]), *scored]
+            return chunk
 
-        piece = Piece()
+        chunk = Chunk()
         async with self._gate.shared():
             if job.stream:
                 events = self._upstream.events("/generate", orjson.dumps(body | {"stream": True}), caller)
@@ -74,18 +74,18 @@ class SglangModel(TokenizedModel):
                     async for batch in batches:
                         # Each event of a cumulative stream holds all before it, so only the newest is parsed.
                         for data in batch if self.dialect.incremental else batch[-1:]:
-                            if not piece.finish and not (piece := piece_of(parse_reply(data))).finish:
-                                yield piece
+                            if not chunk.finish and not (chunk := chunk_of(parse_reply(data))).finish:
+                                yield chunk
             else:
-                piece = piece_of(await self._upstream.post("/generate", body, caller))
-        if not piece.finish:
+                chunk = chunk_of(await self._upstream.post("/generate", body, caller))
+        if not chunk.finish:
             raise cut_short()
-        yield piece
+        yield chunk
 
-    async def chat(self, job: Job, caller: Caller) -> Pieces:
+    async def chat(self, job: Job, caller: Caller) -> Chunks:
         """With entries it is always unstreamed: this route's streams drop them and give no ids."""
         if job.detail is Detail.TEXT:
-            texts = message_pieces(self._upstream, CHAT_PATH, dict(job.fields), caller, stream=job.stream)
+            texts = message_chunks(self._upstream, CHAT_PATH, dict(job.fields), caller, stream=job.stream)
             async with self._gate.shared(), aclosing(texts):
                 async for text in texts:
                     yield text
@@ -95,30 +95,30 @@ class SglangModel(TokenizedModel):
         if self.dialect.chat_gives_ids:
             body |= {"return_meta_info": True, "return_prompt_token_ids": True}
 
-        def read(reply: Json, choice: Json) -> Piece:
+        def read(reply: Json, choice: Json) -> Chunk:
             if self.dialect.chat_gives_ids:
                 replies.note_weights(choice["meta_info"], caller)
-                piece = self._reader(job).read(choice["meta_info"])
-                piece.prompt_ids = choice["prompt_token_ids"]
+                chunk = self._reader(job).read(choice["meta_info"])
+                chunk.prompt_ids = choice["prompt_token_ids"]
             else:
-                piece = Piece(replies.entries_by_spelling(choice["logprobs"]["content"], self.vocabulary))
-                if len(piece.entries) != reply["usage"]["completion_tokens"]:
+                chunk = Chunk(replies.entries_by_spelling(choice["logprobs"]["content"], self.vocabulary))
+                if len(chunk.entries) != reply["usage"]["completion_tokens"]:
                     raise withheld()
-                piece.end_token = piece.entries[-1].id in self._end_tokens(job)
-            piece.message = choice["message"]
-            piece.finish = finish_reason(choice)
-            return piece
+                chunk.end_token = chunk.entries[-1].id in self._end_tokens(job)
+            chunk.message = choice["message"]
+            chunk.finish = finish_reason(choice)
+            return chunk
 
         async with self._gate.shared():
-            pieces = openai_pieces(self._upstream, CHAT_PATH, body, caller, read, stream=False)
-            (piece,) = [piece async for piece in pieces]
-        if piece.prompt_ids is None:
-            piece.prompt_ids = (await self.encode_chat(job.fields, caller)).ids
-            if len(piece.prompt_ids) != piece.usage.get("prompt_tokens"):
+            chunks = openai_chunks(self._upstream, CHAT_PATH, body, caller, read, stream=False)
+            (chunk,) = [chunk async for chunk in chunks]
+        if chunk.prompt_ids is None:
+            chunk.prompt_ids = (await self.encode_chat(job.fields, caller)).ids
+            if len(chunk.prompt_ids) != chunk.usage.get("prompt_tokens"):
                 raise Unsupported(
                     "V1", "The server's prompt for these messages is unknown", "Use SGLang 0.5.16 or later"
                 )
-        yield piece
+        yield chunk
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from logparity_adapters.server import json_schema_of
+from logparity_adapters.common.server import json_schema_of
 from logparity_contract.entries import Json
 from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, IDENTITY_FIELDS, SAMPLING_FIELDS
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from logparity_contract.backend import Caller
-from logparity_contract.entries import Entry, Json, Piece, measured
+from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
 from logparity_contract.vocabulary import Vocabulary
 
@@ -17,27 +17,27 @@ class OutputReader:
         self._end_tokens = end_tokens
         self._ids: list[int] = []
 
-    def read(self, meta: Json) -> Piece:
+    def read(self, meta: Json) -> Chunk:
         rows = meta["output_token_logprobs"]
         new = meta.get("output_token_logprobs_length", len(rows)) - len(self._ids)
         if not 0 <= new <= len(rows):
             raise UpstreamFault("The upstream's stream skipped tokens.")
-        piece = Piece(_last_entries(rows, meta.get("output_top_logprobs"), new, self._alternatives))
-        self._ids += [entry.id for entry in piece.entries]
-        piece.finish, matched = _ending(meta["finish_reason"])
-        if piece.finish:
+        chunk = Chunk(_last_entries(rows, meta.get("output_top_logprobs"), new, self._alternatives))
+        self._ids += [entry.id for entry in chunk.entries]
+        chunk.finish, matched = _ending(meta["finish_reason"])
+        if chunk.finish:
             # Old releases jump through a grammar, and tokenize what came before anew.
             if len(self._ids) != meta["completion_tokens"] or self._ids[-len(rows) :] != [row[1] for row in rows]:
                 raise Unsupported(
                     "T3", "The server changed tokens that it had sent", "Launch SGLang with jump-forward decoding off"
                 )
             # The length limit is checked first, so it hides an end token in the last place.
-            piece.end_token = isinstance(matched, int) or self._ids[-1] in self._end_tokens
-            piece.finish = "stop" if piece.end_token else piece.finish
-            piece.choice_fields = {} if matched is None else {"matched_stop": matched}
+            chunk.end_token = isinstance(matched, int) or self._ids[-1] in self._end_tokens
+            chunk.finish = "stop" if chunk.end_token else chunk.finish
+            chunk.choice_fields = {} if matched is None else {"matched_stop": matched}
             if meta.get("cached_tokens"):
-                piece.usage = {"prompt_tokens_details": {"cached_tokens": meta["cached_tokens"]}}
-        return piece
+                chunk.usage = {"prompt_tokens_details": {"cached_tokens": meta["cached_tokens"]}}
+        return chunk
 
 
 def input_entries(meta: Json, tokens: Sequence[int], alternatives: int) -> list[Entry]:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from logparity_adapters import probes
-from logparity_adapters.reading import expected_shape, token_ids
-from logparity_adapters.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.client.reading import expected_shape, token_ids
+from logparity_adapters.common import probes
+from logparity_adapters.common.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tgi.model import Dialect, TgiModel
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller, Card, Model
+from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import MAX_ALTERNATIVES, ChatRoute, PlainChat, Profile, Scoring
@@ -42,24 +42,24 @@ _ABSURD = 2**31
 
 
 class Tgi(ServerBackend):
-    def resolve(self, name: str, cards: Sequence[Card]) -> Card | None:
-        return cards[0] if name == "tgi" else super().resolve(name, cards)
+    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
+        return served[0] if name == "tgi" else super().resolve(name, served)
 
-    async def cards(self, caller: Caller) -> list[Card]:
-        info = await self.upstream.get("/info", caller)
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
+        launch = await self.upstream.get("/info", caller)
         with expected_shape():
-            name = info["model_id"]
-        return [Card(name, name, {"id": name, "object": "model", "created": 0, "owned_by": "tgi"})]
+            name = launch["model_id"]
+        return [ModelInfo(name, name, {"id": name, "object": "model", "created": 0, "owned_by": "tgi"})]
 
     async def check_key(self, caller: Caller) -> None:
         await self._encode("a", caller)
 
-    async def probe(self, card: Card, caller: Caller) -> Model:
-        info = await self.upstream.get("/info", caller)
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
+        launch = await self.upstream.get("/info", caller)
         with expected_shape():
-            release = tuple(map(int, re.findall(r"\d+", info["version"])[:2]))
-            total, inputs = info["max_total_tokens"], info.get("max_input_tokens") or info["max_input_length"]
-        tokenizer, files = await Tokenizer.load(self.tokenizer_sources(card.name))
+            release = tuple(map(int, re.findall(r"\d+", launch["version"])[:2]))
+            total, inputs = launch["max_total_tokens"], launch.get("max_input_tokens") or launch["max_input_length"]
+        tokenizer, files = await Tokenizer.load(self.tokenizer_sources(info.name))
         await tokenizer.match(self._encode, caller)
         tokenizer.resize(files.model_config().get("vocab_size") or tokenizer.vocabulary.size)
         dialect = Dialect(total_tokens=total, has_rounds=release >= (3, 0), tokenizes_chat=release >= (2, 3))
@@ -86,7 +86,7 @@ class Tgi(ServerBackend):
         clauses = ("V2", "V3", "C1", "C5", "L1", "L3", "B1", "S1")
         model.profile = Profile(
             backend="tgi",
-            version=info["version"],
+            version=launch["version"],
             context_length=total,
             views=(View(Influence.ALL) if dialect.lists_processed else View(unsure=Influence.ALL),),
             scoring=Scoring(reuses_prefix=release >= (2, 3), steps=True, limit=limit, longest=inputs + 1),

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from logparity_adapters.reading import cut_short, expected_shape, token_ids
-from logparity_adapters.server import CHAT_PATH, message_pieces
-from logparity_adapters.stepping import Row, entry_in, greedy_rows
+from logparity_adapters.client.reading import cut_short, expected_shape, token_ids
+from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.server import CHAT_PATH, message_chunks
+from logparity_adapters.common.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
-from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Caller, Detail, Job, Pieces
-from logparity_contract.entries import Entry, Json, Piece, clean_value
+from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.prompt import Prompt
 
@@ -50,7 +50,7 @@ class TgiModel(TokenizedModel):
                 token_ids([token["id"] for token in reply["tokenize_response"]]), str(reply["templated_text"])
             )
 
-    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         """Always a stream, which its reader closes at a stop string."""
         ids = list(prompt.ids)
         limit = len(ids) + job.fields.get("max_tokens", self.dialect.total_tokens - len(ids))
@@ -60,20 +60,20 @@ class TgiModel(TokenizedModel):
         while True:
             if text is None:
                 raise unspellable()
-            piece = Piece()
+            chunk = Chunk()
             async with aclosing(self._events(text, given, limit - len(ids), listed, caller)) as events:
                 async for event in events:
                     with expected_shape():
-                        piece = Piece([self._entry(event, given, job.alternatives)])
-                        ids.append(piece.entries[0].id)
+                        chunk = Chunk([self._entry(event, given, job.alternatives)])
+                        ids.append(chunk.entries[0].id)
                         if details := event.get("details"):
                             # The length limit is checked first, so it hides an end token in the last place.
-                            piece.end_token = details["finish_reason"] == "eos_token" or ids[-1] in self.end_tokens
-                            piece.finish = "stop" if piece.end_token else "length" if len(ids) >= limit else None
-                    if not piece.finish:
-                        yield piece
-            if piece.finish:
-                yield piece
+                            chunk.end_token = details["finish_reason"] == "eos_token" or ids[-1] in self.end_tokens
+                            chunk.finish = "stop" if chunk.end_token else "length" if len(ids) >= limit else None
+                    if not chunk.finish:
+                        yield chunk
+            if chunk.finish:
+                yield chunk
                 return
             if "grammar" in given:
                 raise Unsupported("F1", f"The backend keeps a grammar for {_ROUND} tokens", "Lower max_tokens")
@@ -91,8 +91,8 @@ class TgiModel(TokenizedModel):
             entry.margin = given.get("temperature", 1.0) * (row[0][1] - token["logprob"])
         return entry
 
-    def chat(self, job: Job, caller: Caller) -> Pieces:
-        return message_pieces(self._upstream, CHAT_PATH, parameters.chat_body(job.fields), caller, stream=job.stream)
+    def chat(self, job: Job, caller: Caller) -> Chunks:
+        return message_chunks(self._upstream, CHAT_PATH, parameters.chat_body(job.fields), caller, stream=job.stream)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

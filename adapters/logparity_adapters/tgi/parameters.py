@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from logparity_adapters.server import json_schema_of
+from logparity_adapters.common.server import json_schema_of
 from logparity_contract.entries import Json
 from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, NEUTRAL_SAMPLING, PENALTY_FIELDS
 

@@ -3,13 +3,13 @@
 import re
 from typing import Literal
 
-from logparity_adapters import probes
-from logparity_adapters.reading import expected_shape, token_ids
-from logparity_adapters.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.client.reading import expected_shape, token_ids
+from logparity_adapters.common import probes
+from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_adapters.vllm.model import VllmModel
-from logparity_contract.backend import Caller, Card, Model
+from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import Influence, View
 from logparity_contract.profile import MAX_ALTERNATIVES, ChatRoute, Profile, Scoring
@@ -37,17 +37,17 @@ _LOGITS_REMEDY = "Launch vLLM without --logprobs-mode, or add --max-logprobs -1 
 
 
 class Vllm(ServerBackend):
-    async def probe(self, card: Card, caller: Caller) -> Model:
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         version = await self.upstream.find("/version", caller) or {}
         with expected_shape():
-            context_length = int(card.listing["max_model_len"])
-        tokenizer, files = await Tokenizer.load(self.tokenizer_sources(card.listing.get("root"), card.name))
+            context_length = int(info.listing["max_model_len"])
+        tokenizer, files = await Tokenizer.load(self.tokenizer_sources(info.listing.get("root"), info.name))
         await tokenizer.match(self._encode, caller)
         size = await self._vocabulary_size(VllmModel(self.upstream, tokenizer, context_length), caller)
         tokenizer.resize(size or files.model_config().get("vocab_size") or tokenizer.vocabulary.size)
 
         model = VllmModel(self.upstream, tokenizer, context_length)
-        model.origin = public_name(card.listing.get("root") or card.name)
+        model.origin = public_name(info.listing.get("root") or info.name)
         model.scorer.listed_at_most = await self._list_limit(model, caller)
         faults = dict(_FAULTS)
         remedies = dict.fromkeys(("C1", "L1", "C5"), f"Launch vLLM with --max-logprobs {MAX_ALTERNATIVES} or more")

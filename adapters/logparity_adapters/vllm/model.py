@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from logparity_adapters.reading import expected_shape, token_ids
-from logparity_adapters.server import CHAT_PATH, COMPLETIONS_PATH, message_pieces, openai_pieces
+from logparity_adapters.client.reading import expected_shape, token_ids
+from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.server import CHAT_PATH, COMPLETIONS_PATH, message_chunks, openai_chunks
 from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
-from logparity_adapters.upstream import Upstream
 from logparity_adapters.vllm import replies
 from logparity_adapters.vllm.scoring import Scorer
-from logparity_contract.backend import Caller, Detail, Job, Pieces
-from logparity_contract.entries import Entry, Json, Piece
+from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS
 from logparity_contract.prompt import Prompt
 
@@ -29,31 +29,31 @@ class VllmModel(TokenizedModel):
         with expected_shape():
             return Prompt.from_ids(token_ids(reply["tokens"]), self.vocabulary)
 
-    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Pieces:
+    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = self._body(job, caller) | {"prompt": prompt.ids}
         if job.alternatives is not None:
             body["logprobs"] = job.alternatives
 
-        def read(_reply: Json, choice: Json) -> Piece:
-            return replies.completion_piece(choice, job, prompt.ids)
+        def read(_reply: Json, choice: Json) -> Chunk:
+            return replies.completion_chunk(choice, job, prompt.ids)
 
-        return openai_pieces(
+        return openai_chunks(
             self._upstream, COMPLETIONS_PATH, body, caller, read, stream=job.stream, counts_entries=True
         )
 
-    def chat(self, job: Job, caller: Caller) -> Pieces:
+    def chat(self, job: Job, caller: Caller) -> Chunks:
         if job.detail is Detail.TEXT:
-            return message_pieces(self._upstream, CHAT_PATH, _continuable(dict(job.fields)), caller, stream=job.stream)
+            return message_chunks(self._upstream, CHAT_PATH, _continuable(dict(job.fields)), caller, stream=job.stream)
         body = _continuable(self._body(job, caller))
         if job.alternatives is not None:
             # One more, because the picked token takes a place in the list.
             listed = min(job.alternatives + 1, self.scorer.listed_at_most) if job.alternatives else 0
             body |= {"logprobs": True, "top_logprobs": listed}
 
-        def read(reply: Json, choice: Json) -> Piece:
-            return replies.chat_piece(reply, choice, job)
+        def read(reply: Json, choice: Json) -> Chunk:
+            return replies.chat_chunk(reply, choice, job)
 
-        return openai_pieces(self._upstream, CHAT_PATH, body, caller, read, stream=job.stream, counts_entries=True)
+        return openai_chunks(self._upstream, CHAT_PATH, body, caller, read, stream=job.stream, counts_entries=True)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
@@ -71,7 +71,7 @@ class VllmModel(TokenizedModel):
         return min(length, self.scorer.stepping_cost(range(first, length)))
 
     async def step(self, tokens: Sequence[int], options: Mapping[str, Any], caller: Caller) -> Json:
-        """One greedy token with nothing to bend it but `options`."""
+        """One greedy token with nothing to distort it but `options`."""
         job = Job(fields={**NEUTRAL_SAMPLING, **caller.identity, "temperature": 0, "max_tokens": 1, **options})
         reply = await self._upstream.post(COMPLETIONS_PATH, self._body(job, caller) | {"prompt": tokens}, caller)
         with expected_shape():

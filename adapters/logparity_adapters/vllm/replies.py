@@ -5,50 +5,50 @@ import math
 from collections.abc import Sequence
 from operator import itemgetter
 
-from logparity_adapters.server import finish_reason, withheld
+from logparity_adapters.common.server import finish_reason, withheld
 from logparity_contract.backend import Job
-from logparity_contract.entries import Entry, Json, Piece, measured
+from logparity_contract.entries import Chunk, Entry, Json, measured
 
 
-def completion_piece(choice: Json, job: Job, prompt: Sequence[int]) -> Piece:
-    piece = _ending(choice)
+def completion_chunk(choice: Json, job: Job, prompt: Sequence[int]) -> Chunk:
+    chunk = _ending(choice)
     ids = choice["token_ids"] or []
     if job.alternatives is None or not ids:
-        piece.entries = [Entry(token) for token in ids]
+        chunk.entries = [Entry(token) for token in ids]
     else:
         rows = map(values_by_id, choice["logprobs"]["top_logprobs"])
-        piece.entries = [
+        chunk.entries = [
             measured(token, row[token], row.items(), job.alternatives) for token, row in zip(ids, rows, strict=True)
         ]
     if job.prompt_alternatives is not None:
-        piece.prompt_entries = prompt_entries(choice["prompt_logprobs"], prompt, job.prompt_alternatives)
-    return piece
+        chunk.prompt_entries = prompt_entries(choice["prompt_logprobs"], prompt, job.prompt_alternatives)
+    return chunk
 
 
-def chat_piece(reply: Json, choice: Json, job: Job) -> Piece:
-    piece = _ending(choice)
-    piece.message = choice["message"] if "message" in choice else choice["delta"]
-    piece.prompt_ids = reply.get("prompt_token_ids")
+def chat_chunk(reply: Json, choice: Json, job: Job) -> Chunk:
+    chunk = _ending(choice)
+    chunk.message = choice["message"] if "message" in choice else choice["delta"]
+    chunk.prompt_ids = reply.get("prompt_token_ids")
     ids = choice.get("token_ids")
-    if ids is None and piece.finish:
+    if ids is None and chunk.finish:
         raise withheld()
     if job.alternatives is None or not ids:
-        piece.entries = [Entry(token) for token in ids or ()]
+        chunk.entries = [Entry(token) for token in ids or ()]
     else:
         listed = zip(ids, choice["logprobs"]["content"], strict=True)
-        piece.entries = [_chat_entry(token, entry, job.alternatives) for token, entry in listed]
+        chunk.entries = [_chat_entry(token, entry, job.alternatives) for token, entry in listed]
     if job.prompt_alternatives is not None:
-        piece.prompt_entries = prompt_entries(
+        chunk.prompt_entries = prompt_entries(
             reply["prompt_logprobs"], reply["prompt_token_ids"], job.prompt_alternatives
         )
-    return piece
+    return chunk
 
 
-def _ending(choice: Json) -> Piece:
+def _ending(choice: Json) -> Chunk:
     finish = finish_reason(choice)
     # `stop_reason` is the stop string, a stop token's id, or null for the model's own end token.
     by_token = finish in ("stop", "tool_calls") and not isinstance(choice.get("stop_reason"), str)
-    return Piece(finish=finish, end_token=by_token)
+    return Chunk(finish=finish, end_token=by_token)
 
 
 def _chat_entry(token: int, entry: Json, alternatives: int) -> Entry:

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from logparity_adapters.reading import expected_shape
+from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.common.trie import all_of
 from logparity_adapters.vllm import replies
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry, Json, measured
 from logparity_contract.profile import MAX_ALTERNATIVES
-from logparity_contract.trie import all_of
 
 Values = dict[int, float]
 

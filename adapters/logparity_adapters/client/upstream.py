@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
-from logparity_adapters.reading import cut_short, http_error, is_objection, parse_reply
-from logparity_adapters.transport.interface import Broken, Response, Transport, Unsent
+from logparity_adapters.client.interface import Broken, Response, Transport, Unsent
+from logparity_adapters.client.reading import cut_short, http_error, is_objection, parse_reply
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, UpstreamFault
@@ -74,12 +74,12 @@ class Upstream:
         """
         parser = LineParser() if by_line else EventParser()
         done, unparsed = False, 0
-        response, chunk = await self._open(path, body, caller, reuse=self.reuses_streams)
+        response, part = await self._open(path, body, caller, reuse=self.reuses_streams)
         try:
-            while chunk:
+            while part:
                 batch, fault = [], None
-                events = parser.feed(chunk)
-                unparsed = self._within_limit(0 if events else unparsed + len(chunk))
+                events = parser.feed(part)
+                unparsed = self._within_limit(0 if events else unparsed + len(part))
                 for data in events:
                     if done := done or data == DONE:
                         break
@@ -90,10 +90,10 @@ class Upstream:
                     yield batch
                 if fault := fault or parser.fault:
                     raise fault
-                # Otherwise each waiting stream would keep several copies of its last chunk.
-                del chunk, events
+                # Otherwise each waiting stream would keep several copies of its last part.
+                del part, events
                 batch.clear()
-                chunk = await self._more(response)
+                part = await self._more(response)
         finally:
             response.close()
         if ends_with_done and not done:
@@ -151,12 +151,12 @@ class Upstream:
         except (Broken, TimeoutError) as error:
             raise _failure(error, "--idle-timeout") from error
 
-    async def _whole(self, response: Response, chunk: bytes) -> bytes:
+    async def _whole(self, response: Response, part: bytes) -> bytes:
         parts, size = [], 0
-        while chunk:
-            parts.append(chunk)
-            size = self._within_limit(size + len(chunk))
-            chunk = await self._more(response)
+        while part:
+            parts.append(part)
+            size = self._within_limit(size + len(part))
+            part = await self._more(response)
         return b"".join(parts)
 
     def _within_limit(self, size: int) -> int:

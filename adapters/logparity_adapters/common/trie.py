@@ -7,17 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from logparity_contract.entries import Entry
+from logparity_contract.prompt import shared_length
 
 T = TypeVar("T")
-
-
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """Halving keeps the comparisons in C, which matters for 1,024 options after a long prompt."""
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
-from logparity_adapters.reading import cut_short, expected_shape, parse_reply
-from logparity_adapters.upstream import Upstream
-from logparity_contract.backend import Backend, Caller, Card, Pieces
-from logparity_contract.entries import Json, Piece
+from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply
+from logparity_adapters.client.upstream import Upstream
+from logparity_contract.backend import Backend, Caller, Chunks, ModelInfo
+from logparity_contract.entries import Chunk, Json
 from logparity_contract.errors import InvalidRequest, Unsupported, UpstreamFault
 
 CHAT_PATH = "/v1/chat/completions"
@@ -43,15 +43,18 @@ class ServerBackend(Backend):
         self.upstream = upstream
         self.options = options
 
-    async def cards(self, caller: Caller) -> list[Card]:
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
         listed = await self.upstream.get("/v1/models", caller)
         with expected_shape():
             first_name_of_root: dict[str, str] = {}
             bases = {
-                card["id"]: first_name_of_root.setdefault(card.get("root") or card["id"], card["id"])
-                for card in listed["data"]
+                listing["id"]: first_name_of_root.setdefault(listing.get("root") or listing["id"], listing["id"])
+                for listing in listed["data"]
             }
-            return [Card(card["id"], bases.get(card.get("parent"), bases[card["id"]]), card) for card in listed["data"]]
+            return [
+                ModelInfo(listing["id"], bases.get(listing.get("parent"), bases[listing["id"]]), listing)
+                for listing in listed["data"]
+            ]
 
     async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
         reply = await self.upstream.read(path, body, caller)
@@ -118,50 +121,50 @@ def withheld() -> Unsupported:
     )
 
 
-async def openai_pieces(
+async def openai_chunks(
     upstream: Upstream,
     path: str,
     body: Json,
     caller: Caller,
-    read: Callable[[Json, Json], Piece],
+    read: Callable[[Json, Json], Chunk],
     *,
     stream: bool,
     counts_entries: bool = False,
-) -> Pieces:
-    """Pieces from one of OpenAI's routes. `read` makes a piece of a reply or chunk and its only choice.
+) -> Chunks:
+    """Chunks from one of OpenAI's routes. `read` makes a chunk of a reply or event and its only choice.
 
     With `counts_entries` the usage must count exactly the entries, so that a lost event is noticed.
     """
     entries = 0
 
-    def piece_of(reply: Json) -> Piece:
+    def chunk_of(reply: Json) -> Chunk:
         nonlocal entries
         with expected_shape():
             (choice,) = reply["choices"]
-            piece = read(reply, choice)
-            piece.choice_fields, piece.reply_fields = extra_fields(choice), extra_fields(reply)
-            piece.usage = dict(reply.get("usage") or {})
-        entries += len(piece.entries)
-        return piece
+            chunk = read(reply, choice)
+            chunk.choice_fields, chunk.reply_fields = extra_fields(choice), extra_fields(reply)
+            chunk.usage = dict(reply.get("usage") or {})
+        entries += len(chunk.entries)
+        return chunk
 
-    last: Piece | None = None
+    last: Chunk | None = None
     if stream:
         streamed = orjson.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
         async with aclosing(upstream.events(path, streamed, caller)) as batches:
             async for batch in batches:
-                for chunk in map(parse_reply, batch):
+                for event in map(parse_reply, batch):
                     if last is not None:  # usage comes after the finish
                         with expected_shape():
-                            last.usage = dict(chunk.get("usage") or last.usage)
-                            last.reply_fields |= extra_fields(chunk)
-                    elif isinstance(chunk, dict) and chunk.get("choices") == []:  # some servers open with such a chunk
+                            last.usage = dict(event.get("usage") or last.usage)
+                            last.reply_fields |= extra_fields(event)
+                    elif isinstance(event, dict) and event.get("choices") == []:  # some servers open with such an event
                         continue
-                    elif (piece := piece_of(chunk)).finish:
-                        last = piece
+                    elif (chunk := chunk_of(event)).finish:
+                        last = chunk
                     else:
-                        yield piece
+                        yield chunk
     else:
-        last = piece_of(await upstream.post(path, body, caller))
+        last = chunk_of(await upstream.post(path, body, caller))
     if last is None or not last.finish:
         raise cut_short()
     if counts_entries and last.usage.get("completion_tokens", entries) != entries:
@@ -169,11 +172,11 @@ async def openai_pieces(
     yield last
 
 
-def message_pieces(upstream: Upstream, path: str, body: Json, caller: Caller, *, stream: bool) -> Pieces:
+def message_chunks(upstream: Upstream, path: str, body: Json, caller: Caller, *, stream: bool) -> Chunks:
     """For a job that needs only text: the server's message, or its deltas, with no entries."""
 
-    def read(_reply: Json, choice: Json) -> Piece:
+    def read(_reply: Json, choice: Json) -> Chunk:
         message = choice.get("message") or choice.get("delta") or {}
-        return Piece(message={"content": choice["text"]} if "text" in choice else message, finish=finish_reason(choice))
+        return Chunk(message={"content": choice["text"]} if "text" in choice else message, finish=finish_reason(choice))
 
-    return openai_pieces(upstream, path, body | {"model": caller.model}, caller, read, stream=stream)
+    return openai_chunks(upstream, path, body | {"model": caller.model}, caller, read, stream=stream)

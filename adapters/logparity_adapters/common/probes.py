@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from logparity_adapters.reading import is_objection
+from logparity_adapters.client.reading import is_objection
 from logparity_contract.backend import Caller, Detail, Job, Model
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError
@@ -37,8 +37,8 @@ async def generate_entries(
     job = Job(
         fields={**NEUTRAL_SAMPLING, "temperature": 0.0, **fields}, alternatives=alternatives, detail=Detail.TOKENS
     )
-    async with aclosing(model.generate(prompt, job, caller)) as pieces:
-        return [entry async for piece in pieces for entry in piece.entries]
+    async with aclosing(model.generate(prompt, job, caller)) as chunks:
+        return [entry async for chunk in chunks for entry in chunk.entries]
 
 
 async def attempt(model: Model, fields: Mapping[str, Any], caller: Caller) -> list[Entry] | ApiError:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from logparity_adapters.transport.interface import Broken, Response, Transport
+from logparity_adapters.client.interface import Broken, Response, Transport
 from logparity_contract.asgi import App, Message, Scope
 
 # How long an app may go on after it was told that its client has left.

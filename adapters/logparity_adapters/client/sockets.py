@@ -7,8 +7,8 @@ from functools import lru_cache
 import aiohttp
 from yarl import URL
 
-from logparity_adapters.transport.interface import Broken, Response, Transport, Unsent
-from logparity_adapters.transport.sentinel import Sentinel
+from logparity_adapters.client.interface import Broken, Response, Transport, Unsent
+from logparity_adapters.client.sentinel import Sentinel
 from logparity_contract.errors import SetupError
 
 # Below uvicorn's five seconds, so that a request does not meet a connection as it closes.

@@ -1,1 +1,0 @@
-"""How bytes reach a server: over sockets, or to an ASGI app in this process."""
