@@ -4,18 +4,20 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+from logparity_adapters.common.driver import TokenizingDriver
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS
-from logparity_adapters.registry import EngineOptions
+from logparity_adapters.options import EngineOptions
 from logparity_adapters.tokenizing.codecs import JsonCodec
-from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
+from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Backend, Caller, Chunks, Job, Model, ModelInfo
 from logparity_contract.entries import Entry
 from logparity_contract.errors import InvalidRequest, SetupError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
-from logparity_contract.profile import PlainChat, Profile, Scoring
+from logparity_contract.profile import Logprobs, PlainChat, Profile, Routes, Sampler, Scoring
 from logparity_contract.prompt import Prompt
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammars
@@ -53,68 +55,75 @@ class Local(Backend):
     async def _load(self) -> Model:
         options = self._options
         model, loaded = await asyncio.to_thread(load, self._name, self._tokenizer, options.device, options.dtype)
-        return await LocalModel.wrap(
-            model, loaded, self._tokenizer or self._name, Limits(cache_tokens=options.cache_tokens)
-        )
-
-
-class LocalModel(TokenizedModel):
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, ends: frozenset[int], grammars: Grammars) -> None:
-        super().__init__(tokenizer)
-        self._engine = Engine(runner)
-        self.end_tokens = ends
-        self._grammars = grammars
-        batched = runner.capacity is not None
-        self.profile = Profile(
-            backend="engine",
-            version=version("logparity"),
-            context_length=runner.context_length,
-            views=tuple(_MEANINGS),
-            scoring=Scoring(reuses_prefix=batched, batches_prefixes=batched, while_generating=True),
-            relays=False,
-            clamps_temperature=False,
-            plain_chat=PlainChat(fields=None) if tokenizer.template else None,
-            chat_defaults=NEUTRAL_SAMPLING,
-            completion_defaults=NEUTRAL_SAMPLING,
-            ignored_fields=_IGNORED_FIELDS,
-            takes_media=False,
-        )
-
-    @classmethod
-    async def wrap(cls, model: Any, loaded: Any, source: str, limits: Limits) -> "LocalModel":
-        """`model` and its tokenizer `loaded` come from transformers."""
-        if not hasattr(loaded, "backend_tokenizer"):
-            raise SetupError(f"{source!r} has no tokenizer.json form; pass --tokenizer with one that has.")
-
-        async def encode(text: str, _caller: Caller) -> list[int]:
-            return list(await asyncio.to_thread(loaded.encode, text))
-
-        config = {"tokenizer_class": type(loaded).__name__, "chat_template": loaded.chat_template}
-        described = loaded.backend_tokenizer.to_str()
-        codec = await asyncio.to_thread(JsonCodec, described)
-        tokenizer = Tokenizer(codec, config | loaded.special_tokens_map, source)
-        await tokenizer.match(encode, Caller())
-        runner = await asyncio.to_thread(prepare, model, limits)
+        source = self._tokenizer or self._name
+        tokenizer, definition = await _read_tokenizer(loaded, source)
+        runner = await asyncio.to_thread(prepare, model, Limits(cache_tokens=options.cache_tokens))
         size = runner.vocabulary_size
-        tokenizer.resize(size)
         ends = frozenset(end for end in (*end_tokens(model), loaded.eos_token_id) if end in range(size))
-        return cls(runner, tokenizer, ends, Grammars(described, size, ends))
+        driver = LocalDriver(
+            tokenizer=tokenizer.resized(size),
+            end_tokens=ends,
+            engine=Engine(runner),
+            grammars=Grammars(definition, size, ends),
+            context_length=runner.context_length,
+        )
+        return driver.as_model(_profile(runner, tokenizer))
+
+
+async def _read_tokenizer(loaded: Any, source: str) -> tuple[Tokenizer, str]:
+    """Ours for one from transformers, and its tokenizer.json."""
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise SetupError(f"{source!r} has no tokenizer.json form; pass --tokenizer with one that has.")
+
+    async def encode(text: str, _caller: Caller) -> list[int]:
+        return list(await asyncio.to_thread(loaded.encode, text))
+
+    config = {"tokenizer_class": type(loaded).__name__, "chat_template": loaded.chat_template}
+    definition = loaded.backend_tokenizer.to_str()
+    tokenizer = Tokenizer(await asyncio.to_thread(JsonCodec, definition), config | loaded.special_tokens_map, source)
+    await tokenizer.match(encode, Caller())
+    return tokenizer, definition
+
+
+def _profile(runner: Runner, tokenizer: Tokenizer) -> Profile:
+    batched = runner.capacity is not None
+    return Profile(
+        backend="engine",
+        version=version("logparity"),
+        context_length=runner.context_length,
+        logprobs=Logprobs(views=tuple(_MEANINGS), clamps_temperature=False),
+        scoring=Scoring(reuses_prefix=batched, batches_prefixes=batched, while_generating=True),
+        sampler=Sampler(chat_defaults=NEUTRAL_SAMPLING, completion_defaults=NEUTRAL_SAMPLING),
+        routes=Routes(
+            relays=False,
+            plain_chat=PlainChat(fields=None) if tokenizer.template else None,
+            takes_media=False,
+            ignored_fields=_IGNORED_FIELDS,
+        ),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalDriver(TokenizingDriver):
+    engine: Engine
+    grammars: Grammars
+    context_length: int
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         fields, grammar = job.fields, None
         if "response_format" in fields:
             if fields.get("ignore_eos"):
                 raise InvalidRequest("ignore_eos", "cannot go with response_format, which ends with the end token")
-            grammar = await asyncio.to_thread(self._grammars.compile, fields["response_format"])
+            grammar = await asyncio.to_thread(self.grammars.compile, fields["response_format"])
         own_ends = () if fields.get("ignore_eos") else self.end_tokens
         sampling = Sampling(
-            max_tokens=fields.get("max_tokens", self.profile.context_length - len(prompt.ids)),
+            max_tokens=fields.get("max_tokens", self.context_length - len(prompt.ids)),
             end_tokens={*own_ends, *fields.get("stop_token_ids", ())},
             bias={int(token): value for token, value in fields.get("logit_bias", {}).items()},
             grammar=grammar,
             **{name: fields[name] for name in (*NEUTRAL_SAMPLING, "min_tokens", "seed") if name in fields},
         )
-        chunks = self._engine.generate(
+        chunks = self.engine.generate(
             prompt.ids,
             sampling,
             alternatives=job.alternatives or 0,
@@ -129,13 +138,13 @@ class LocalModel(TokenizedModel):
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        entries = await self._engine.score(tokens[: positions[-1] + 1], positions[0], alternatives, _origin(caller))
+        entries = await self.engine.score(tokens[: positions[-1] + 1], positions[0], alternatives, _origin(caller))
         return [entries[position - positions[0]] for position in positions]
 
     async def score_branches(
         self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
     ) -> list[list[Entry]]:
-        return await self._engine.score_branches(context, branches, alternatives, _origin(caller))
+        return await self.engine.score_branches(context, branches, alternatives, _origin(caller))
 
 
 def _origin(caller: Caller) -> Origin:

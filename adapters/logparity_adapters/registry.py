@@ -6,19 +6,14 @@ from dataclasses import dataclass
 
 from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
-from logparity_adapters.common.server import Options, ServerBackend
+from logparity_adapters.common.server import ServerBackend
+from logparity_adapters.options import EngineOptions, ServerOptions
+from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller
 from logparity_contract.errors import ApiError, SetupError
 
 AUTO = "auto"
 ENGINE = "engine"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class EngineOptions:
-    device: str = "auto"
-    dtype: str = "float32"
-    cache_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +33,10 @@ _SERVERS = {
 }
 BACKEND_NAMES = (AUTO, ENGINE, *_SERVERS)
 # Another logparity lists its upstream's models under that server's name, and has none of its routes.
-_LOGPARITY_SIGN = ("/capabilities", "models")
+_LOGPARITY_SIGN = (paths.CAPABILITIES, "models")
 
 
-async def connect(upstream: Upstream, name: str, options: Options, caller: Caller) -> Backend:
+async def connect(upstream: Upstream, name: str, options: ServerOptions, caller: Caller) -> Backend:
     row = await _recognise(upstream, caller) if name == AUTO else _SERVERS[name]
     module, _, attribute = row.adapter.partition(":")
     adapter: type[ServerBackend] = getattr(importlib.import_module(f"logparity_adapters.{module}"), attribute)
@@ -49,7 +44,7 @@ async def connect(upstream: Upstream, name: str, options: Options, caller: Calle
 
 
 async def _recognise(upstream: Upstream, caller: Caller) -> _Row:
-    listed = await upstream.find("/v1/models", caller)
+    listed = await upstream.find(paths.MODELS, caller)
     with expected_shape():
         owners = {listing.get("owned_by") for listing in (listed or {}).get("data") or ()}
     if await _shows(_LOGPARITY_SIGN, upstream, caller):

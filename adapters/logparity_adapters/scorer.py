@@ -3,13 +3,15 @@
 import statistics
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from logparity_adapters.common import probes
-from logparity_contract.backend import Backend, Caller, Chunks, Job, Model, ModelInfo
+from logparity_contract.backend import Backend, Caller, Chunks, Driver, Job, Model, ModelInfo
+from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Entry
 from logparity_contract.errors import SetupError, Unsupported
+from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt
 
 _TEXTS = ("The committee met on Tuesday to discuss", "def parse(line):\n    fields =", "In 1869, the chemist")
@@ -18,6 +20,7 @@ _TOKENS, _ALTERNATIVES = 6, 5
 _ALWAYS_NOISE = 0.01
 _NOISE_FACTOR = 2
 _ANOTHER_MODEL = 1.5
+_MENDED = {Clause.V1, Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.B1, Clause.S1}
 
 
 class Delegating(Backend):
@@ -27,12 +30,12 @@ class Delegating(Backend):
         self,
         backend: Backend,
         connect: Callable[[ModelInfo, Caller], Awaitable[Backend]],
-        label: str,
+        delegate: Repair,
         model: str | None,
     ) -> None:
         self._backend = backend
         self._connect = connect
-        self._label = label
+        self._delegate = delegate
         self._model = model
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
@@ -44,11 +47,20 @@ class Delegating(Backend):
         offered = await scoring_backend.list_models(caller)
         chosen = scoring_backend.resolve(info.name, offered) or offered[0]
         scorer = await scoring_backend.probe(chosen, replace(caller, model=chosen.name))
-        delegated = _Delegated(model, scorer, info.name, chosen.name)
-        await delegated.verify(self._label, caller)
-        return (
-            delegated if model.profile.scoring is None or model.profile.scoring.limit or delegated.is_exact else model
+        scoring = _check_fits(model, scorer)
+        driver = _DelegatingDriver(upstream=model, scorer=scorer, served_name=info.name, scorer_name=chosen.name)
+        is_exact = await _agrees(driver, caller)
+        scores_everything = model.profile.scoring is not None and not model.profile.scoring.limit
+        if scores_everything and not is_exact:
+            return model
+        scoring = replace(
+            scoring,
+            while_generating=False,
+            longest=scoring.longest or scorer.profile.context_length,
+            delegate=self._delegate,
+            exact=is_exact,
         )
+        return replace(model, driver=driver, profile=_with_scoring(model.profile, scoring))
 
     async def list_models(self, caller: Caller) -> list[ModelInfo]:
         return await self._backend.list_models(caller)
@@ -72,113 +84,111 @@ class Delegating(Backend):
         return self._backend.relay_stream(path, body, caller)
 
 
-class _Delegated(Model):
-    def __init__(self, upstream: Model, scorer: Model, served_name: str, scorer_name: str) -> None:
-        self.vocabulary = upstream.vocabulary
-        self.tokenizer_info = upstream.tokenizer_info
-        self.end_tokens = upstream.end_tokens
-        self.origin = upstream.origin
-        self.is_exact = False
-        self._upstream = upstream
-        self._scorer = scorer
-        self._served_name = served_name
-        self._scorer_name = scorer_name
-
-    async def verify(self, label: str, caller: Caller) -> None:
-        own, other = self._upstream.profile, self._scorer.profile
-        if other.scoring is None or other.scoring.limit:
-            raise SetupError(f"The scorer is {other.backend}, which cannot score every token itself. Check --scorer.")
-        if not own.knows_prompts:
-            raise SetupError(
-                "How the upstream splits text is unknown, so its tokens cannot be scored. Pass --tokenizer."
-            )
-        theirs = self._scorer.vocabulary
-        shared = range(min(self.vocabulary.size, theirs.size))
-        if any(self.vocabulary.literal(t) != theirs.literal(t) for t in shared if not theirs.is_special(t)):
-            raise SetupError("The scorer's vocabulary is not the upstream's. Check --scorer and --scorer-model.")
-        gap, noise = await self._compare(caller)
-        if gap > _ANOTHER_MODEL:
-            raise SetupError(f"The scorer holds another model: values differ by {gap:.2f} on average. Check --scorer.")
-        self.is_exact = gap <= max(_ALWAYS_NOISE, _NOISE_FACTOR * noise)
-        scoring = replace(
-            other.scoring,
-            while_generating=False,
-            longest=other.scoring.longest or other.context_length,
-            delegate=label,
-            exact=self.is_exact,
-        )
-        mended = {"V1", "V2", "V3", "L3", "C5", "B1", "S1"} if self.is_exact else set()
-        limits = {clause: text for clause, text in own.limits.items() if clause not in mended}
-        self.profile = replace(own, scoring=scoring, limits=limits)
-
-    async def _compare(self, caller: Caller) -> tuple[float, float]:
-        """How far the scorer is from the upstream, and the upstream from itself when it reads its text in one go."""
-        gaps, noises = [], []
-        count = min(_ALTERNATIVES, self._upstream.profile.max_alternatives)
-        for text in _TEXTS:
-            prompt = await self.encode(text, caller)
-            entries = await probes.generate_entries(self._upstream, prompt, {"max_tokens": _TOKENS}, count, caller)
-            tokens = [*prompt.ids, *(entry.id for entry in entries)]
-            positions = range(len(prompt.ids), len(tokens))
-            scored = await self.score(tokens, positions, 4 * _ALTERNATIVES, caller)
-            gaps += [gap for pair in zip(entries, scored, strict=True) for gap in _differences(*pair)]
-            for known in (len(entries) - 1, 1):
-                await self._step((await self.encode("Something else", caller)).ids, count, caller)  # evicts the cache
-                again = await self._step(tokens[: len(prompt.ids) + known], count, caller)
-                noises += [noise for entry in again for noise in _differences(entry, entries[known])]
-        if not gaps:
-            raise SetupError("The upstream gives no values to check the scorer against. Leave out --scorer.")
-        return statistics.fmean(gaps), statistics.fmean(noises or [0.0])
-
-    async def _step(self, ids: Sequence[int], count: int, caller: Caller) -> list[Entry]:
-        try:
-            prompt = Prompt.from_ids(ids, self.vocabulary)
-            return await probes.generate_entries(self._upstream, prompt, {"max_tokens": 1}, count, caller)
-        except Unsupported:  # no text gives this prefix
-            return []
+@dataclass(frozen=True, kw_only=True)
+class _DelegatingDriver(Driver):
+    upstream: Model
+    scorer: Model
+    served_name: str
+    scorer_name: str
 
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
-        return await self._upstream.encode(text, caller, add_special_tokens=add_special_tokens)
+        return await self.upstream.driver.encode(text, caller, add_special_tokens=add_special_tokens)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        return await self._upstream.encode_chat(fields, caller)
+        return await self.upstream.driver.encode_chat(fields, caller)
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
-        return self._upstream.generate(prompt, job, caller)
+        return self.upstream.driver.generate(prompt, job, caller)
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
-        return self._upstream.chat(job, caller)
+        return self.upstream.driver.chat(job, caller)
 
     async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
-        return await self._upstream.split(texts, caller)
+        return await self.upstream.driver.split(texts, caller)
 
-    def scoring_cost(self, length: int, first: int) -> int:
-        return self._scorer.scoring_cost(length, first)
+    def scoring_cost(self, length: int, first: int, scoring: Scoring) -> int:
+        return self.scorer.driver.scoring_cost(length, first, scoring)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         with self._visiting(caller, tokens) as visitor:
-            count = min(alternatives, self._scorer.profile.max_alternatives)
-            return await self._scorer.score(tokens, positions, count, visitor)
+            count = min(alternatives, self.scorer.profile.logprobs.max_alternatives)
+            return await self.scorer.driver.score(tokens, positions, count, visitor)
 
     async def score_branches(
         self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
     ) -> list[list[Entry]]:
         with self._visiting(caller, [*context, *(token for branch in branches for token in branch)]) as visitor:
-            return await self._scorer.score_branches(context, branches, alternatives, visitor)
+            return await self.scorer.driver.score_branches(context, branches, alternatives, visitor)
 
     @contextmanager
     def _visiting(self, caller: Caller, tokens: Sequence[int]) -> Iterator[Caller]:
         """The caller as the scorer knows it. Its calls count against the same budget."""
-        if caller.model != self._served_name or "lora_path" in caller.identity:
-            raise Unsupported("F6", "The scorer holds only the default model", "Use that one", param="model")
-        self._scorer.vocabulary.check(tokens, "prompt")
-        visitor, before = replace(caller, model=self._scorer_name, _weights=None), caller.calls
+        if caller.model != self.served_name or "lora_path" in caller.identity:
+            raise Unsupported(Clause.F6, "The scorer holds only the default model", "Use that one", param="model")
+        self.scorer.vocabulary.check(tokens, "prompt")
+        visitor, before = replace(caller, model=self.scorer_name, _weights=None), caller.calls
         try:
             yield visitor
         finally:
             caller.calls += visitor.calls - before
+
+
+def _check_fits(upstream: Model, scorer: Model) -> Scoring:
+    """How the scorer scores, if it can stand in for the upstream at all."""
+    backend, scoring = scorer.profile.backend, scorer.profile.scoring
+    if scoring is None or scoring.limit:
+        raise SetupError(f"The scorer is {backend}, which cannot score every token itself. Check --scorer.")
+    if not upstream.profile.tokens.knows_prompts:
+        raise SetupError("How the upstream splits text is unknown, so its tokens cannot be scored. Pass --tokenizer.")
+    ours, theirs = upstream.vocabulary, scorer.vocabulary
+    ordinary = (token for token in range(min(ours.size, theirs.size)) if not theirs.is_special(token))
+    if any(ours.literal(token) != theirs.literal(token) for token in ordinary):
+        raise SetupError("The scorer's vocabulary is not the upstream's. Check --scorer and --scorer-model.")
+    return scoring
+
+
+def _with_scoring(profile: Profile, scoring: Scoring) -> Profile:
+    limits = profile.notes.limits
+    if scoring.exact:
+        limits = {clause: text for clause, text in limits.items() if clause not in _MENDED}
+    return replace(profile, scoring=scoring, notes=replace(profile.notes, limits=limits))
+
+
+async def _agrees(driver: _DelegatingDriver, caller: Caller) -> bool:
+    """Whether the scorer is about as near to the upstream as that is to itself, when it reads its text in one go."""
+    gaps, noises = [], []
+    for text in _TEXTS:
+        prompt = await driver.encode(text, caller)
+        entries = await _generate(driver.upstream, prompt, _TOKENS, caller)
+        tokens = [*prompt.ids, *(entry.id for entry in entries)]
+        scored = await driver.score(tokens, range(len(prompt.ids), len(tokens)), 4 * _ALTERNATIVES, caller)
+        for entry, other in zip(entries, scored, strict=True):
+            gaps += _differences(entry, other)
+        for known in (len(entries) - 1, 1):
+            unrelated = await driver.encode("Something else", caller)
+            await _step(driver.upstream, unrelated.ids, caller)  # evicts the cache
+            for again in await _step(driver.upstream, tokens[: len(prompt.ids) + known], caller):
+                noises += _differences(again, entries[known])
+    if not gaps:
+        raise SetupError("The upstream gives no values to check the scorer against. Leave out --scorer.")
+    gap, noise = statistics.fmean(gaps), statistics.fmean(noises or [0.0])
+    if gap > _ANOTHER_MODEL:
+        raise SetupError(f"The scorer holds another model: values differ by {gap:.2f} on average. Check --scorer.")
+    return gap <= max(_ALWAYS_NOISE, _NOISE_FACTOR * noise)
+
+
+async def _generate(model: Model, prompt: Prompt, tokens: int, caller: Caller) -> list[Entry]:
+    count = min(_ALTERNATIVES, model.profile.logprobs.max_alternatives)
+    return await probes.generate_entries(model.driver, prompt, {"max_tokens": tokens}, count, caller)
+
+
+async def _step(model: Model, ids: Sequence[int], caller: Caller) -> list[Entry]:
+    try:
+        return await _generate(model, Prompt.from_ids(ids, model.vocabulary), 1, caller)
+    except Unsupported:  # no text gives this prefix
+        return []
 
 
 def _differences(entry: Entry, other: Entry) -> list[float]:

@@ -1,4 +1,8 @@
-"""The interface between the proxy and an adapter."""
+"""The interface between the proxy and an adapter.
+
+A `Backend` lists a server's models and probes them. A probe gives a `Model`: a `Profile` of what the server does, and
+a `Driver` that generates and scores on it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -6,11 +10,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Any
 
-from logparity_adapters.common.trie import Walker
-from logparity_contract.entries import Chunk, Entry, Json, measured
-from logparity_contract.errors import ApiError, Unsupported, UpstreamFault, no_such_route, over_budget
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Chunk, Entry, Json
+from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.influences import View
-from logparity_contract.profile import Profile
+from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
 
@@ -34,7 +38,7 @@ class Caller:
     identity: Mapping[str, Any] = field(default_factory=dict)
     probing: bool = False
     accepts_inexact: bool = False
-    inexact: list[str] = field(default_factory=list)  # the clauses that the reply misses
+    inexact: list[Clause] = field(default_factory=list)  # the clauses that the reply misses
     calls: int = 0
     call_budget: int | None = None
     request_id: str | None = None
@@ -45,7 +49,7 @@ class Caller:
     def check_same_upstream(self) -> None:
         if self.lifetime is not None and self.lifetime.is_over:
             problem = "The upstream went away during this request (clause F6). Send it again."
-            raise ApiError(503, problem, code="upstream_restarted")
+            raise ApiError(503, problem, code=ErrorCode.UPSTREAM_RESTARTED)
 
     def count_call(self) -> None:
         self.check_same_upstream()
@@ -66,7 +70,7 @@ class Caller:
         if self._weights not in (None, version):
             raise UpstreamFault(
                 "The upstream's weights changed during this reply (clause F6). Send the request again.",
-                code="weights_changed",
+                code=ErrorCode.WEIGHTS_CHANGED,
             )
         self._weights = version
 
@@ -105,18 +109,12 @@ class ModelInfo:
         return self.revision, {name: said for name, said in self.listing.items() if name not in _VOLATILE}
 
 
-class Model(ABC):
-    """One probed model.
+class Driver(ABC):
+    """Speaks to one model in its server's own terms.
 
     `generate` and `chat` give the tokens that the job's `detail` asks for, and yield their last chunk only after the
     upstream's reply has ended properly and its connection is free.
     """
-
-    profile: Profile
-    vocabulary: Vocabulary
-    tokenizer_info: Json
-    end_tokens: frozenset[int] = frozenset()  # needed where the proxy picks tokens itself
-    origin: str | None = None  # the model's own name, where the served one may be an alias
 
     @abstractmethod
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt: ...
@@ -126,7 +124,15 @@ class Model(ABC):
         """The prompt that the server makes of `messages` and the template fields beside them."""
 
     @abstractmethod
+    async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+        """Each text's own ids, without added special tokens."""
+
+    @abstractmethod
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks: ...
+
+    def chat(self, job: Job, caller: Caller) -> Chunks:
+        """Generate on the server's chat route. Called only where the profile has one."""
+        raise TypeError("this backend has no chat route")
 
     @abstractmethod
     async def score(
@@ -134,40 +140,27 @@ class Model(ABC):
     ) -> list[Entry]:
         """Raw entries for the tokens at `positions`, which ascend and are at least 1. What is unknown is left out."""
 
-    async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
-        """Each text's own ids, without added special tokens."""
-        return [list((await self.encode(text, caller, add_special_tokens=False)).ids) for text in texts]
-
-    async def score_next(
-        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
-    ) -> list[Entry]:
-        """A raw entry for each of `tokens` as the one after `prefix`. Those in the longest list cost no more calls."""
-        (first,) = await self.score([*prefix, tokens[0]], [len(prefix)], self.profile.max_alternatives, caller)
-        values = dict(first.top) | {first.id: first.logprob}
-        for token in tokens:
-            if token not in values:
-                values[token] = (await self.score([*prefix, token], [len(prefix)], 0, caller))[0].logprob
-        return [measured(token, values[token], first.top, alternatives) for token in tokens]
-
+    @abstractmethod
     async def score_branches(
         self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
     ) -> list[list[Entry]]:
         """Raw entries for every token of every branch after `context`."""
-        assert self.profile.scoring is not None
-        walker = Walker(
-            siblings=lambda prefix, tokens: self.score_next(prefix, tokens, alternatives, caller),
-            chain=lambda tokens, positions: self.score(tokens, positions, alternatives, caller),
-            at_once=self.profile.scoring.at_once,
-        )
-        return await walker.score(context, branches)
 
-    def scoring_cost(self, length: int, first: int) -> int:
+    def scoring_cost(self, length: int, first: int, scoring: Scoring) -> int:
         """About how many tokens the server reads to score a sequence from `first` on, having seen what is before."""
-        return length - first if self.profile.scoring and self.profile.scoring.reuses_prefix else length
+        return length - first if scoring.reuses_prefix else length
 
-    def chat(self, job: Job, caller: Caller) -> Chunks:
-        """Generate on the server's chat route. Called only where the profile has one."""
-        raise TypeError(f"{self.profile.backend} has no chat route")
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Model:
+    """One model, once its probe has finished."""
+
+    driver: Driver
+    profile: Profile
+    vocabulary: Vocabulary
+    tokenizer_info: Json
+    end_tokens: frozenset[int]  # needed where the proxy picks tokens itself
+    origin: str | None  # the model's own name, where the served one may be an alias
 
 
 class Backend(ABC):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operator import gt
 from typing import Any
 
+from logparity_contract.clauses import Clause
 from logparity_contract.errors import Drift
 
 Json = dict[str, Any]
@@ -61,7 +62,7 @@ def clean_value(value: float | None) -> float | None:
     if value is None or value <= _MASKED:
         return None
     if not value <= _ROUNDING:
-        raise Drift("V4", f"The upstream reported {value} as a logprob")
+        raise Drift(Clause.V4, f"The upstream reported {value} as a logprob")
     return min(float(value), 0.0)
 
 

@@ -1,12 +1,51 @@
 """Every failure that a caller can see, in OpenAI's shape (F4)."""
 
+from enum import StrEnum, auto
 from typing import Any
+
+from logparity_contract import paths
+from logparity_contract.clauses import Clause
+
+
+class ErrorCode(StrEnum):
+    """An error's `code`, which is its name in lower case."""
+
+    # The request is at fault
+    INVALID_JSON = auto()
+    INVALID_VALUE = auto()
+    INVALID_API_KEY = auto()
+    UNKNOWN_ROUTE = auto()
+    MODEL_NOT_FOUND = auto()
+    CONTEXT_LENGTH_EXCEEDED = auto()
+    BODY_TOO_LARGE = auto()
+    UNSUPPORTED_ENCODING = auto()
+    UPLOAD_TIMEOUT = auto()
+    CLIENT_LEFT = auto()
+
+    # The backend cannot serve it
+    UNSUPPORTED_BY_BACKEND = auto()
+
+    # The upstream failed
+    UPSTREAM_ERROR = auto()
+    UPSTREAM_UNREACHABLE = auto()
+    UPSTREAM_TIMEOUT = auto()
+    UPSTREAM_DRIFT = auto()
+    UPSTREAM_RESTARTED = auto()
+    WEIGHTS_CHANGED = auto()
+    REPLY_TOO_LARGE = auto()
+
+    # The proxy cannot serve now
+    NOT_READY = auto()
+    OVERLOADED = auto()
+    SHUTTING_DOWN = auto()
+    MISCONFIGURED = auto()
+    INTERNAL_ERROR = auto()
 
 
 class ApiError(Exception):
     is_suspicious = False  # whether the upstream may no longer be what was probed
 
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: ErrorCode | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
@@ -26,22 +65,26 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 class InvalidRequest(ApiError):
-    def __init__(self, param: str, problem: str, *, code: str = "invalid_value") -> None:
+    def __init__(self, param: str, problem: str, *, code: ErrorCode = ErrorCode.INVALID_VALUE) -> None:
         super().__init__(400, f"{param}: {problem}", param=param, code=code)
 
 
 class Unsupported(ApiError):
     """The backend cannot give what a clause promises (F2)."""
 
-    def __init__(self, clause: str, problem: str, remedy: str, *, param: str | None = None) -> None:
-        super().__init__(400, f"{problem} (clause {clause}). {remedy}.", param=param, code="unsupported_by_backend")
+    def __init__(self, clause: Clause, problem: str, remedy: str, *, param: str | None = None) -> None:
+        super().__init__(
+            400, f"{problem} (clause {clause}). {remedy}.", param=param, code=ErrorCode.UNSUPPORTED_BY_BACKEND
+        )
         self.clause = clause
 
 
 class UpstreamFault(ApiError):
     """The upstream failed, or answered with something that cannot be trusted."""
 
-    def __init__(self, message: str, *, code: str = "upstream_error", is_suspicious: bool = False) -> None:
+    def __init__(
+        self, message: str, *, code: ErrorCode = ErrorCode.UPSTREAM_ERROR, is_suspicious: bool = False
+    ) -> None:
         super().__init__(502, message, code=code)
         self.is_suspicious = is_suspicious
 
@@ -49,29 +92,29 @@ class UpstreamFault(ApiError):
 class Drift(UpstreamFault):
     """Values that no distribution has, from a server that gave proper ones when it was probed."""
 
-    def __init__(self, clause: str, problem: str) -> None:
+    def __init__(self, clause: Clause, problem: str) -> None:
         message = f"{problem} (clause {clause}). Was it restarted with other flags?"
-        super().__init__(message, code="upstream_drift", is_suspicious=True)
+        super().__init__(message, code=ErrorCode.UPSTREAM_DRIFT, is_suspicious=True)
 
 
 class SetupError(ApiError):
     """A fault in the operator's settings, which waiting will not mend."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(500, message, code="misconfigured")
+        super().__init__(500, message, code=ErrorCode.MISCONFIGURED)
 
 
 def over_budget(unit: str, budget: int) -> Unsupported:
     problem = f"The request needs more than its budget of {budget} upstream {unit}"
-    return Unsupported("F2", problem, f"Split it, or raise --max-upstream-{unit}")
+    return Unsupported(Clause.F2, problem, f"Split it, or raise --max-upstream-{unit}")
 
 
 def stray_token() -> Drift:
-    return Drift("T1", "The upstream gave a token outside its vocabulary")
+    return Drift(Clause.T1, "The upstream gave a token outside its vocabulary")
 
 
 def no_such_route(path: str) -> Unsupported:
-    return Unsupported("F1", f"The backend has no {path}", "Use /v1/chat/completions or /v1/completions")
+    return Unsupported(Clause.F1, f"The backend has no {path}", f"Use {paths.CHAT} or {paths.COMPLETIONS}")
 
 
 def quoted(text: str, limit: int = 80) -> str:

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from logparity_contract.clauses import Clause
 from logparity_contract.errors import Unsupported
 from logparity_contract.vocabulary import Vocabulary
 
@@ -64,7 +65,7 @@ class Prompt:
         if self.tokenizer_offsets is not None and (offsets := self.tokenizer_offsets()) is not None:
             return offsets
         raise Unsupported(
-            "L5", "The prompt's tokens do not spell its text", "Send the prompt as token ids", param="prompt"
+            Clause.L5, "The prompt's tokens do not spell its text", "Send the prompt as token ids", param="prompt"
         )
 
 

@@ -8,7 +8,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, InvalidRequest
+from logparity_contract.errors import ApiError, ErrorCode, InvalidRequest
 from logparity_contract.influences import Mode
 from logparity_contract.profile import MAX_ALTERNATIVES
 
@@ -42,9 +42,9 @@ def parse_body(body: bytes) -> Json:
     try:
         document = orjson.loads(body)
     except orjson.JSONDecodeError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}", code="invalid_json") from None
+        raise ApiError(400, f"The body is not valid JSON: {error}", code=ErrorCode.INVALID_JSON) from None
     if not isinstance(document, dict):
-        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+        raise ApiError(400, "The body must be a JSON object.", code=ErrorCode.INVALID_JSON)
     if body.count(b"[") + body.count(b"{") > MAX_NESTING:
         _check_nesting(document)
     return document

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 
 from logparity_contract.entries import Chunk, Entry
-from logparity_contract.errors import InvalidRequest, UpstreamFault
+from logparity_contract.errors import ErrorCode, InvalidRequest, UpstreamFault
 from logparity_engine.admission import Waiting
 from logparity_engine.prefixes import Tree
 from logparity_engine.sampling import Meaning, Sampler, Sampling
 from logparity_engine.tasks import Origin, Runner, Scores, Task
 from logparity_kernels.head import MAX_TOP
 
-_TOO_LONG = "context_length_exceeded"
 _ALONE = Origin()
 _log = logging.getLogger("logparity.engine")
 
@@ -145,11 +144,11 @@ def _check(task: Task, runner: Runner) -> None:
     longest = len(task.context) + max(map(len, task.branches), default=0) + (sampling.max_tokens if sampling else 0)
     if longest > runner.context_length:
         problem = f"needs {longest} tokens, and the context holds {runner.context_length}"
-        raise InvalidRequest("prompt", problem, code=_TOO_LONG)
+        raise InvalidRequest("prompt", problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     if runner.capacity is not None and len(task.context) + sum(map(len, task.branches)) > runner.capacity:
         needed = len(Tree(task.context, task.branches).tokens)
         if needed > runner.capacity:
             problem = (
                 f"need {needed} tokens of cache, which holds {runner.capacity}; send fewer, or raise --cache-tokens"
             )
-            raise InvalidRequest("options", problem, code=_TOO_LONG)
+            raise InvalidRequest("options", problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from logparity_contract.clauses import Clause
 from logparity_contract.errors import InvalidRequest, Unsupported, quoted
 
 # The rest of the engine runs without llguidance, so it is imported by the first grammar.
@@ -80,4 +81,4 @@ class Grammars:
             return LLTokenizer(self._tokenizer_json, n_vocab=self._size, eos_token=self._end_tokens)
         except ValueError as error:
             problem = f"Grammars do not work with this model's tokenizer: {quoted(str(error))}"
-            raise Unsupported("F1", problem, "Leave out response_format", param=_PARAM) from None
+            raise Unsupported(Clause.F1, problem, "Leave out response_format", param=_PARAM) from None

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import httpx
 
 from logparity._results import Choices, LogparityError, Score, read_choices, read_score
+from logparity_contract import paths
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 
@@ -103,16 +104,16 @@ class Client:
         body = _choosing(
             prompt, self._model, options, terminator, normalize, baseline_prompt, tools, chat_template_kwargs
         )
-        return read_choices(self._post("/v1/choices", body))
+        return read_choices(self._post(paths.CHOICES, body))
 
     def score(self, text: str) -> Score:
         """Each token's logprob given the ones before it, and the text's perplexity."""
-        return read_score(self._post("/v1/completions", _echo(text, self._model)), self.tokenize(text))
+        return read_score(self._post(paths.COMPLETIONS, _echo(text, self._model)), self.tokenize(text))
 
     def tokenize(self, prompt: str | Messages, *, add_special_tokens: bool | None = None) -> list[int]:
         """The ids that the model reads for a text, or for chat messages."""
         return list(
-            self._post("/tokenize", _about(prompt, self._model, add_special_tokens=add_special_tokens))["tokens"]
+            self._post(paths.TOKENIZE, _about(prompt, self._model, add_special_tokens=add_special_tokens))["tokens"]
         )
 
     def close(self) -> None:
@@ -157,14 +158,14 @@ class AsyncClient:
         body = _choosing(
             prompt, self._model, options, terminator, normalize, baseline_prompt, tools, chat_template_kwargs
         )
-        return read_choices(await self._post("/v1/choices", body))
+        return read_choices(await self._post(paths.CHOICES, body))
 
     async def score(self, text: str) -> Score:
-        return read_score(await self._post("/v1/completions", _echo(text, self._model)), await self.tokenize(text))
+        return read_score(await self._post(paths.COMPLETIONS, _echo(text, self._model)), await self.tokenize(text))
 
     async def tokenize(self, prompt: str | Messages, *, add_special_tokens: bool | None = None) -> list[int]:
         body = _about(prompt, self._model, add_special_tokens=add_special_tokens)
-        return list((await self._post("/tokenize", body))["tokens"])
+        return list((await self._post(paths.TOKENIZE, body))["tokens"])
 
     async def aclose(self) -> None:
         await self._http.aclose()

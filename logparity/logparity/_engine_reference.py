@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from logparity_adapters import registry
+from logparity_adapters.options import EngineOptions
 from logparity_conformance.entries import Entry, Token
 from logparity_conformance.reference import DEPTH
 from logparity_conformance.verdicts import CannotRun, UsageError
@@ -13,7 +14,7 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.errors import ApiError, SetupError
 
 # A GPU on this machine may belong to the server under test, which must not lose memory to its check.
-_OPTIONS = registry.EngineOptions(device="cpu", dtype="float32", cache_tokens=2048)
+_OPTIONS = EngineOptions(device="cpu", dtype="float32", cache_tokens=2048)
 
 
 class EngineReference:
@@ -39,17 +40,17 @@ class EngineReference:
 
     async def chat_ids(self, messages: list[Json]) -> list[int]:
         with _as_finding():
-            return list((await self._model.encode_chat({"messages": messages}, Caller())).ids)
+            return list((await self._model.driver.encode_chat({"messages": messages}, Caller())).ids)
 
     async def text_ids(self, text: str, *, special_tokens: bool) -> list[int]:
         with _as_finding():
-            return list((await self._model.encode(text, Caller(), add_special_tokens=special_tokens)).ids)
+            return list((await self._model.driver.encode(text, Caller(), add_special_tokens=special_tokens)).ids)
 
     async def score(self, ids: list[int], first: int) -> list[Entry]:
         if len(ids) > self._model.profile.context_length:
             raise CannotRun(f"The reference cannot read {len(ids)} tokens.")
         with _as_finding():
-            scored = await self._model.score(ids, range(first, len(ids)), DEPTH, Caller())
+            scored = await self._model.driver.score(ids, range(first, len(ids)), DEPTH, Caller())
         return [
             Entry(self._token(entry.id, entry.logprob), tuple(self._token(*pair) for pair in entry.top))
             for entry in scored

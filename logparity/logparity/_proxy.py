@@ -9,9 +9,10 @@ from logparity_adapters import registry
 from logparity_adapters.client.interface import Transport
 from logparity_adapters.client.sockets import Sockets
 from logparity_adapters.client.upstream import Patience, Upstream
-from logparity_adapters.common.server import Options
+from logparity_adapters.options import ServerOptions
 from logparity_adapters.scorer import Delegating
 from logparity_contract.backend import Backend, Caller, Model, ModelInfo
+from logparity_contract.clauses import Repair
 from logparity_contract.errors import SetupError
 from logparity_proxy.app import routes
 from logparity_proxy.catalog import Catalog
@@ -95,18 +96,21 @@ class Proxy:
         settings = self._settings
         if self._upstream is None:
             return await self._engine(settings.model or DEFAULT_ENGINE_MODEL, settings.tokenizer)
-        options = Options(tokenizer=settings.tokenizer, lists_chosen_ids=settings.allow_logprob_token_ids)
+        options = ServerOptions(tokenizer=settings.tokenizer, lists_chosen_ids=settings.allow_logprob_token_ids)
         backend = await registry.connect(self._upstream, settings.backend, options, caller)
         if not settings.scorer:
             return backend
-        label = LOCAL_SCORER if self._scorer is None else "remote"  # callers need not learn an internal address
-        return Delegating(backend, self._connect_scorer, label, settings.model)
+        delegate = Repair.LOCAL_SCORER if self._scorer is None else Repair.REMOTE_SCORER
+        return Delegating(backend, self._connect_scorer, delegate, settings.model)
 
     async def _connect_scorer(self, info: ModelInfo, caller: Caller) -> Backend:
         settings = self._settings
         if self._scorer is not None:
             return await registry.connect(
-                self._scorer, registry.AUTO, Options(tokenizer=settings.scorer_model or settings.tokenizer), caller
+                self._scorer,
+                registry.AUTO,
+                ServerOptions(tokenizer=settings.scorer_model or settings.tokenizer),
+                caller,
             )
         model = settings.scorer_model or info.listing.get("root") or info.name.removesuffix(":latest")
         return await self._engine(model, None)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from logparity_adapters import registry
+from logparity_adapters.options import EngineOptions
 from logparity_contract.errors import SetupError, quoted
 from logparity_contract.influences import Mode
 from logparity_proxy.calls import fits_header
@@ -92,8 +93,8 @@ class Settings(BaseModel):
             raise SetupError(f"{source}: {first['msg']}.") from None
 
     @property
-    def engine(self) -> registry.EngineOptions:
-        return registry.EngineOptions(device=self.device, dtype=self.dtype, cache_tokens=self.cache_tokens)
+    def engine(self) -> EngineOptions:
+        return EngineOptions(device=self.device, dtype=self.dtype, cache_tokens=self.cache_tokens)
 
     @property
     def policy(self) -> Policy:
@@ -126,7 +127,7 @@ class Settings(BaseModel):
             raise SetupError("--scorer needs --upstream URL; the bundled engine scores by itself.")
         if self.scorer not in (None, LOCAL_SCORER) and not str(self.scorer).startswith(("http://", "https://")):
             raise SetupError(f"--scorer must be `{LOCAL_SCORER}` or a URL such as http://HOST:PORT.")
-        if not self.runs_engine and self.engine != registry.EngineOptions():
+        if not self.runs_engine and self.engine != EngineOptions():
             raise SetupError("--device, --dtype and --cache-tokens are for the bundled engine, not for an --upstream.")
         for name in ("api_key", "upstream_api_key"):
             if (key := getattr(self, name)) is not None and not (key and key == key.strip() and fits_header(key)):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from logparity_contract.errors import ApiError
+from logparity_contract.errors import ApiError, ErrorCode
 from logparity_proxy.policy import Limits
 
 
@@ -32,4 +32,4 @@ class Slots:
 
 
 def _overloaded(cause: str) -> ApiError:
-    return ApiError(503, f"The proxy is overloaded: {cause}.", code="overloaded")
+    return ApiError(503, f"The proxy is overloaded: {cause}.", code=ErrorCode.OVERLOADED)

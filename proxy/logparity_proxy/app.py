@@ -2,15 +2,16 @@
 
 from dataclasses import asdict
 
+from logparity_contract import paths
 from logparity_contract.backend import Model
 from logparity_contract.entries import Json
 from logparity_proxy.answers import Answer
 from logparity_proxy.calls import Call
 from logparity_proxy.capabilities import capabilities
 from logparity_proxy.catalog import Catalog
-from logparity_proxy.choosing import CHOICES_PATH, Choosing
-from logparity_proxy.completions import CHAT_PATH, COMPLETIONS_PATH, Completions
-from logparity_proxy.forwarding import EMBEDDINGS_PATH, RESPONSES_PATH, Forwarding
+from logparity_proxy.choosing import Choosing
+from logparity_proxy.completions import Completions
+from logparity_proxy.forwarding import Forwarding
 from logparity_proxy.gateway import Route
 from logparity_proxy.native_api import NativeApi
 from logparity_proxy.policy import Policy
@@ -24,11 +25,11 @@ def routes(catalog: Catalog, policy: Policy) -> dict[str, Route]:
     forwarding = Forwarding(catalog, policy)
     native = NativeApi(catalog, policy, completions)
     return {
-        CHAT_PATH: Route("POST", completions.chat),
-        COMPLETIONS_PATH: Route("POST", completions.legacy),
-        EMBEDDINGS_PATH: Route("POST", forwarding.embeddings),
-        RESPONSES_PATH: Route("POST", forwarding.responses),
-        CHOICES_PATH: Route("POST", Choosing(catalog, policy).choices),
+        paths.CHAT: Route("POST", completions.chat),
+        paths.COMPLETIONS: Route("POST", completions.legacy),
+        paths.EMBEDDINGS: Route("POST", forwarding.embeddings),
+        paths.RESPONSES: Route("POST", forwarding.responses),
+        paths.CHOICES: Route("POST", Choosing(catalog, policy).choices),
         "/generate": Route("POST", native.generate),
         "/tokenize": Route("POST", tokens.tokenize),
         "/detokenize": Route("POST", tokens.detokenize),
@@ -77,5 +78,5 @@ class _Status:
             "backend_version": profile.version,
             "context_length": profile.context_length,
             "vocabulary_size": model.vocabulary.size,
-            "clauses": {clause: asdict(found) for clause, found in capabilities(profile, self._policy).items()},
+            "clauses": {clause.value: asdict(found) for clause, found in capabilities(profile, self._policy).items()},
         }

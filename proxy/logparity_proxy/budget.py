@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from logparity_contract.clauses import Repair
 from logparity_contract.errors import over_budget
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
@@ -15,7 +16,7 @@ def check(request: GenerationRequest, plan: Plan, prompts: Sequence[Prompt], pro
     prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
     calls = 0 if request.max_tokens == 0 else request.sequences
     tokens = (prompt_tokens * request.n + request.sequences * (request.max_tokens or 0)) if calls else 0
-    if "rescore" in plan.repairs:
+    if Repair.RESCORE in plan.repairs:
         calls, tokens = 2 * calls, 2 * tokens
     if plan.scores_prompt_apart:
         calls += prompt_tokens if profile.scoring and profile.scoring.steps else len(prompts)

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 from logparity_contract.asgi import Receive, Scope
 from logparity_contract.backend import Caller
-from logparity_contract.errors import ApiError
+from logparity_contract.errors import ApiError, ErrorCode
 from logparity_proxy.policy import Limits, Policy
 
 # Besides the key and the request id, no other header crosses the proxy, in either direction.
@@ -44,7 +44,7 @@ class Call:
 
     async def read(self, receive: Receive, limits: Limits) -> None:
         if (encoding := self.headers.get("content-encoding")) and encoding != "identity":
-            raise ApiError(415, "The body must not be compressed.", code="unsupported_encoding")
+            raise ApiError(415, "The body must not be compressed.", code=ErrorCode.UNSUPPORTED_ENCODING)
         declared = self.headers.get("content-length", "")
         _check_size(int(declared[:20]) if declared.isdecimal() else 0, limits)
         content = bytearray()
@@ -57,7 +57,7 @@ class Call:
                         self.content = bytes(content)
                         return
         except TimeoutError:
-            raise ApiError(408, "The body took longer than --upload-timeout.", code="upload_timeout") from None
+            raise ApiError(408, "The body took longer than --upload-timeout.", code=ErrorCode.UPLOAD_TIMEOUT) from None
         raise ClientLeft
 
 
@@ -67,4 +67,6 @@ def fits_header(value: str) -> bool:
 
 def _check_size(size: int, limits: Limits) -> None:
     if size > limits.body_bytes:
-        raise ApiError(413, f"The body is larger than --max-body-bytes ({limits.body_bytes}).", code="body_too_large")
+        raise ApiError(
+            413, f"The body is larger than --max-body-bytes ({limits.body_bytes}).", code=ErrorCode.BODY_TOO_LARGE
+        )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from logparity_contract.backend import Caller
+from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.profile import MAX_ALTERNATIVES, Profile
@@ -21,40 +22,40 @@ _BIASED = {"prompt": "Hi", "temperature": 0, "logit_bias": {"0": -100}}
 _TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 # Each clause, with a request that needs it; None where every backend can be made to meet it.
-_NEEDS: dict[str, Json | None] = {
-    **dict.fromkeys(("V1", "V2", "V3", "V4"), _LEGACY),
-    "V5": _LEGACY | {"stream": True},
-    "V6": None,
-    "V7": _LEGACY | {"logprobs_mode": "temperature", "top_p": 1},
-    **dict.fromkeys(("T1", "T2"), _LEGACY),
-    "T3": _LEGACY | {"return_token_ids": True},
-    "T4": None,
-    "C1": _CHAT | {"top_logprobs": MAX_ALTERNATIVES},
-    "C2": _CHAT,
-    "C3": _CHAT | {"tools": _TOOLS},
-    "C4": _CHAT | {"n": 2},
-    "C5": _LEGACY | {"prompt_logprobs": 1},
-    "L1": _LEGACY | {"logprobs": MAX_ALTERNATIVES},
-    "L2": _LEGACY,
-    "L3": _LEGACY | {"echo": True},
-    "L4": None,
-    "L5": _LEGACY,
-    **dict.fromkeys(("B1", "B2"), _BIASED),
-    "B3": None,
-    **dict.fromkeys(("F1", "F2", "F3", "F4", "F5", "F6")),
+_NEEDS: dict[Clause, Json | None] = {
+    **dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.V4), _LEGACY),
+    Clause.V5: _LEGACY | {"stream": True},
+    Clause.V6: None,
+    Clause.V7: _LEGACY | {"logprobs_mode": "temperature", "top_p": 1},
+    **dict.fromkeys((Clause.T1, Clause.T2), _LEGACY),
+    Clause.T3: _LEGACY | {"return_token_ids": True},
+    Clause.T4: None,
+    Clause.C1: _CHAT | {"top_logprobs": MAX_ALTERNATIVES},
+    Clause.C2: _CHAT,
+    Clause.C3: _CHAT | {"tools": _TOOLS},
+    Clause.C4: _CHAT | {"n": 2},
+    Clause.C5: _LEGACY | {"prompt_logprobs": 1},
+    Clause.L1: _LEGACY | {"logprobs": MAX_ALTERNATIVES},
+    Clause.L2: _LEGACY,
+    Clause.L3: _LEGACY | {"echo": True},
+    Clause.L4: None,
+    Clause.L5: _LEGACY,
+    **dict.fromkeys((Clause.B1, Clause.B2), _BIASED),
+    Clause.B3: None,
+    **dict.fromkeys((Clause.F1, Clause.F2, Clause.F3, Clause.F4, Clause.F5, Clause.F6)),
 }
 
 
 # The repair that mends each clause at a cost in calls, if the plan has it.
-_COSTLY_REPAIRS = dict.fromkeys(("V1", "V2", "V3", "V4"), "rescore") | {
-    "C5": "score-prompt",
-    "L3": "score-prompt",
-    "B1": "emulate-bias",
+_COSTLY_REPAIRS = dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.V4), Repair.RESCORE) | {
+    Clause.C5: Repair.SCORE_PROMPT,
+    Clause.L3: Repair.SCORE_PROMPT,
+    Clause.B1: Repair.EMULATE_BIAS,
 }
 _COSTS = {
-    "rescore": "1 more call",
-    "score-prompt": "1 more call",
-    "emulate-bias": "1 call for each changed pick",
+    Repair.RESCORE: "1 more call",
+    Repair.SCORE_PROMPT: "1 more call",
+    Repair.EMULATE_BIAS: "1 call for each changed pick",
 }
 _STEPPING = "up to 1 call for each token"
 
@@ -67,13 +68,13 @@ class Capability:
     limit: str | None = None  # the cases that are still refused
 
 
-def capabilities(profile: Profile, policy: Policy) -> dict[str, Capability]:
+def capabilities(profile: Profile, policy: Policy) -> dict[Clause, Capability]:
     policy = replace(policy, mode="raw")
     found = {clause: _capability(clause, sample, profile, policy) for clause, sample in _NEEDS.items()}
-    return found | dict.fromkeys(("S1", "S2", "S3", "S4", "S5"), _choices(profile, policy))
+    return found | dict.fromkeys((Clause.S1, Clause.S2, Clause.S3, Clause.S4, Clause.S5), _choices(profile, policy))
 
 
-def _capability(clause: str, sample: Json | None, profile: Profile, policy: Policy) -> Capability:
+def _capability(clause: Clause, sample: Json | None, profile: Profile, policy: Policy) -> Capability:
     repairs: list[str] = []
     if sample is not None:
         request = (ChatRequest if "messages" in sample else CompletionRequest).from_json(sample)
@@ -84,14 +85,14 @@ def _capability(clause: str, sample: Json | None, profile: Profile, policy: Poli
         if plan.misses:
             return Capability("refused", plan.misses[0].message)
         repairs = plan.repairs
-    limit = profile.limits.get(clause)
-    if clause not in profile.faults:
+    limit = profile.notes.limits.get(clause)
+    if clause not in profile.notes.faults:
         return Capability("native", limit=limit)
     repair = _COSTLY_REPAIRS.get(clause)
     if repair is None or repair not in repairs:
-        return Capability("repaired", profile.faults[clause], limit=limit)
-    steps = repair != "emulate-bias" and profile.scoring is not None and profile.scoring.steps
-    return Capability("repaired", profile.faults[clause], _STEPPING if steps else _COSTS[repair], limit)
+        return Capability("repaired", profile.notes.faults[clause], limit=limit)
+    steps = repair != Repair.EMULATE_BIAS and profile.scoring is not None and profile.scoring.steps
+    return Capability("repaired", profile.notes.faults[clause], _STEPPING if steps else _COSTS[repair], limit)
 
 
 def _choices(profile: Profile, policy: Policy) -> Capability:
@@ -99,7 +100,7 @@ def _choices(profile: Profile, policy: Policy) -> Capability:
         plan_choices(profile, policy, Caller())
     except Unsupported as refusal:
         return Capability("refused", refusal.message)
-    if not profile.faults:
+    if not profile.notes.faults:
         return Capability("native")
     cost = _STEPPING if profile.scoring and profile.scoring.steps else "1 call for each fork and chain of the options"
-    return Capability("repaired", "the server does not score options", cost, profile.limits.get("S1"))
+    return Capability("repaired", "the server does not score options", cost, profile.notes.limits.get(Clause.S1))

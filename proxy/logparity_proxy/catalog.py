@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from logparity_contract.backend import Backend, Caller, Model, ModelInfo
-from logparity_contract.errors import ApiError, SetupError, Unsupported
+from logparity_contract.errors import ApiError, ErrorCode, SetupError, Unsupported
 from logparity_proxy.directory import Directory, Source
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
@@ -84,7 +84,7 @@ class Catalog:
 
     def require_ready(self) -> None:
         if self._waiting_for is not None:
-            raise ApiError(503, f"Not ready yet. {self._waiting_for}", code="not_ready")
+            raise ApiError(503, f"Not ready yet. {self._waiting_for}", code=ErrorCode.NOT_READY)
 
     async def model(self, name: str | None, caller: Caller) -> Model:
         """The model of that name, or the default one. `caller.model` becomes the name that the upstream knows."""
@@ -120,7 +120,7 @@ class Catalog:
         except Unsupported as error:  # such as an embedding model, first among several
             _log.warning("The default model cannot be probed: %r", error.message)
         except ApiError as error:
-            if error.code == "model_not_found":
+            if error.code == ErrorCode.MODEL_NOT_FOUND:
                 raise SetupError(f"{error.message} Check --model.") from error
             if not error.denied:
                 raise

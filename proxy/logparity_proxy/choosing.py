@@ -2,6 +2,7 @@
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import ChoicesRequest, Scored, Split, scores, softmax
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.profile import Profile
@@ -14,8 +15,6 @@ from logparity_proxy.catalog import Catalog
 from logparity_proxy.invariants import check_entries
 from logparity_proxy.policy import Policy
 from logparity_proxy.replies import inexact_field
-
-CHOICES_PATH = "/v1/choices"
 
 
 class Choosing:
@@ -66,12 +65,14 @@ class Choosing:
 def plan_choices(profile: Profile, policy: Policy, caller: Caller) -> str:
     """The repairs, or the refusal."""
     if not policy.allows_scoring:
-        raise refusals.scoring_is_off("S1", "options")
+        raise refusals.scoring_is_off(Clause.S1, "options")
     if profile.scoring is None:
-        raise Unsupported("S1", "The backend cannot score given tokens", profile.remedy("S1"), param="options")
+        raise Unsupported(
+            Clause.S1, "The backend cannot score given tokens", profile.remedy(Clause.S1), param="options"
+        )
     if not profile.scoring.exact:
-        caller.miss(refusals.inexact_scorer("S3", "options"))
-    return "score-options" + (f", scorer={profile.scoring.delegate}" if profile.scoring.delegate else "")
+        caller.miss(refusals.inexact_scorer(Clause.S3, "options"))
+    return "score-options" + (f", {profile.scoring.delegate}" if profile.scoring.delegate else "")
 
 
 async def score_split(split: Split, model: Model, caller: Caller, policy: Policy) -> list[Scored]:
@@ -81,23 +82,25 @@ async def score_split(split: Split, model: Model, caller: Caller, policy: Policy
     passes = 1 if scoring.reuses_prefix else sum(len(branch) > 1 for branch in split.branches) + 1
     budget.check_totals(own - len(split.branches) if scoring.steps else 1, context * passes + own, policy)
     if scoring.longest is not None and context + max(map(len, split.branches)) > scoring.longest:
-        raise Unsupported("S1", f"The backend scores at most {scoring.longest} tokens", "Shorten it", param="prompt")
-    branches = await model.score_branches(split.context, split.branches, 1, caller)
+        raise Unsupported(
+            Clause.S1, f"The backend scores at most {scoring.longest} tokens", "Shorten it", param="prompt"
+        )
+    branches = await model.driver.score_branches(split.context, split.branches, 1, caller)
     for index, entries in enumerate(branches):
         check_entries(entries)
         # No reply is near enough to be marked: without one option's value, no probability is known.
         if not all(entry.logprob is not None for entry in entries):
             problem = f"The backend gave no value for a token of option {index}"
-            raise Unsupported("S3", problem, model.profile.remedy("S1"), param="options")
+            raise Unsupported(Clause.S3, problem, model.profile.remedy(Clause.S1), param="options")
         if not all(entry.top for entry in entries):
-            caller.miss(Unsupported("S5", "The backend hid a most likely token", model.profile.remedy("S1")))
+            caller.miss(Unsupported(Clause.S5, "The backend hid a most likely token", model.profile.remedy(Clause.S1)))
     return [Scored(entries[:skip], entries[skip:]) for entries, skip in zip(branches, split.in_prompt, strict=True)]
 
 
 def _conversation(request: ChoicesRequest) -> Json:
     fields = request.model_dump(include={"messages", "tools", "chat_template_kwargs"}, exclude_none=True)
     if Conversation.from_json(fields).has_media:
-        raise Unsupported("S1", "A prompt with media cannot be scored from its ids", "Send text", param="messages")
+        raise Unsupported(Clause.S1, "A prompt with media cannot be scored from its ids", "Send text", param="messages")
     return fields
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import orjson
 
+from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller, Chunks, Model
-from logparity_contract.errors import ApiError
+from logparity_contract.errors import ApiError, ErrorCode
 from logparity_contract.influences import IDENTITY_FIELDS
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import ChatRenderer, ChoiceRenderer, CompletionRenderer
@@ -20,9 +21,6 @@ from logparity_proxy.planning import Plan, Route, make_plan
 from logparity_proxy.policy import Policy
 from logparity_proxy.prompt_scores import scores_for
 from logparity_proxy.replies import Reply
-
-CHAT_PATH = "/v1/chat/completions"
-COMPLETIONS_PATH = "/v1/completions"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +90,7 @@ class Completions:
                 return await EventStream.open(reply.events(), work.headers)
             return Answer(await reply.whole(), work.headers)
         except ApiError as error:
-            if error.code == inputs.TOO_LONG:
+            if error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
                 error.param = error.param or request.input_field
             raise
 
@@ -102,20 +100,20 @@ async def _prompts(request: GenerationRequest, plan: Plan, model: Model, caller:
         return await inputs.read_prompts(request, model, caller)
     if plan.route is Route.TOKENS:
         return [await inputs.read_conversation(plan.fields, model, caller)]
-    if model.profile.truncates_prompts and not request.has_media:
+    if model.profile.tokens.truncates_prompts and not request.has_media:
         await inputs.read_conversation(plan.fields, model, caller)
     return []
 
 
 async def _relay(work: Work, backend: Backend) -> Answer:
     request, caller = work.request, work.caller
-    path, fields = CHAT_PATH, work.plan.fields | {"model": caller.model}
+    path, fields = paths.CHAT, work.plan.fields | {"model": caller.model}
     if request.n > 1:
         fields["n"] = request.n
     if isinstance(request, CompletionRequest):
         # As ids, so that no server adds a start token that the text already has (T4).
         ids = [prompt.ids for prompt in work.prompts]
-        path, fields["prompt"] = COMPLETIONS_PATH, ids[0] if len(ids) == 1 else ids
+        path, fields["prompt"] = paths.COMPLETIONS, ids[0] if len(ids) == 1 else ids
     if not request.stream:
         return Answer(await backend.relay(path, orjson.dumps(fields), caller), work.headers)
     fields["stream"] = True

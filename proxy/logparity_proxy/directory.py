@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from logparity_contract.backend import Backend, Caller, Lifetime, Model, ModelInfo
-from logparity_contract.errors import ApiError, quoted
+from logparity_contract.errors import ApiError, ErrorCode, quoted
 
 _NAMES_SHOWN = 10
 _ADMISSION_SECONDS, _KEYS_REMEMBERED = 30, 1024
@@ -55,7 +55,7 @@ class Directory:
         if info is None:
             names = ", ".join(quoted(info.name) for info in self._served[:_NAMES_SHOWN])
             problem = f"The model {quoted(name or '')} is not served; the upstream has {names}."
-            raise ApiError(404, problem, param="model", code="model_not_found")
+            raise ApiError(404, problem, param="model", code=ErrorCode.MODEL_NOT_FOUND)
         return info
 
     async def refresh(self, caller: Caller) -> list[ModelInfo]:
@@ -64,7 +64,7 @@ class Directory:
             self.backend = self.backend or backend
         served = await self.backend.list_models(caller)
         if not served:
-            raise ApiError(503, "The upstream lists no model yet.", code="not_ready")
+            raise ApiError(503, "The upstream lists no model yet.", code=ErrorCode.NOT_READY)
         listed = {info.name: info.fingerprint for info in served}
         for known in self._served:
             if listed.get(known.name) != known.fingerprint and known.name in self.models:

@@ -12,6 +12,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import PENALTY_FIELDS, Influence, active_influences
@@ -38,7 +39,9 @@ class Adjustments:
 
 
 def unsupported_fields(fields: Json, profile: Profile) -> list[str]:
-    names = (() if profile.applies_bias else ("logit_bias",)) + (() if profile.applies_penalties else PENALTY_FIELDS)
+    names = (() if profile.sampler.applies_bias else ("logit_bias",)) + (
+        () if profile.sampler.applies_penalties else PENALTY_FIELDS
+    )
     return [name for name in names if fields.get(name)]
 
 
@@ -46,15 +49,15 @@ def obstacle(fields: Json, profile: Profile) -> str | None:
     """Why the picks could not be proven the same, if there is a reason."""
     rest, adjustments = split_off(fields)
     active = active_influences(rest, {})
-    if not (profile.knows_prompts and profile.completes):
+    if not (profile.tokens.knows_prompts and profile.routes.completes):
         return "without the backend's own ids"
     if active & (Influence.GRAMMAR | Influence.OTHER):
         return "together with a grammar or a vendor's field"
-    if profile.applies_bias:
+    if profile.sampler.applies_bias:
         return None
     if active & Influence.PENALTIES:
         return "together with repetition_penalty"
-    if not (profile.views and profile.max_alternatives):
+    if not (profile.logprobs.views and profile.logprobs.max_alternatives):
         return "without logprobs from the backend"
     if fields["temperature"] == 0:
         return None
@@ -95,7 +98,7 @@ class _Emulator:
         self._length = _SHORTEST_RUN
         self._runs = 0
         self._random = random.Random(job.fields.get("seed"))
-        self._greedy = not model.profile.applies_bias and job.fields["temperature"] == 0
+        self._greedy = not model.profile.sampler.applies_bias and job.fields["temperature"] == 0
 
     async def run(self) -> list[Chunk]:
         entries, ended = await self._propose()
@@ -115,7 +118,7 @@ class _Emulator:
         profile = self._model.profile
         fields = {name: value for name, value in self._job.fields.items() if name != "stop"}
         fields["max_tokens"] = min(self._length, self._left)
-        if profile.applies_bias:  # the penalties go in as a bias, which changes with every token
+        if profile.sampler.applies_bias:  # the penalties go in as a bias, which changes with every token
             added = self._adjustments.after(self._generated)
             fields |= {"max_tokens": 1, "logit_bias": {str(token): value for token, value in added.items()}}
         if "seed" in fields:
@@ -123,18 +126,25 @@ class _Emulator:
         self._runs += 1
         job = replace(self._job, fields=fields, stream=False, detail=max(self._job.detail, Detail.TOKENS))
         if self._greedy:
-            job = replace(job, alternatives=profile.max_alternatives, detail=Detail.EVERY_TOKEN, view=profile.views[0])
+            job = replace(
+                job,
+                alternatives=profile.logprobs.max_alternatives,
+                detail=Detail.EVERY_TOKEN,
+                view=profile.logprobs.views[0],
+            )
         prompt = Prompt.from_ids(self._ids, self._model.vocabulary)
-        async with aclosing(self._model.generate(prompt, job, self._caller)) as source:
+        async with aclosing(self._model.driver.generate(prompt, job, self._caller)) as source:
             chunks = [chunk async for chunk in source]
         entries = [entry for chunk in chunks for entry in chunk.entries]
         if not entries:
-            raise Unsupported("T1", "The backend hid a token that emulation needs", "Leave out the bias or penalty")
+            raise Unsupported(
+                Clause.T1, "The backend hid a token that emulation needs", "Leave out the bias or penalty"
+            )
         return entries, chunks[-1].end_token
 
     async def _decide(self, proposed: Entry) -> Entry | None:
         """The proposed entry, another in its place, or None to draw again."""
-        if self._model.profile.applies_bias:
+        if self._model.profile.sampler.applies_bias:
             return proposed
         added = self._adjustments.after(self._generated)
         if self._greedy:
@@ -163,7 +173,9 @@ class _Emulator:
             best = max(best, token, key=adjusted)
         if best is None or not proven or adjusted(best) < bound:
             problem = "The pick under this bias or penalty is outside the tokens that the backend can score"
-            self._caller.miss(Unsupported("B1", problem, self._model.profile.remedy("B1"), param="logit_bias"))
+            self._caller.miss(
+                Unsupported(Clause.B1, problem, self._model.profile.remedy(Clause.B1), param="logit_bias")
+            )
         count = self._job.alternatives or 0
         if best is None or best == proposed.id:
             proposed.top = proposed.top[:count]
@@ -174,7 +186,7 @@ class _Emulator:
         scoring = self._model.profile.scoring
         if scoring is None or not scoring.exact:
             return None
-        (entry,) = await self._model.score([*self._ids, token], [len(self._ids)], 0, self._caller)
+        (entry,) = await self._model.driver.score([*self._ids, token], [len(self._ids)], 0, self._caller)
         return entry.logprob
 
     def _is_end(self, token: int) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 from logparity_contract.asgi import Receive, Send
-from logparity_contract.errors import ApiError
+from logparity_contract.errors import ApiError, ErrorCode
 from logparity_proxy.answers import Answer, EventStream
 from logparity_proxy.calls import ClientLeft
 
-CLIENT_LEFT = ApiError(499, "The client left.", code="client_left")  # nginx's status; it is counted, never sent
+CLIENT_LEFT = ApiError(499, "The client left.", code=ErrorCode.CLIENT_LEFT)  # nginx's status; it is counted, never sent
 
 
 class Exchange:

@@ -5,7 +5,9 @@ from contextlib import aclosing
 
 import orjson
 
+from logparity_contract import paths
 from logparity_contract.backend import Caller
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest, Unsupported, UpstreamFault
 from logparity_contract.events import encode_event
@@ -16,9 +18,6 @@ from logparity_proxy.calls import Call
 from logparity_proxy.catalog import Catalog
 from logparity_proxy.policy import Policy
 from logparity_proxy.replies import inexact_field
-
-EMBEDDINGS_PATH = "/v1/embeddings"
-RESPONSES_PATH = "/v1/responses"
 
 _HEADERS = {REPAIRS_HEADER: "none"}
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -62,7 +61,7 @@ class Forwarding:
             raise InvalidRequest("input", "must not be empty")
         if ids := _ids_in(request.input):  # one outside the vocabulary ends some servers
             (await self._catalog.model(request.model, caller)).vocabulary.check(ids, "input")
-        return Answer(await self._catalog.backend(caller).forward(EMBEDDINGS_PATH, call.content, caller), _HEADERS)
+        return Answer(await self._catalog.backend(caller).forward(paths.EMBEDDINGS, call.content, caller), _HEADERS)
 
     async def responses(self, call: Call) -> Answer:
         request = _Response.from_json(parse_body(call.content))
@@ -70,14 +69,14 @@ class Forwarding:
         if request.top_logprobs or "message.output_text.logprobs" in request.include:
             param = "top_logprobs" if request.top_logprobs else "include"
             if not self._policy.allows_scoring:
-                raise refusals.scoring_is_off("V1", param)
+                raise refusals.scoring_is_off(Clause.V1, param)
             problem = "Logprobs in the Responses API are the server's own, and cannot be vouched for"
-            caller.miss(Unsupported("V1", problem, "Use /v1/chat/completions, or --on-inexact mark", param=param))
+            caller.miss(Unsupported(Clause.V1, problem, "Use /v1/chat/completions, or --on-inexact mark", param=param))
         backend = self._catalog.backend(caller)
         if request.stream:
-            batches = backend.forward_stream(RESPONSES_PATH, call.content, caller)
+            batches = backend.forward_stream(paths.RESPONSES, call.content, caller)
             return await _NamedEvents.open(_until_the_end(batches, caller), _HEADERS)
-        return Answer(_marked(await backend.forward(RESPONSES_PATH, call.content, caller), caller), _HEADERS)
+        return Answer(_marked(await backend.forward(paths.RESPONSES, call.content, caller), caller), _HEADERS)
 
 
 def _ids_in(given: object) -> list[int]:

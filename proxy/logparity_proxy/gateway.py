@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from logparity_contract.asgi import Receive, Scope, Send
-from logparity_contract.errors import ApiError, UpstreamFault, quoted
+from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, quoted
 from logparity_proxy.admission import Slots
 from logparity_proxy.answers import Answer
 from logparity_proxy.calls import Call, fits_header
@@ -55,7 +55,9 @@ class Gateway:
 
     def interrupt_all(self) -> None:
         for exchange in self._present:
-            exchange.interrupt(ApiError(503, "The proxy is shutting down. Send it again.", code="shutting_down"))
+            exchange.interrupt(
+                ApiError(503, "The proxy is shutting down. Send it again.", code=ErrorCode.SHUTTING_DOWN)
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, call, name = time.perf_counter(), Call(scope, _path(scope), self._policy), self.route_of(scope)
@@ -64,7 +66,7 @@ class Gateway:
         async def work() -> None:
             if route is None or route.method != scope["method"].replace("HEAD", "GET"):
                 problem = f"There is no route {scope['method']} {quoted(call.path)}."
-                raise ApiError(405 if route else 404, problem, code="unknown_route")
+                raise ApiError(405 if route else 404, problem, code=ErrorCode.UNKNOWN_ROUTE)
             if route.is_open:
                 await exchange.deliver(await route.handler(call))
             else:
@@ -106,18 +108,20 @@ class Gateway:
             scheme.lower() == "bearer" and hmac.compare_digest(key.encode(), keys.own.encode())
         )
         if not (is_ours and fits_header(given)):
-            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+            raise ApiError(401, "The API key is missing or wrong.", code=ErrorCode.INVALID_API_KEY)
         if keys.own is not None:
             call.caller.authorization = keys.upstream_authorization
 
     def _explain(self, error: Exception, call: Call) -> ApiError:
         if not isinstance(error, ApiError):
             _log.error("A request failed inside the proxy.", exc_info=error, extra={"fields": {"request_id": call.id}})
-            return ApiError(500, "The request failed inside the proxy; its log has the cause.", code="internal_error")
+            return ApiError(
+                500, "The request failed inside the proxy; its log has the cause.", code=ErrorCode.INTERNAL_ERROR
+            )
         if error.is_suspicious:
-            self._catalog.doubt(error.code or "upstream_error")
+            self._catalog.doubt(error.code or ErrorCode.UPSTREAM_ERROR)
         # The caller's key was right, and the upstream's words may quote ours.
-        if error.denied and self._keys.own is not None and error.code != "invalid_api_key":
+        if error.denied and self._keys.own is not None and error.code != ErrorCode.INVALID_API_KEY:
             return UpstreamFault("The upstream refused the key in --upstream-api-key.")
         return error
 

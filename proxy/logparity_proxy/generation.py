@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
+from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Chunk
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import View
@@ -81,7 +82,7 @@ class Generation:
         first.prompt_ids = self._prompt.ids if self._prompt else first.prompt_ids
         if first.prompt_ids is None:
             if self._request.return_token_ids or self._plan.prompt_alternatives is not None:
-                clause = "T3" if self._request.return_token_ids else "C5"
+                clause = Clause.T3 if self._request.return_token_ids else Clause.C5
                 self._caller.miss(Unsupported(clause, "The backend's prompt is unknown", "Send plain text"))
             return ()
         if self._scores.apart:
@@ -106,13 +107,13 @@ class Generation:
             view=plan.view or View(),
         )
         if prompt is None:
-            return self._model.chat(job, self._caller)
+            return self._model.driver.chat(job, self._caller)
         if plan.emulated is not None:
             return emulate(self._model, prompt, job, plan.emulated, self._caller)
         scoring = self._model.profile.scoring
-        if "max_tokens" not in fields and "rescore" in plan.repairs and scoring and scoring.longest:
+        if "max_tokens" not in fields and Repair.RESCORE in plan.repairs and scoring and scoring.longest:
             job = replace(job, fields=fields | {"max_tokens": max(1, scoring.longest - len(prompt.ids))})
-        return self._model.generate(prompt, job, self._caller)
+        return self._model.driver.generate(prompt, job, self._caller)
 
 
 async def _nothing() -> Chunks:

@@ -6,11 +6,10 @@ from typing import Any
 from logparity_contract.backend import Caller, Model
 from logparity_contract.bias import NotOneToken, not_one_token, resolve_bias
 from logparity_contract.entries import Json
-from logparity_contract.errors import InvalidRequest
+from logparity_contract.errors import ErrorCode, InvalidRequest
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import CompletionRequest, GenerationRequest
 
-TOO_LONG = "context_length_exceeded"
 _BIAS_TEXT_SHOWN = 200
 
 
@@ -18,7 +17,7 @@ async def read_bias(request: GenerationRequest, model: Model, caller: Caller) ->
     try:
         return resolve_bias(request.logit_bias, model.vocabulary)
     except NotOneToken as error:
-        split = await model.encode(error.text[:_BIAS_TEXT_SHOWN], caller, add_special_tokens=False)
+        split = await model.driver.encode(error.text[:_BIAS_TEXT_SHOWN], caller, add_special_tokens=False)
         raise not_one_token(error.text, split.ids, model.vocabulary) from None
 
 
@@ -34,7 +33,7 @@ async def read_prompts(request: CompletionRequest, model: Model, caller: Caller)
         if isinstance(given, str):
             if given not in encoded:
                 check_text_length(len(given), model, "prompt")
-                encoded[given] = await model.encode(
+                encoded[given] = await model.driver.encode(
                     given, caller, add_special_tokens=request.add_special_tokens is not False
                 )
             prompt = encoded[given]
@@ -48,7 +47,7 @@ async def read_prompts(request: CompletionRequest, model: Model, caller: Caller)
 
 async def read_conversation(fields: Json, model: Model, caller: Caller) -> Prompt:
     check_text_length(sum(map(text_length, fields["messages"])), model, "messages")
-    prompt = await model.encode_chat(fields, caller)
+    prompt = await model.driver.encode_chat(fields, caller)
     check_fit(prompt.ids, fields.get("max_tokens", 1), model, "messages")
     return prompt
 
@@ -58,7 +57,9 @@ def check_text_length(characters: int, model: Model, param: str) -> None:
     context = model.profile.context_length
     if characters > context * model.vocabulary.longest:
         raise InvalidRequest(
-            param, f"{characters} characters cannot fit the context of {context} tokens", code=TOO_LONG
+            param,
+            f"{characters} characters cannot fit the context of {context} tokens",
+            code=ErrorCode.CONTEXT_LENGTH_EXCEEDED,
         )
 
 
@@ -67,10 +68,12 @@ def check_fit(ids: Sequence[int], max_tokens: int, model: Model, param: str) -> 
     if not ids:
         raise InvalidRequest(param, "has no tokens")
     if len(ids) + min(max_tokens, 1) > context:
-        raise InvalidRequest(param, f"has {len(ids)} tokens, and the context holds {context}", code=TOO_LONG)
+        raise InvalidRequest(
+            param, f"has {len(ids)} tokens, and the context holds {context}", code=ErrorCode.CONTEXT_LENGTH_EXCEEDED
+        )
     if len(ids) + max_tokens > context:
         problem = f"is {max_tokens}, but the prompt leaves {context - len(ids)} of the context's {context} tokens"
-        raise InvalidRequest("max_tokens", problem, code=TOO_LONG)
+        raise InvalidRequest("max_tokens", problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     model.vocabulary.check(ids, param)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import exp
 
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import NOISE, Chunk, Entry
 from logparity_contract.errors import Drift, UpstreamFault, stray_token
 
@@ -23,12 +24,12 @@ def check_entries(entries: Iterable[Entry]) -> None:
                 break
             mass += exp(value)
         if mass > _MOST_MASS:
-            raise Drift("V2", "The probabilities of the upstream's alternatives add up to more than 1")
+            raise Drift(Clause.V2, "The probabilities of the upstream's alternatives add up to more than 1")
         listed = top[0][1] if top[0][0] == entry.id else dict(top).get(entry.id)
         if listed is None and own > top[-1][1] + NOISE:
-            raise Drift("V2", "The upstream's alternatives leave out a more likely token")
+            raise Drift(Clause.V2, "The upstream's alternatives leave out a more likely token")
         if listed is not None and listed != own:
-            raise Drift("V3", "The upstream gave one token two values")
+            raise Drift(Clause.V3, "The upstream gave one token two values")
 
 
 def check_chunk(chunk: Chunk, vocabulary_size: int) -> None:

@@ -6,26 +6,13 @@ from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
+from logparity_contract.clauses import CLAUSE_OF_REPAIR, Repair
 from logparity_contract.errors import Unsupported
 from logparity_proxy.answers import REPAIRS_HEADER, Answer
 from logparity_proxy.calls import Call
 from logparity_proxy.exchange import CLIENT_LEFT, Exchange
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-# The clause that each repair is chiefly for.
-CLAUSE_OF_REPAIR = {
-    "rebuild": "T1",
-    "rescore": "V1",
-    "score-prompt": "L3",
-    "score-options": "S3",
-    "fan-out": "C4",
-    "replay-stream": "V5",
-    "rewrite-bias": "B2",
-    "emulate-bias": "B1",
-    "emulate-penalties": "F5",
-    "scorer=local": "F6",
-    "scorer=remote": "F6",
-}
 _log = logging.getLogger("logparity.access")
 
 
@@ -78,7 +65,7 @@ class Observer:
         if answer is not None and (repairs := answer.headers.get(REPAIRS_HEADER, "none")) != "none":
             fields["repairs"] = repairs
             for repair in repairs.split(", "):
-                self._repairs(repair, CLAUSE_OF_REPAIR[repair]).inc()
+                self._repairs(repair, CLAUSE_OF_REPAIR[Repair(repair)]).inc()
         if error is not None:
             fields["error"] = code = error.code or "other"
             self._errors(code).inc()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import Split
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.prompt import Prompt, shared_length
@@ -27,7 +28,7 @@ _REASONING_BLOCKS = (
 
 async def split_text(text: str, endings: Sequence[str], model: Model, caller: Caller) -> Split:
     _check_known(model, endings, len(text), "prompt")
-    prompt = await model.encode(text, caller)
+    prompt = await model.driver.encode(text, caller)
     ids = prompt.ids[: len(prompt.ids) - prompt.closing]
     return _split(text, ids, await continued(prompt, endings, model, caller), model, "prompt")
 
@@ -35,7 +36,7 @@ async def split_text(text: str, endings: Sequence[str], model: Model, caller: Ca
 async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller: Caller) -> Split:
     *earlier, last = messages = fields["messages"]
     _check_known(model, endings, sum(map(inputs.text_length, messages)), "messages")
-    if "chat_template_kwargs" in fields.keys() & model.profile.ignored_fields:
+    if "chat_template_kwargs" in fields.keys() & model.profile.routes.ignored_fields:
         raise refusals.not_honoured("chat_template_kwargs")
     if last["role"] != "assistant":
         earlier, last = messages, {"role": "assistant"}
@@ -44,14 +45,14 @@ async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller:
 
     async def rendered(ending: str) -> Prompt:
         continuing = {"messages": [*earlier, last | {"content": begun + ending}], "continue_final_message": True}
-        return await model.encode_chat(fields | continuing, caller)
+        return await model.driver.encode_chat(fields | continuing, caller)
 
     marked = await rendered(_PLACEHOLDER)
     if not marked.text.endswith(_PLACEHOLDER):
-        raise Unsupported("S1", "The backend cannot leave a message unfinished", "Send `prompt`", param="messages")
+        raise Unsupported(Clause.S1, "The backend cannot leave a message unfinished", "Send `prompt`", param="messages")
     text = marked.text.removesuffix(_PLACEHOLDER)
     _check_not_reasoning(text, earlier)
-    own = await model.encode(text, caller, add_special_tokens=False)
+    own = await model.driver.encode(text, caller, add_special_tokens=False)
     (whole,) = await continued(own, [_PLACEHOLDER], model, caller)
     added = list(marked.ids[: max(0, len(marked.ids) - len(whole))])
     if [*added, *whole] == list(marked.ids):
@@ -81,7 +82,7 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
         found.start() for found in _WORD_START.finditer(text, max(0, len(text) - 8 * _TAIL), max(0, len(text) - _TAIL))
     ]
     if cuts:
-        tail, *extended = await model.split([text[cuts[-1] :] + ending for ending in ("", *endings)], caller)
+        tail, *extended = await model.driver.split([text[cuts[-1] :] + ending for ending in ("", *endings)], caller)
         same = shared_length(tail[::-1], ids[::-1])  # its first token may differ, for want of what came before
         junk = len(tail) - same
         for ending, tokens in zip(endings, extended, strict=True):
@@ -89,7 +90,9 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
                 wholes[ending] = ids[: len(ids) - same] + tokens[junk:]
     if rest := [ending for ending in endings if ending not in wholes]:
         _check_combined(text, rest)
-        for ending, tokens in zip(rest, await model.split([text + ending for ending in rest], caller), strict=True):
+        for ending, tokens in zip(
+            rest, await model.driver.split([text + ending for ending in rest], caller), strict=True
+        ):
             wholes[ending] = ids[: prompt.opening] + tokens
     return [wholes[ending] for ending in endings]
 
@@ -103,8 +106,8 @@ def _split(text: str, ids: Sequence[int], wholes: Sequence[Sequence[int]], model
 
 
 def _check_known(model: Model, endings: Sequence[str], characters: int, param: str) -> None:
-    if not model.profile.knows_prompts:
-        raise refusals.unknown_split("S2", param)
+    if not model.profile.tokens.knows_prompts:
+        raise refusals.unknown_split(Clause.S2, param)
     inputs.check_text_length(characters, model, param)
     inputs.check_text_length(max(map(len, endings)), model, "options")
     _check_combined("", endings)
@@ -122,4 +125,4 @@ def _check_not_reasoning(text: str, earlier: Sequence[Json]) -> None:
     turn = text[text.rindex(said) + len(said) :] if said and said in text else text
     if any(turn.rfind(opening) > turn.rfind(closing) for opening, closing in _REASONING_BLOCKS):
         remedy = "Turn reasoning off with chat_template_kwargs, or close the block in a final assistant message"
-        raise Unsupported("S1", "An option would start inside a reasoning block", remedy, param="messages")
+        raise Unsupported(Clause.S1, "An option would start inside a reasoning block", remedy, param="messages")

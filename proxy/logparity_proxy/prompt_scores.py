@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from logparity_contract.backend import Caller, Model
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Entry
 from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.requests import GenerationRequest
@@ -21,7 +22,7 @@ class PromptScores:
     def __init__(self, request: GenerationRequest, plan: Plan, model: Model, caller: Caller) -> None:
         self.apart = plan.scores_prompt_apart
         self.depth = 0
-        self._clause = "L3" if request.prompt_logprobs is None else "C5"
+        self._clause = Clause.L3 if request.prompt_logprobs is None else Clause.C5
         self._count = plan.prompt_alternatives or 0
         self._model = model
         self._caller = caller
@@ -57,7 +58,7 @@ def scores_for(
 ) -> list[PromptScores]:
     scores = [PromptScores(request, plan, model, caller) for _ in prompts]
     scoring = model.profile.scoring
-    if plan.prompt_alternatives is None or len(prompts) < 2 or (scoring and scoring.batches_prefixes):
+    if plan.prompt_alternatives is None or len(prompts) < 2 or scoring is None or scoring.batches_prefixes:
         return scores
     ids = [list(prompt.ids) if prompt else [] for prompt in prompts]
     order = sorted(range(len(ids)), key=ids.__getitem__)
@@ -67,7 +68,10 @@ def scores_for(
         while len(line) > 1 and line[-1][1] >= shared:
             line.pop()
         leader = line[-1][0]
-        if 2 * model.scoring_cost(len(ids[index]), shared) <= len(ids[index]) and scores[leader].depth < _LONGEST_LINE:
+        if (
+            2 * model.driver.scoring_cost(len(ids[index]), shared, scoring) <= len(ids[index])
+            and scores[leader].depth < _LONGEST_LINE
+        ):
             scores[index].follow(scores[leader], ids[leader], shared)
             line.append((index, shared))
         else:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from logparity_contract.backend import Caller, Model
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry
 from logparity_contract.errors import Unsupported
 from logparity_proxy.planning import Plan
@@ -58,27 +59,27 @@ class Rescorer:
         if self._plan.can_rescore and self._prompt is not None:
             tokens = [*self._prompt, *self._done, *(entry.id for entry in entries)]
             positions = [len(tokens) - len(entries) + index for index in incomplete]
-            scored = await score(self._model, tokens, positions, self._plan.alternatives or 0, self._caller, "V1")
+            scored = await score(self._model, tokens, positions, self._plan.alternatives or 0, self._caller, Clause.V1)
             for entry, measured in zip(incomplete.values(), scored, strict=True):
                 entry.take(measured)
-        check_complete(list(incomplete.values()), self._needed, self._model, self._caller, "V3")
+        check_complete(list(incomplete.values()), self._needed, self._model, self._caller, Clause.V3)
 
 
 async def score(
-    model: Model, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller, clause: str
+    model: Model, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller, clause: Clause
 ) -> list[Entry]:
     if not positions:
         return []
     scoring = model.profile.scoring
     if scoring is not None and scoring.longest is not None and positions[-1] >= scoring.longest:
         raise Unsupported(clause, f"The backend scores at most {scoring.longest} tokens", "Shorten the sequence")
-    return await model.score(tokens, positions, alternatives, caller)
+    return await model.driver.score(tokens, positions, alternatives, caller)
 
 
-def check_complete(entries: Sequence[Entry], alternatives: int, model: Model, caller: Caller, clause: str) -> None:
+def check_complete(entries: Sequence[Entry], alternatives: int, model: Model, caller: Caller, clause: Clause) -> None:
     """`clause` is the one that promises the tokens' own values."""
     remedy = model.profile.remedy
     if any(entry.logprob is None for entry in entries):
         caller.miss(Unsupported(clause, "The backend gave no value for one of the tokens", remedy(clause)))
     if any(len(entry.top) < alternatives for entry in entries):
-        caller.miss(Unsupported("V2", "The backend gave too few alternatives at one position", remedy("V2")))
+        caller.miss(Unsupported(Clause.V2, "The backend gave too few alternatives at one position", remedy(Clause.V2)))

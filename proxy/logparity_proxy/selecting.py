@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import Scored, Split
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.prompt import shared_length
@@ -52,7 +53,7 @@ class Selecting:
         lengths = range(max(1, shared - _LOOK_BACK), shared + 1)
         if not lengths:
             return None
-        stem = await model.encode(texts[0][: lengths[0]], caller)
+        stem = await model.driver.encode(texts[0][: lengths[0]], caller)
         tokenized = await option_tokens.continued(stem, [texts[0][lengths[0] : end] for end in lengths], model, caller)
         fitting = [
             end for end, ids in zip(lengths, tokenized, strict=True) if max(len(ids) + stem.closing - 2, 0) == start
@@ -68,7 +69,7 @@ class Selecting:
         ]
         if len({tuple(len(split.context) + skip for skip in split.in_prompt) for split in splits}) > 1:
             remedy = "Send a client's calls to one replica, or use POST /v1/choices"
-            raise Unsupported("S2", "It is unclear where the prompt ends", remedy, param="text")
+            raise Unsupported(Clause.S2, "It is unclear where the prompt ends", remedy, param="text")
         return splits[0] if splits else None
 
 

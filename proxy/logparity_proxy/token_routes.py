@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import orjson
 
 from logparity_contract.backend import Caller, Model
+from logparity_contract.clauses import Clause
 from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.requests import Conversation, Shape, parse_body
 from logparity_contract.vocabulary import Vocabulary
@@ -42,19 +43,19 @@ class TokenRoutes:
         if (request.prompt is None) == (document.get("messages") is None):
             raise InvalidRequest("prompt", "give either `prompt` or `messages`")
         model, caller = await self._model(request.model, call)
-        if not model.profile.knows_prompts:
-            raise refusals.unknown_split("B3", "prompt")
+        if not model.profile.tokens.knows_prompts:
+            raise refusals.unknown_split(Clause.B3, "prompt")
         if request.prompt is not None:
             _check_size(len(request.prompt), "prompt")
-            prompt = await model.encode(
+            prompt = await model.driver.encode(
                 request.prompt, caller, add_special_tokens=request.add_special_tokens is not False
             )
         else:
             _check_size(len(call.content), "messages")
             conversation = Conversation.from_json(document)
             if conversation.has_media:
-                raise Unsupported("B3", "Only text has tokens", "Leave out the other parts", param="messages")
-            prompt = await model.encode_chat(conversation.model_dump(exclude_unset=True), caller)
+                raise Unsupported(Clause.B3, "Only text has tokens", "Leave out the other parts", param="messages")
+            prompt = await model.driver.encode_chat(conversation.model_dump(exclude_unset=True), caller)
         spelled = [model.vocabulary.spell(token) for token in prompt.ids] if request.return_token_strs else None
         limit = model.profile.context_length
         return Answer.of(

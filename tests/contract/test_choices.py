@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logparity_adapters.common.driver import TokenizingDriver
 from logparity_adapters.common.trie import Walker
-from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
+from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry
-from logparity_contract.profile import Profile
+from logparity_contract.profile import Logprobs, Profile
 from logparity_proxy.option_tokens import split_text
 from tests.support.oracle import SMOL, Oracle
 
@@ -21,9 +22,11 @@ PARTS = st.sampled_from(
 PADDING = st.sampled_from(["", "A long prompt, of which only the tail is tokenized again. " * 6, " " * 300, "你" * 300])
 
 
-class TokensOnly(TokenizedModel):
-    profile = Profile(backend="none", version=None, context_length=4096, views=(), scoring=None)
-    generate = score = None
+PROFILE = Profile(backend="none", version=None, context_length=4096, logprobs=Logprobs(views=()), scoring=None)
+
+
+class TokensOnly(TokenizingDriver):
+    generate = score = score_branches = None
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
@@ -33,7 +36,7 @@ def family(request, tiny_sentencepiece):
     async def load():
         tokenizer, _ = await Tokenizer.load([reference.name])
         await tokenizer.match(lambda text, _: asyncio.sleep(0, reference.encode(text)), Caller())
-        return TokensOnly(tokenizer)
+        return TokensOnly(tokenizer=tokenizer).as_model(PROFILE)
 
     return reference.tokenizer, asyncio.run(load())
 

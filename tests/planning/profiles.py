@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from logparity_contract.clauses import Repair
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
-from logparity_contract.profile import ChatRoute, PlainChat, Profile, Scoring
+from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, Routes, Sampler, Scoring
 
 _PLAIN_FIELDS = frozenset({*NEUTRAL_SAMPLING, "messages", "max_tokens", "logit_bias"})
 _SCORING = Scoring(reuses_prefix=True, while_generating=True)
@@ -14,26 +15,30 @@ RAW = Profile(
     backend="test",
     version=None,
     context_length=100,
-    views=(View(),),
+    logprobs=Logprobs(views=(View(),)),
     scoring=_SCORING,
-    chat_route=_CHAT_ROUTE,
-    plain_chat=PlainChat(fields=_PLAIN_FIELDS),
-    chat_defaults=NEUTRAL_SAMPLING,
-    completion_defaults=NEUTRAL_SAMPLING,
+    sampler=Sampler(chat_defaults=NEUTRAL_SAMPLING, completion_defaults=NEUTRAL_SAMPLING),
+    routes=Routes(chat=_CHAT_ROUTE, plain_chat=PlainChat(fields=_PLAIN_FIELDS)),
 )
 
 
-def _with(**changes):
-    return replace(RAW, **changes)
+def _with(scoring=_SCORING, **facts):
+    """Each fact goes to the group that has a field of its name."""
+    groups = {}
+    for name in ("logprobs", "sampler", "tokens", "routes"):
+        group = getattr(RAW, name)
+        groups[name] = replace(group, **{fact: facts.pop(fact) for fact in list(facts) if hasattr(group, fact)})
+    assert not facts
+    return replace(RAW, scoring=scoring, **groups)
 
 
 PROFILES = {
     "raw": RAW,
     "tempered": _with(views=(_TEMPERED,)),
     "tempered, cannot score": _with(views=(_TEMPERED,), scoring=None),
-    "tempered, scorer": _with(views=(_TEMPERED,), scoring=Scoring(reuses_prefix=True, delegate="local")),
+    "tempered, scorer": _with(views=(_TEMPERED,), scoring=Scoring(reuses_prefix=True, delegate=Repair.LOCAL_SCORER)),
     "tempered, inexact scorer": _with(
-        views=(_TEMPERED,), scoring=Scoring(reuses_prefix=True, delegate="remote", exact=False)
+        views=(_TEMPERED,), scoring=Scoring(reuses_prefix=True, delegate=Repair.REMOTE_SCORER, exact=False)
     ),
     "processed": _with(views=(View(Influence.ALL),)),
     "processed, unknown defaults": _with(views=(View(Influence.ALL),), chat_defaults={}, completion_defaults={}),
@@ -52,12 +57,12 @@ PROFILES = {
     "text only": _with(takes_media=False),
     "never relays": _with(relays=False),
     "no greedy n": _with(repeats_greedy=False),
-    "streams lose entries": _with(streams_entries=False, chat_route=ChatRoute(streams_entries=False)),
+    "streams lose entries": _with(streams_entries=False, chat=ChatRoute(streams_entries=False)),
     "ignores min_p": _with(ignored_fields=frozenset({"min_p"})),
-    "no template": _with(plain_chat=None, chat_route=None),
-    "no chat route": _with(chat_route=None),
+    "no template": _with(plain_chat=None, chat=None),
+    "no chat route": _with(chat=None),
     "simple chat": _with(plain_chat=PlainChat(fields=_PLAIN_FIELDS, simple_only=True)),
-    "chat route without values": _with(chat_route=replace(_CHAT_ROUTE, gives_values=False)),
-    "chat route without tokens": _with(chat_route=replace(_CHAT_ROUTE, gives_tokens=False)),
-    "chat route ignores top_k": _with(chat_route=replace(_CHAT_ROUTE, ignored_fields=frozenset({"top_k"}))),
+    "chat route without values": _with(chat=replace(_CHAT_ROUTE, gives_values=False)),
+    "chat route without tokens": _with(chat=replace(_CHAT_ROUTE, gives_tokens=False)),
+    "chat route ignores top_k": _with(chat=replace(_CHAT_ROUTE, ignored_fields=frozenset({"top_k"}))),
 }

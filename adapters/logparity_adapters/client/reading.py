@@ -6,10 +6,10 @@ from typing import Any
 
 import orjson
 
-from logparity_contract.errors import ApiError, UpstreamFault
+from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
 
 _CALLERS_FAULTS = {400, 401, 403, 404, 413, 429}
-_STATUS_OF_TYPE = {"validation": 400, "overloaded": 429}
+_STATUS_OF_TYPE = {"validation": 400, ErrorCode.OVERLOADED: 429}
 _TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
 _TOO_LONG = re.compile(
     r"context (length|size|window)|maximum allowed length|max_model_len|`inputs` (tokens|must have)", re.IGNORECASE
@@ -22,7 +22,7 @@ def cut_short() -> UpstreamFault:
 
 def is_objection(error: ApiError) -> bool:
     """Whether the server turned down this very request, as opposed to being away or wanting a key."""
-    return error.status in (400, 404) or (error.status == 502 and error.code == "upstream_error")
+    return error.status in (400, 404) or (error.status == 502 and error.code == ErrorCode.UPSTREAM_ERROR)
 
 
 def parse_reply(data: bytes) -> Any:
@@ -86,7 +86,9 @@ def _translate(status: int, message: str, param: Any) -> ApiError:
     message = _TRACEBACK.sub("", message[:2000])  # it would show the server's paths
     status = 400 if status in (422, 501) else 404 if status == 405 else status
     if status == 400 and _TOO_LONG.search(message):
-        return ApiError(400, message, code="context_length_exceeded")
+        return ApiError(400, message, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     if status in _CALLERS_FAULTS:
         return ApiError(status, message, param=param if isinstance(param, str) else None)
-    return ApiError(503 if status == 503 else 502, f"The upstream failed ({status}): {message}", code="upstream_error")
+    return ApiError(
+        503 if status == 503 else 502, f"The upstream failed ({status}): {message}", code=ErrorCode.UPSTREAM_ERROR
+    )

@@ -12,7 +12,7 @@ from logparity_adapters.client.interface import Broken, Response, Transport, Uns
 from logparity_adapters.client.reading import cut_short, http_error, is_objection, parse_reply
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, UpstreamFault
+from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
 from logparity_contract.events import DONE, EventParser, LineParser
 
 _RETRY_PAUSES = (0.05, 0.2)
@@ -138,7 +138,7 @@ class Upstream:
             except Unsent as error:
                 if (pause := next(pauses, None)) is None:
                     problem = f"The upstream cannot be reached ({error})."
-                    raise UpstreamFault(problem, code="upstream_unreachable", is_suspicious=True) from error
+                    raise UpstreamFault(problem, code=ErrorCode.UPSTREAM_UNREACHABLE, is_suspicious=True) from error
             await asyncio.sleep(pause)
             caller.check_same_upstream()
 
@@ -162,7 +162,7 @@ class Upstream:
     def _within_limit(self, size: int) -> int:
         if size > self._patience.max_reply_bytes:
             problem = f"The upstream's reply is larger than --max-reply-bytes ({self._patience.max_reply_bytes})."
-            raise UpstreamFault(problem, code="reply_too_large")
+            raise UpstreamFault(problem, code=ErrorCode.REPLY_TOO_LARGE)
         return size
 
 
@@ -182,8 +182,8 @@ def _headers(caller: Caller, *, has_body: bool, reuse: bool) -> dict[str, str]:
 
 def _failure(error: Exception, option: str) -> ApiError:
     if isinstance(error, TimeoutError):
-        return ApiError(504, f"The upstream was silent for longer than {option}.", code="upstream_timeout")
-    return UpstreamFault(f"The connection to the upstream failed ({error}).", code="upstream_unreachable")
+        return ApiError(504, f"The upstream was silent for longer than {option}.", code=ErrorCode.UPSTREAM_TIMEOUT)
+    return UpstreamFault(f"The connection to the upstream failed ({error}).", code=ErrorCode.UPSTREAM_UNREACHABLE)
 
 
 def _error_in(data: bytes) -> ApiError | None:

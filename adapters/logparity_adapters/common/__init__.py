@@ -1,5 +1,5 @@
 """What several adapters share.
 
-`server` lists models and relays on OpenAI's routes, and `driver` is the base of each server's driver. `probes` are
+`server` is the base of each backend and `driver` of each driver; `openai_replies` reads OpenAI's routes. `probes` are
 the experiments that fill a profile. `stepping` and `trie` score given tokens with the calls that a server offers.
 """

@@ -1,4 +1,4 @@
-"""Tiny requests that show what a server's numbers mean. They work through the adapter, so on any backend."""
+"""Tiny requests that show what a server's numbers mean. They work through a driver, so on any backend."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from logparity_adapters.client.reading import is_objection
-from logparity_contract.backend import Caller, Detail, Job, Model
+from logparity_contract.backend import Caller, Detail, Driver, Job
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
@@ -32,40 +32,40 @@ _SETTINGS: Mapping[Influence, Mapping[str, Any]] = {
 
 
 async def generate_entries(
-    model: Model, prompt: Prompt, fields: Mapping[str, Any], alternatives: int | None, caller: Caller
+    driver: Driver, prompt: Prompt, fields: Mapping[str, Any], alternatives: int | None, caller: Caller
 ) -> list[Entry]:
     job = Job(
         fields={**NEUTRAL_SAMPLING, "temperature": 0.0, **fields}, alternatives=alternatives, detail=Detail.TOKENS
     )
-    async with aclosing(model.generate(prompt, job, caller)) as chunks:
+    async with aclosing(driver.generate(prompt, job, caller)) as chunks:
         return [entry async for chunk in chunks for entry in chunk.entries]
 
 
-async def attempt(model: Model, fields: Mapping[str, Any], caller: Caller) -> list[Entry] | ApiError:
+async def attempt(driver: Driver, fields: Mapping[str, Any], caller: Caller) -> list[Entry] | ApiError:
     """One token generated with `fields`, or the server's objection to them."""
-    prompt = await model.encode(PROBE_TEXT, caller)
+    prompt = await driver.encode(PROBE_TEXT, caller)
     try:
-        return await generate_entries(model, prompt, {**fields, "max_tokens": 1}, None, caller)
+        return await generate_entries(driver, prompt, {**fields, "max_tokens": 1}, None, caller)
     except ApiError as error:
         if is_objection(error):
             return error
         raise
 
 
-async def applies_bias(model: Model, caller: Caller) -> bool:
-    forced = (await model.encode("walrus", caller, add_special_tokens=False)).ids[-1]
-    result = await attempt(model, {"logit_bias": {str(forced): 100.0}}, caller)
+async def applies_bias(driver: Driver, caller: Caller) -> bool:
+    forced = (await driver.encode("walrus", caller, add_special_tokens=False)).ids[-1]
+    result = await attempt(driver, {"logit_bias": {str(forced): 100.0}}, caller)
     return isinstance(result, list) and [entry.id for entry in result] == [forced]
 
 
-async def probe_view(model: Model, caller: Caller, *, alternatives: int, with_bias: bool) -> View:
+async def probe_view(driver: Driver, caller: Caller, *, alternatives: int, with_bias: bool) -> View:
     """Generate under each influence, and compare the values with the raw scores of the same tokens.
 
     A grammar is not probed: compiling one is slow and ends some servers. It is reported as unsure.
     """
     if alternatives < _ALTERNATIVES:
         return View(unsure=Influence.ALL)
-    prompt = await model.encode(PROBE_TEXT, caller)
+    prompt = await driver.encode(PROBE_TEXT, caller)
     settings = dict(_SETTINGS)
     if with_bias:
         settings[Influence.BIAS] = {"logit_bias": {str(prompt.ids[-1]): -20.0}}
@@ -73,9 +73,9 @@ async def probe_view(model: Model, caller: Caller, *, alternatives: int, with_bi
     for influence, fields in settings.items():
         # Two tokens, because a server may treat the first, from the prefill, differently from the rest.
         two_tokens = {**fields, "max_tokens": 2, "ignore_eos": True}
-        entries = await generate_entries(model, prompt, two_tokens, _ALTERNATIVES, caller)
+        entries = await generate_entries(driver, prompt, two_tokens, _ALTERNATIVES, caller)
         tokens = [*prompt.ids, *(entry.id for entry in entries)]
-        raw = await model.score(tokens, range(len(prompt.ids), len(tokens)), _ALTERNATIVES, caller)
+        raw = await driver.score(tokens, range(len(prompt.ids), len(tokens)), _ALTERNATIVES, caller)
         moved = [_distance(entry, truth) > _EFFECT for entry, truth in zip(entries, raw, strict=True)]
         if influence is Influence.PENALTIES:
             moved = moved[1:]  # they act on what has been generated

@@ -72,7 +72,10 @@ def _may_be_latin_1(name: str, vocabulary: Vocabulary) -> bool:
     return not name.isascii() and max(name) <= "\xff" and vocabulary.find(name.encode("latin-1")) is not None
 
 
-def spell_text(tokens: Sequence[int], text: str, vocabulary: Vocabulary) -> bool:
-    """Whether the tokens give the text, apart from a tail that a stop string cut and a stripped first space."""
+def fit_message(tokens: Sequence[int], message: Json, vocabulary: Vocabulary) -> bool:
+    """Whether the tokens give its text, apart from a tail that a stop string cut and a stripped first space."""
+    if any(value for name, value in message.items() if name not in ("role", "content")):
+        return True  # tool calls and reasoning have been parsed out of the text
+    text = message["content"] or ""
     spelled = b"".join(vocabulary.own_bytes(token) or b"" for token in tokens).decode(errors="replace")
     return spelled.startswith(text) or (vocabulary.dummy_space and spelled.startswith(f" {text}"))

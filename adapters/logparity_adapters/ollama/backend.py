@@ -11,42 +11,60 @@ from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.ollama import parameters
-from logparity_adapters.ollama.model import OllamaModel
+from logparity_adapters.ollama.driver import OllamaDriver
 from logparity_adapters.tokenizing.gguf import candidate_codecs
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
+from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import SetupError, Unsupported, UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, View
-from logparity_contract.profile import ChatRoute, PlainChat, Profile, Scoring
+from logparity_contract.profile import ChatRoute, Logprobs, Notes, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_contract.vocabulary import Vocabulary
 
 _FAULTS = {
-    "T1": "pieces of a character have the bytes of U+FFFD",
-    "T2": "pieces of a character are all spelled U+FFFD",
-    "T4": "long prompts are cut without a word",
-    "C1": "top_logprobs is absent when 0",
-    "C4": "n is ignored",
-    "C5": "prompt_logprobs is ignored",
-    "L1": "completions have no logprobs",
-    "L2": "the end token has no entry; found with one more call",
-    "L3": "echo is ignored, and max_tokens 0 means no limit",
-    "L4": "completions are wrapped in the chat template",
-    "L5": "there are no offsets",
-    "B1": "logit_bias is ignored; emulated at temperature 0",
-    "B2": "logit_bias is ignored; emulated at temperature 0",
-    "B3": "it has no tokenizer routes",
-    "F1": "n, logit_bias, top_k and others are dropped",
-    "F4": "errors have another shape",
-    "F5": "penalties count the prompt",
+    Clause.T1: "pieces of a character have the bytes of U+FFFD",
+    Clause.T2: "pieces of a character are all spelled U+FFFD",
+    Clause.T4: "long prompts are cut without a word",
+    Clause.C1: "top_logprobs is absent when 0",
+    Clause.C4: "n is ignored",
+    Clause.C5: "prompt_logprobs is ignored",
+    Clause.L1: "completions have no logprobs",
+    Clause.L2: "the end token has no entry; found with one more call",
+    Clause.L3: "echo is ignored, and max_tokens 0 means no limit",
+    Clause.L4: "completions are wrapped in the chat template",
+    Clause.L5: "there are no offsets",
+    Clause.B1: "logit_bias is ignored; emulated at temperature 0",
+    Clause.B2: "logit_bias is ignored; emulated at temperature 0",
+    Clause.B3: "it has no tokenizer routes",
+    Clause.F1: "n, logit_bias, top_k and others are dropped",
+    Clause.F4: "errors have another shape",
+    Clause.F5: "penalties count the prompt",
 }
 _OUTSIDE = "tokens outside the top 20"
 _LIMITS = {
-    "V2": "alternatives that are pieces of a character",
-    "L2": "an end token above temperature 0",
-    "L4": "ids that no text gives",
-    **dict.fromkeys(("L3", "C5", "B1", "S1"), _OUTSIDE),
+    Clause.V2: "alternatives that are pieces of a character",
+    Clause.L2: "an end token above temperature 0",
+    Clause.L4: "ids that no text gives",
+    **dict.fromkeys((Clause.L3, Clause.C5, Clause.B1, Clause.S1), _OUTSIDE),
 }
-_REMEDY = "Start the proxy with --scorer, or with --on-inexact mark"
+_REMEDIES = {
+    **dict.fromkeys(
+        (Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.B1, Clause.S1),
+        "Start the proxy with --scorer, or with --on-inexact mark",
+    ),
+    Clause.T3: "Use --on-inexact mark",
+}
+_UPGRADE = {Clause.V1: "Use Ollama 0.12.11 or later"}
+_SCORING = Scoring(reuses_prefix=True, steps=True, limit=_OUTSIDE)
+_IGNORED_FIELDS = (
+    UNIMPLEMENTED_FIELDS
+    | VENDOR_STEERING_FIELDS
+    | parameters.NATIVE_FIELDS
+    | (GRAMMAR_FIELDS - {"response_format"})
+    | {"ignore_eos", "chat_template_kwargs", "add_generation_prompt"}
+)
 # The first release in which `repeat_penalty` is known to be off by default.
 _NEUTRAL_REPEAT_PENALTY_SINCE = (0, 33)
 _USUAL_END_TOKENS = (b"<|im_end|>", b"<|eot_id|>", b"<|endoftext|>", b"<|end_of_text|>", b"<end_of_turn>")
@@ -57,7 +75,7 @@ class Ollama(ServerBackend):
         return next((info for info in served if info.name.lower() in (name.lower(), f"{name.lower()}:latest")), None)
 
     async def list_models(self, caller: Caller) -> list[ModelInfo]:
-        listed = await self.upstream.get("/v1/models", caller)
+        listed = await self.upstream.get(paths.MODELS, caller)
         with expected_shape():
             return [
                 ModelInfo(listing["id"], listing["id"], listing, listing.get("created"))
@@ -75,51 +93,36 @@ class Ollama(ServerBackend):
             }
             defaults, stops = _stated_parameters(shown.get("parameters", ""), version["version"])
         if "completion" not in able or not metadata.get("tokens"):
-            raise Unsupported("F1", "This is not a local model that generates text", "Name another", param="model")
+            raise Unsupported(Clause.F1, "This is not a local model that generates text", "Name another", param="model")
         tokenizer, knows_prompts = await self._find_tokenizer(metadata, caller)
-        model = OllamaModel(self.upstream, tokenizer)
-        model.origin = shown["model_info"].get("general.name")
-        ends = map(model.vocabulary.find, (*_USUAL_END_TOKENS, *(stop.encode() for stop in stops)))
-        model.end_tokens = frozenset(
-            {metadata[key] for key in ("eos_token_id", "eot_token_id") if key in metadata}
-            | {*metadata.get("eos_token_ids", ())}
-            | {token for token in ends if token is not None and model.vocabulary.is_special(token)}
+        driver = OllamaDriver(
+            tokenizer=tokenizer,
+            end_tokens=_end_tokens(metadata, stops, tokenizer.vocabulary),
+            upstream=self.upstream,
+            context_length=await self._context_length(info, caller),
+            knows_prompts=knows_prompts,
         )
-        text_stops = [stop for stop in stops if model.vocabulary.find(stop.encode()) not in model.end_tokens]
-        ignored = UNIMPLEMENTED_FIELDS | VENDOR_STEERING_FIELDS | parameters.NATIVE_FIELDS
-        ignored |= (GRAMMAR_FIELDS - {"response_format"}) | {
-            "ignore_eos",
-            "chat_template_kwargs",
-            "add_generation_prompt",
-        }
-        model.profile = Profile(
+        gives_entries = await _gives_entries(driver, caller)
+
+        text_stops = [stop for stop in stops if driver.vocabulary.find(stop.encode()) not in driver.end_tokens]
+        profile = Profile(
             backend="ollama",
             version=version["version"],
-            context_length=await self._context_length(info, caller),
-            views=(View(),),
-            scoring=Scoring(reuses_prefix=True, steps=True, at_once=1, limit=_OUTSIDE) if knows_prompts else None,
-            applies_bias=False,
-            applies_penalties=False,
-            gives_ids=False,
-            knows_prompts=knows_prompts,
-            relays=False,
-            chat_route=ChatRoute(streams_entries=False),
-            plain_chat=None
-            if "thinking" in able
-            else PlainChat(fields=parameters.PLAIN_CHAT_FIELDS | {"continue_final_message"}),
-            chat_defaults=defaults | ({"stop": text_stops} if text_stops else {}),
-            completion_defaults=defaults,
-            ignored_fields=ignored | (frozenset() if "tools" in able else TOOL_FIELDS),
-            takes_media="vision" in able,
-            faults=_FAULTS,
-            limits=_LIMITS,
-            remedies=dict.fromkeys(("V2", "V3", "L3", "C5", "B1", "S1"), _REMEDY) | {"T3": "Use --on-inexact mark"},
+            context_length=driver.context_length,
+            logprobs=Logprobs(views=(View(),) if gives_entries else ()),
+            scoring=_SCORING if gives_entries and knows_prompts else None,
+            sampler=Sampler(
+                applies_bias=False,
+                applies_penalties=False,
+                chat_defaults=defaults | ({"stop": text_stops} if text_stops else {}),
+                completion_defaults=defaults,
+            ),
+            tokens=Tokens(gives_ids=False, knows_prompts=knows_prompts),
+            routes=_routes(able),
+            notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies=_REMEDIES if gives_entries else _UPGRADE),
         )
-        if not await self._gives_entries(model, caller):
-            model.profile = replace(
-                model.profile, views=(), scoring=None, remedies={"V1": "Use Ollama 0.12.11 or later"}
-            )
-        return model
+        # The tokenizer's source is no name for the model.
+        return replace(driver.as_model(profile), origin=shown["model_info"].get("general.name"))
 
     async def _find_tokenizer(self, metadata: Json, caller: Caller) -> tuple[Tokenizer, bool]:
         """`--tokenizer` serves the models whose vocabulary it has; the others get one built from their metadata."""
@@ -131,7 +134,7 @@ class Ollama(ServerBackend):
         count = self._counter(caller)
         if self.options.tokenizer:
             given, _ = await Tokenizer.load([self.options.tokenizer])
-            given.resize(named.vocabulary.size)
+            given = given.resized(named.vocabulary.size)
             ordinary = (token for token in range(named.vocabulary.size) if not given.vocabulary.is_special(token))
             same = all(given.vocabulary.literal(token) == named.vocabulary.literal(token) for token in ordinary)
             if same and await given.match_counts(count):
@@ -169,11 +172,30 @@ class Ollama(ServerBackend):
                     return int(loaded["context_length"])
         raise UpstreamFault("The upstream unloaded the model while it was being probed.")
 
-    async def _gives_entries(self, model: Model, caller: Caller) -> bool:
-        with suppress(Unsupported):
-            prompt = await model.encode(probes.PROBE_TEXT, caller)
-            return bool(await probes.generate_entries(model, prompt, {"max_tokens": 2}, 1, caller))
-        return False
+
+async def _gives_entries(driver: OllamaDriver, caller: Caller) -> bool:
+    with suppress(Unsupported):
+        prompt = await driver.encode(probes.PROBE_TEXT, caller)
+        return bool(await probes.generate_entries(driver, prompt, {"max_tokens": 2}, 1, caller))
+    return False
+
+
+def _end_tokens(metadata: Json, stops: Sequence[str], vocabulary: Vocabulary) -> frozenset[int]:
+    stated = [metadata[key] for key in ("eos_token_id", "eot_token_id") if key in metadata]
+    named = map(vocabulary.find, (*_USUAL_END_TOKENS, *(stop.encode() for stop in stops)))
+    special = [token for token in named if token is not None and vocabulary.is_special(token)]
+    return frozenset([*stated, *metadata.get("eos_token_ids", ()), *special])
+
+
+def _routes(able: set[str]) -> Routes:
+    plain_chat = PlainChat(fields=parameters.PLAIN_CHAT_FIELDS | {"continue_final_message"})
+    return Routes(
+        relays=False,
+        chat=ChatRoute(streams_entries=False),
+        plain_chat=None if "thinking" in able else plain_chat,
+        takes_media="vision" in able,
+        ignored_fields=_IGNORED_FIELDS if "tools" in able else _IGNORED_FIELDS | TOOL_FIELDS,
+    )
 
 
 def _stated_parameters(text: str, version: str) -> tuple[Json, list[str]]:

@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from logparity_adapters.common.server import json_schema_of
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, NEUTRAL_SAMPLING
@@ -45,7 +46,9 @@ def request_body(fields: Mapping[str, Any]) -> Json:
 def conversation(fields: Mapping[str, Any]) -> Json:
     body = _WHOLE_CONTEXT | {"messages": [_native_message(message) for message in fields["messages"]]}
     if fields.get("tool_choice", "auto") not in ("auto", "none"):
-        raise Unsupported("F1", "The backend cannot force a tool call", "Leave out tool_choice", param="tool_choice")
+        raise Unsupported(
+            Clause.F1, "The backend cannot force a tool call", "Leave out tool_choice", param="tool_choice"
+        )
     if "tools" in fields and fields.get("tool_choice") != "none":
         body["tools"] = fields["tools"]
     if "reasoning_effort" in fields:

@@ -8,18 +8,32 @@ from dataclasses import replace
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.common.server import CHAT_PATH, UNIMPLEMENTED_FIELDS, Options, ServerBackend
+from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.options import ServerOptions
+from logparity_adapters.sglang.driver import SglangDriver, read_input
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
-from logparity_adapters.sglang.model import Dialect, SglangModel, read_input
 from logparity_adapters.sglang.parameters import NATIVE_FIELDS, PLAIN_CHAT_FIELDS
 from logparity_adapters.tokenizing.files import ModelFiles, public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
+from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
-from logparity_contract.profile import MAX_ALTERNATIVES, ChatRoute, PlainChat, Profile, Scoring
+from logparity_contract.profile import (
+    MAX_ALTERNATIVES,
+    ChatRoute,
+    Logprobs,
+    Notes,
+    PlainChat,
+    Profile,
+    Routes,
+    Sampler,
+    Scoring,
+    Tokens,
+)
 
 # Releases before 0.3.7 report no version, and are all treated as this one.
 _OLDEST = (0, 3, 0)
@@ -27,7 +41,7 @@ _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition
 
 
 class Sglang(ServerBackend):
-    def __init__(self, upstream: Upstream, options: Options) -> None:
+    def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         super().__init__(upstream, options)
         self._gate = Gate()
 
@@ -58,52 +72,56 @@ class Sglang(ServerBackend):
         sources = self.tokenizer_sources(settings.get("tokenizer_path"), settings.get("model_path"), info.name)
         tokenizer, files = await Tokenizer.load(sources)
         await tokenizer.match(self._encode_by_scoring if release < (0, 5, 4) else self._encode, caller)
-        dialect = Dialect(
+        driver = SglangDriver(
+            tokenizer=tokenizer,
+            end_tokens=tokenizer.end_tokens(files),
+            upstream=self.upstream,
+            gate=self._gate,
             served_name=info.name,
-            lists_chosen_ids=release >= (0, 4, 4),
             incremental=bool(settings.get("incremental_streaming_output") or settings.get("stream_output")),
+            lists_chosen_ids=release >= (0, 4, 4),
+            has_preferred_params=bool(settings.get("preferred_sampling_params")),
         )
-        model = SglangModel(self.upstream, tokenizer, self._gate, dialect)
-        model.origin = public_name(settings.get("model_path") or info.name)
-        model.end_tokens = tokenizer.end_tokens(files)
-        applies_bias = await probes.applies_bias(model, caller)
-        size = await self._vocabulary_size(model, caller) if applies_bias else None
-        tokenizer.resize(size or files.model_config().get("vocab_size") or tokenizer.vocabulary.size)
-        model.vocabulary = tokenizer.vocabulary
-        dialect.seeds = not isinstance(await probes.attempt(model, {"seed": 1}, caller), ApiError)
-
-        view = await probes.probe_view(model, caller, alternatives=MAX_ALTERNATIVES, with_bias=applies_bias)
-        if view.shows & Influence.PENALTIES:  # a grammar's mask is applied to the logits along with them
-            view = View(view.shows | Influence.GRAMMAR, view.unsure & ~Influence.GRAMMAR)
+        applies_bias = await probes.applies_bias(driver, caller)
+        size = await _vocabulary_size(driver, caller) if applies_bias else None
+        size = size or files.model_config().get("vocab_size") or tokenizer.vocabulary.size
+        takes_seeds = not isinstance(await probes.attempt(driver, {"seed": 1}, caller), ApiError)
+        driver = replace(driver, tokenizer=tokenizer.resized(size), seeds=takes_seeds)
+        view = await _view(driver, caller, with_bias=applies_bias)
         context_length = _context_length(info, settings, files)
-        model.profile = Profile(
+        driver, plain_chat = await self._probe_chat(driver, settings, caller)
+
+        profile = Profile(
             backend="sglang",
             version=settings.get("version"),
             context_length=context_length,
-            # Preferred parameters reach every request, and we override only the usual ones.
-            views=() if settings.get("preferred_sampling_params") else (view,),
+            logprobs=Logprobs(views=() if driver.has_preferred_params else (view,)),
             scoring=Scoring(
                 reuses_prefix=not (self._gate.enforced or settings.get("disable_radix_cache")),
                 while_generating=not self._gate.enforced,
                 alone=self._gate.enforced,
                 longest=settings.get("max_req_input_len", context_length) - 1,
             ),
-            applies_bias=applies_bias,
-            truncates_prompts=release < (0, 4, 2) or bool(settings.get("allow_auto_truncate")),
-            plain_chat=await self._probe_chat(model, settings, caller),
-            chat_route=ChatRoute(streams_entries=False, gives_values=dialect.chat_gives_ids),
-            chat_defaults=_chat_defaults(settings, files),
-            completion_defaults=NEUTRAL_SAMPLING,
-            ignored_fields=_ignored_fields(release, settings),
-            takes_media=settings.get("has_image_understanding", True) or settings.get("has_audio_understanding", False),
-            faults=known_faults(release, view),
-            remedies={"B1": "Use SGLang 0.4.7.post1 or later"},
+            sampler=Sampler(
+                applies_bias=applies_bias,
+                chat_defaults=_chat_defaults(settings, files),
+                completion_defaults=NEUTRAL_SAMPLING,
+            ),
+            tokens=Tokens(truncates_prompts=release < (0, 4, 2) or bool(settings.get("allow_auto_truncate"))),
+            routes=Routes(
+                chat=ChatRoute(streams_entries=False, gives_values=driver.chat_gives_ids),
+                plain_chat=plain_chat,
+                takes_media=settings.get("has_image_understanding", True)
+                or settings.get("has_audio_understanding", False),
+                ignored_fields=_ignored_fields(release, settings),
+            ),
+            notes=Notes(faults=known_faults(release, view), remedies={Clause.B1: "Use SGLang 0.4.7.post1 or later"}),
         )
-        return model
+        return driver.as_model(profile, origin=public_name(settings.get("model_path") or info.name))
 
     async def _settings(self, caller: Caller) -> Json:
         """These hold the server's keys, so they never leave this adapter."""
-        about_model = await self.upstream.get("/get_model_info", caller)
+        about_model = await self.upstream.get(paths.MODEL_INFO, caller)
         for path in ("/server_info", "/get_server_info", "/get_server_args"):
             if (about_server := await self.upstream.find(path, caller)) is not None:
                 with expected_shape():
@@ -111,7 +129,7 @@ class Sglang(ServerBackend):
         raise SetupError("The upstream has none of SGLang's information routes; check --backend.")
 
     async def _encode(self, text: str, caller: Caller) -> list[int]:
-        reply = await self.upstream.post("/tokenize", {"model": caller.model, "prompt": text}, caller)
+        reply = await self.upstream.post(paths.TOKENIZE, {"model": caller.model, "prompt": text}, caller)
         with expected_shape():
             return token_ids(reply["tokens"])
 
@@ -120,32 +138,47 @@ class Sglang(ServerBackend):
         with expected_shape():
             return [row[1] for row in meta["input_token_logprobs"]]
 
-    async def _vocabulary_size(self, model: SglangModel, caller: Caller) -> int | None:
-        """Releases that apply a bias state the last id when they refuse a key."""
-        result = await probes.attempt(model, {"logit_bias": {"-1": 1.0}}, caller)
-        stated = re.search(r"\[0, (\d+)\]", result.message) if isinstance(result, ApiError) else None
-        return int(stated[1]) + 1 if stated else None
-
-    async def _probe_chat(self, model: SglangModel, settings: Json, caller: Caller) -> PlainChat | None:
+    async def _probe_chat(
+        self, driver: SglangDriver, settings: Json, caller: Caller
+    ) -> tuple[SglangDriver, PlainChat | None]:
         """Learn what the chat route gives, and whether we can know the prompt that it would build."""
         fields = {"model": caller.model, "messages": probes.CONVERSATION}
         asked = {"max_tokens": 1, "logprobs": True, "return_meta_info": True, "return_prompt_token_ids": True}
-        reply = await self.upstream.try_post(CHAT_PATH, fields | asked, caller)
+        reply = await self.upstream.try_post(paths.CHAT, fields | asked, caller)
         if reply is None:
-            return None
-        tokenized = await self.upstream.try_post("/tokenize", fields, caller)
+            return driver, None
+        tokenized = await self.upstream.try_post(paths.TOKENIZE, fields, caller)
         with expected_shape():
             choice, count = reply["choices"][0], reply["usage"]["prompt_tokens"]
-            model.dialect.chat_gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
-            model.dialect.tokenizes_chat = tokenized is not None
-        # A reasoning parser splits the text, and a built-in template brings stop strings of its own.
-        if settings.get("reasoning_parser") or not str(settings.get("chat_template") or ".jinja").endswith(".jinja"):
-            return None
-        if not model.dialect.tokenizes_chat and (settings.get("chat_template") or model.tokenizer.template is None):
-            return None
-        if len((await model.encode_chat(fields, caller)).ids) != count:
-            return None
-        return PlainChat(fields=PLAIN_CHAT_FIELDS, simple_only=not model.dialect.tokenizes_chat)
+            gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
+        driver = replace(driver, chat_gives_ids=gives_ids, tokenizes_chat=tokenized is not None)
+        if _needs_chat_route(driver, settings) or len((await driver.encode_chat(fields, caller)).ids) != count:
+            return driver, None
+        return driver, PlainChat(fields=PLAIN_CHAT_FIELDS, simple_only=not driver.tokenizes_chat)
+
+
+def _needs_chat_route(driver: SglangDriver, settings: Json) -> bool:
+    template = settings.get("chat_template")
+    if settings.get("reasoning_parser"):  # it splits the text
+        return True
+    if template and not str(template).endswith(".jinja"):  # a built-in one brings stop strings of its own
+        return True
+    we_can_render = not template and driver.tokenizer.template is not None
+    return not (driver.tokenizes_chat or we_can_render)
+
+
+async def _vocabulary_size(driver: SglangDriver, caller: Caller) -> int | None:
+    """Releases that apply a bias state the last id when they refuse a key."""
+    result = await probes.attempt(driver, {"logit_bias": {"-1": 1.0}}, caller)
+    stated = re.search(r"\[0, (\d+)\]", result.message) if isinstance(result, ApiError) else None
+    return int(stated[1]) + 1 if stated else None
+
+
+async def _view(driver: SglangDriver, caller: Caller, *, with_bias: bool) -> View:
+    view = await probes.probe_view(driver, caller, alternatives=MAX_ALTERNATIVES, with_bias=with_bias)
+    if view.shows & Influence.PENALTIES:  # a grammar's mask is applied to the logits along with them
+        return View(view.shows | Influence.GRAMMAR, view.unsure & ~Influence.GRAMMAR)
+    return view
 
 
 def _context_length(info: ModelInfo, settings: Json, files: ModelFiles) -> int:

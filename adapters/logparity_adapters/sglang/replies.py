@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from logparity_contract.backend import Caller
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
 from logparity_contract.vocabulary import Vocabulary
@@ -29,7 +30,9 @@ class OutputReader:
             # Old releases jump through a grammar, and tokenize what came before anew.
             if len(self._ids) != meta["completion_tokens"] or self._ids[-len(rows) :] != [row[1] for row in rows]:
                 raise Unsupported(
-                    "T3", "The server changed tokens that it had sent", "Launch SGLang with jump-forward decoding off"
+                    Clause.T3,
+                    "The server changed tokens that it had sent",
+                    "Launch SGLang with jump-forward decoding off",
                 )
             # The length limit is checked first, so it hides an end token in the last place.
             chunk.end_token = isinstance(matched, int) or self._ids[-1] in self._end_tokens
@@ -63,7 +66,7 @@ def entries_by_spelling(content: Sequence[Json], vocabulary: Vocabulary) -> list
         token = vocabulary.find(listed["token"].encode())
         if token is None or "\ufffd" in listed["token"] or vocabulary.dummy_space:
             raise Unsupported(
-                "T1", "This release's chat route does not identify its tokens", "Use SGLang 0.5.16 or later"
+                Clause.T1, "This release's chat route does not identify its tokens", "Use SGLang 0.5.16 or later"
             )
         entries.append(Entry(token))
     return entries

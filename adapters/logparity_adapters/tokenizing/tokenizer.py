@@ -1,16 +1,18 @@
-"""A tokenizer that is known to agree with its server, and the base of models that use one."""
+"""A tokenizer that is known to agree with its server."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 
 from logparity_adapters.tokenizing.codecs import Codec, read_codec
-from logparity_adapters.tokenizing.files import ModelFiles, find_files, public_name
+from logparity_adapters.tokenizing.files import ModelFiles, find_files
 from logparity_adapters.tokenizing.template import ChatTemplate
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Caller
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, SetupError, Unsupported
 from logparity_contract.prompt import Prompt
@@ -83,8 +85,20 @@ class Tokenizer:
 
         return await asyncio.to_thread(read)
 
-    def resize(self, size: int) -> None:
-        self.vocabulary = self.vocabulary.resized(size)
+    def resized(self, size: int) -> Self:
+        """For a model whose output layer has this many ids."""
+        resized = copy(self)
+        resized.vocabulary = self.vocabulary.resized(size)
+        return resized
+
+    def with_template(self, template: ChatTemplate | None) -> Self:
+        changed = copy(self)
+        changed.template = template
+        return changed
+
+    def special_token(self, role: str) -> int | None:
+        """The id of the `bos_token`, say."""
+        return self.vocabulary.find((self.info[role] or "").encode())
 
     async def match(self, server_encode: ServerEncode, caller: Caller) -> None:
         """Check the vocabulary against the server, and learn which special tokens the server adds to a text.
@@ -110,7 +124,7 @@ class Tokenizer:
     async def match_counts(self, count: Callable[[str], Awaitable[int]]) -> bool:
         """The same, as far as it can be told, for a server that only says how many tokens a text has."""
         added = await count(_PLAIN_SAMPLE) - len(self._codec.ids(_PLAIN_SAMPLE))
-        start = self.vocabulary.find((self.info["bos_token"] or "").encode())
+        start = self.special_token("bos_token")
         self._defaults = DefaultTokens([start] if added == 1 and start is not None else [], [])
         for sample in (_PLAIN_SAMPLE, *_HARD_SAMPLES):
             if await count(sample) != len(self._defaults.wrap(self._codec.ids(sample))):
@@ -150,7 +164,7 @@ class Tokenizer:
         return None
 
     def end_tokens(self, files: ModelFiles) -> frozenset[int]:
-        stated = [self.vocabulary.find((self.info["eos_token"] or "").encode())]
+        stated = [self.special_token("eos_token")]
         for config in (files.model_config(), files.generation_config() or {}):
             ids = config.get("eos_token_id")
             stated += ids if isinstance(ids, list) else [ids]
@@ -177,21 +191,6 @@ class Tokenizer:
 
 
 def unspellable() -> Unsupported:
-    return Unsupported("L4", "The backend takes only text, and no text gives these ids", "Send text", param="prompt")
-
-
-class TokenizedModel(Model):
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        self.vocabulary = tokenizer.vocabulary
-        self.tokenizer_info = tokenizer.info
-        self.origin = public_name(tokenizer.source)
-
-    async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
-        return await self.tokenizer.encode(text, caller, add_special_tokens=add_special_tokens)
-
-    async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        return await self.tokenizer.encode_chat(fields, caller)
-
-    async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
-        return await self.tokenizer.split_all(texts, caller)
+    return Unsupported(
+        Clause.L4, "The backend takes only text, and no text gives these ids", "Send text", param="prompt"
+    )

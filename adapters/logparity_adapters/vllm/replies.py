@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from operator import itemgetter
 
-from logparity_adapters.common.server import finish_reason, withheld
+from logparity_adapters.common.openai_replies import finish_reason, withheld
 from logparity_contract.backend import Job
 from logparity_contract.entries import Chunk, Entry, Json, measured
 

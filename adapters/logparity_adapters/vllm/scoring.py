@@ -13,6 +13,7 @@ from logparity_contract.entries import Entry, Json, measured
 from logparity_contract.profile import MAX_ALTERNATIVES
 
 Values = dict[int, float]
+Meaning = Literal["raw", "processed", "logits"]
 
 _WHOLE_VOCABULARY = -1
 _MOST_CHOSEN_IDS = 128
@@ -20,26 +21,37 @@ _CALL_COST = 8  # in tokens
 _AT_ONCE = 32
 
 
-@dataclass(slots=True)
-class Scorer:
-    step: Callable[[Sequence[int], Mapping[str, Any], Caller], Awaitable[Json]]
-    vocabulary_size: int
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Launch:
+    """What the probes found of the server's flags."""
+
     context_length: int
     listed_at_most: int = MAX_ALTERNATIVES
-    meaning: Literal["raw", "processed", "logits"] | None = None  # of generated values, if the probes could tell
+    meaning: Meaning | None = None  # of generated values, if the probes could tell
     cache_block: int | None = None  # None without a prefix cache
     lists_chosen_ids: bool = False
 
+    @property
+    def max_alternatives(self) -> int:
+        return min(self.listed_at_most, MAX_ALTERNATIVES)
+
+
+@dataclass(frozen=True, slots=True)
+class Scorer:
+    step: Callable[[Sequence[int], Mapping[str, Any], Caller], Awaitable[Json]]
+    vocabulary_size: int
+    launch: Launch
+
     def stepping_cost(self, positions: Sequence[int]) -> int:
         """Each call reads again what lies past the last whole block of the cache."""
-        if self.cache_block is None or self.meaning != "raw":
-            return self.context_length
-        return sum((position - 1) % self.cache_block + 1 + _CALL_COST for position in positions)
+        if self.launch.cache_block is None or self.launch.meaning != "raw":
+            return self.launch.context_length
+        return sum((position - 1) % self.launch.cache_block + 1 + _CALL_COST for position in positions)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        if self.meaning == "logits":
+        if self.launch.meaning == "logits":
             return [(await self.score_next(tokens[:at], [tokens[at]], alternatives, caller))[0] for at in positions]
         if self.stepping_cost(positions) < positions[-1]:
             *earlier, end = positions
@@ -47,7 +59,7 @@ class Scorer:
             steps = (self._forced(tokens[:at], tokens[at], alternatives, caller) for at in earlier)
             return [*await all_of(steps, _AT_ONCE), last]
         # Scoring generates one token, so the last place in the context cannot be read as a prompt.
-        scored = tokens[: min(positions[-1] + 1, self.context_length - 1)]
+        scored = tokens[: min(positions[-1] + 1, self.launch.context_length - 1)]
         choice = await self.step(scored, {"prompt_logprobs": alternatives}, caller)
         with expected_shape():
             entries = replies.prompt_entries(choice["prompt_logprobs"], scored, alternatives)
@@ -58,16 +70,16 @@ class Scorer:
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        if self.meaning == "logits":
+        if self.launch.meaning == "logits":
             logits = await self._values(prefix, {"logprobs": _WHOLE_VOCABULARY}, caller)
             with expected_shape():
                 if len(logits) != self.vocabulary_size:
                     raise ValueError("the logits do not cover the vocabulary")
                 return replies.entries_from_logits(tokens, logits, alternatives)
-        if self.lists_chosen_ids and alternatives <= 1:  # the greedy pick is listed too
+        if self.launch.lists_chosen_ids and alternatives <= 1:  # the greedy pick is listed too
             options = {"logprobs": 0, "logprob_token_ids": tokens[:_MOST_CHOSEN_IDS]}
         else:
-            options = {"logprobs": min(self.listed_at_most, _MOST_CHOSEN_IDS)}
+            options = {"logprobs": min(self.launch.listed_at_most, _MOST_CHOSEN_IDS)}
         top = await self._values(prefix, options, caller)
         missing = [token for token in tokens if token not in top]
         values = dict(top)
@@ -79,12 +91,12 @@ class Scorer:
         def batches(size: int) -> list[Sequence[int]]:
             return [missing[start : start + size] for start in range(0, len(missing), size)]
 
-        if self.lists_chosen_ids:
+        if self.launch.lists_chosen_ids:
             asks = [{"logprobs": 0, "logprob_token_ids": batch} for batch in batches(_MOST_CHOSEN_IDS)]
-        elif self.meaning == "raw":  # a mask changes the pick, not its value
+        elif self.launch.meaning == "raw":  # a mask changes the pick, not its value
             asks = [{"logprobs": 0, "allowed_token_ids": [token]} for token in missing]
-        elif self.meaning == "processed":
-            size = min(self.listed_at_most, _MOST_CHOSEN_IDS) - 1
+        elif self.launch.meaning == "processed":
+            size = min(self.launch.listed_at_most, _MOST_CHOSEN_IDS) - 1
             return [self._beside_the_best(prefix, batch, top, caller) for batch in batches(size)]
         else:
             asks = []

@@ -12,6 +12,8 @@ from logparity._client import AsyncClient, Normalize
 from logparity._labelling.rows import Row
 from logparity._labelling.template import BadRow, LabellingError, Template
 from logparity._results import Choices, LogparityError
+from logparity_contract.clauses import Clause
+from logparity_contract.errors import ErrorCode
 
 _PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each retry
 _WINDOW = 8  # times the concurrency, so that one slow row does not idle the rest
@@ -89,6 +91,10 @@ async def _persist(question: Question, client: AsyncClient, prompt: str, line: i
 
 
 def _is_the_rows_fault(error: LogparityError) -> bool:
-    if error.status == 413 or error.code == "context_length_exceeded" or "(clause S3)" in error.message:
-        return error.param != "options" or error.code == "unsupported_by_backend"
+    if (
+        error.status == 413
+        or error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED
+        or f"(clause {Clause.S3})" in error.message
+    ):
+        return error.param != "options" or error.code == ErrorCode.UNSUPPORTED_BY_BACKEND
     return error.status == 400 and error.param == "prompt"

@@ -8,11 +8,14 @@ from typing import Any
 
 from logparity_adapters.client.reading import cut_short, expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
-from logparity_adapters.common.server import CHAT_PATH, message_chunks
+from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
+from logparity_adapters.common.openai_replies import message_chunks
 from logparity_adapters.common.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.tgi import parameters
-from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
+from logparity_adapters.tokenizing.tokenizer import unspellable
+from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.prompt import Prompt
@@ -22,29 +25,22 @@ _ROUND = 1024
 _WARPERS = {"do_sample", "temperature", "top_p", "top_k", "seed"}
 
 
-@dataclass(slots=True, kw_only=True)
-class Dialect:
+@dataclass(frozen=True, kw_only=True)
+class TgiDriver(TokenizingDriver, ServerDriver):
+    upstream: Upstream
     total_tokens: int
     has_rounds: bool
     tokenizes_chat: bool
-    listed_at_most: int = 0
-    prefills: bool = False
-    lists_processed: bool = True  # otherwise alternatives are raw, beside a processed value
-
-
-class TgiModel(TokenizedModel):
-    def __init__(self, upstream: Upstream, tokenizer: Tokenizer, dialect: Dialect) -> None:
-        super().__init__(tokenizer)
-        self.dialect = dialect
-        self._upstream = upstream
-        self._start_token = self.vocabulary.find((tokenizer.info["bos_token"] or "").encode())
+    listed_at_most: int
+    lists_processed: bool  # otherwise alternatives are raw, beside a processed value
+    prefills: bool = True
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         # The server trims the white space at the end of a message that it continues.
-        if not self.dialect.tokenizes_chat or fields.get("continue_final_message"):
-            return await super().encode_chat({**fields, "add_special_tokens": not self.dialect.tokenizes_chat}, caller)
+        if not self.tokenizes_chat or fields.get("continue_final_message"):
+            return await super().encode_chat({**fields, "add_special_tokens": not self.tokenizes_chat}, caller)
         body = {name: fields[name] for name in ("messages", "tools", "tool_choice") if name in fields}
-        reply = await self._upstream.post("/chat_tokenize", body, caller)
+        reply = await self.upstream.post("/chat_tokenize", body, caller)
         with expected_shape():
             return Prompt(
                 token_ids([token["id"] for token in reply["tokenize_response"]]), str(reply["templated_text"])
@@ -53,9 +49,9 @@ class TgiModel(TokenizedModel):
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         """Always a stream, which its reader closes at a stop string."""
         ids = list(prompt.ids)
-        limit = len(ids) + job.fields.get("max_tokens", self.dialect.total_tokens - len(ids))
+        limit = len(ids) + job.fields.get("max_tokens", self.total_tokens - len(ids))
         given = parameters.generate_parameters(job.fields)
-        listed = min(max(job.alternatives or 0, 1), self.dialect.listed_at_most) if job.detail is not Detail.TEXT else 0
+        listed = min(max(job.alternatives or 0, 1), self.listed_at_most) if job.detail is not Detail.TEXT else 0
         text = await self._text_of(ids, caller, prompt.text)
         while True:
             if text is None:
@@ -76,7 +72,7 @@ class TgiModel(TokenizedModel):
                 yield chunk
                 return
             if "grammar" in given:
-                raise Unsupported("F1", f"The backend keeps a grammar for {_ROUND} tokens", "Lower max_tokens")
+                raise Unsupported(Clause.F1, f"The backend keeps a grammar for {_ROUND} tokens", "Lower max_tokens")
             text = await self._text_of(ids, caller)
             if text is None and job.detail is Detail.TEXT:  # no value depends on the ids
                 text = self.vocabulary.join(ids).decode(errors="ignore")
@@ -87,12 +83,12 @@ class TgiModel(TokenizedModel):
             return entry_in(row, token["id"], alternatives, clean_value(token["logprob"]))
         entry = Entry(token["id"])
         # Tempering and truncating keep the best token, and scale its lead over the pick.
-        if row and token["logprob"] is not None and self.dialect.lists_processed and given.keys() <= _WARPERS:
+        if row and token["logprob"] is not None and self.lists_processed and given.keys() <= _WARPERS:
             entry.margin = given.get("temperature", 1.0) * (row[0][1] - token["logprob"])
         return entry
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
-        return message_chunks(self._upstream, CHAT_PATH, parameters.chat_body(job.fields), caller, stream=job.stream)
+        return message_chunks(self.upstream, paths.CHAT, parameters.chat_body(job.fields), caller, stream=job.stream)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
@@ -109,13 +105,18 @@ class TgiModel(TokenizedModel):
                 entry.logprob = values.get(at)
         return entries
 
+    async def score_next(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        return await self.score_each_next(prefix, tokens, alternatives, caller, listed=self.listed_at_most)
+
     async def prefill(self, tokens: Sequence[int], caller: Caller) -> dict[int, float]:
-        if not self.dialect.prefills or len(tokens) >= self.dialect.total_tokens:
+        if not self.prefills or len(tokens) >= self.total_tokens:
             return {}
         if (text := await self._text_of(tokens, caller)) is None:
             return {}
         options = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
-        reply = await self._upstream.post("/generate", {"inputs": text, "parameters": options}, caller)
+        reply = await self.upstream.post("/generate", {"inputs": text, "parameters": options}, caller)
         with expected_shape():
             listed = reply["details"]["prefill"]
             if listed and [token["id"] for token in listed] != list(tokens):
@@ -124,10 +125,10 @@ class TgiModel(TokenizedModel):
             return {at: value for at, value in values if value is not None}
 
     async def _run(self, prefix: Sequence[int], expected: Sequence[int], caller: Caller) -> list[Row] | None:
-        if not self.dialect.listed_at_most or (text := await self._text_of(prefix, caller)) is None:
+        if not self.listed_at_most or (text := await self._text_of(prefix, caller)) is None:
             return None
         rows: list[Row] = []
-        async with aclosing(self._events(text, {}, len(expected), self.dialect.listed_at_most, caller)) as events:
+        async with aclosing(self._events(text, {}, len(expected), self.listed_at_most, caller)) as events:
             async for event in events:
                 with expected_shape():
                     rows.append(_row(event))
@@ -137,17 +138,17 @@ class TgiModel(TokenizedModel):
 
     async def _text_of(self, ids: Sequence[int], caller: Caller, known: str | None = None) -> str | None:
         # Old releases drop one of two start tokens, and fail on a lone one.
-        if not self.dialect.tokenizes_chat and set(ids[:2]) == {self._start_token}:
+        if not self.tokenizes_chat and set(ids[:2]) == {self.tokenizer.special_token("bos_token")}:
             return None
         return await self.tokenizer.text_of(ids, caller, known)
 
     async def _events(
         self, text: str, given: Json, count: int, listed: int, caller: Caller
     ) -> AsyncGenerator[Json, None]:
-        options = given | {"max_new_tokens": min(count, _ROUND) if self.dialect.has_rounds else count, "details": True}
+        options = given | {"max_new_tokens": min(count, _ROUND) if self.has_rounds else count, "details": True}
         body = {"inputs": text, "parameters": options | ({"top_n_tokens": listed} if listed else {})}
         event: Json = {}
-        async with aclosing(self._upstream.documents("/generate_stream", body, caller)) as events:
+        async with aclosing(self.upstream.documents("/generate_stream", body, caller)) as events:
             async for event in events:
                 yield event
         if not event.get("details"):

@@ -3,16 +3,21 @@
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from logparity_adapters.client.reading import cut_short, expected_shape
 from logparity_adapters.client.upstream import Upstream
-from logparity_adapters.common.server import CHAT_PATH, finish_reason, message_chunks, openai_chunks
+from logparity_adapters.common.driver import ServerDriver
+from logparity_adapters.common.openai_replies import finish_reason, message_chunks, whole_chunk
 from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.scoring import Stepper
 from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
-from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
+from logparity_contract import paths
+from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.prompt import Prompt
@@ -24,37 +29,42 @@ _REPLY_FIELDS = ["tokens", "completion_probabilities", "stop", "stop_type", "tok
 _NO_PARSER = '{"parsers":[{"type":"epsilon"}],"rules":{},"root":0}'
 
 
-class LlamacppModel(Model):
-    def __init__(
-        self, upstream: Upstream, vocabulary: Vocabulary, defaults: DefaultTokens, samplers: list[str]
-    ) -> None:
-        self.vocabulary = vocabulary
-        self.sets_parser = True
-        self._upstream = upstream
-        self._defaults = defaults
-        self._samplers = samplers
-        self._stepper = Stepper(self._complete, vocabulary, anchor=vocabulary.find(b".") or 0)
+@dataclass(frozen=True, kw_only=True)
+class LlamacppDriver(ServerDriver):
+    calls_at_once = 1
+
+    upstream: Upstream
+    vocabulary: Vocabulary
+    default_tokens: DefaultTokens
+    end_tokens: frozenset[int]
+    context_length: int
+    samplers: Sequence[str]
+    sets_parser: bool = True
+
+    @cached_property
+    def _stepper(self) -> Stepper:
+        return Stepper(self._complete, self.vocabulary, anchor=self.vocabulary.find(b".") or 0)
 
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
-        own = await tokenize(self._upstream, text, caller)
-        before, after = self._defaults.missing_from(own) if add_special_tokens else ([], [])
+        own = await tokenize(self.upstream, text, caller)
+        before, after = self.default_tokens.missing_from(own) if add_special_tokens else ([], [])
         return Prompt([*before, *own, *after], text, opening=len(before), closing=len(after))
 
     async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
-        return await tokenize_each(self._upstream, texts, caller)
+        return await tokenize_each(self.upstream, texts, caller)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         names = parameters.TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort"}
         body = parameters.chat_body({name: value for name, value in fields.items() if name in names})
-        reply = await self._upstream.post("/apply-template", body | {"model": caller.model}, caller)
+        reply = await self.upstream.post("/apply-template", body | {"model": caller.model}, caller)
         with expected_shape():
             return await self.encode(reply["prompt"], caller)
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         # Always seeded, so that a stream that loses ids can be run again.
         fields = {"seed": random.getrandbits(31), **job.fields}
-        fields.setdefault("max_tokens", self.profile.context_length - len(prompt.ids))
-        body = parameters.completion_body(fields, self._samplers) | {"prompt": prompt.ids}
+        fields.setdefault("max_tokens", self.context_length - len(prompt.ids))
+        body = parameters.completion_body(fields, self.samplers) | {"prompt": prompt.ids}
         body["n_probs"] = max(job.alternatives or 0, 1) if job.stream or job.alternatives is not None else 0
         sent: list[int] = []
         if job.stream:
@@ -75,7 +85,7 @@ class LlamacppModel(Model):
     async def _stream(self, body: Json, job: Job, caller: Caller) -> Chunks:
         """Ends without a finish if the ids of some tokens cannot be told from the text."""
         # The server would hold text back for a stop string, and that text is how skipped tokens are found.
-        documents = self._upstream.documents(
+        documents = self.upstream.documents(
             "/completion", self._body(body, caller) | {"stop": [], "stream": True}, caller
         )
         held: list[Entry] = []
@@ -102,7 +112,7 @@ class LlamacppModel(Model):
         yield last
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
-        body = parameters.sampling_body(parameters.chat_body(job.fields), self._samplers) | {"model": caller.model}
+        body = parameters.sampling_body(parameters.chat_body(job.fields), self.samplers) | {"model": caller.model}
 
         def read(reply: Json, choice: Json) -> Chunk:
             entries: list[Entry] = []
@@ -110,17 +120,17 @@ class LlamacppModel(Model):
                 entries += map(Entry, replies.skipped_tokens(listed, self.vocabulary, None) or ())
                 entries.append(replies.read_entry(listed, job.alternatives))
             if len(entries) != reply["usage"]["completion_tokens"]:
-                caller.miss(Unsupported("C3", "The server's chat route left out tokens", "Leave out stop strings"))
+                caller.miss(Unsupported(Clause.C3, "The server's chat route left out tokens", "Leave out stop strings"))
             ended = bool(entries) and entries[-1].id in self.end_tokens
             return Chunk(entries, message=choice["message"], finish=finish_reason(choice), end_token=ended)
 
         if job.detail is Detail.TEXT:
-            async with aclosing(message_chunks(self._upstream, CHAT_PATH, body, caller, stream=job.stream)) as chunks:
+            async with aclosing(message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)) as chunks:
                 async for chunk in chunks:
                     yield chunk
             return
         body |= {"logprobs": True, "top_logprobs": max(job.alternatives or 0, 1)}
-        (chunk,) = [chunk async for chunk in openai_chunks(self._upstream, CHAT_PATH, body, caller, read, stream=False)]
+        chunk = await whole_chunk(self.upstream, paths.CHAT, body, caller, read)
         ids = (await self.encode_chat(job.fields, caller)).ids
         chunk.prompt_ids = ids if len(ids) == chunk.usage.get("prompt_tokens") else None
         yield chunk
@@ -136,7 +146,7 @@ class LlamacppModel(Model):
         return await self._stepper.score_siblings(prefix, tokens, alternatives, caller)
 
     async def _complete(self, body: Json, caller: Caller) -> Json:
-        reply = await self._upstream.post("/completion", self._body(body, caller), caller)
+        reply = await self.upstream.post("/completion", self._body(body, caller), caller)
         with expected_shape():
             return dict(reply)
 

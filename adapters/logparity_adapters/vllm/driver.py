@@ -1,31 +1,38 @@
 """Generating and scoring on vLLM."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
-from logparity_adapters.common.server import CHAT_PATH, COMPLETIONS_PATH, message_chunks, openai_chunks
-from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
+from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
+from logparity_adapters.common.openai_replies import message_chunks, openai_chunks
 from logparity_adapters.vllm import replies
-from logparity_adapters.vllm.scoring import Scorer
+from logparity_adapters.vllm.scoring import Launch, Scorer
+from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS
+from logparity_contract.profile import Scoring
 from logparity_contract.prompt import Prompt
 
 _BY_ID = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
-class VllmModel(TokenizedModel):
-    def __init__(self, upstream: Upstream, tokenizer: Tokenizer, context_length: int) -> None:
-        super().__init__(tokenizer)
-        self.scorer = Scorer(self.step, self.vocabulary.size, context_length)
-        self._upstream = upstream
+@dataclass(frozen=True, kw_only=True)
+class VllmDriver(TokenizingDriver, ServerDriver):
+    upstream: Upstream
+    launch: Launch
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self.step, self.vocabulary.size, self.launch)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         body = {name: value for name, value in fields.items() if name in TEMPLATE_FIELDS}
-        reply = await self._upstream.post("/tokenize", _continuable(body) | {"model": caller.model}, caller)
+        reply = await self.upstream.post(paths.TOKENIZE, _continuable(body) | {"model": caller.model}, caller)
         with expected_shape():
             return Prompt.from_ids(token_ids(reply["tokens"]), self.vocabulary)
 
@@ -38,42 +45,42 @@ class VllmModel(TokenizedModel):
             return replies.completion_chunk(choice, job, prompt.ids)
 
         return openai_chunks(
-            self._upstream, COMPLETIONS_PATH, body, caller, read, stream=job.stream, counts_entries=True
+            self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream, counts_entries=True
         )
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
         if job.detail is Detail.TEXT:
-            return message_chunks(self._upstream, CHAT_PATH, _continuable(dict(job.fields)), caller, stream=job.stream)
+            return message_chunks(self.upstream, paths.CHAT, _continuable(dict(job.fields)), caller, stream=job.stream)
         body = _continuable(self._body(job, caller))
         if job.alternatives is not None:
             # One more, because the picked token takes a place in the list.
-            listed = min(job.alternatives + 1, self.scorer.listed_at_most) if job.alternatives else 0
+            listed = min(job.alternatives + 1, self.launch.listed_at_most) if job.alternatives else 0
             body |= {"logprobs": True, "top_logprobs": listed}
 
         def read(reply: Json, choice: Json) -> Chunk:
             return replies.chat_chunk(reply, choice, job)
 
-        return openai_chunks(self._upstream, CHAT_PATH, body, caller, read, stream=job.stream, counts_entries=True)
+        return openai_chunks(self.upstream, paths.CHAT, body, caller, read, stream=job.stream, counts_entries=True)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        return await self.scorer.score(tokens, positions, alternatives, caller)
+        return await self._scorer.score(tokens, positions, alternatives, caller)
 
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        if self.scorer.meaning is None:
-            return await super().score_next(prefix, tokens, alternatives, caller)
-        return await self.scorer.score_next(prefix, tokens, alternatives, caller)
+        if self.launch.meaning is None:
+            return await self.score_each_next(prefix, tokens, alternatives, caller, listed=self.launch.max_alternatives)
+        return await self._scorer.score_next(prefix, tokens, alternatives, caller)
 
-    def scoring_cost(self, length: int, first: int) -> int:
-        return min(length, self.scorer.stepping_cost(range(first, length)))
+    def scoring_cost(self, length: int, first: int, scoring: Scoring) -> int:
+        return min(length, self._scorer.stepping_cost(range(first, length)))
 
     async def step(self, tokens: Sequence[int], options: Mapping[str, Any], caller: Caller) -> Json:
-        """One greedy token with nothing to distort it but `options`."""
+        """One greedy token with nothing to influence it but `options`."""
         job = Job(fields={**NEUTRAL_SAMPLING, **caller.identity, "temperature": 0, "max_tokens": 1, **options})
-        reply = await self._upstream.post(COMPLETIONS_PATH, self._body(job, caller) | {"prompt": tokens}, caller)
+        reply = await self.upstream.post(paths.COMPLETIONS, self._body(job, caller) | {"prompt": tokens}, caller)
         with expected_shape():
             return dict(reply["choices"][0])
 

@@ -3,16 +3,19 @@
 import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from logparity_adapters.client.reading import cut_short, expected_shape
 from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.ollama import parameters, replies
 from logparity_adapters.tokenizing.template import END_MARK, up_to_end_mark
-from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer, unspellable
+from logparity_adapters.tokenizing.tokenizer import unspellable
 from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import NEUTRAL_SAMPLING
@@ -28,17 +31,20 @@ _GREEDY = {**NEUTRAL_SAMPLING, "temperature": 0}
 _ANY_LIKELY_TOKEN = {**NEUTRAL_SAMPLING, "temperature": 100, "top_k": MAX_ALTERNATIVES}
 
 
-class OllamaModel(TokenizedModel):
-    def __init__(self, upstream: Upstream, tokenizer: Tokenizer) -> None:
-        super().__init__(tokenizer)
-        self._upstream = upstream
+@dataclass(frozen=True, kw_only=True)
+class OllamaDriver(TokenizingDriver, ServerDriver):
+    calls_at_once = 1
+
+    upstream: Upstream
+    context_length: int
+    knows_prompts: bool
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         body: Json = {"model": caller.model, "stream": False, "_debug_render_only": True}
         body |= parameters.conversation(fields)
         if continues := fields.get("continue_final_message"):
             body["messages"][-1]["content"] += END_MARK
-        reply = await self._upstream.post("/api/chat", body, caller)
+        reply = await self.upstream.post("/api/chat", body, caller)
         with expected_shape():
             text = reply["_debug_info"]["rendered_template"]
         return await self.encode(up_to_end_mark(text) if continues else text, caller)
@@ -47,7 +53,7 @@ class OllamaModel(TokenizedModel):
         text = await self.tokenizer.text_of(prompt.ids, caller, prompt.text)
         if text is None:
             raise unspellable()
-        limit = job.fields.get("max_tokens", self.profile.context_length - len(prompt.ids))
+        limit = job.fields.get("max_tokens", self.context_length - len(prompt.ids))
         fields = {"seed": random.getrandbits(31), **job.fields, "max_tokens": limit}
         if job.detail is Detail.TEXT:
             chunks = self._messages("/api/generate", parameters.request_body(fields) | _raw(text), job, caller)
@@ -74,7 +80,7 @@ class OllamaModel(TokenizedModel):
         with expected_shape():
             last = Chunk(finish=end["done_reason"], end_token=end["done_reason"] == "stop", usage=_usage(end))
             lost = end["eval_count"] - len(ids) - last.end_token
-        if self.profile.knows_prompts and last.usage["prompt_tokens"] != len(prompt.ids):
+        if self.knows_prompts and last.usage["prompt_tokens"] != len(prompt.ids):
             caller.miss(_other_split())
         if lost and not last.end_token:
             last.entries = await self._unfinished_character(text, fields, ids, job, caller)
@@ -103,13 +109,13 @@ class OllamaModel(TokenizedModel):
             if (token := replies.greedy_end_token(row, lowered, self.vocabulary)) is not None:
                 return [entry_in(row, token, job.alternatives or 0)]
         problem = "The backend does not say which token ended the reply"
-        caller.miss(Unsupported("L2", problem, "Use chat, or temperature 0", param="logprobs"))
+        caller.miss(Unsupported(Clause.L2, problem, "Use chat, or temperature 0", param="logprobs"))
         return []
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
         body = parameters.request_body(job.fields) | parameters.conversation(job.fields)
         if job.fields.get("continue_final_message"):
-            raise Unsupported("F1", "The backend cannot continue a message here", "Use /v1/completions")
+            raise Unsupported(Clause.F1, "The backend cannot continue a message here", "Use /v1/completions")
         if job.detail is not Detail.TEXT:
             body |= {"logprobs": True, "top_logprobs": job.alternatives or 0}
         async with aclosing(self._messages("/api/chat", body, job, caller)) as chunks:
@@ -135,7 +141,7 @@ class OllamaModel(TokenizedModel):
     def _chat_entries(self, reply: Json, job: Job, caller: Caller) -> list[Entry]:
         entries = self._entries(reply, None, job.alternatives)
         if len(entries) + (reply["done_reason"] == "stop") != reply["eval_count"]:
-            caller.miss(Unsupported("C3", "The server's chat route left out tokens", "Send plain text"))
+            caller.miss(Unsupported(Clause.C3, "The server's chat route left out tokens", "Send plain text"))
         return entries
 
     def _entries(self, document: Json, text: str | None, alternatives: int | None) -> list[Entry]:
@@ -193,7 +199,7 @@ class OllamaModel(TokenizedModel):
         return parameters.request_body(fields) | _raw(text) | {"logprobs": True, "top_logprobs": alternatives or 0}
 
     async def _whole(self, body: Json, caller: Caller) -> Json:
-        reply = await self._upstream.post("/api/generate", body | {"model": caller.model, "stream": False}, caller)
+        reply = await self.upstream.post("/api/generate", body | {"model": caller.model, "stream": False}, caller)
         with expected_shape():
             return dict(reply)
 
@@ -201,9 +207,9 @@ class OllamaModel(TokenizedModel):
         """The server ends a reply that repeats itself without a last document."""
         body, document = body | {"model": caller.model}, {}
         if body.get("stream") is False:
-            yield (document := await self._upstream.post(path, body, caller))
+            yield (document := await self.upstream.post(path, body, caller))
         else:
-            async with aclosing(self._upstream.documents(path, body, caller, by_line=True)) as stream:
+            async with aclosing(self.upstream.documents(path, body, caller, by_line=True)) as stream:
                 async for document in stream:
                     yield document
         with expected_shape():
@@ -220,8 +226,8 @@ def _usage(end: Json) -> Json:
 
 
 def _hidden_fragment() -> Unsupported:
-    return Unsupported("T1", "The backend hid a piece of a character", "Ask for no logprobs", param="logprobs")
+    return Unsupported(Clause.T1, "The backend hid a piece of a character", "Ask for no logprobs", param="logprobs")
 
 
 def _other_split() -> Unsupported:
-    return Unsupported("T4", "The backend split this text into other tokens than expected", "Pass --tokenizer")
+    return Unsupported(Clause.T4, "The backend split this text into other tokens than expected", "Pass --tokenizer")

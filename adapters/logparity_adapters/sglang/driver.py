@@ -9,47 +9,43 @@ import orjson
 
 from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply, token_ids
 from logparity_adapters.client.upstream import Upstream
-from logparity_adapters.common.server import CHAT_PATH, finish_reason, message_chunks, openai_chunks, withheld
+from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
+from logparity_adapters.common.openai_replies import finish_reason, message_chunks, whole_chunk, withheld
 from logparity_adapters.sglang import replies
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.parameters import generate_body, template_fields
-from logparity_adapters.tokenizing.tokenizer import TokenizedModel, Tokenizer
+from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import Unsupported
+from logparity_contract.profile import MAX_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 
 _LONG_LIST = 1000
 
 
-@dataclass(slots=True, kw_only=True)
-class Dialect:
-    """How this release is spoken to."""
-
+@dataclass(frozen=True, kw_only=True)
+class SglangDriver(TokenizingDriver, ServerDriver):
+    upstream: Upstream
+    gate: Gate
     served_name: str
-    incremental: bool
+    incremental: bool  # whether a stream's events hold only what is new
     lists_chosen_ids: bool
+    has_preferred_params: bool  # they reach every request, and we override only the usual ones
     seeds: bool = True
     tokenizes_chat: bool = False
     chat_gives_ids: bool = False
 
-
-class SglangModel(TokenizedModel):
-    def __init__(self, upstream: Upstream, tokenizer: Tokenizer, gate: Gate, dialect: Dialect) -> None:
-        super().__init__(tokenizer)
-        self.dialect = dialect
-        self._upstream = upstream
-        self._gate = gate
-
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        if not self.dialect.tokenizes_chat:
+        if not self.tokenizes_chat:
             return await super().encode_chat(fields, caller)
-        reply = await self._upstream.post("/tokenize", template_fields(fields) | {"model": caller.model}, caller)
+        reply = await self.upstream.post(paths.TOKENIZE, template_fields(fields) | {"model": caller.model}, caller)
         with expected_shape():
             return Prompt.from_ids(token_ids(reply["tokens"]), self.vocabulary)
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
-        body = generate_body(job.fields, seeds=self.dialect.seeds) | self._adapter(caller)
+        body = generate_body(job.fields, seeds=self.seeds) | self._adapter(caller)
         listed = max(job.alternatives or 0, job.prompt_alternatives or 0)
         body |= {"input_ids": prompt.ids, "return_logprob": True, "top_logprobs_num": listed}
         if job.prompt_alternatives is not None:
@@ -67,17 +63,17 @@ class SglangModel(TokenizedModel):
             return chunk
 
         chunk = Chunk()
-        async with self._gate.shared():
+        async with self.gate.shared():
             if job.stream:
-                events = self._upstream.events("/generate", orjson.dumps(body | {"stream": True}), caller)
+                events = self.upstream.events(paths.GENERATE, orjson.dumps(body | {"stream": True}), caller)
                 async with aclosing(events) as batches:
                     async for batch in batches:
                         # Each event of a cumulative stream holds all before it, so only the newest is parsed.
-                        for data in batch if self.dialect.incremental else batch[-1:]:
+                        for data in batch if self.incremental else batch[-1:]:
                             if not chunk.finish and not (chunk := chunk_of(parse_reply(data))).finish:
                                 yield chunk
             else:
-                chunk = chunk_of(await self._upstream.post("/generate", body, caller))
+                chunk = chunk_of(await self.upstream.post(paths.GENERATE, body, caller))
         if not chunk.finish:
             raise cut_short()
         yield chunk
@@ -85,18 +81,18 @@ class SglangModel(TokenizedModel):
     async def chat(self, job: Job, caller: Caller) -> Chunks:
         """With entries it is always unstreamed: this route's streams drop them and give no ids."""
         if job.detail is Detail.TEXT:
-            texts = message_chunks(self._upstream, CHAT_PATH, dict(job.fields), caller, stream=job.stream)
-            async with self._gate.shared(), aclosing(texts):
+            texts = message_chunks(self.upstream, paths.CHAT, dict(job.fields), caller, stream=job.stream)
+            async with self.gate.shared(), aclosing(texts):
                 async for text in texts:
                     yield text
             return
         body = {**job.fields, "model": caller.model, "logprobs": True, "top_logprobs": job.alternatives or 0}
         body |= self._adapter(caller)
-        if self.dialect.chat_gives_ids:
+        if self.chat_gives_ids:
             body |= {"return_meta_info": True, "return_prompt_token_ids": True}
 
         def read(reply: Json, choice: Json) -> Chunk:
-            if self.dialect.chat_gives_ids:
+            if self.chat_gives_ids:
                 replies.note_weights(choice["meta_info"], caller)
                 chunk = self._reader(job).read(choice["meta_info"])
                 chunk.prompt_ids = choice["prompt_token_ids"]
@@ -109,14 +105,13 @@ class SglangModel(TokenizedModel):
             chunk.finish = finish_reason(choice)
             return chunk
 
-        async with self._gate.shared():
-            chunks = openai_chunks(self._upstream, CHAT_PATH, body, caller, read, stream=False)
-            (chunk,) = [chunk async for chunk in chunks]
+        async with self.gate.shared():
+            chunk = await whole_chunk(self.upstream, paths.CHAT, body, caller, read)
         if chunk.prompt_ids is None:
             chunk.prompt_ids = (await self.encode_chat(job.fields, caller)).ids
             if len(chunk.prompt_ids) != chunk.usage.get("prompt_tokens"):
                 raise Unsupported(
-                    "V1", "The server's prompt for these messages is unknown", "Use SGLang 0.5.16 or later"
+                    Clause.V1, "The server's prompt for these messages is unknown", "Use SGLang 0.5.16 or later"
                 )
         yield chunk
 
@@ -125,10 +120,10 @@ class SglangModel(TokenizedModel):
     ) -> list[Entry]:
         tokens, first = tokens[: positions[-1] + 1], positions[0]
         # In every release, values begin one token after `logprob_start_len`.
-        start = 0 if self._gate.enforced else first - 1
+        start = 0 if self.gate.enforced else first - 1
         body = {**caller.identity, **self._adapter(caller), "input_ids": tokens}
         body |= {"logprob_start_len": start, "top_logprobs_num": alternatives}
-        meta = await read_input(self._upstream, self._gate, body, caller)
+        meta = await read_input(self.upstream, self.gate, body, caller)
         with expected_shape():
             replies.note_weights(meta, caller)
             entries = replies.input_entries(meta, tokens[first:], alternatives)
@@ -138,16 +133,16 @@ class SglangModel(TokenizedModel):
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         """Greedy values are raw in every release. Old ones cannot list chosen ids, but list any number of the best."""
-        if not self.profile.views:
-            return await super().score_next(prefix, tokens, alternatives, caller)
+        if self.has_preferred_params:
+            return await self.score_each_next(prefix, tokens, alternatives, caller, listed=MAX_ALTERNATIVES)
         sampling = {"temperature": 0, "max_new_tokens": 1}
         body = {**caller.identity, **self._adapter(caller), "input_ids": prefix, "sampling_params": sampling}
         asks: list[Json] = [{"top_logprobs_num": min(count, self.vocabulary.size)} for count in (_LONG_LIST, 2**31)]
-        if self.dialect.lists_chosen_ids:
+        if self.lists_chosen_ids:
             asks = [{"top_logprobs_num": max(alternatives, 1), "token_ids_logprob": tokens}]
         for ask in asks:
-            async with self._gate.shared():
-                reply = await self._upstream.post("/generate", body | ask | {"return_logprob": True}, caller)
+            async with self.gate.shared():
+                reply = await self.upstream.post(paths.GENERATE, body | ask | {"return_logprob": True}, caller)
             with expected_shape():
                 meta = reply["meta_info"]
                 replies.note_weights(meta, caller)
@@ -165,15 +160,15 @@ class SglangModel(TokenizedModel):
 
     def _adapter(self, caller: Caller) -> Json:
         """The LoRA adapter that the caller's model name stands for."""
-        if caller.model == self.dialect.served_name:
+        if caller.model == self.served_name:
             return {}
-        return {"lora_path": caller.model.removeprefix(f"{self.dialect.served_name}:")}
+        return {"lora_path": caller.model.removeprefix(f"{self.served_name}:")}
 
 
 async def read_input(upstream: Upstream, gate: Gate, body: Json, caller: Caller) -> Json:
     """The `meta_info` of a call that generates nothing."""
     options = {"return_logprob": True, "sampling_params": {"temperature": 0, "max_new_tokens": 0}}
     async with gate.alone():
-        reply = await upstream.post("/generate", body | options, caller)
+        reply = await upstream.post(paths.GENERATE, body | options, caller)
     with expected_shape():
         return dict(reply["meta_info"])

@@ -1,0 +1,81 @@
+"""The bases of drivers. A driver never changes: a probe that learns something makes a new one with `replace`."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from logparity_adapters.common.trie import Walker
+from logparity_adapters.tokenizing.files import public_name
+from logparity_adapters.tokenizing.tokenizer import Tokenizer
+from logparity_contract.backend import Caller, Driver, Model
+from logparity_contract.entries import Entry, measured
+from logparity_contract.profile import Profile
+from logparity_contract.prompt import Prompt
+from logparity_contract.vocabulary import Vocabulary
+
+
+class ServerDriver(Driver):
+    """Scores options by walking their trie, a call for each fork and each chain."""
+
+    calls_at_once: ClassVar[int] = 32  # one where only a call that follows another finds its prefix cached
+
+    @abstractmethod
+    async def score_next(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        """A raw entry for each of `tokens` as the one after `prefix`."""
+
+    async def score_branches(
+        self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
+    ) -> list[list[Entry]]:
+        walker = Walker(
+            siblings=lambda prefix, tokens: self.score_next(prefix, tokens, alternatives, caller),
+            chain=lambda tokens, positions: self.score(tokens, positions, alternatives, caller),
+            at_once=self.calls_at_once,
+        )
+        return await walker.score(context, branches)
+
+    async def score_each_next(
+        self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller, *, listed: int
+    ) -> list[Entry]:
+        """`score_next` by way of `score`. Tokens among the `listed` best cost no call of their own."""
+        (first,) = await self.score([*prefix, tokens[0]], [len(prefix)], listed, caller)
+        values = dict(first.top) | {first.id: first.logprob}
+        for token in tokens:
+            if token not in values:
+                (entry,) = await self.score([*prefix, token], [len(prefix)], 0, caller)
+                values[token] = entry.logprob
+        return [measured(token, values[token], first.top, alternatives) for token in tokens]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizingDriver(Driver):
+    """Splits text with a tokenizer of its own."""
+
+    tokenizer: Tokenizer
+    end_tokens: frozenset[int] = frozenset()
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.tokenizer.vocabulary
+
+    def as_model(self, profile: Profile, *, origin: str | None = None) -> Model:
+        """Unless the server says otherwise, the model is the one whose tokenizer this is."""
+        return Model(
+            driver=self,
+            profile=profile,
+            vocabulary=self.vocabulary,
+            tokenizer_info=self.tokenizer.info,
+            end_tokens=self.end_tokens,
+            origin=origin or public_name(self.tokenizer.source),
+        )
+
+    async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
+        return await self.tokenizer.encode(text, caller, add_special_tokens=add_special_tokens)
+
+    async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+        return await self.tokenizer.encode_chat(fields, caller)
+
+    async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+        return await self.tokenizer.split_all(texts, caller)

@@ -1,0 +1,109 @@
+"""Reads replies and streams of a server's OpenAI routes into chunks."""
+
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+
+from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply
+from logparity_adapters.client.upstream import Upstream
+from logparity_contract.backend import Caller, Chunks
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Chunk, Json
+from logparity_contract.errors import Unsupported, UpstreamFault
+
+# Makes a chunk of a reply or an event, and its only choice.
+ReadChoice = Callable[[Json, Json], Chunk]
+
+# What a renderer writes itself, or what only our own options asked for. The rest of a reply is passed on.
+_RENDERED = frozenset(
+    {"id", "object", "created", "model", "choices", "usage", "index", "text", "message", "delta", "logprobs"}
+    | {"finish_reason", "token_ids", "prompt_token_ids", "prompt_logprobs", "meta_info"}
+)
+
+
+def finish_reason(choice: Mapping[str, Any]) -> str | None:
+    reason: str | None = choice.get("finish_reason")
+    if reason in ("abort", "error"):
+        raise UpstreamFault("The upstream gave up on this request before it was complete.")
+    return "stop" if reason in ("eos", "eos_token", "stop_sequence") else reason or None
+
+
+def _extra_fields(part: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in part.items() if value is not None and name not in _RENDERED}
+
+
+def withheld() -> Unsupported:
+    return Unsupported(
+        Clause.C3, "The server withheld some of the reply's tokens", "Ask for the reasoning, or for no logprobs"
+    )
+
+
+async def whole_chunk(upstream: Upstream, path: str, body: Json, caller: Caller, read: ReadChoice) -> Chunk:
+    chunk = _chunk_of(await upstream.post(path, body, caller), read)
+    if not chunk.finish:
+        raise cut_short()
+    return chunk
+
+
+async def openai_chunks(
+    upstream: Upstream,
+    path: str,
+    body: Json,
+    caller: Caller,
+    read: ReadChoice,
+    *,
+    stream: bool,
+    counts_entries: bool = False,
+) -> Chunks:
+    """With `counts_entries` the usage must count exactly the entries, so that a lost event is noticed."""
+    entries, last = 0, None
+    if stream:
+        streamed = orjson.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        async with aclosing(upstream.events(path, streamed, caller)) as batches:
+            async for batch in batches:
+                for event in map(parse_reply, batch):
+                    if last is not None:
+                        _add_usage(last, event)
+                    elif isinstance(event, dict) and event.get("choices") == []:  # some servers open with one
+                        continue
+                    elif (chunk := _chunk_of(event, read)).finish:
+                        last = chunk
+                    else:
+                        entries += len(chunk.entries)
+                        yield chunk
+    else:
+        last = await whole_chunk(upstream, path, body, caller, read)
+    if last is None:
+        raise cut_short()
+    entries += len(last.entries)
+    if counts_entries and last.usage.get("completion_tokens", entries) != entries:
+        raise UpstreamFault("The upstream's reply lacks some of the tokens that it counted (clause V5).")
+    yield last
+
+
+def message_chunks(upstream: Upstream, path: str, body: Json, caller: Caller, *, stream: bool) -> Chunks:
+    """For a job that needs only text: the server's message, or its deltas, with no entries."""
+
+    def read(_reply: Json, choice: Json) -> Chunk:
+        message = choice.get("message") or choice.get("delta") or {}
+        return Chunk(message={"content": choice["text"]} if "text" in choice else message, finish=finish_reason(choice))
+
+    return openai_chunks(upstream, path, body | {"model": caller.model}, caller, read, stream=stream)
+
+
+def _chunk_of(reply: Json, read: ReadChoice) -> Chunk:
+    with expected_shape():
+        (choice,) = reply["choices"]
+        chunk = read(reply, choice)
+        chunk.choice_fields, chunk.reply_fields = _extra_fields(choice), _extra_fields(reply)
+        chunk.usage = dict(reply.get("usage") or {})
+    return chunk
+
+
+def _add_usage(last: Chunk, event: Json) -> None:
+    """It comes in an event of its own, after the finish."""
+    with expected_shape():
+        last.usage = dict(event.get("usage") or last.usage)
+        last.reply_fields |= _extra_fields(event)

@@ -1,0 +1,100 @@
+"""Experiments that show what an unknown server's values mean."""
+
+import math
+from collections.abc import Awaitable, Mapping
+from contextlib import aclosing
+from typing import TypeVar
+
+from logparity_adapters.client.reading import is_objection
+from logparity_adapters.common import probes
+from logparity_adapters.generic.driver import GenericDriver
+from logparity_contract.backend import Caller, Detail, Job
+from logparity_contract.entries import Entry, Json
+from logparity_contract.errors import ApiError
+from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
+
+T = TypeVar("T")
+
+_SAME = 0.7  # bfloat16 alone moves a value by tenths
+_SETTINGS: Mapping[Influence, Json] = {
+    Influence.TEMPERATURE: {"temperature": 2.0},
+    Influence.TRUNCATION: {"temperature": 1.0, "top_p": 1e-5},
+}
+
+
+class Experiments:
+    """On one route. An objection, or a reply that fails its checks, counts as no result."""
+
+    def __init__(self, driver: GenericDriver, caller: Caller, *, by_chat: bool) -> None:
+        self._driver = driver
+        self._caller = caller
+        self._by_chat = by_chat
+
+    async def generate(self, fields: Json, alternatives: int = 3, tokens: int = 2) -> list[Entry]:
+        fields = {**NEUTRAL_SAMPLING, "temperature": 0, "seed": 1, "max_tokens": tokens, **fields}
+        if self._by_chat:
+            job = Job(
+                fields=fields | {"messages": probes.CONVERSATION}, alternatives=alternatives, detail=Detail.TOKENS
+            )
+            source = self._driver.chat(job, self._caller)
+        else:
+            job = Job(fields=fields, alternatives=alternatives, detail=Detail.TOKENS)
+            source = self._driver.generate(
+                await self._driver.encode(probes.PROBE_TEXT, self._caller), job, self._caller
+            )
+
+        async def collect() -> list[Entry]:
+            async with aclosing(source):
+                return [entry async for chunk in source for entry in chunk.entries]
+
+        return await _unless_refused(collect()) or []
+
+    async def view(self, greedy: list[Entry]) -> View | None:
+        """None where greedy values are not a distribution. What no experiment can move is unsure."""
+        values = [value for _, value in greedy[0].top] if greedy else []
+        if len(values) < 2 or probes.are_logits([values], self._driver.vocabulary.size):
+            return None
+        settings = {**_SETTINGS, Influence.BIAS: {"logit_bias": {str(greedy[0].top[1][0]): 5}}}
+        unsure = Influence.GRAMMAR | Influence.OTHER
+        for influence, fields in settings.items():
+            if not _agree((await self.generate(fields, tokens=1))[:1], greedy[:1]):
+                unsure |= influence
+        penalised = await self.generate({"presence_penalty": 2, "frequency_penalty": 2})
+        repeats = len(greedy) > 1 and greedy[0].id in dict(greedy[1].top[:3])
+        if not (repeats and _agree(penalised, greedy)):
+            unsure |= Influence.PENALTIES
+        return View(unsure=unsure)
+
+    async def echoes(self, greedy: list[Entry]) -> bool:
+        """Whether echo gives, for generated tokens, the values that they were generated with."""
+        prompt = (await self._driver.encode(probes.PROBE_TEXT, self._caller)).ids
+        tokens = [*prompt, *(entry.id for entry in greedy)]
+        positions = range(len(prompt), len(tokens))
+        scored = await _unless_refused(self._driver.score(tokens, positions, 3, self._caller)) if greedy else None
+        return scored is not None and _agree(scored, greedy)
+
+    async def applies_bias(self) -> bool:
+        forced = (await self._driver.encode("walrus", self._caller, add_special_tokens=False)).ids[-1]
+        return [entry.id for entry in await self.generate({"logit_bias": {str(forced): 100}}, tokens=1)] == [forced]
+
+    async def positions_differ(self) -> bool:
+        entries = await self.generate({}, tokens=4)
+        return bool(entries) and all(entry.top and entry.top[0][0] == entry.id for entry in entries)
+
+
+def _agree(entries: list[Entry], others: list[Entry]) -> bool:
+    if len(entries) != len(others) or not all(len(entry.top) > 1 for entry in entries):
+        return False
+    pairs = (
+        pair for entry, other in zip(entries, others, strict=True) for pair in zip(entry.top, other.top, strict=False)
+    )
+    return all(math.isclose(one[1], two[1], abs_tol=_SAME) for one, two in pairs)
+
+
+async def _unless_refused(experiment: Awaitable[T]) -> T | None:
+    try:
+        return await experiment
+    except ApiError as error:
+        if is_objection(error):
+            return None
+        raise
