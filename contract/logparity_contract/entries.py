@@ -18,6 +18,10 @@ _MASKED = -9998.0
 _ROUNDING = 1e-3
 # Two passes of a quantized or 16-bit model differ by less than this.
 NOISE = 1.0
+# 16-bit arithmetic passes 1.
+_MOST_MASS = 1.1
+# Twenty such values add up to 0.05.
+_NEGLIGIBLE = -6
 
 
 @dataclass(slots=True)
@@ -88,3 +92,23 @@ def measured(token: int, logprob: float | None, alternatives: Iterable[tuple[int
     # Among ties the picked token leads, so that a greedy pick reads as greedy.
     top = sorted(values.items(), key=lambda pair: (-pair[1], pair[0] != token, pair[0]))[:count]
     return Entry(token, own, top)
+
+
+def check_entries(entries: Iterable[Entry]) -> None:
+    """V2 and V3 cost little to check, and show a server that has changed. V4 is checked where a value is read."""
+    for entry in entries:
+        top, own = entry.top, entry.logprob
+        if not top or own is None:
+            continue
+        mass = 0.0
+        for _, value in top:
+            if value < _NEGLIGIBLE:
+                break
+            mass += math.exp(value)
+        if mass > _MOST_MASS:
+            raise Drift(Clause.V2, "The probabilities of the upstream's alternatives add up to more than 1")
+        listed = top[0][1] if top[0][0] == entry.id else dict(top).get(entry.id)
+        if listed is None and own > top[-1][1] + NOISE:
+            raise Drift(Clause.V2, "The upstream's alternatives leave out a more likely token")
+        if listed is not None and listed != own:
+            raise Drift(Clause.V3, "The upstream gave one token two values")

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
+from logparity_conformance.verdicts import printable
 from logparity_contract.backend import Model
-from logparity_proxy.capabilities import Capability, capabilities
-from logparity_proxy.policy import Policy
+from logparity_proxy.config import Policy
+from logparity_proxy.planning.capabilities import Capability, find_capabilities
 
 
 def banner(name: str, model: Model, policy: Policy) -> str:
@@ -12,10 +13,10 @@ def banner(name: str, model: Model, policy: Policy) -> str:
     server = " ".join(filter(None, (profile.backend, profile.version)))
     lines = [f"{name} on {server}: context {profile.context_length}, vocabulary {model.vocabulary.size}"]
     clauses: defaultdict[Capability, list[str]] = defaultdict(list)
-    for clause, capability in capabilities(profile, policy).items():
+    for clause, capability in find_capabilities(profile, policy).items():
         if capability.status != "native":
             clauses[capability].append(clause)
     for capability in sorted(clauses, key=lambda found: found.status == "refused"):
         lines.append(f"  {capability.status:<9}{' '.join(clauses[capability])}: {capability.detail}")
     # Names and versions are the server's text, and must not reach a terminal as control codes.
-    return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
+    return "\n".join(map(printable, lines))

@@ -18,6 +18,7 @@ from logparity._labelling.rows import read_rows
 from logparity._labelling.run import Question, label
 from logparity._labelling.template import LabellingError, Template
 from logparity._results import Choices, LogparityError
+from logparity_conformance.verdicts import printable
 
 _BAR = 24
 _SOME_BAD_ROWS, _FAILED, _INTERRUPTED = 1, 2, 130
@@ -65,7 +66,7 @@ def choose(
     try:
         status = asyncio.run(main())
     except (LabellingError, LogparityError, ValueError) as error:
-        typer.echo(f"logparity: {_printable(str(error))}", err=True)
+        typer.echo(f"logparity: {printable(str(error))}", err=True)
         status = _FAILED
     except KeyboardInterrupt:
         typer.echo("logparity: interrupted." + (" Run the same command to go on." if output else ""), err=True)
@@ -113,7 +114,7 @@ async def _label_file(
             async for row, result in results:
                 output.write(record(row, task, result))
                 if isinstance(result, str):
-                    console.print(Text(_printable(f"{source}, line {row.line}: {result}")), soft_wrap=True)
+                    console.print(Text(printable(f"{source}, line {row.line}: {result}")), soft_wrap=True)
                 progress.advance(bar)
     summary = f"{output.rows - output.bad_rows} rows labelled, {output.bad_rows} bad"
     typer.echo(summary + (f"; {resumed} were done before." if resumed else "."), err=True)
@@ -127,19 +128,14 @@ def _print_table(choices: Choices) -> None:
     for option in sorted(choices.options, key=lambda option: -option.probability):
         tokens = " ".join(_quoted(token.text) for token in option.tokens)
         cells = (f"{option.probability:.4f}", "█" * round(_BAR * option.probability), f"{option.logprob:.3f}", tokens)
-        table.add_row(Text(_printable(option.text)), *map(Text, cells))
+        table.add_row(Text(printable(option.text)), *map(Text, cells))
     console = Console()
     console.print(table)
     if choices.healed:
         console.print(Text(f"healed: {_quoted(choices.healed)} is scored with each option"))
     if choices.inexact:
-        console.print(Text(_printable(f"inexact: {', '.join(choices.inexact)}")))
+        console.print(Text(printable(f"inexact: {', '.join(choices.inexact)}")))
 
 
 def _quoted(text: str) -> str:
-    return _printable(json.dumps(text, ensure_ascii=False))
-
-
-def _printable(text: str) -> str:
-    """Rows and servers must not reach a terminal as control codes."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return printable(json.dumps(text, ensure_ascii=False))

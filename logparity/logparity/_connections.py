@@ -7,54 +7,64 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 MAX_HEADER_BYTES = 64 * 1024
 
 
-def guarded_protocol(header_seconds: float, send_seconds: float) -> type[asyncio.Protocol]:
-    class Guarded(HttpToolsProtocol):
-        _is_in_headers = True
-        _header_bytes = 0
-        _header_timer: asyncio.TimerHandle | None = None
-        _send_timer: asyncio.TimerHandle | None = None
+class _GuardedProtocol(HttpToolsProtocol):
+    header_seconds: float
+    send_seconds: float
 
-        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            super().connection_made(transport)
-            self._header_timer = self.loop.call_later(header_seconds, transport.abort)
+    _is_in_headers = True
+    _header_bytes = 0
+    _header_timer: asyncio.TimerHandle | None = None
+    _send_timer: asyncio.TimerHandle | None = None
 
-        def connection_lost(self, exc: Exception | None) -> None:
-            for timer in filter(None, (self._header_timer, self._send_timer)):
-                timer.cancel()
-            super().connection_lost(exc)
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._header_timer = self.loop.call_later(self.header_seconds, transport.abort)
 
-        def data_received(self, data: bytes) -> None:
-            super().data_received(data)
-            if self._is_in_headers:
-                self._header_bytes += len(data)
-                self._header_timer = self._header_timer or self.loop.call_later(header_seconds, self.transport.abort)
-                if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
-                    self.send_400_response(f"The headers are longer than {MAX_HEADER_BYTES} bytes.")
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in filter(None, (self._header_timer, self._send_timer)):
+            timer.cancel()
+        super().connection_lost(exc)
 
-        def on_message_begin(self) -> None:
-            self._is_in_headers = True
-            super().on_message_begin()
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._is_in_headers:
+            self._header_bytes += len(data)
+            self._header_timer = self._header_timer or self.loop.call_later(self.header_seconds, self.transport.abort)
+            if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The headers are longer than {MAX_HEADER_BYTES} bytes.")
 
-        def on_headers_complete(self) -> None:
-            if self._header_timer is not None:
-                self._header_timer.cancel()
-            self._is_in_headers, self._header_bytes, self._header_timer = False, 0, None
-            super().on_headers_complete()
+    def on_message_begin(self) -> None:
+        self._is_in_headers = True
+        super().on_message_begin()
 
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._check_reader(None)
+    def on_headers_complete(self) -> None:
+        if self._header_timer is not None:
+            self._header_timer.cancel()
+        self._is_in_headers, self._header_bytes, self._header_timer = False, 0, None
+        super().on_headers_complete()
 
-        def resume_writing(self) -> None:
-            if self._send_timer is not None:
-                self._send_timer.cancel()
-            super().resume_writing()
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_reader(None)
 
-        def _check_reader(self, unsent_before: int | None) -> None:
-            unsent = self.transport.get_write_buffer_size()
-            if unsent == unsent_before:
-                self.transport.abort()  # the app sees a client that left
-            else:
-                self._send_timer = self.loop.call_later(send_seconds, self._check_reader, unsent)
+    def resume_writing(self) -> None:
+        if self._send_timer is not None:
+            self._send_timer.cancel()
+        super().resume_writing()
 
-    return Guarded
+    def _check_reader(self, unsent_before: int | None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()  # the app sees a client that left
+        else:
+            self._send_timer = self.loop.call_later(self.send_seconds, self._check_reader, unsent)
+
+
+def guarded_protocol(for_headers: float, for_sending: float) -> type[asyncio.Protocol]:
+    """uvicorn takes a class, and passes it no arguments of ours."""
+
+    class Configured(_GuardedProtocol):
+        header_seconds = for_headers
+        send_seconds = for_sending
+
+    return Configured

@@ -3,10 +3,10 @@
 import asyncio
 from typing import Any
 
-from logparity_contract.asgi import App, Message, Receive, Scope, Send
-from logparity_contract.errors import SetupError
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-METRICS_PATH = "/logparity/metrics"  # the app has its own /metrics
+from logparity_contract import paths
+from logparity_contract.errors import SetupError
 
 
 class Middleware:
@@ -16,26 +16,28 @@ class Middleware:
     process, such as `port`. Those left out are read from their LOGPARITY_* variables. A bad one is a ValueError.
     """
 
-    def __init__(self, app: App, **settings: Any) -> None:
+    def __init__(self, app: ASGIApp, **settings: Any) -> None:
         # Imported here, so that a program that wants only the client does not load the proxy.
         from logparity._proxy import Proxy
         from logparity._settings import Settings
-        from logparity_adapters.client.in_process import InProcess
+        from logparity_adapters.client.in_process import InProcessTransport
 
         self._app = app
-        self._transport = InProcess(app)
+        self._transport = InProcessTransport(app)
         self._starting: asyncio.Task[None] | None = None
         try:
-            self._proxy = Proxy(Settings.load(**settings), transport=self._transport, metrics_path=METRICS_PATH)
+            self._proxy = Proxy(
+                Settings.load(**settings), transport=self._transport, metrics_path=paths.MIDDLEWARE_METRICS
+            )
         except SetupError as error:
             raise ValueError(error.message) from None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._follow_lifespan(scope, receive, send)
-        elif scope["type"] == "http" and scope["method"] != "OPTIONS" and self._proxy.app.route_of(scope):
+        elif scope["type"] == "http" and scope["method"] != "OPTIONS" and self._proxy.has_route(scope):
             self._start(scope)  # where the server runs no lifespan
-            await self._proxy.app(scope, receive, send)
+            await self._proxy.app(dict(scope), receive, send)  # Starlette would replace the outer app's entries
         else:
             await self._app(scope, receive, send)
 
@@ -59,4 +61,4 @@ class Middleware:
         if self._starting is None:
             self._transport.inherit(scope)
             # The process is not ours to end, so a fault in the settings shows in the log and on /readyz.
-            self._starting = asyncio.create_task(self._proxy.start(patient=True))
+            self._starting = asyncio.create_task(self._proxy.start(keep_trying=True))

@@ -3,88 +3,95 @@
 import asyncio
 import logging
 
+import httpx
+from starlette.types import Scope
+
 from logparity._banner import banner
 from logparity._settings import DEFAULT_ENGINE_MODEL, LOCAL_SCORER, ServeSettings, Settings
 from logparity_adapters import registry
-from logparity_adapters.client.interface import Transport
-from logparity_adapters.client.sockets import Sockets
-from logparity_adapters.client.upstream import Patience, Upstream
+from logparity_adapters.client.sockets import SocketTransport, base_url
+from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.scorer import Delegating
+from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller, Model, ModelInfo
 from logparity_contract.clauses import Repair
 from logparity_contract.errors import SetupError
-from logparity_proxy.app import routes
-from logparity_proxy.catalog import Catalog
-from logparity_proxy.directory import Source
-from logparity_proxy.gateway import Gateway, Route
-from logparity_proxy.observing import Observer
-from logparity_proxy.policy import Keys, Limits
+from logparity_proxy.app import create_app
+from logparity_proxy.config import Config
+from logparity_proxy.models.readiness import Readiness
+from logparity_proxy.models.registry import Source
+from logparity_proxy.web.admission import Admission
+from logparity_proxy.web.context import find_route
+from logparity_proxy.web.metrics import Metrics
 
+_IN_PROCESS_URL = "http://localhost"
 _log = logging.getLogger("logparity")
 
 
 class Proxy:
-    """`app` is the ASGI app, which is ready once `start` has returned. A `transport` replaces the upstream's URL."""
+    """`app` is the Starlette app, which is ready once `start` has returned.
+
+    A `transport` carries the upstream's calls in place of sockets.
+    """
 
     def __init__(
         self,
         settings: Settings,
         *,
-        transport: Transport | None = None,
-        metrics_path: str = "/metrics",
+        transport: httpx.AsyncBaseTransport | None = None,
+        metrics_path: str = paths.METRICS,
         metrics_folder: str | None = None,
     ) -> None:
         if settings.runs_engine:
             registry.require_engine()
         self._settings = settings
         self._engines: dict[str, Backend] = {}
-        self._workers = 1
-        keys, observer = Keys(own=settings.api_key, upstream=settings.upstream_api_key), Observer(metrics_folder)
+        self._workers = settings.workers if isinstance(settings, ServeSettings) else 1
+
+        metrics = Metrics(metrics_folder)
         source = Source(
             connect=self._connect,
             default_model=settings.model,
-            probe_authorization=keys.upstream_authorization,
+            probe_authorization=settings.keys.upstream_authorization,
             on_probed=self._probed,
-            on_forgotten=observer.reprobed,
+            on_forgotten=metrics.reprobed,
         )
-        self._catalog = Catalog(source)
-        if isinstance(settings, ServeSettings):
-            self._workers = settings.workers
-            transport = transport or self._sockets(settings.upstream)
-        self._upstream = self._over(transport)
-        self._scorer = self._over(self._sockets(None if settings.scorer == LOCAL_SCORER else settings.scorer))
-        limits = Limits(
-            body_bytes=settings.max_body_bytes,
-            in_flight=settings.max_in_flight,
-            queued=settings.max_queued,
-            queue_seconds=settings.queue_timeout,
-            upload_seconds=settings.upload_timeout,
-        )
-        served = routes(self._catalog, settings.policy) | {metrics_path: Route("GET", observer.metrics, is_open=True)}
-        self.app = Gateway(served, self._catalog, settings.policy, limits, keys, observer)
+        self._readiness = Readiness(source)
+        self.admission = Admission(settings.limits, metrics)
+        config = Config(policy=settings.policy, limits=settings.limits, keys=settings.keys, metrics_path=metrics_path)
+        self.app = create_app(config, self._readiness, self.admission, metrics)
 
-    async def start(self, *, patient: bool = False) -> None:
-        await self._catalog.start(patient=patient)
+        self._upstream: Upstream | None = None
+        if transport is not None:
+            self._upstream = Upstream(httpx.URL(_IN_PROCESS_URL), transport, settings.call_limits)
+        elif isinstance(settings, ServeSettings):
+            self._upstream = self._over_sockets(settings.upstream)
+        self._scorer = self._over_sockets(None if settings.scorer == LOCAL_SCORER else settings.scorer)
+
+    async def start(self, *, keep_trying: bool = False) -> None:
+        await self._readiness.start(keep_trying=keep_trying)
 
     async def aclose(self) -> None:
         for upstream in filter(None, (self._upstream, self._scorer)):
             await upstream.aclose()
-        await self._catalog.aclose()
+        await self._readiness.aclose()
 
-    def _sockets(self, url: str | None) -> Transport | None:
+    def has_route(self, scope: Scope) -> bool:
+        route, _ = find_route(self.app, scope)
+        return route is not None
+
+    def _over_sockets(self, url: str | None) -> Upstream | None:
         if not url:
             return None
-        seconds, authorities = self._settings.connect_timeout, self._settings.upstream_ca
-        return Sockets(url, connect_seconds=seconds, on_restart=self._catalog.restarted, authority_file=authorities)
-
-    def _over(self, transport: Transport | None) -> Upstream | None:
-        patience = Patience(
-            first_byte_seconds=self._settings.first_byte_timeout,
-            idle_seconds=self._settings.idle_timeout,
-            max_reply_bytes=self._settings.max_reply_bytes,
+        root = base_url(url)
+        transport = SocketTransport(
+            root,
+            connect_seconds=self._settings.connect_timeout,
+            on_restart=self._readiness.restarted,
+            authority_file=self._settings.upstream_ca,
         )
-        return None if transport is None else Upstream(transport, patience)
+        return Upstream(root, transport, self._settings.call_limits)
 
     def _probed(self, name: str, model: Model) -> None:
         scoring = model.profile.scoring

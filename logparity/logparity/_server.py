@@ -44,7 +44,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("Draining for up to %g s.", self._drain_seconds)
-        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._proxy.app.interrupt_all)
+        deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self._proxy.admission.cancel_all)
         await super().shutdown(sockets)
         deadline.cancel()
 

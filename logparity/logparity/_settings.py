@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from logparity_adapters import registry
+from logparity_adapters.client.upstream import CallLimits
 from logparity_adapters.options import EngineOptions
 from logparity_contract.errors import SetupError, quoted
 from logparity_contract.influences import Mode
-from logparity_proxy.calls import fits_header
-from logparity_proxy.policy import Policy
+from logparity_proxy.config import Keys, Limits, Policy, fits_header
 
 DEFAULT_ENGINE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOCAL_SCORER = "local"
@@ -106,6 +106,28 @@ class Settings(BaseModel):
             max_calls=self.max_upstream_calls,
             max_tokens=self.max_upstream_tokens,
         )
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            body_bytes=self.max_body_bytes,
+            in_flight=self.max_in_flight,
+            queued=self.max_queued,
+            queue_seconds=self.queue_timeout,
+            upload_seconds=self.upload_timeout,
+        )
+
+    @property
+    def call_limits(self) -> CallLimits:
+        return CallLimits(
+            first_byte_seconds=self.first_byte_timeout,
+            idle_seconds=self.idle_timeout,
+            max_reply_bytes=self.max_reply_bytes,
+        )
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(own=self.api_key, upstream=self.upstream_api_key)
 
     @property
     def has_upstream(self) -> bool:

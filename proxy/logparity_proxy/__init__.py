@@ -1,1 +1,5 @@
-"""The proxy: routes, plans and repairs. It knows no backend by name."""
+"""The proxy. It plans from a model's profile alone, and knows no backend.
+
+Start at `app`, which lists the routes and the middleware. Each subpackage imports only from those after it:
+`routes`, `web`, `choices`, `generation`, `repairs`, `planning`, `models`.
+"""

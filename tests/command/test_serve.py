@@ -1,6 +1,5 @@
 """The real command, as an operator meets it."""
 
-import asyncio
 import os
 import re
 import subprocess
@@ -12,7 +11,7 @@ from typer.testing import CliRunner
 from logparity._cli import app
 from logparity._settings import ServeSettings, flag_of
 from logparity_contract.errors import SetupError
-from logparity_proxy.observing import Observer
+from logparity_proxy.web.metrics import Metrics
 from tests.support.oracle import GPT2
 from tests.support.serving import (
     ROOT,
@@ -118,6 +117,6 @@ def test_variables_yield_to_flags_and_a_bad_one_is_named(monkeypatch):
 def test_the_operations_page_has_every_option_and_metric():
     page = (ROOT / "docs/operations.md").read_text()
     assert [name for name in ServeSettings.model_fields if not re.search(f"`{flag_of(name)}[` ]", page)] == []
-    metrics = re.findall(r"# TYPE (\w+)", asyncio.run(Observer().metrics(None)).body.decode())
+    metrics = re.findall(r"# TYPE (\w+)", Metrics().as_text().decode())
     assert metrics
     assert [name for name in metrics if f"`{name}`" not in page and not name.endswith("_created")] == []

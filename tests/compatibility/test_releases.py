@@ -8,6 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from logparity._cli import app
+from logparity_contract.clauses import CLAUSE_OF_REPAIR
+from logparity_contract.errors import ErrorCode
 from tests.compatibility import surface
 from tests.conformance.faults import faulty
 from tests.support.instant_choices import InstantChoices
@@ -92,6 +94,11 @@ def test_routes_and_their_labels(offered, proxy):
 
 def test_metrics_and_their_labels(offered):
     assert changed(offered["metrics"], surface.metrics()) == {}
+
+
+def test_the_names_of_repairs_and_errors(offered):
+    assert changed(offered["repairs"], CLAUSE_OF_REPAIR) == {}
+    assert set(offered["error_codes"]) - set(ErrorCode) == set()
 
 
 def test_an_output_of_choose_is_resumed(release, tmp_path):

@@ -9,8 +9,8 @@ import pytest
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, CompletionRequest
-from logparity_proxy.planning import make_plan
-from logparity_proxy.policy import Policy
+from logparity_proxy.config import Policy
+from logparity_proxy.planning.planner import make_plan
 from tests.planning.profiles import PROFILES
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -41,7 +41,7 @@ def outcome(profile, body, **policy):
     except Unsupported as refusal:
         return f"refused {refusal.clause} {refusal.param}"
     misses = "".join(f"; misses {miss.clause} {miss.param}" for miss in plan.misses)
-    return f"{plan.route.name.lower()}: {', '.join(plan.repairs) or 'none'}{misses}"
+    return f"{plan.strategy.name.lower()}: {', '.join(plan.repairs) or 'none'}{misses}"
 
 
 RELAYING = [

@@ -98,5 +98,7 @@ def test_a_responses_stream_keeps_its_names_and_shows_a_cut(proxy, server, sent,
 
 
 def test_the_proxy_package_names_no_backend():
-    source = " ".join(path.read_text().lower() for path in (ROOT / "proxy").rglob("*.py"))
+    """Apart from the routes that imitate a server's API, and the table that lists them."""
+    files = [path for path in (ROOT / "proxy").rglob("*.py") if "routes" not in path.parts and path.name != "app.py"]
+    source = " ".join(path.read_text().lower() for path in files)
     assert [name for name in ("vllm", "sglang", "llama", "tgi") if name in source] == []

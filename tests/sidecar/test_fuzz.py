@@ -3,10 +3,10 @@
 import os
 import random
 
+import httpx
 import orjson
 import pytest
 
-from logparity_adapters.client.interface import Transport
 from tests.faults.table import FAULTS
 from tests.support import captures
 from tests.support.serving import proxy_in_thread
@@ -90,23 +90,23 @@ def test_requests(tiny):
             assert_orderly(proxy.post(path, content=body, timeout=60), (path, body[:600]))
 
 
-class Damaging(Transport):
+class Damaging(httpx.AsyncBaseTransport):
     def __init__(self, exchanges, chance):
         self.victim, self.sent = None, None
         self._replayer, self._chance = captures.Replayer(exchanges), chance
 
-    async def send(self, path, headers, body):
+    async def handle_async_request(self, request):
         try:
-            recorded = self._replayer.find(path, body)["response"]
+            recorded = self._replayer.find(*captures.path_and_body(request))["response"]
         except AssertionError:  # the damage led to another call
-            return captures.Canned(500, b"{}")
+            return captures.canned(500, b"{}")
         data = recorded["text"].encode()
-        if self.victim is not None and "x-request-id" in headers:
+        if self.victim is not None and "x-request-id" in request.headers:
             self.victim -= 1
             if self.victim == -1:
                 self.sent = data = damaged_reply(data, self._chance)
         cut = self._chance.randrange(len(data) + 1)
-        return captures.Canned(recorded["status"], data[:cut], data[cut:])
+        return captures.canned(recorded["status"], data[:cut], data[cut:])
 
 
 @pytest.mark.parametrize("server", ["vllm", "sglang", "sglang-0.3.0", "llamacpp"])

@@ -3,10 +3,10 @@
 import asyncio
 import time
 
+import httpx
 import pytest
 
 from logparity_adapters.client import sentinel
-from logparity_adapters.client.interface import Unsent
 from tests.faults.table import FAULTS
 from tests.sidecar.probing import REBUILT, assert_right, failure_of, metric
 from tests.support import captures
@@ -98,11 +98,11 @@ def test_a_call_that_was_never_sent_is_tried_three_times(refusals, status):
     class Flaky(captures.Replayer):
         left = 0
 
-        async def send(self, path, headers, body):
+        async def handle_async_request(self, request):
             if self.left:
                 self.left -= 1
-                raise Unsent("refused")
-            return await super().send(path, headers, body)
+                raise httpx.ConnectError("refused")
+            return await super().handle_async_request(request)
 
     flaky = Flaky(captures.load("vllm", "probe")["exchanges"])
     with proxy_in_thread("http://upstream.invalid", transport=flaky) as proxy:

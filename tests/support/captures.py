@@ -2,16 +2,15 @@
 
 import json
 import lzma
+import random
 import re
 from pathlib import Path
 
 import httpx
 
-from logparity_adapters.transport.interface import Response, Transport
-
 FOLDER = Path(__file__).parents[1] / "captures"
 _COMPRESS_ABOVE = 300_000
-_LOCAL_PATH = re.compile(r'(?<=")/(?:root|home|tmp|Users)/[^"\\]*')
+_LOCAL_PATH = re.compile(r'(?<=[" ])/(?:root|home|tmp|Users)/[^"\\]*')
 
 
 def load(server, name):
@@ -31,7 +30,9 @@ def save(server, name, document):
 
 
 def _one_exchange_per_line(document):
-    lists = (f'"{name}": [\n' + ",\n".join(map(json.dumps, items)) + "\n]" for name, items in document.items())
+    lists = (
+        f"{json.dumps(name)}: [\n" + ",\n".join(map(json.dumps, items)) + "\n]" for name, items in document.items()
+    )
     return "{" + ",\n".join(lists) + "}\n"
 
 
@@ -56,38 +57,51 @@ def _same(one, other):
     return one == other
 
 
+def fix_seeds():
+    """Ollama's adapter draws a seed for each call. Before each request, this makes it draw the same ones."""
+    random.seed(0)
+
+
 def response_of(recorded):
     response = recorded["response"]
     return httpx.Response(response["status"], text=response["text"], headers={"content-type": response["content_type"]})
 
 
-class Canned(Response):
-    def __init__(self, status, *chunks):
-        self.status, self._chunks = status, [chunk for chunk in chunks if chunk]
+class _Parts(httpx.AsyncByteStream):
+    def __init__(self, parts):
+        self._parts = [part for part in parts if part]
 
-    async def receive(self):
-        return self._chunks.pop(0) if self._chunks else b""
+    def __aiter__(self):
+        return self
 
-    @property
-    def exhausted(self):
-        return not self._chunks
+    async def __anext__(self):
+        if not self._parts:
+            raise StopAsyncIteration
+        return self._parts.pop(0)
 
-    def close(self):
-        pass
+
+def canned(status, *parts):
+    return httpx.Response(status, stream=_Parts(parts))
 
 
 def _canned(recorded):
-    return Canned(recorded["response"]["status"], recorded["response"]["text"].encode())
+    return canned(recorded["response"]["status"], recorded["response"]["text"].encode())
 
 
-class Recorder(Transport):
+def path_and_body(request):
+    return request.url.raw_path.decode(), request.read() if request.method == "POST" else None
+
+
+class Recorder(httpx.AsyncBaseTransport):
     def __init__(self, url):
         self._url = url
         self._exchanges = []
 
-    async def send(self, path, headers, body):
+    async def handle_async_request(self, request):
+        path, body = path_and_body(request)
+        headers = {name: value for name, value in request.headers.items() if name != "host"}
         async with httpx.AsyncClient(base_url=self._url, timeout=300, trust_env=False) as client:
-            response = await client.request("GET" if body is None else "POST", path, headers=headers, content=body)
+            response = await client.request(request.method, path, headers=headers, content=body)
         self._exchanges.append(exchange(path, body, response))
         return _canned(self._exchanges[-1])
 
@@ -96,7 +110,7 @@ class Recorder(Transport):
         return taken
 
 
-class Replayer(Transport):
+class Replayer(httpx.AsyncBaseTransport):
     """Answers only the very requests that were recorded."""
 
     def __init__(self, exchanges):
@@ -108,5 +122,5 @@ class Replayer(Transport):
         assert found, f"No capture answers {asked}. If the request changed on purpose, record again."
         return found
 
-    async def send(self, path, headers, body):
-        return _canned(self.find(path, body))
+    async def handle_async_request(self, request):
+        return _canned(self.find(*path_and_body(request)))

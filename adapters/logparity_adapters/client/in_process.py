@@ -1,20 +1,19 @@
-"""Calls an ASGI app in this process. Unlike httpx's transport, it streams, and tells the app when its client leaves."""
+"""An httpx transport to an ASGI app. Unlike httpx's own, it streams, and tells the app when its client leaves."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-from logparity_adapters.client.interface import Broken, Response, Transport
-from logparity_contract.asgi import App, Message, Scope
+import httpx
+from starlette.types import ASGIApp, Message, Scope
 
 # How long an app may go on after it was told that its client has left.
 _GRACE_SECONDS = 5
 _log = logging.getLogger("logparity")
 
 
-class InProcess(Transport):
-    def __init__(self, app: App) -> None:
+class InProcessTransport(httpx.AsyncBaseTransport):
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._inherited: dict[str, Any] = {}
         self._running: set[asyncio.Task[None]] = set()
@@ -23,33 +22,31 @@ class InProcess(Transport):
         """A framework's inner layers find their application and its state in the scope."""
         self._inherited |= {name: scope[name] for name in ("app", "state") if name in scope}
 
-    async def send(self, path: str, headers: Mapping[str, str], body: bytes | None) -> Response:
-        path, _, query = path.partition("?")
-        headers = {**headers, "host": "localhost", "content-length": str(len(body or b""))}
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         scope = self._inherited | {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.3"},
             "http_version": "1.1",
-            "method": "GET" if body is None else "POST",
+            "method": request.method,
             "scheme": "http",
-            "path": path,
-            "raw_path": path.encode(),
+            "path": request.url.path,
+            "raw_path": request.url.raw_path.partition(b"?")[0],
             "root_path": "",
-            "query_string": query.encode(),
-            "headers": [(name.encode(), value.encode("latin-1")) for name, value in headers.items()],
+            "query_string": request.url.query,
+            "headers": [(name.lower(), value) for name, value in request.headers.raw],
             "client": None,
             "server": None,
             "state": dict(self._inherited.get("state", ())),
         }
-        exchange = _Exchange(self._app, scope, body or b"")
+        exchange = _Exchange(self._app, scope, await request.aread())
         self._running.add(exchange.task)
         exchange.task.add_done_callback(self._running.discard)
         try:
-            exchange.status = (await exchange.next_message())["status"]
+            start = await exchange.next_message()
         except BaseException:
-            exchange.close()
+            await exchange.aclose()
             raise
-        return exchange
+        return httpx.Response(start["status"], stream=exchange)
 
     async def aclose(self) -> None:
         for task in self._running:
@@ -57,8 +54,10 @@ class InProcess(Transport):
         await asyncio.gather(*self._running, return_exceptions=True)
 
 
-class _Exchange(Response):
-    def __init__(self, app: App, scope: Scope, body: bytes) -> None:
+class _Exchange(httpx.AsyncByteStream):
+    """Runs the app for one request, and gives the parts of its reply's body."""
+
+    def __init__(self, app: ASGIApp, scope: Scope, body: bytes) -> None:
         self._body: bytes | None = body
         self._messages: asyncio.Queue[Message | None] = asyncio.Queue()
         self._room = asyncio.Event()
@@ -70,28 +69,27 @@ class _Exchange(Response):
         if self._messages.empty():
             self._room.set()
         if (message := await self._messages.get()) is None:
-            raise Broken("the app ended before its reply did")
+            raise httpx.ReadError("the app ended before its reply did")
         return message
 
-    async def receive(self) -> bytes:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
         while not self._ended:
             message = await self.next_message()
             self._ended = not message.get("more_body")
             if message.get("body"):
                 return bytes(message["body"])
-        return b""
+        raise StopAsyncIteration
 
-    @property
-    def exhausted(self) -> bool:
-        return self._ended
-
-    def close(self) -> None:
+    async def aclose(self) -> None:
         self._left.set()
         self._room.set()
         if not (self._ended or self.task.done()):
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, self.task.cancel)
 
-    async def _run(self, app: App, scope: Scope) -> None:
+    async def _run(self, app: ASGIApp, scope: Scope) -> None:
         try:
             await app(scope, self._give, self._take)
         except Exception as error:

@@ -1,13 +1,17 @@
-"""HTTP over sockets."""
+"""An httpx transport for one server, with aiohttp beneath it as the pool of connections.
+
+httpx's own pool searches all its connections for each request, which costs several times the rest of a relay.
+"""
 
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Self
 
 import aiohttp
+import httpx
 from yarl import URL
 
-from logparity_adapters.client.interface import Broken, Response, Transport, Unsent
 from logparity_adapters.client.sentinel import Sentinel
 from logparity_contract.errors import SetupError
 
@@ -15,7 +19,7 @@ from logparity_contract.errors import SetupError
 _IDLE_SECONDS = 2.0
 
 
-def base_url(url: str) -> URL:
+def base_url(url: str) -> httpx.URL:
     """The server's root, from a URL with or without `/v1`."""
     try:
         parsed = URL(url)
@@ -23,7 +27,7 @@ def base_url(url: str) -> URL:
         parsed = URL()
     if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query or "@" in parsed.raw_authority:
         raise SetupError("A server's URL must look like http://HOST:PORT, with no credentials and no query.")
-    return parsed.with_path(parsed.path.rstrip("/").removesuffix("/v1"))
+    return httpx.URL(str(parsed.with_path(parsed.path.rstrip("/").removesuffix("/v1"))))
 
 
 def _tls(authority_file: str | None) -> ssl.SSLContext:
@@ -33,40 +37,48 @@ def _tls(authority_file: str | None) -> ssl.SSLContext:
         raise SetupError(f"--upstream-ca is not a readable PEM file: {error.strerror}.") from None
 
 
-class Sockets(Transport):
+class SocketTransport(httpx.AsyncBaseTransport):
+    """`ConnectError` means that no byte of the request has left, so that sending it again is safe."""
+
     def __init__(
-        self, url: str, *, connect_seconds: float, on_restart: Callable[[], None], authority_file: str | None = None
+        self, root: httpx.URL, *, connect_seconds: float, on_restart: Callable[[], None], authority_file: str | None
     ) -> None:
-        root = base_url(url)
-        self._locate = lru_cache(64)(lambda path: URL(str(root).rstrip("/") + path, encoded=True))
-        self._tls = _tls(authority_file) if authority_file or root.scheme == "https" else None
+        origin = URL(str(root)).origin()
+        self._locate = lru_cache(64)(lambda target: URL(f"{origin}{target.decode()}", encoded=True))
+        self._tls = _tls(authority_file) if authority_file or origin.scheme == "https" else None
         self._timeout = aiohttp.ClientTimeout(sock_connect=connect_seconds)
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
-        address = (str(root.raw_host), int(root.port or 0))
-        self._sentinel = Sentinel(address, self._tls if root.scheme == "https" else None, connect_seconds, on_restart)
+        address = (str(origin.raw_host), int(origin.port or 0))
+        self._sentinel = Sentinel(address, self._tls if origin.scheme == "https" else None, connect_seconds, on_restart)
 
-    async def send(self, path: str, headers: Mapping[str, str], body: bytes | None) -> Response:
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if self._sentinel.is_absent:
+            await self._post_sentinel()
+        headers = {name.decode(): value.decode() for name, value in request.headers.raw}
+        session, url = self._session(closing="connection" in headers), self._locate(request.url.raw_path)
+        body = await request.aread() or None
         try:
-            if self._sentinel.is_absent:
-                await self._sentinel.post()
-        except ssl.SSLCertVerificationError as error:
-            raise Unsent(f"its certificate was refused: {error.verify_message}; check --upstream-ca") from error
-        except OSError as error:
-            raise Unsent(type(error).__name__) from error
-        session, method = self._session(closing="connection" in headers), "GET" if body is None else "POST"
-        try:
-            reply = await session.request(method, self._locate(path), headers=headers, data=body, allow_redirects=False)
+            reply = await session.request(request.method, url, headers=headers, data=body, allow_redirects=False)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Unsent(type(error).__name__) from error
+            raise httpx.ConnectError(type(error).__name__) from error
         except aiohttp.ClientError as error:
-            raise Broken(type(error).__name__) from error
+            raise httpx.ReadError(type(error).__name__) from error
         self._sentinel.saw_reply = True
-        return _SocketResponse(reply)
+        return httpx.Response(reply.status, stream=_Body(reply))  # nothing reads a reply's headers
 
     async def aclose(self) -> None:
         self._sentinel.close()
         for session in self._sessions.values():
             await session.close()
+
+    async def _post_sentinel(self) -> None:
+        try:
+            await self._sentinel.post()
+        except ssl.SSLCertVerificationError as error:
+            problem = f"its certificate was refused: {error.verify_message}; check --upstream-ca"
+            raise httpx.ConnectError(problem) from error
+        except OSError as error:
+            raise httpx.ConnectError(type(error).__name__) from error
 
     def _session(self, *, closing: bool) -> aiohttp.ClientSession:
         """aiohttp would reuse a connection that it had asked to close, unless the reply said so too."""
@@ -89,20 +101,22 @@ class Sockets(Transport):
         return self._sessions[closing]
 
 
-class _SocketResponse(Response):
+class _Body(httpx.AsyncByteStream):
     def __init__(self, reply: aiohttp.ClientResponse) -> None:
-        self.status = reply.status
         self._reply = reply
 
-    async def receive(self) -> bytes:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
         try:
-            return await self._reply.content.readany()
+            part = await self._reply.content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise Broken(type(error).__name__) from error
+            raise httpx.ReadError(type(error).__name__) from error
+        if not part:
+            raise StopAsyncIteration
+        return part
 
-    @property
-    def exhausted(self) -> bool:
-        return self._reply.content.at_eof()
-
-    def close(self) -> None:
-        self._reply.close()  # one that has ended gave its connection back already
+    async def aclose(self) -> None:
+        """Before the end, this tells the server that its client has left. After it, the connection is back already."""
+        self._reply.close()

@@ -1,14 +1,19 @@
-"""The one place that speaks HTTP to a server: its time-outs, size limit and retries."""
+"""Calls a server, with time-outs, a size limit and retries.
+
+Requests go straight to the transport. `httpx.AsyncClient` would add cookies, redirects and authentication, which are
+not wanted, at a cost as high as the rest of a relay.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import httpx
 import orjson
 
-from logparity_adapters.client.interface import Broken, Response, Transport, Unsent
 from logparity_adapters.client.reading import cut_short, http_error, is_objection, parse_reply
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
@@ -19,17 +24,56 @@ _RETRY_PAUSES = (0.05, 0.2)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Patience:
+class CallLimits:
     first_byte_seconds: float
     idle_seconds: float
     max_reply_bytes: int  # of a whole reply, or of one event
 
 
+class _Body:
+    """A response's body, read part by part."""
+
+    def __init__(self, response: httpx.Response, limits: CallLimits) -> None:
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        self.aclose = response.stream.aclose
+        self._parts = aiter(response.stream)
+        self._limits = limits
+        self._first: bytes | None = None
+
+    async def wait_for_first(self) -> None:
+        self._first = await anext(self._parts, b"")
+
+    async def next_part(self) -> bytes:
+        """Empty at the body's proper end."""
+        if self._first is not None:
+            part, self._first = self._first, None
+            return part
+        try:
+            async with asyncio.timeout(self._limits.idle_seconds):
+                return await anext(self._parts, b"")
+        except (httpx.TransportError, TimeoutError) as error:
+            raise _failure(error, "--idle-timeout") from error
+
+    async def whole(self) -> bytes:
+        parts, size = [], 0
+        while part := await self.next_part():
+            parts.append(part)
+            size += len(part)
+            self.check_size(size)
+        return b"".join(parts)
+
+    def check_size(self, size: int) -> None:
+        if size > self._limits.max_reply_bytes:
+            problem = f"The upstream's reply is larger than --max-reply-bytes ({self._limits.max_reply_bytes})."
+            raise UpstreamFault(problem, code=ErrorCode.REPLY_TOO_LARGE)
+
+
 class Upstream:
-    def __init__(self, transport: Transport, patience: Patience) -> None:
+    def __init__(self, root: httpx.URL, transport: httpx.AsyncBaseTransport, limits: CallLimits) -> None:
         self.reuses_streams = True  # whether the server keeps a connection open after a stream
+        self._url_of = lru_cache(64)(lambda path: httpx.URL(str(root).rstrip("/") + path))
         self._transport = transport
-        self._patience = patience
+        self._limits = limits
 
     async def aclose(self) -> None:
         await self._transport.aclose()
@@ -59,11 +103,11 @@ class Upstream:
             raise
 
     async def read(self, path: str, body: bytes | None, caller: Caller) -> bytes:
-        response, first = await self._open(path, body, caller)
+        reply = await self._open(path, body, caller)
         try:
-            return await self._whole(response, first)
+            return await reply.whole()
         finally:
-            response.close()
+            await reply.aclose()
 
     async def events(
         self, path: str, body: bytes, caller: Caller, *, ends_with_done: bool = True, by_line: bool = False
@@ -74,12 +118,13 @@ class Upstream:
         """
         parser = LineParser() if by_line else EventParser()
         done, unparsed = False, 0
-        response, part = await self._open(path, body, caller, reuse=self.reuses_streams)
+        reply = await self._open(path, body, caller, reuse=self.reuses_streams)
         try:
-            while part:
+            while part := await reply.next_part():
                 batch, fault = [], None
                 events = parser.feed(part)
-                unparsed = self._within_limit(0 if events else unparsed + len(part))
+                unparsed = 0 if events else unparsed + len(part)
+                reply.check_size(unparsed)
                 for data in events:
                     if done := done or data == DONE:
                         break
@@ -93,9 +138,8 @@ class Upstream:
                 # Otherwise each waiting stream would keep several copies of its last part.
                 del part, events
                 batch.clear()
-                part = await self._more(response)
         finally:
-            response.close()
+            await reply.aclose()
         if ends_with_done and not done:
             raise cut_short()
 
@@ -109,61 +153,39 @@ class Upstream:
                 for data in batch:
                     yield parse_reply(data)
 
-    async def _open(
-        self, path: str, body: bytes | None, caller: Caller, *, reuse: bool = True
-    ) -> tuple[Response, bytes]:
-        """A reply with status 200, and its first bytes. Headers alone prove nothing: streams send them at once."""
+    async def _open(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool = True) -> _Body:
+        """A reply with status 200 whose first bytes have come. Headers prove nothing: streams send them at once."""
         caller.count_call()
-        headers = _headers(caller, has_body=body is not None, reuse=reuse)
-        response = None
+        method, headers = "GET" if body is None else "POST", _headers(caller, has_body=body is not None, reuse=reuse)
+        request = httpx.Request(method, self._url_of(path), headers=headers, content=body)
+        reply = None
         try:
-            async with asyncio.timeout(self._patience.first_byte_seconds):
-                response = await self._send(path, headers, body, caller)
-                first = await response.receive()
-            if response.status != 200:
-                raise http_error(response.status, await self._whole(response, first))
+            async with asyncio.timeout(self._limits.first_byte_seconds):
+                response = await self._send(request, caller)
+                reply = _Body(response, self._limits)
+                await reply.wait_for_first()
+            if response.status_code != 200:
+                raise http_error(response.status_code, await reply.whole())
         except BaseException as error:
-            if response is not None:
-                response.close()
-            if isinstance(error, Broken | TimeoutError):
+            if reply is not None:
+                await reply.aclose()
+            if isinstance(error, httpx.TransportError | TimeoutError):
                 raise _failure(error, "--first-byte-timeout") from error
             raise
-        return response, first
+        return reply
 
-    async def _send(self, path: str, headers: dict[str, str], body: bytes | None, caller: Caller) -> Response:
+    async def _send(self, request: httpx.Request, caller: Caller) -> httpx.Response:
+        """Tries again only where no byte of the request has left."""
         pauses = iter(_RETRY_PAUSES)
         while True:
             try:
-                return await self._transport.send(path, headers, body)
-            except Unsent as error:
+                return await self._transport.handle_async_request(request)
+            except httpx.ConnectError as error:
                 if (pause := next(pauses, None)) is None:
                     problem = f"The upstream cannot be reached ({error})."
                     raise UpstreamFault(problem, code=ErrorCode.UPSTREAM_UNREACHABLE, is_suspicious=True) from error
             await asyncio.sleep(pause)
             caller.check_same_upstream()
-
-    async def _more(self, response: Response) -> bytes:
-        if response.exhausted:
-            return b""
-        try:
-            async with asyncio.timeout(self._patience.idle_seconds):
-                return await response.receive()
-        except (Broken, TimeoutError) as error:
-            raise _failure(error, "--idle-timeout") from error
-
-    async def _whole(self, response: Response, part: bytes) -> bytes:
-        parts, size = [], 0
-        while part:
-            parts.append(part)
-            size = self._within_limit(size + len(part))
-            part = await self._more(response)
-        return b"".join(parts)
-
-    def _within_limit(self, size: int) -> int:
-        if size > self._patience.max_reply_bytes:
-            problem = f"The upstream's reply is larger than --max-reply-bytes ({self._patience.max_reply_bytes})."
-            raise UpstreamFault(problem, code=ErrorCode.REPLY_TOO_LARGE)
-        return size
 
 
 def _headers(caller: Caller, *, has_body: bool, reuse: bool) -> dict[str, str]:

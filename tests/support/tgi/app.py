@@ -17,13 +17,8 @@ from .settings import Settings
 STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
-def create_app(model, tokenizer, *, version, model_id=DEFAULT_MODEL, **options):
-    """`options` are the fields of `Settings`.
-
-    `app.state.calls` lists `(path, body)` of every request: the body is parsed JSON, None if empty, or else bytes.
-    """
-    settings = Settings(version, model_id, **options)
-    native = Native(model, tokenizer, settings)
+def _routes(native, settings):
+    """All handlers by method and path, and those of them that need the key."""
     openai = OpenAI(native)
 
     async def health(body):
@@ -49,6 +44,17 @@ def create_app(model, tokenizer, *, version, model_id=DEFAULT_MODEL, **options):
     routes |= {"GET /info": info, "GET /metrics": unsimulated}
     if not settings.old:
         routes |= {"POST /chat_tokenize": openai.chat_tokenize, "GET /v1/models": openai.models}
+    return routes, guarded
+
+
+def create_app(model, tokenizer, *, version, model_id=DEFAULT_MODEL, **options):
+    """`options` are the fields of `Settings`.
+
+    `app.state.calls` lists `(path, body)` of every request: the body is parsed JSON, None if empty, or else bytes.
+    """
+    settings = Settings(version, model_id, **options)
+    native = Native(model, tokenizer, settings)
+    routes, guarded = _routes(native, settings)
 
     async def serve(request):
         path, content = request.url.path, await request.body()

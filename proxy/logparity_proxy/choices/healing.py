@@ -1,0 +1,168 @@
+"""Tokenizes a prompt together with each option (S1, S2), without tokenizing a long prompt once per option."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+from logparity_contract.backend import Caller, Model
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
+from logparity_contract.errors import InvalidRequest, Unsupported
+from logparity_contract.prompt import Prompt, shared_length
+from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.generation import prompts
+from logparity_proxy.planning import refusals
+
+# Prompt bytes times options, wherever each option must be rendered or tokenized with the whole prompt.
+MAX_COMBINED_BYTES = 16 * 2**20
+_TAIL = 256
+_ANCHOR = 4  # tokens of the tail that an option must leave as they are
+_WORD_START = re.compile(r"(?<=\S)\s(?=\w)")
+_PLACEHOLDER = "\u16f0"  # a rune that no template treats specially
+_REASONING_BLOCKS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel|>analysis", "<|end|>"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """Each option's tokens, as a context that all share and a branch of its own."""
+
+    context: Sequence[int]
+    branches: list[Sequence[int]]
+    healed: bytes  # the prompt after the context
+    in_prompt: list[int]  # how many of each branch's first tokens lie wholly in the prompt
+    prompt_tokens: int
+
+    @classmethod
+    def of(
+        cls,
+        text: str,
+        prompt: Sequence[int],
+        wholes: Sequence[Sequence[int]],
+        start: int | None,
+        vocabulary: Vocabulary,
+    ) -> Self:
+        """`wholes` are the tokens of the prompt with each option; `start` is the model's start token."""
+        shared = min(shared_length(prompt, whole) for whole in wholes)
+        if not shared and start is None:
+            raise InvalidRequest("prompt", "has no token before the options, and the model has no start token")
+        context = prompt[:shared] if shared or start is None else [start]
+        branches = [whole[shared:] for whole in wholes]
+        rest = b"".join(map(vocabulary.literal, prompt[shared:]))
+        in_prompt = [
+            sum(end <= len(rest) for end in accumulate(len(vocabulary.literal(t)) for t in b)) for b in branches
+        ]
+        for index, branch in enumerate(branches):
+            if in_prompt[index] == len(branch):
+                raise InvalidRequest(f"options[{index}]", "adds no token to the prompt")
+        has_dummy_space = vocabulary.dummy_space and not text.encode().endswith(rest)
+        return cls(context, branches, rest.removeprefix(b" ") if has_dummy_space else rest, in_prompt, len(prompt))
+
+
+async def split_text(text: str, endings: Sequence[str], model: Model, caller: Caller) -> Split:
+    _check_known(model, endings, len(text), "prompt")
+    prompt = await model.driver.encode(text, caller)
+    ids = prompt.ids[: len(prompt.ids) - prompt.closing]
+    return _split(text, ids, await continued(prompt, endings, model, caller), model, "prompt")
+
+
+async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller: Caller) -> Split:
+    *earlier, last = messages = fields["messages"]
+    _check_known(model, endings, sum(map(prompts.text_length, messages)), "messages")
+    if "chat_template_kwargs" in fields.keys() & model.profile.routes.ignored_fields:
+        raise refusals.not_honoured("chat_template_kwargs")
+    if last["role"] != "assistant":
+        earlier, last = messages, {"role": "assistant"}
+    content = last.get("content") or ""
+    begun = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+    async def rendered(ending: str) -> Prompt:
+        continuing = {"messages": [*earlier, last | {"content": begun + ending}], "continue_final_message": True}
+        return await model.driver.encode_chat(fields | continuing, caller)
+
+    marked = await rendered(_PLACEHOLDER)
+    if not marked.text.endswith(_PLACEHOLDER):
+        raise Unsupported(Clause.S1, "The backend cannot leave a message unfinished", "Send `prompt`", param="messages")
+    text = marked.text.removesuffix(_PLACEHOLDER)
+    _check_not_reasoning(text, earlier)
+    own = await model.driver.encode(text, caller, add_special_tokens=False)
+    (whole,) = await continued(own, [_PLACEHOLDER], model, caller)
+    added = list(marked.ids[: max(0, len(marked.ids) - len(whole))])
+    if [*added, *whole] == list(marked.ids):
+        prompt = Prompt([*added, *own.ids], text, opening=len(added))
+        # A template may trim a message, so an option that opens with white space is rendered to see.
+        spaced = next((ending for ending in endings if ending[0].isspace()), None)
+        if spaced is not None and not (await rendered(spaced + _PLACEHOLDER)).text.startswith(text + spaced):
+            endings = [ending.lstrip() for ending in endings]
+        return _split(text, prompt.ids, await continued(prompt, endings, model, caller), model, "messages")
+
+    # The server's ids are not those of the text that they spell, so it renders each option.
+    _check_combined(text, endings)
+    wholes = [(await rendered(ending)).ids for ending in endings]
+    ids = (await rendered("")).ids if begun else marked.ids[: shared_length(marked.ids, (await rendered("a")).ids)]
+    return _split(text, ids, wholes, model, "messages")
+
+
+async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller: Caller) -> list[list[int]]:
+    """The ids of the prompt with each ending.
+
+    An ending can change only the last few words, so just the prompt's tail is tokenized again. The result stands if
+    it leaves the tail's first tokens as they were.
+    """
+    text, ids = prompt.text, list(prompt.ids[: len(prompt.ids) - prompt.closing])
+    wholes: dict[str, list[int]] = {}
+    cuts = [
+        found.start() for found in _WORD_START.finditer(text, max(0, len(text) - 8 * _TAIL), max(0, len(text) - _TAIL))
+    ]
+    if cuts:
+        tail, *extended = await model.driver.split([text[cuts[-1] :] + ending for ending in ("", *endings)], caller)
+        same = shared_length(tail[::-1], ids[::-1])  # its first token may differ, for want of what came before
+        junk = len(tail) - same
+        for ending, tokens in zip(endings, extended, strict=True):
+            if same >= _ANCHOR and tokens[: junk + _ANCHOR] == tail[: junk + _ANCHOR]:
+                wholes[ending] = ids[: len(ids) - same] + tokens[junk:]
+    if rest := [ending for ending in endings if ending not in wholes]:
+        _check_combined(text, rest)
+        for ending, tokens in zip(
+            rest, await model.driver.split([text + ending for ending in rest], caller), strict=True
+        ):
+            wholes[ending] = ids[: prompt.opening] + tokens
+    return [wholes[ending] for ending in endings]
+
+
+def _split(text: str, ids: Sequence[int], wholes: Sequence[Sequence[int]], model: Model, param: str) -> Split:
+    start = model.vocabulary.find((model.tokenizer_info.get("bos_token") or "").encode())
+    split = Split.of(text, list(ids), [list(whole) for whole in wholes], start, model.vocabulary)
+    prompts.check_fit([*split.context, *max(split.branches, key=len)], 0, model, param)
+    model.vocabulary.check([token for branch in split.branches for token in branch], "options")
+    return split
+
+
+def _check_known(model: Model, endings: Sequence[str], characters: int, param: str) -> None:
+    if not model.profile.tokens.knows_prompts:
+        raise refusals.unknown_split(Clause.S2, param)
+    prompts.check_text_length(characters, model, param)
+    prompts.check_text_length(max(map(len, endings)), model, "options")
+    _check_combined("", endings)
+
+
+def _check_combined(text: str, endings: Sequence[str]) -> None:
+    if len(text.encode()) * len(endings) + sum(map(len, endings)) > MAX_COMBINED_BYTES:
+        raise InvalidRequest("options", f"together with the prompt they must be at most {MAX_COMBINED_BYTES} bytes")
+
+
+def _check_not_reasoning(text: str, earlier: Sequence[Json]) -> None:
+    """Only the assistant's turn counts: a user may well write about these tags."""
+    said = earlier[-1].get("content") if earlier else None
+    said = (said if isinstance(said, str) else "".join(part["text"] for part in (said or ())[-1:])).strip()
+    turn = text[text.rindex(said) + len(said) :] if said and said in text else text
+    if any(turn.rfind(opening) > turn.rfind(closing) for opening, closing in _REASONING_BLOCKS):
+        remedy = "Turn reasoning off with chat_template_kwargs, or close the block in a final assistant message"
+        raise Unsupported(Clause.S1, "An option would start inside a reasoning block", remedy, param="messages")

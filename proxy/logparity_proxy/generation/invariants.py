@@ -1,0 +1,33 @@
+"""Checks that a chunk has the types that the pipeline relies on. Its values are checked by `check_entries`."""
+
+from collections.abc import Sequence
+
+from logparity_contract.entries import Chunk
+from logparity_contract.errors import UpstreamFault, stray_token
+
+_CONTENT = (str, list, type(None))
+
+
+def check_chunk(chunk: Chunk, vocabulary_size: int) -> None:
+    """Adapters copy these fields from a reply without reading them, and what follows relies on their types."""
+    if chunk.prompt_ids is not None and not isinstance(chunk.prompt_ids, Sequence):
+        raise _misshapen("prompt")
+    for token in [entry.id for entry in chunk.entries] + list(chunk.prompt_ids or ()):
+        if type(token) is not int or not 0 <= token < vocabulary_size:
+            raise stray_token()
+    if chunk.finish is not None and not isinstance(chunk.finish, str):
+        raise _misshapen("finish reason")
+    if chunk.message is not None:
+        calls = chunk.message.get("tool_calls") or [] if isinstance(chunk.message, dict) else None
+        if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
+            raise _misshapen("message")
+        if not isinstance(chunk.message.get("content"), _CONTENT):
+            raise _misshapen("message")
+    if chunk.usage and not all(
+        type(chunk.usage.get(name, 0)) is int for name in ("prompt_tokens", "completion_tokens")
+    ):
+        raise _misshapen("usage")
+
+
+def _misshapen(part: str) -> UpstreamFault:
+    return UpstreamFault(f"The upstream's {part} has an unexpected shape.", is_suspicious=True)

@@ -1,0 +1,93 @@
+"""Turns a request's prompts and bias into ids that are known to fit the model, before anything is generated."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from logparity_contract.backend import Caller, Model
+from logparity_contract.bias import NotOneToken, not_one_token, resolve_bias
+from logparity_contract.errors import ErrorCode, InvalidRequest
+from logparity_contract.prompt import Prompt
+from logparity_contract.requests import CompletionRequest, GenerationRequest
+from logparity_proxy.planning.plan import Plan, Strategy
+
+_BIAS_TEXT_SHOWN = 200
+
+
+async def read_bias(request: GenerationRequest, model: Model, caller: Caller) -> dict[int, float]:
+    try:
+        return resolve_bias(request.logit_bias, model.vocabulary)
+    except NotOneToken as error:
+        split = await model.driver.encode(error.text[:_BIAS_TEXT_SHOWN], caller, add_special_tokens=False)
+        raise not_one_token(error.text, split.ids, model.vocabulary) from None
+
+
+def check_listed_ids(request: GenerationRequest, model: Model) -> None:
+    model.vocabulary.check(request.stop_token_ids, "stop_token_ids")
+    model.vocabulary.check(request.allowed_token_ids or (), "allowed_token_ids")
+
+
+async def read_prompts(request: GenerationRequest, plan: Plan, model: Model, caller: Caller) -> list[Prompt]:
+    """Empty where the server makes the prompt."""
+    if isinstance(request, CompletionRequest):
+        return await _read_listed(request, model, caller)
+    if plan.strategy is Strategy.TOKENS:
+        return [await _read_conversation(plan.fields, model, caller)]
+    if model.profile.tokens.truncates_prompts and not request.has_media:
+        await _read_conversation(plan.fields, model, caller)  # only to refuse what the server would cut
+    return []
+
+
+async def _read_listed(request: CompletionRequest, model: Model, caller: Caller) -> list[Prompt]:
+    encoded: dict[str, Prompt] = {}
+    prompts = []
+    for given in request.prompt:
+        if isinstance(given, str):
+            if given not in encoded:
+                check_text_length(len(given), model, "prompt")
+                encoded[given] = await model.driver.encode(
+                    given, caller, add_special_tokens=request.add_special_tokens is not False
+                )
+            prompt = encoded[given]
+            check_fit(prompt.ids, request.max_tokens, model, "prompt")
+        else:
+            check_fit(given, request.max_tokens, model, "prompt")
+            prompt = Prompt.from_ids(given, model.vocabulary)
+        prompts.append(prompt)
+    return prompts
+
+
+async def _read_conversation(fields: Mapping[str, Any], model: Model, caller: Caller) -> Prompt:
+    check_text_length(sum(map(text_length, fields["messages"])), model, "messages")
+    prompt = await model.driver.encode_chat(fields, caller)
+    check_fit(prompt.ids, fields.get("max_tokens", 1), model, "messages")
+    return prompt
+
+
+def check_text_length(characters: int, model: Model, param: str) -> None:
+    """Refuse, without tokenizing it, a text that no tokenization could fit."""
+    context = model.profile.context_length
+    if characters > context * model.vocabulary.longest:
+        raise InvalidRequest(
+            param,
+            f"{characters} characters cannot fit the context of {context} tokens",
+            code=ErrorCode.CONTEXT_LENGTH_EXCEEDED,
+        )
+
+
+def check_fit(ids: Sequence[int], max_tokens: int, model: Model, param: str) -> None:
+    context = model.profile.context_length
+    if not ids:
+        raise InvalidRequest(param, "has no tokens")
+    if len(ids) + min(max_tokens, 1) > context:
+        raise InvalidRequest(
+            param, f"has {len(ids)} tokens, and the context holds {context}", code=ErrorCode.CONTEXT_LENGTH_EXCEEDED
+        )
+    if len(ids) + max_tokens > context:
+        problem = f"is {max_tokens}, but the prompt leaves {context - len(ids)} of the context's {context} tokens"
+        raise InvalidRequest("max_tokens", problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
+    model.vocabulary.check(ids, param)
+
+
+def text_length(message: dict[str, Any]) -> int:
+    content = message.get("content") or ""
+    return len(content) if isinstance(content, str) else sum(len(p["text"]) for p in content if p["type"] == "text")

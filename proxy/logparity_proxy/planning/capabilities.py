@@ -1,0 +1,105 @@
+"""Says of each clause whether a backend meets it, or the proxy repairs it or refuses it.
+
+A refusal is found by planning a request that needs the clause, so this report cannot drift from what is served.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from logparity_contract.backend import Caller
+from logparity_contract.clauses import Clause, Repair
+from logparity_contract.entries import Json
+from logparity_contract.errors import Unsupported
+from logparity_contract.profile import MAX_ALTERNATIVES, Profile
+from logparity_contract.requests import ChatRequest, CompletionRequest
+from logparity_proxy.config import Policy
+from logparity_proxy.planning.planner import make_plan, plan_choices
+
+_CHAT = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "temperature": 0.5}
+_LEGACY = {"prompt": "Hi", "logprobs": 1, "temperature": 0.5, "top_p": 0.5}
+_BIASED = {"prompt": "Hi", "temperature": 0, "logit_bias": {"0": -100}}
+_TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+# Each clause, with a request that needs it; None where every backend can be made to meet it.
+_NEEDS: dict[Clause, Json | None] = {
+    **dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.V4), _LEGACY),
+    Clause.V5: _LEGACY | {"stream": True},
+    Clause.V6: None,
+    Clause.V7: _LEGACY | {"logprobs_mode": "temperature", "top_p": 1},
+    **dict.fromkeys((Clause.T1, Clause.T2), _LEGACY),
+    Clause.T3: _LEGACY | {"return_token_ids": True},
+    Clause.T4: None,
+    Clause.C1: _CHAT | {"top_logprobs": MAX_ALTERNATIVES},
+    Clause.C2: _CHAT,
+    Clause.C3: _CHAT | {"tools": _TOOLS},
+    Clause.C4: _CHAT | {"n": 2},
+    Clause.C5: _LEGACY | {"prompt_logprobs": 1},
+    Clause.L1: _LEGACY | {"logprobs": MAX_ALTERNATIVES},
+    Clause.L2: _LEGACY,
+    Clause.L3: _LEGACY | {"echo": True},
+    Clause.L4: None,
+    Clause.L5: _LEGACY,
+    **dict.fromkeys((Clause.B1, Clause.B2), _BIASED),
+    Clause.B3: None,
+    **dict.fromkeys((Clause.F1, Clause.F2, Clause.F3, Clause.F4, Clause.F5, Clause.F6)),
+}
+
+
+# The repair that mends each clause at a cost in calls, if the plan has it.
+_COSTLY_REPAIRS = dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.V4), Repair.RESCORE) | {
+    Clause.C5: Repair.SCORE_PROMPT,
+    Clause.L3: Repair.SCORE_PROMPT,
+    Clause.B1: Repair.EMULATE_BIAS,
+}
+_COSTS = {
+    Repair.RESCORE: "1 more call",
+    Repair.SCORE_PROMPT: "1 more call",
+    Repair.EMULATE_BIAS: "1 call for each changed pick",
+}
+_STEPPING = "up to 1 call for each token"
+
+
+@dataclass(frozen=True, slots=True)
+class Capability:
+    status: Literal["native", "repaired", "refused"]
+    detail: str | None = None
+    cost: str | None = None  # in upstream calls, beyond the one that generates
+    limit: str | None = None  # the cases that are still refused
+
+
+def find_capabilities(profile: Profile, policy: Policy) -> dict[Clause, Capability]:
+    policy = replace(policy, mode="raw")
+    found = {clause: _capability(clause, sample, profile, policy) for clause, sample in _NEEDS.items()}
+    return found | dict.fromkeys((Clause.S1, Clause.S2, Clause.S3, Clause.S4, Clause.S5), _choices(profile, policy))
+
+
+def _capability(clause: Clause, sample: Json | None, profile: Profile, policy: Policy) -> Capability:
+    repairs: tuple[Repair, ...] = ()
+    if sample is not None:
+        request = (ChatRequest if "messages" in sample else CompletionRequest).from_json(sample)
+        try:
+            plan = make_plan(request, {0: -100.0} if request.logit_bias else {}, profile, policy)
+        except Unsupported as refusal:
+            return Capability("refused", refusal.message)
+        if plan.misses:
+            return Capability("refused", plan.misses[0].message)
+        repairs = plan.repairs
+    limit = profile.notes.limits.get(clause)
+    if clause not in profile.notes.faults:
+        return Capability("native", limit=limit)
+    repair = _COSTLY_REPAIRS.get(clause)
+    if repair is None or repair not in repairs:
+        return Capability("repaired", profile.notes.faults[clause], limit=limit)
+    steps = repair != Repair.EMULATE_BIAS and profile.scoring is not None and profile.scoring.steps
+    return Capability("repaired", profile.notes.faults[clause], _STEPPING if steps else _COSTS[repair], limit)
+
+
+def _choices(profile: Profile, policy: Policy) -> Capability:
+    try:
+        plan_choices(profile, policy, Caller())
+    except Unsupported as refusal:
+        return Capability("refused", refusal.message)
+    if not profile.notes.faults:
+        return Capability("native")
+    cost = _STEPPING if profile.scoring and profile.scoring.steps else "1 call for each fork and chain of the options"
+    return Capability("repaired", "the server does not score options", cost, profile.notes.limits.get(Clause.S1))

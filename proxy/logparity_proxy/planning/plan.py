@@ -1,0 +1,54 @@
+"""What the planner decides about one request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from logparity_contract.backend import Detail
+from logparity_contract.clauses import Repair
+from logparity_contract.errors import Unsupported
+from logparity_contract.influences import Mode, View
+from logparity_proxy.planning.emulation import Adjustments
+
+
+class Strategy(Enum):
+    RELAY = auto()  # the server's reply, untouched
+    TOKENS = auto()  # ids in, ids out
+    CHAT = auto()  # the server's own message, beside our entries
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GeneratedValues:
+    """How the generated tokens get their values."""
+
+    alternatives: int
+    view: View | None = None  # the meaning asked of the generating pass; None where its values are of no use
+    can_rescore: bool = False  # whether entries that arrive without all their values can be measured again
+    full_lists: bool = True  # whether an entry must have all its alternatives
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PromptValues:
+    """How the prompt's tokens get theirs."""
+
+    alternatives: int
+    apart: bool  # in calls of their own, as opposed to in the generating pass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    strategy: Strategy
+    fields: Mapping[str, Any]  # for the server, under OpenAI's names
+    mode: Mode
+    detail: Detail
+    streams: bool = False  # whether the upstream is asked for a stream
+    emulated: Adjustments | None = None  # what the proxy applies itself, token by token
+    values: GeneratedValues | None = None  # None where the request asks for none
+    prompt_values: PromptValues | None = None
+    repairs: tuple[Repair, ...] = ()
+    misses: tuple[Unsupported, ...] = ()  # each refuses the request, unless inexact replies are accepted
+
+    @property
+    def scores_prompt_apart(self) -> bool:
+        return self.prompt_values is not None and self.prompt_values.apart

@@ -1,0 +1,259 @@
+"""Makes a plan. It depends on the request, the profile and the policy alone."""
+
+from collections.abc import Mapping
+
+from logparity_contract.backend import Caller, Detail
+from logparity_contract.clauses import Clause, Repair
+from logparity_contract.errors import Unsupported
+from logparity_contract.influences import NEUTRAL_SAMPLING, SHOWN_IN_MODE, Influence, View, active_influences
+from logparity_contract.profile import ChatRoute, Profile
+from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, GenerationRequest
+from logparity_proxy.config import Policy
+from logparity_proxy.planning import emulation, refusals
+from logparity_proxy.planning.plan import GeneratedValues, Plan, PromptValues, Strategy
+
+# Below this, servers raise the temperature or go greedy, and do not say so.
+_LOWEST_SHOWN_TEMPERATURE = 0.01
+
+
+def make_plan(
+    request: GenerationRequest, bias: Mapping[int, float], profile: Profile, policy: Policy, *, may_relay: bool = True
+) -> Plan:
+    """Raises `Unsupported` where no reply would be near what was asked for. `bias` is the request's, by token id."""
+    planner = _Planner(request, profile, policy)
+    planner.read_fields(bias)
+    return planner.relay() if may_relay and planner.can_relay() else planner.rebuild()
+
+
+def plan_choices(profile: Profile, policy: Policy, caller: Caller) -> tuple[Repair, ...]:
+    """The repairs for scoring options, or the refusal."""
+    scoring = profile.scoring
+    if not policy.allows_scoring:
+        raise refusals.scoring_is_off(Clause.S1, "options")
+    if scoring is None:
+        problem = "The backend cannot score given tokens"
+        raise Unsupported(Clause.S1, problem, profile.remedy(Clause.S1), param="options")
+    if not scoring.exact:
+        caller.miss(refusals.inexact_scorer(Clause.S3, "options"))
+    return (Repair.SCORE_OPTIONS, scoring.delegate) if scoring.delegate else (Repair.SCORE_OPTIONS,)
+
+
+class _Planner:
+    """Each step decides one part of the plan, and may change the fields or add a repair or a miss."""
+
+    def __init__(self, request: GenerationRequest, profile: Profile, policy: Policy) -> None:
+        self._request = request
+        self._profile = profile
+        self._policy = policy
+        self._mode = request.logprobs_mode or policy.mode
+        self._detail = _detail_needed(request)
+        self._fields = request.job_fields()
+        self._repairs: list[Repair] = []
+        self._misses: list[Unsupported] = []
+
+    def read_fields(self, bias: Mapping[int, float]) -> None:
+        request, profile = self._request, self._profile
+        if self._policy.pins_sampling:
+            self._fields = {**NEUTRAL_SAMPLING, **self._fields}
+        refusals.check_request(request, profile)
+        if not self._policy.allows_scoring:
+            refusals.check_not_scoring(request, self._fields)
+        self._misses += refusals.unmet_fields(request, profile)
+        self._misses += refusals.drop_fields(self._fields, profile.routes.ignored_fields)
+        if bias:
+            self._fields["logit_bias"] = {str(token): value for token, value in bias.items()}
+            if self._fields["logit_bias"] != request.logit_bias:
+                self._repairs.append(Repair.REWRITE_BIAS)
+
+    def can_relay(self) -> bool:
+        request, routes = self._request, self._profile.routes
+        if not routes.relays or self._misses or emulation.unsupported_fields(self._fields, self._profile):
+            return False
+        if request.asks_for_tokens or request.echo or request.max_tokens == 0:
+            return False
+        if request.sequences > 1 and request.stream:  # servers open choices in any order (C4)
+            return False
+        return request.n == 1 or routes.repeats_greedy or bool(request.temperature)
+
+    def relay(self) -> Plan:
+        return Plan(
+            strategy=Strategy.RELAY,
+            fields=self._fields,
+            mode=self._mode,
+            detail=self._detail,
+            repairs=tuple(self._repairs),
+        )
+
+    def rebuild(self) -> Plan:
+        asked = self._fields
+        self._repairs.append(Repair.REBUILD)
+        self._add_server_defaults()
+        chat_route = self._choose_chat_route()
+        streams = self._plan_streaming(chat_route)
+        emulated = self._plan_emulation(asked, chat_route)
+        values = self._plan_values(chat_route, emulated)
+        prompt_values = self._plan_prompt_values(chat_route, emulated)
+
+        scoring = self._profile.scoring
+        may_score = emulated or (values and values.can_rescore) or (prompt_values and prompt_values.apart)
+        if may_score and scoring and scoring.delegate:
+            self._repairs.append(scoring.delegate)
+        return Plan(
+            strategy=Strategy.TOKENS if chat_route is None else Strategy.CHAT,
+            fields=self._fields,
+            mode=self._mode,
+            detail=self._detail,
+            streams=streams,
+            emulated=emulated,
+            values=values,
+            prompt_values=prompt_values,
+            repairs=tuple(self._repairs),
+            misses=tuple(self._misses),
+        )
+
+    def _add_server_defaults(self) -> None:
+        sampler = self._profile.sampler
+        defaults = sampler.chat_defaults if isinstance(self._request, ChatRequest) else sampler.completion_defaults
+        self._fields = {**defaults, **self._fields}
+
+    def _choose_chat_route(self) -> ChatRoute | None:
+        """The server's own chat route, or None where its token route serves."""
+        if not isinstance(self._request, ChatRequest) or self._is_plain_chat(self._request):
+            return None
+        route = self._profile.routes.chat
+        if route is None:
+            raise refusals.no_chat_route(self._fields, self._profile)
+        if self._detail is not Detail.TEXT and not route.gives_tokens:
+            problem = "The backend's chat route, which this request needs, loses tokens"
+            remedy = "Send plain text without tools, or ask for no logprobs"
+            raise Unsupported(Clause.C3, problem, remedy, param="logprobs")
+        self._misses += refusals.drop_fields(self._fields, route.ignored_fields)
+        return route
+
+    def _is_plain_chat(self, request: ChatRequest) -> bool:
+        plain = self._profile.routes.plain_chat
+        return (
+            plain is not None
+            and not request.has_media
+            and (request.is_simple or not plain.simple_only)
+            and (plain.fields is None or self._fields.keys() <= plain.fields)
+            # The token route has other defaults, so it serves chat only where we know chat's.
+            and NEUTRAL_SAMPLING.keys() <= self._fields.keys()
+        )
+
+    def _plan_streaming(self, chat_route: ChatRoute | None) -> bool:
+        can_stream = (chat_route or self._profile.routes).streams_entries or self._detail is Detail.TEXT
+        if self._request.sequences > 1:
+            self._repairs.append(Repair.FAN_OUT)
+        if self._request.stream and not can_stream:
+            self._repairs.append(Repair.REPLAY_STREAM)
+        return self._request.stream and can_stream
+
+    def _plan_emulation(
+        self, asked: Mapping[str, object], chat_route: ChatRoute | None
+    ) -> emulation.Adjustments | None:
+        """For a bias that the server ignores, or penalties that it takes in another sense."""
+        profile = self._profile
+        unsupported = emulation.unsupported_fields(asked, profile)
+        if not unsupported or self._request.max_tokens == 0:
+            return None
+        # What a server's own defaults do to a pick cannot be proven, so OpenAI's stand in for them.
+        fields = self._fields if profile.sampler.applies_bias else {**self._fields, **NEUTRAL_SAMPLING, **asked}
+        obstacle = emulation.obstacle(fields, profile) if chat_route is None else "on its own chat route"
+        if self._mode == "sampling" and self._detail is not Detail.TEXT:
+            obstacle = "in the sampling mode"
+        if obstacle is not None:
+            self._misses += [refusals.not_emulated(name, obstacle) for name in unsupported]
+            if "logit_bias" in unsupported:
+                del self._fields["logit_bias"]
+            return None
+        self._repairs.append(Repair.EMULATE_BIAS if "logit_bias" in unsupported else Repair.EMULATE_PENALTIES)
+        self._fields, adjustments = emulation.split_off(fields)
+        return adjustments
+
+    def _plan_values(
+        self, chat_route: ChatRoute | None, emulated: emulation.Adjustments | None
+    ) -> GeneratedValues | None:
+        request, profile = self._request, self._profile
+        if request.alternatives is None:
+            return None
+        count = self._capped(request.alternatives)
+        if request.max_tokens == 0:
+            return GeneratedValues(alternatives=count)
+
+        active, wanted = self._active_influences(emulated), SHOWN_IN_MODE[self._mode]
+        is_raw = not active & wanted
+        if not is_raw:
+            self._check_temperature()
+        can_rescore = is_raw and profile.scoring is not None and profile.scoring.exact and not request.has_media
+        views = profile.logprobs.views if chat_route is None or chat_route.gives_values else ()
+        view = next((view for view in views if not view.mismatch(active, wanted)), None)
+
+        if view is None and not can_rescore:
+            return self._nearest_values(count, views, active, wanted)
+        if view is None:
+            self._repairs.append(Repair.RESCORE)
+        return GeneratedValues(alternatives=count, view=view, can_rescore=can_rescore, full_lists=is_raw)
+
+    def _active_influences(self, emulated: emulation.Adjustments | None) -> Influence:
+        if self._mode != "raw" and self._fields.get("top_k") == 1:  # the same pick; some servers take it as T = 0
+            self._fields |= {"top_k": -1, "top_p": SMALLEST_TOP_P}
+        active = active_influences(self._fields, {})
+        if emulated is not None and self._profile.sampler.applies_bias:  # the penalties go in as a bias
+            active |= Influence.BIAS
+        return active
+
+    def _check_temperature(self) -> None:
+        is_tiny = 0 < self._fields.get("temperature", 1) < _LOWEST_SHOWN_TEMPERATURE
+        if is_tiny and self._profile.logprobs.clamps_temperature:
+            problem = f"The backend's values are not exact at a temperature below {_LOWEST_SHOWN_TEMPERATURE}"
+            self._misses.append(Unsupported(Clause.V7, problem, "Raise it, or set it to 0", param="temperature"))
+
+    def _nearest_values(
+        self, count: int, views: tuple[View, ...], active: Influence, wanted: Influence
+    ) -> GeneratedValues:
+        """The right values cannot be had. Any that the server gives are a miss; none at all is a refusal."""
+        distorted = views[0].mismatch(active, wanted) if views else Influence.NONE
+        miss = refusals.no_values(self._mode if active & wanted else "raw", distorted, self._request, self._profile)
+        if not views:
+            raise miss
+        self._misses.append(miss)
+        return GeneratedValues(alternatives=count, view=views[0], full_lists=False)
+
+    def _plan_prompt_values(
+        self, chat_route: ChatRoute | None, emulated: emulation.Adjustments | None
+    ) -> PromptValues | None:
+        request, scoring = self._request, self._profile.scoring
+        if request.prompt_alternatives is None:
+            return None
+        count = self._capped(request.prompt_alternatives)
+        clause, param = refusals.prompt_clause(request)
+        if scoring is None:
+            raise Unsupported(clause, "The backend cannot score a prompt", self._profile.remedy(clause), param=param)
+        if not scoring.exact:
+            self._misses.append(refusals.inexact_scorer(clause, param))
+
+        in_one_pass = (
+            scoring.while_generating
+            and (chat_route is None or chat_route.scores_prompt)
+            and request.max_tokens != 0
+            and not (request.stream or emulated)
+            and (request.n == 1 or request.has_media)
+        )
+        if not in_one_pass:
+            if request.has_media:
+                raise Unsupported(clause, "A prompt with media cannot be scored from its ids", "Send text", param=param)
+            self._repairs.append(Repair.SCORE_PROMPT)
+        return PromptValues(alternatives=count, apart=not in_one_pass)
+
+    def _capped(self, count: int) -> int:
+        most = self._profile.logprobs.max_alternatives
+        if count > most:
+            self._misses.append(refusals.too_many_alternatives(count, self._request, self._profile))
+        return min(count, most)
+
+
+def _detail_needed(request: GenerationRequest) -> Detail:
+    if request.return_token_ids or (request.alternatives is not None and not isinstance(request, ChatRequest)):
+        return Detail.EVERY_TOKEN
+    return Detail.TOKENS if request.asks_for_tokens else Detail.TEXT

@@ -1,0 +1,125 @@
+"""Requests that cannot be served as asked, each with the clause at stake and what would mend it (F1, F2, F5)."""
+
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
+from logparity_contract.errors import Unsupported
+from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, Mode, active_influences
+from logparity_contract.profile import Profile
+from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest
+
+# Server fields that change which tokens are read or listed, behind the entries' back.
+_TOKEN_CHANGING_FIELDS = {
+    "logprob_token_ids": "Use POST /v1/choices to score given tokens",
+    "truncate_prompt_tokens": "Shorten the prompt; POST /tokenize gives its ids",
+    "use_beam_search": "Leave it out",
+    "prompt_embeds": "Send text or token ids",
+}
+_FORCING = Influence.BIAS | Influence.GRAMMAR | Influence.OTHER
+
+
+def check_request(request: GenerationRequest, profile: Profile) -> None:
+    """Raise where no reply would be near what was asked for."""
+    extra = request.model_extra or {}
+    for name, remedy in _TOKEN_CHANGING_FIELDS.items():
+        if extra.get(name):
+            raise Unsupported(Clause.F5, f"{name} would change the tokens or their logprobs", remedy, param=name)
+    if request.has_media and not profile.routes.takes_media:
+        raise Unsupported(Clause.F1, "This model takes only text", "Leave out the other parts", param="messages")
+    if isinstance(request, CompletionRequest):
+        if not profile.routes.completes:
+            raise Unsupported(Clause.L4, "The backend cannot continue plain text", "Use chat", param="prompt")
+        if not (profile.tokens.knows_prompts or isinstance(request.prompt[0], str)):
+            raise unknown_split(Clause.L4, "prompt")
+    if isinstance(request, ChatRequest) and request.echo:
+        raise Unsupported(Clause.F5, "Chat has no echo", "Use prompt_logprobs, or /v1/completions", param="echo")
+    if extra.get("include_reasoning") is False and (request.alternatives is not None or request.return_token_ids):
+        remedy = "Leave out include_reasoning, or ask for no logprobs or ids"
+        raise Unsupported(Clause.C3, "Entries would reveal the withheld reasoning", remedy, param="include_reasoning")
+
+
+def unmet_fields(request: GenerationRequest, profile: Profile) -> list[Unsupported]:
+    misses = [] if request.best_of in (None, request.n) else [not_honoured("best_of")]
+    if request.return_token_ids and not profile.tokens.gives_ids:
+        problem = "The backend does not say which ids it sampled"
+        misses.append(Unsupported(Clause.T3, problem, profile.remedy(Clause.T3), param="return_token_ids"))
+    return misses
+
+
+def drop_fields(fields: Json, ignored: frozenset[str]) -> list[Unsupported]:
+    """Remove what the backend would ignore or be harmed by. Each that would have had an effect is a miss."""
+    dropped = {name: fields.pop(name) for name in sorted(fields.keys() & ignored)}
+    return [not_honoured(name) for name, value in dropped.items() if value != NEUTRAL_SAMPLING.get(name)]
+
+
+def not_honoured(name: str) -> Unsupported:
+    return Unsupported(Clause.F1, f"The backend does not honour {name}", "Leave it out", param=name)
+
+
+def not_emulated(name: str, obstacle: str) -> Unsupported:
+    clause, fault = (Clause.B1, "ignores") if name == "logit_bias" else (Clause.F5, "has another formula for")
+    problem = f"The backend {fault} {name}, and it cannot be emulated {obstacle}"
+    return Unsupported(clause, problem, "Use plain text at temperature 0, or leave it out", param=name)
+
+
+def inexact_scorer(clause: Clause, param: str) -> Unsupported:
+    problem = "The scorer's values differ from the upstream's by more than its noise, as with quantized weights"
+    return Unsupported(clause, problem, "Give --scorer the same weights, or use --on-inexact mark", param=param)
+
+
+def check_not_scoring(request: GenerationRequest, fields: Json) -> None:
+    """Forcing a token and reading its value is scoring too."""
+    if request.prompt_alternatives is not None:
+        raise scoring_is_off(*prompt_clause(request))
+    if request.alternatives is not None and (request.logit_bias or active_influences(fields, {}) & _FORCING):
+        raise scoring_is_off(Clause.V3, "logprobs")
+
+
+def prompt_clause(request: GenerationRequest) -> tuple[Clause, str]:
+    """The clause and the field by which a request asks for its prompt's values."""
+    return (Clause.L3, "echo") if request.prompt_logprobs is None else (Clause.C5, "prompt_logprobs")
+
+
+def too_many_alternatives(count: int, request: GenerationRequest, profile: Profile) -> Unsupported:
+    clause, param = (Clause.C1, "top_logprobs") if isinstance(request, ChatRequest) else (Clause.L1, "logprobs")
+    if count != request.alternatives:
+        clause, param = Clause.C5, "prompt_logprobs"
+    problem = f"The backend lists at most {profile.logprobs.max_alternatives} alternatives"
+    return Unsupported(clause, problem, profile.remedy(clause), param=param)
+
+
+def scoring_is_off(clause: Clause, param: str) -> Unsupported:
+    problem = "This proxy gives no values for tokens that the caller chooses or forces"
+    return Unsupported(clause, problem, "Start it without --no-scoring", param=param)
+
+
+def no_chat_route(fields: Json, profile: Profile) -> Unsupported:
+    if profile.routes.plain_chat is None:
+        return Unsupported(Clause.C1, "This model has no chat template", "Use /v1/completions", param="messages")
+    foreign = sorted(fields.keys() - (profile.routes.plain_chat.fields or fields.keys()))
+    if foreign:
+        return not_honoured(foreign[0])
+    return Unsupported(
+        Clause.F1, "The backend's prompt for such messages is unknown", "Send plain text", param="messages"
+    )
+
+
+def no_values(mode: Mode, distorted: Influence, request: GenerationRequest, profile: Profile) -> Unsupported:
+    if mode != "raw":
+        problem = f"The backend cannot give {mode} values" + (f" under {distorted.describe()}" if distorted else "")
+        remedy = profile.remedy(Clause.V7)
+        if distorted and any(view.shows & Influence.TEMPERATURE for view in profile.logprobs.views):
+            remedy = "Set them to neutral values; --sampling-defaults openai does so for those left out"
+        return Unsupported(Clause.V7, problem, remedy, param="logprobs_mode")
+    problem = (
+        f"The backend's values change with {distorted.describe()}" if distorted else "The backend gives no raw logprobs"
+    )
+    if request.has_media:
+        remedy = "Use temperature 0 or 1 with no bias, penalty or grammar"
+        return Unsupported(
+            Clause.V1, f"{problem}, and a prompt with media cannot be rescored", remedy, param="logprobs"
+        )
+    return Unsupported(Clause.V1, problem, profile.remedy(Clause.V1), param="logprobs")
+
+
+def unknown_split(clause: Clause, param: str) -> Unsupported:
+    return Unsupported(clause, "How the backend splits text into ids is unknown", "Pass --tokenizer", param=param)

@@ -1,0 +1,76 @@
+"""`POST /v1/choices`: the whole distribution over a set of options."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from logparity_contract.backend import Caller, Model
+from logparity_contract.choices import ChoicesRequest
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Entry, Json
+from logparity_contract.errors import Unsupported
+from logparity_contract.requests import Conversation, parse_body
+from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.choices import healing, scoring
+from logparity_proxy.generation.writer import inexact_field
+from logparity_proxy.planning.planner import plan_choices
+from logparity_proxy.web.context import context_of
+from logparity_proxy.web.responses import JsonResponse, plan_headers
+
+
+async def choices(request: Request) -> Response:
+    context = context_of(request)
+    asked, caller = ChoicesRequest.from_json(parse_body(context.body)), context.caller
+    model = await context.models.model(asked.model, caller)
+    if asked.cache_salt is not None:
+        caller.identity = {"cache_salt": asked.cache_salt}
+    repairs = plan_choices(model.profile, context.policy, caller)
+
+    splits = await _splits(asked, model, caller)
+    scored, *baseline = [await scoring.score_split(split, model, caller, context.policy) for split in splits]
+    probabilities = scoring.probabilities(asked, splits[0], scored, baseline[0] if baseline else ())
+
+    options = [
+        {
+            "index": index,
+            "text": asked.options[index],
+            "probability": probabilities[index],
+            "logprob": option.logprob,
+            "healed_logprob": option.healed_logprob,
+            "greedy": option.greedy,
+            "tokens": [_token(entry, model.vocabulary) for entry in option.own],
+        }
+        for index, option in enumerate(scored)
+    ]
+    reply = {
+        "object": "choices",
+        "model": asked.model or caller.model,
+        "best": probabilities.index(max(probabilities)),
+        "healed": splits[0].healed.decode(errors="replace"),
+        "options": options,
+        "usage": {"prompt_tokens": sum(split.prompt_tokens for split in splits), "upstream_calls": caller.calls},
+    }
+    return JsonResponse(reply | inexact_field(caller), headers=plan_headers("raw", repairs))
+
+
+async def _splits(asked: ChoicesRequest, model: Model, caller: Caller) -> list[healing.Split]:
+    """The options after the prompt, and then after the baseline prompt if there is one."""
+    endings = [option + asked.terminator for option in asked.options]
+    if asked.prompt is not None:
+        splits = [await healing.split_text(asked.prompt, endings, model, caller)]
+    else:
+        splits = [await healing.split_chat(_conversation(asked), endings, model, caller)]
+    if asked.baseline_prompt is not None:
+        splits.append(await healing.split_text(asked.baseline_prompt, endings, model, caller))
+    return splits
+
+
+def _conversation(asked: ChoicesRequest) -> Json:
+    fields = asked.model_dump(include={"messages", "tools", "chat_template_kwargs"}, exclude_none=True)
+    if Conversation.from_json(fields).has_media:
+        raise Unsupported(Clause.S1, "A prompt with media cannot be scored from its ids", "Send text", param="messages")
+    return fields
+
+
+def _token(entry: Entry, vocabulary: Vocabulary) -> Json:
+    data = vocabulary.own_bytes(entry.id)
+    return {"id": entry.id, "token": vocabulary.spell(entry.id), "bytes": data and list(data), "logprob": entry.logprob}

@@ -1,0 +1,62 @@
+"""What the proxy says of itself and of the models behind it."""
+
+from dataclasses import asdict
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from logparity_contract.backend import Model
+from logparity_contract.entries import Json
+from logparity_proxy.config import Policy
+from logparity_proxy.planning.capabilities import find_capabilities
+from logparity_proxy.web.context import context_of
+from logparity_proxy.web.responses import JsonResponse
+
+_CAPABILITIES_VERSION = 1
+
+
+async def health(request: Request) -> Response:
+    return JsonResponse({"status": "ok"})
+
+
+async def readiness(request: Request) -> Response:
+    request.app.state.readiness.require_ready()
+    return JsonResponse({"status": "ready"})
+
+
+async def metrics(request: Request) -> Response:
+    return Response(request.app.state.metrics.as_text(), media_type="text/plain; version=0.0.4")
+
+
+async def list_models(request: Request) -> Response:
+    context = context_of(request)
+    served = await context.models.refresh(context.caller)
+    return JsonResponse({"object": "list", "data": [info.listing for info in served]})
+
+
+async def one_model(request: Request) -> Response:
+    context = context_of(request)
+    info = await context.models.info(request.path_params["name"], context.caller)
+    return JsonResponse(info.listing)
+
+
+async def capabilities(request: Request) -> Response:
+    """Lists the models that have been probed, since a probe may load one. `?model=` probes and lists just that."""
+    context, asked = context_of(request), request.query_params.get("model")
+    served = await context.models.refresh(context.caller)
+    model = await context.models.model(asked, context.caller)
+    found = {asked: model} if asked else {info.name: context.models.probed(info) for info in served}
+    described = [_describe(name, model, context.policy) for name, model in found.items() if model is not None]
+    return JsonResponse({"version": _CAPABILITIES_VERSION, "models": described})
+
+
+def _describe(name: str, model: Model, policy: Policy) -> Json:
+    profile = model.profile
+    return {
+        "id": name,
+        "backend": profile.backend,
+        "backend_version": profile.version,
+        "context_length": profile.context_length,
+        "vocabulary_size": model.vocabulary.size,
+        "clauses": {clause.value: asdict(found) for clause, found in find_capabilities(profile, policy).items()},
+    }

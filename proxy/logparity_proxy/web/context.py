@@ -1,0 +1,72 @@
+"""What the middleware and a handler share about one request."""
+
+import os
+import re
+from collections.abc import Callable
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.routing import Match, Route
+from starlette.types import Scope
+
+from logparity_contract.backend import Caller
+from logparity_contract.errors import ApiError
+from logparity_proxy.config import Policy, fits_header
+from logparity_proxy.models.registry import ModelRegistry
+
+SCOPE_KEY = "logparity.context"
+
+# Besides the key and the request id, no other header crosses the proxy, in either direction.
+_TRACE_HEADERS = frozenset(
+    {"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-amzn-trace-id", "x-cloud-trace-context"}
+    | {"x-b3-traceid", "x-b3-spanid", "x-b3-parentspanid", "x-b3-sampled", "x-b3-flags"}
+)
+_REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
+
+
+class OpenRoute(Route):
+    """Needs no key and no slot, and is not recorded: an orchestrator's probes must be answered under overload."""
+
+
+class RequestContext:
+    # Set on admission. The body is read by then, since an upload must not hold a slot.
+    body: bytes
+    models: ModelRegistry
+
+    def __init__(self, scope: Scope, policy: Policy) -> None:
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        given_id = headers.get("x-request-id", "")
+        self.id = given_id if _REQUEST_ID.fullmatch(given_id) else os.urandom(12).hex()
+        self.policy = policy
+        self.caller = Caller(
+            headers.get("authorization"),
+            accepts_inexact=policy.marks_inexact,
+            call_budget=policy.max_calls,
+            request_id=self.id,
+            trace={name: headers[name] for name in _TRACE_HEADERS.intersection(headers) if fits_header(headers[name])},
+        )
+
+        # Middleware runs before the router, and must know where the request is going.
+        self.route, match = find_route(scope["app"], scope)
+        self.is_open = isinstance(self.route, OpenRoute)
+        self.is_guarded = match is Match.FULL and not self.is_open
+
+        # The outcome, as it becomes known.
+        self.status: int | None = None  # once the headers are sent
+        self.repairs: str | None = None
+        self.error: ApiError | None = None
+        self.encode_error: Callable[[ApiError], bytes] | None = None  # for a stream that has begun
+
+
+def context_of(request: Request) -> RequestContext:
+    context: RequestContext = request.scope[SCOPE_KEY]
+    return context
+
+
+def find_route(app: Starlette, scope: Scope) -> tuple[Route | None, Match]:
+    """The match is partial where the path is known and the method is wrong."""
+    for route in app.routes:
+        match, _ = route.matches(scope)
+        if match is not Match.NONE and isinstance(route, Route):
+            return route, match
+    return None, Match.NONE

@@ -1,0 +1,167 @@
+"""The middleware, in the order in which a request meets it.
+
+Each is pure ASGI: one `BaseHTTPMiddleware` would cost more than all the rest of a relayed request.
+"""
+
+import asyncio
+import hmac
+import logging
+import time
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
+from logparity_proxy.config import Keys, Limits, Policy, fits_header
+from logparity_proxy.models.readiness import Readiness
+from logparity_proxy.web.admission import Admission
+from logparity_proxy.web.cancellation import Cancellation, client_left
+from logparity_proxy.web.context import SCOPE_KEY, RequestContext
+from logparity_proxy.web.metrics import Metrics
+from logparity_proxy.web.responses import REPAIRS_HEADER, error_response
+
+_REPAIRS_HEADER = REPAIRS_HEADER.encode()
+_log = logging.getLogger("logparity")
+
+
+@dataclass(frozen=True, slots=True)
+class Observe:
+    """Gives a request its context and its id, and records how it ended."""
+
+    app: ASGIApp
+    policy: Policy
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await scope["app"].router(scope, receive, send)  # the other middleware is for requests alone
+            return
+        started = time.perf_counter()
+        context = scope[SCOPE_KEY] = RequestContext(scope, self.policy)
+
+        async def send_observed(message: Message) -> None:
+            if message["type"] != "http.response.start":
+                await send(message)
+                return
+            headers = message["headers"]
+            await send({**message, "headers": [*headers, (b"x-request-id", context.id.encode())]})
+            context.status = message["status"]
+            context.repairs = dict(headers).get(_REPAIRS_HEADER, b"").decode()
+
+        try:
+            await self.app(scope, receive, send_observed)
+        finally:
+            if not context.is_open:
+                self.metrics.record(context, time.perf_counter() - started)
+
+
+@dataclass(frozen=True, slots=True)
+class ReportErrors:
+    """Whatever stops a request, its client is told: by a status, or by the stream's last event (F4)."""
+
+    app: ASGIApp
+    keys: Keys
+    readiness: Readiness
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        context: RequestContext = scope[SCOPE_KEY]
+        try:
+            await self.app(scope, receive, send)
+            return
+        except Exception as raised:
+            error = context.error = self._explain(raised, context)
+
+        if error.code == ErrorCode.CLIENT_LEFT:
+            return
+        if context.status is None:
+            await error_response(error)(scope, receive, send)
+        elif context.encode_error is not None:
+            await send({"type": "http.response.body", "body": context.encode_error(error)})
+
+    def _explain(self, error: Exception, context: RequestContext) -> ApiError:
+        if not isinstance(error, ApiError):
+            fields = {"request_id": context.id}
+            _log.error("A request failed inside the proxy.", exc_info=error, extra={"fields": fields})
+            problem = "The request failed inside the proxy; its log has the cause."
+            return ApiError(500, problem, code=ErrorCode.INTERNAL_ERROR)
+        if error.is_suspicious:
+            self.readiness.reprobe(error.code or ErrorCode.UPSTREAM_ERROR)
+        # The caller's key was right, and the upstream's words may quote ours.
+        if error.denied and self.keys.own is not None and error.code != ErrorCode.INVALID_API_KEY:
+            return UpstreamFault("The upstream refused the key in --upstream-api-key.")
+        return error
+
+
+@dataclass(frozen=True, slots=True)
+class Authenticate:
+    """Checks our own key. Without one, the upstream judges the caller's on admission."""
+
+    app: ASGIApp
+    keys: Keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        context: RequestContext = scope[SCOPE_KEY]
+        if context.is_guarded:
+            if not self._accepts(context.caller.authorization or ""):
+                raise ApiError(401, "The API key is missing or wrong.", code=ErrorCode.INVALID_API_KEY)
+            if self.keys.own is not None:
+                context.caller.authorization = self.keys.upstream_authorization
+        await self.app(scope, receive, send)
+
+    def _accepts(self, authorization: str) -> bool:
+        if not fits_header(authorization):
+            return False
+        if self.keys.own is None:
+            return True
+        scheme, _, key = authorization.partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.encode(), self.keys.own.encode())
+
+
+@dataclass(frozen=True, slots=True)
+class Admit:
+    """A handler runs once there is room, the body has come, a slot is free and the upstream is ready."""
+
+    app: ASGIApp
+    limits: Limits
+    admission: Admission
+    readiness: Readiness
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        context: RequestContext = scope[SCOPE_KEY]
+        if not context.is_guarded:
+            await self.app(scope, receive, send)
+            return
+        with Cancellation(send) as cancellation:
+            self.admission.enter(cancellation)
+            try:
+                context.body = await self._read_body(Request(scope, receive))
+                cancellation.watch_client(receive)
+                await self.admission.take_slot(cancellation)
+                context.models = await self.readiness.admit(context.caller)
+                await self.app(scope, receive, cancellation.send)
+            finally:
+                self.admission.leave(cancellation)
+
+    async def _read_body(self, request: Request) -> bytes:
+        if request.headers.get("content-encoding") not in (None, "", "identity"):
+            raise ApiError(415, "The body must not be compressed.", code=ErrorCode.UNSUPPORTED_ENCODING)
+        declared = request.headers.get("content-length", "")
+        self._check_size(int(declared[:20]) if declared.isdecimal() else 0)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(self.limits.upload_seconds):
+                async for part in request.stream():
+                    body += part
+                    self._check_size(len(body))
+        except TimeoutError:
+            raise ApiError(408, "The body took longer than --upload-timeout.", code=ErrorCode.UPLOAD_TIMEOUT) from None
+        except ClientDisconnect:
+            raise client_left() from None
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        """Starlette's own limit would answer in plain text."""
+        if size > self.limits.body_bytes:
+            problem = f"The body is larger than --max-body-bytes ({self.limits.body_bytes})."
+            raise ApiError(413, problem, code=ErrorCode.BODY_TOO_LARGE)
