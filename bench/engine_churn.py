@@ -3,7 +3,8 @@
 import asyncio
 import random
 
-from bench.engine_timing import MODEL, fresh, megabytes
+from bench.engine_timing import MODEL, fresh
+from bench.memory import megabytes
 from logparity_engine.engine import Engine
 from logparity_engine.loading import Limits, load, prepare
 from logparity_engine.sampling import Sampling

@@ -4,7 +4,8 @@ import sys
 
 import torch
 
-from bench.engine_timing import megabytes, race, report
+from bench.engine_timing import race, report
+from bench.memory import megabytes
 from logparity_kernels.head import Head, read_head
 
 SHAPES = {"SmolLM2-135M": (49_152, 576, 5), "Qwen2.5-0.5B": (151_936, 896, 2)}  # vocabulary, width, rounds

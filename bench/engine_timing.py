@@ -1,11 +1,9 @@
 """What the engine's benchmarks share."""
 
 import random
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQUENCES, PROMPT_TOKENS, NEW_TOKENS = 16, 32, 32
@@ -15,11 +13,6 @@ _random = random.Random(0)
 def fresh(count: int) -> list[int]:
     """Ordinary tokens that no cache has seen."""
     return [_random.randrange(100, 40_000) for _ in range(count)]
-
-
-def megabytes(field: str) -> float:
-    """One of Linux's figures for this process's memory."""
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
 def race(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:

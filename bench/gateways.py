@@ -52,13 +52,18 @@ def upstream(pause: float = 0) -> Iterator[str]:
 
 
 @contextmanager
-def gateway(name: str, behind: str) -> Iterator[tuple[str, int]]:
-    """Yields its URL and process id. logparity runs with its defaults, the access log and metrics included."""
+def gateway(name: str, behind: str, source: str | None = None) -> Iterator[tuple[str, int]]:
+    """Yields its URL and process id. logparity runs with its defaults, the access log and metrics included.
+
+    `source` is a folder with another commit of logparity, to run in place of this checkout.
+    """
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as folder, Path(tempfile.gettempdir(), f"logparity-{name}.log").open("w") as log:
         command, ready = _launch(name, port, behind, Path(folder))
         environment = os.environ | _NO_LOOKUPS | {"DO_NOT_TRACK": "1", "LITELLM_MASTER_KEY": KEY}
+        if source is not None:
+            environment["PYTHONPATH"] = os.pathsep.join(map(str, Path(source).iterdir()))
         options = {"env": environment, "stdout": log, "stderr": log, "cwd": folder, "seconds": 180}
         with in_process(on_core(GATEWAY_CORE, *command), url + ready, **options) as process:
             yield url, process.pid

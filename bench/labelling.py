@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from bench.memory import megabytes
 from tests.support.instant_choices import InstantChoices
 from tests.support.serving import in_thread
 
@@ -21,13 +22,12 @@ def main() -> None:
             command = [sys.executable, "-m", "logparity", "choose", "{text}", "-o", "a", "-o", "b", "--url", url]
             started = time.monotonic()
             with subprocess.Popen([*command, "--input", source, "--output", target]) as process:
-                peak = 0
+                peak = 0.0
                 while process.poll() is None:  # the child's own figure; rusage would count the fork of this process
-                    status = Path(f"/proc/{process.pid}/status").read_text()
-                    peak = int(status.partition("VmHWM:")[2].partition("kB")[0] or peak)
+                    peak = max(peak, megabytes("VmHWM", process.pid))
                     time.sleep(0.02)
             assert process.returncode == os.EX_OK
-            print(f"{rows:>6} rows: peak {peak * 1024 / 1e6:.1f} MB, {time.monotonic() - started:.1f} s")
+            print(f"{rows:>6} rows: peak {peak:.1f} MB, {time.monotonic() - started:.1f} s")
 
 
 if __name__ == "__main__":

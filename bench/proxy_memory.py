@@ -1,9 +1,9 @@
 """`python -m bench.proxy_memory`: 1,000 streams at once with every entry checked, then 100,000 requests."""
 
 import threading
-from pathlib import Path
 
 from bench.gateways import gateway, upstream
+from bench.memory import megabytes
 from bench.proxy_speed import SMALL, load
 from tests.sidecar.probing import RELAYED, STREAM, assert_right, metric
 from tests.support.serving import client_for
@@ -11,10 +11,6 @@ from tests.support.streams import concurrent_streams
 
 STREAMS, TOKENS, PAUSE = 1000, 128, 0.05
 REQUESTS = 100_000
-
-
-def megabytes(process: int, field: str) -> float:
-    return int(Path(f"/proc/{process}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
 def streams() -> None:
@@ -34,7 +30,7 @@ def streams() -> None:
             watcher.join()
         for asked, text in replies:
             assert_right(asked, text)
-        print(f"{len(replies)} streams right, {most:.0f} at once, peak {megabytes(process, 'VmHWM'):.0f} MB")
+        print(f"{len(replies)} streams right, {most:.0f} at once, peak {megabytes('VmHWM', process):.0f} MB")
 
 
 def endurance() -> None:
@@ -44,7 +40,7 @@ def endurance() -> None:
             for asked in (SMALL, RELAYED, SMALL | STREAM | {"max_tokens": 4}):
                 load(url, asked, 64, 2)
             served = metric(client, "requests_total")
-            print(f"after {served:>7.0f} requests: {megabytes(process, 'VmRSS'):.1f} MB", flush=True)
+            print(f"after {served:>7.0f} requests: {megabytes('VmRSS', process):.1f} MB", flush=True)
 
 
 if __name__ == "__main__":

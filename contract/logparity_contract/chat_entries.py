@@ -12,10 +12,11 @@ from logparity_contract.entries import Entry
 from logparity_contract.vocabulary import Vocabulary
 
 _MOST_KEPT = 2**16
+_NEXT = b"},"
 
 
 class Openings(dict[int, bytes]):
-    """For each token, its JSON object up to the value, which is left as `%b`."""
+    """For each token, the end of the object before it, and its own object up to the value."""
 
     def __init__(self, vocabulary: Vocabulary, spell: Callable[[int], str] | None = None) -> None:
         self._vocabulary = vocabulary
@@ -26,7 +27,7 @@ class Openings(dict[int, bytes]):
         known = {"token": self._spell(token) if self._spell else spelled, "bytes": None if data is None else list(data)}
         if len(self) >= _MOST_KEPT:
             self.clear()
-        opening = self[token] = orjson.dumps(known)[:-1].replace(b"%", b"%%") + b',"logprob":%b'
+        opening = self[token] = _NEXT + orjson.dumps(known)[:-1] + b',"logprob":'
         return opening
 
 
@@ -42,14 +43,27 @@ def shared_openings(vocabulary: Vocabulary) -> Openings:
 def write_entries(entries: Sequence[Entry], openings: Openings) -> orjson.Fragment:
     if not entries:
         return orjson.Fragment(b"[]")
-    opening_of, parts = openings.__getitem__, []
+    tokens: list[int] = []
     values: list[float | None] = []
     for entry in entries:
+        tokens.append(entry.id)
+        tokens += entry.top.ids
         values.append(entry.logprob)
-        top = b""
-        if entry.top:
-            tokens, listed = zip(*entry.top, strict=True)
-            values += listed
-            top = b"},".join(map(opening_of, tokens)) + b"}"
-        parts.append(opening_of(entry.id) + b',"top_logprobs":[' + top + b"]}")
-    return orjson.Fragment((b"[" + b",".join(parts) + b"]") % tuple(orjson.dumps(values)[1:-1].split(b",")))
+        values += entry.top.logprobs
+
+    # What stands before each value. It is right as it is for every alternative but an entry's first.
+    texts = list(map(openings.__getitem__, tokens))
+    at, ending = 0, b"["
+    for entry in entries:
+        listed = len(entry.top.ids)
+        texts[at] = ending + texts[at].removeprefix(_NEXT)
+        if listed:
+            texts[at + 1] = b',"top_logprobs":[' + texts[at + 1].removeprefix(_NEXT)
+        ending = b"}]}," if listed else b',"top_logprobs":[]},'
+        at += 1 + listed
+
+    parts = texts * 2
+    parts[0::2] = texts
+    parts[1::2] = orjson.dumps(values)[1:-1].split(b",")  # one call writes all the numbers
+    parts.append(ending.removesuffix(b",") + b"]")
+    return orjson.Fragment(b"".join(parts))

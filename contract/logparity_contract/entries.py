@@ -1,10 +1,10 @@
 """The one internal form of a reply. Adapters produce it; repairs and renderers know nothing else."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import gt
-from typing import Any
+from typing import Any, Self, overload
 
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import Drift
@@ -21,7 +21,53 @@ NOISE = 1.0
 # 16-bit arithmetic passes 1.
 _MOST_MASS = 1.1
 # Twenty such values add up to 0.05.
-_NEGLIGIBLE = -6
+_NEGLIGIBLE = -6.0
+
+
+class Alternatives:
+    """The most likely tokens at one position, best first. It reads as a list of `(id, logprob)`, and never changes.
+
+    It is kept as two columns, since a long reply has thousands of pairs and the steps that read them all need none.
+    """
+
+    __slots__ = ("ids", "logprobs")
+
+    def __init__(self, ids: Sequence[int], logprobs: Sequence[float]) -> None:
+        self.ids = ids
+        self.logprobs = logprobs
+
+    @classmethod
+    def of(cls, pairs: Sequence[Alternative]) -> Self:
+        return cls([token for token, _ in pairs], [value for _, value in pairs])
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[Alternative]:
+        return zip(self.ids, self.logprobs, strict=True)
+
+    @overload
+    def __getitem__(self, place: int) -> Alternative: ...
+
+    @overload
+    def __getitem__(self, place: slice) -> "Alternatives": ...
+
+    def __getitem__(self, place: int | slice) -> "Alternative | Alternatives":
+        if isinstance(place, slice):
+            return Alternatives(self.ids[place], self.logprobs[place])
+        return self.ids[place], self.logprobs[place]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Alternatives) and list(self) == list(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return f"Alternatives.of({list(self)})"
+
+
+NO_ALTERNATIVES = Alternatives((), ())
 
 
 @dataclass(slots=True)
@@ -30,19 +76,19 @@ class Entry:
 
     id: int
     logprob: float | None = None
-    top: Sequence[Alternative] = ()
+    top: Alternatives = NO_ALTERNATIVES
     rank: int | None = None
     margin: float | None = None  # how far the raw value is below the best token's, where only that is known
 
     def is_complete(self, alternatives: int) -> bool:
-        return self.logprob is not None and len(self.top) >= alternatives
+        return self.logprob is not None and len(self.top.ids) >= alternatives
 
     def take(self, other: "Entry") -> None:
         """Take the values of a second measurement of this token, unless it knows less."""
         if other.logprob is not None or self.logprob is None:
             self.logprob, self.top, self.rank = other.logprob, other.top, other.rank
         if self.logprob is None and self.margin is not None and self.top:
-            self.logprob = self.top[0][1] - self.margin
+            self.logprob = self.top.logprobs[0] - self.margin
 
 
 @dataclass(slots=True)
@@ -72,43 +118,51 @@ def clean_value(value: float | None) -> float | None:
 
 def measured(token: int, logprob: float | None, alternatives: Iterable[tuple[int, float | None]], count: int) -> Entry:
     """An entry that meets V2 to V4, from alternatives that include the true `count` most likely tokens."""
-    given: dict[int, Any] = dict(alternatives)
-    listed = list(given.values())
-    if (  # nothing to mend, as at most positions
-        listed
-        and logprob is not None
-        and None not in listed
-        and _MASKED < listed[-1] <= listed[0] < 0
-        and _MASKED < logprob < 0
-        and given.get(token, logprob) == logprob
-        and all(map(gt, listed, listed[1:]))
-    ):
-        return Entry(token, logprob, list(given.items())[:count])
+    given = dict(alternatives)
+    return measured_from_columns(token, logprob, list(given), list(given.values()), count)
 
-    own = clean_value(logprob)
-    values = {other: clean for other, value in given.items() if (clean := clean_value(value)) is not None}
-    if own is not None and abs(values.get(token, math.inf) - own) <= NOISE:  # a wider gap is drift
-        values[token] = own
+
+def measured_from_columns(token: int, logprob: float | None, ids: list[int], values: list[Any], count: int) -> Entry:
+    """As `measured`, for the ids and their values apart."""
+    if _needs_no_mending(token, logprob, ids, values):  # as at most positions
+        return Entry(token, logprob, Alternatives(ids[:count], values[:count]))
+
+    own, given = clean_value(logprob), dict(zip(ids, values, strict=True))
+    cleaned = {other: clean for other, value in given.items() if (clean := clean_value(value)) is not None}
+    if own is not None and abs(cleaned.get(token, math.inf) - own) <= NOISE:  # a wider gap is drift
+        cleaned[token] = own
     # Among ties the picked token leads, so that a greedy pick reads as greedy.
-    top = sorted(values.items(), key=lambda pair: (-pair[1], pair[0] != token, pair[0]))[:count]
-    return Entry(token, own, top)
+    top = sorted(cleaned.items(), key=lambda pair: (-pair[1], pair[0] != token, pair[0]))
+    return Entry(token, own, Alternatives.of(top[:count]))
+
+
+def _needs_no_mending(token: int, logprob: float | None, ids: list[int], values: list[Any]) -> bool:
+    if not ids or logprob is None:
+        return False
+    try:
+        in_range = _MASKED < values[-1] <= values[0] < 0 and _MASKED < logprob < 0
+        descending = all(map(gt, values, values[1:]))
+    except TypeError:  # a null among them; looking for one first would cost as much as this
+        return False
+    agrees = token not in ids or values[ids.index(token)] == logprob
+    return in_range and descending and agrees and len(set(ids)) == len(ids)
 
 
 def check_entries(entries: Iterable[Entry]) -> None:
     """V2 and V3 cost little to check, and show a server that has changed. V4 is checked where a value is read."""
     for entry in entries:
-        top, own = entry.top, entry.logprob
-        if not top or own is None:
+        ids, values, own = entry.top.ids, entry.top.logprobs, entry.logprob
+        if not ids or own is None:
             continue
         mass = 0.0
-        for _, value in top:
+        for value in values:
             if value < _NEGLIGIBLE:
                 break
             mass += math.exp(value)
         if mass > _MOST_MASS:
             raise Drift(Clause.V2, "The probabilities of the upstream's alternatives add up to more than 1")
-        listed = top[0][1] if top[0][0] == entry.id else dict(top).get(entry.id)
-        if listed is None and own > top[-1][1] + NOISE:
+        if entry.id in ids:
+            if values[ids.index(entry.id)] != own:
+                raise Drift(Clause.V3, "The upstream gave one token two values")
+        elif own > values[-1] + NOISE:
             raise Drift(Clause.V2, "The upstream's alternatives leave out a more likely token")
-        if listed is not None and listed != own:
-            raise Drift(Clause.V3, "The upstream gave one token two values")

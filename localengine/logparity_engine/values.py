@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from logparity_contract.entries import Alternative, Entry
+from logparity_contract.entries import Alternative, Alternatives, Entry
 from logparity_contract.errors import ApiError, InvalidRequest, UpstreamFault
 from logparity_engine.sampling import Meaning, Sampler
 from logparity_engine.tasks import Task
@@ -78,7 +78,7 @@ def _entry(token: int, logprob: float, top: Iterable[Alternative], rank: int | N
     possible = [(other, min(value, 0.0)) for other, value in top if value > -math.inf]
     # Among ties the picked token leads, so that a greedy pick reads as greedy.
     possible.sort(key=lambda pair: (-pair[1], pair[0] != token))
-    return Entry(token, min(logprob, 0.0), possible, rank)
+    return Entry(token, min(logprob, 0.0), Alternatives.of(possible), rank)
 
 
 def _no_token(logits: Tensor) -> ApiError:

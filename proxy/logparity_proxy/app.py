@@ -1,14 +1,11 @@
 """The Starlette app: one table of routes, and one list of middleware. Nothing else reaches the upstream."""
 
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import Request
-from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from logparity_contract import paths
-from logparity_contract.errors import ApiError, ErrorCode, quoted
 from logparity_proxy.config import Config
 from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.routes import choices, completions, passthrough, responses, sglang, status, tokenizer
@@ -45,7 +42,7 @@ def create_app(config: Config, readiness: Readiness, admission: Admission, metri
         Middleware(Authenticate, keys=config.keys),
         Middleware(Admit, limits=config.limits, admission=admission, readiness=readiness),
     ]
-    app = Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _unknown_route})
+    app = _App(routes=routes, middleware=middleware)
     app.router.redirect_slashes = False
     app.state.readiness = readiness
     app.state.metrics = metrics
@@ -53,8 +50,10 @@ def create_app(config: Config, readiness: Readiness, admission: Admission, metri
     return app
 
 
-async def _unknown_route(request: Request, error: Exception) -> Response:
-    """The router's 404 and 405 are raised again, to be counted and worded like every other error."""
-    assert isinstance(error, HTTPException)
-    problem = f"There is no route {request.method} {quoted(request.scope['path'])}."
-    raise ApiError(error.status_code, problem, code=ErrorCode.UNKNOWN_ROUTE)
+class _App(Starlette):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Only our list. Starlette would add two layers for errors, which `ReportErrors` leaves nothing to do."""
+        app: ASGIApp = self.router
+        for layer in reversed(self.user_middleware):
+            app = layer.cls(app, *layer.args, **layer.kwargs)
+        return app

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logparity_contract.chat_entries import Openings, write_entries
-from logparity_contract.entries import Chunk, Entry, measured
+from logparity_contract.entries import Alternatives, Chunk, Entry, measured
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import ChatRenderer, CompletionRenderer, merge
 from logparity_contract.requests import ChatRequest, CompletionRequest
@@ -104,7 +104,7 @@ def test_a_token_inside_a_character_has_that_characters_offset():
 def test_a_tokens_text_stays_text_in_its_json_fragment():
     pieces = [b"%b", b'"\\%', b"\n\x00,", b"\xff"]
     vocabulary = Vocabulary(pieces, ())
-    entries = [Entry(token, -1e-7, [(other, -other - 0.5) for other in range(token)]) for token in range(4)]
+    entries = [Entry(token, -1e-7, Alternatives.of([(o, -o - 0.5) for o in range(token)])) for token in range(4)]
     listed = [{"token": vocabulary.spell(token), "bytes": list(piece)} for token, piece in enumerate(pieces)]
     assert as_sent(write_entries(entries, Openings(vocabulary))) == [
         listed[token] | {"logprob": -1e-7, "top_logprobs": [listed[o] | {"logprob": -o - 0.5} for o in range(token)]}

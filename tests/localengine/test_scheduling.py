@@ -14,6 +14,8 @@ from logparity_engine.sampling import Sampling
 from logparity_engine.tasks import Origin
 from tests.localengine.support import SIZE, engine_for, error_after, generated, record_passes, tiny, together, tokens
 
+pytestmark = pytest.mark.model
+
 
 @pytest.fixture(scope="module")
 def model():
@@ -45,7 +47,7 @@ def test_a_cached_prefix_is_scored_without_a_pass_and_only_under_its_salt(model)
     for alternatives in (1, 5, 2):
         (entries,) = together(engine.score(prompt, 1, alternatives))
         assert error_after(model, prompt[:1], entries, alternatives) <= 1e-4
-        entries[0].top.clear()  # what a caller does to its entries must not reach the cache
+        entries[0].top.ids.clear()  # what a caller does to its entries must not reach the cache
     assert passes == [prompt]
     together(engine.score(prompt, 1, 1, Origin(salt="another tenant")))
     assert passes == [prompt, prompt[:-1]]

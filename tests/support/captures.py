@@ -99,9 +99,8 @@ class Recorder(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request):
         path, body = path_and_body(request)
-        headers = {name: value for name, value in request.headers.items() if name != "host"}
         async with httpx.AsyncClient(base_url=self._url, timeout=300, trust_env=False) as client:
-            response = await client.request(request.method, path, headers=headers, content=body)
+            response = await client.request(request.method, path, headers=request.headers, content=body)
         self._exchanges.append(exchange(path, body, response))
         return _canned(self._exchanges[-1])
 

@@ -23,6 +23,8 @@ class InProcessTransport(httpx.AsyncBaseTransport):
         self._inherited |= {name: scope[name] for name in ("app", "state") if name in scope}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        body = request.read()
+        headers = {**request.headers, "host": request.url.host, "content-length": str(len(body))}
         scope = self._inherited | {
             "type": "http",
             "asgi": {"version": "3.0", "spec_version": "2.3"},
@@ -33,12 +35,12 @@ class InProcessTransport(httpx.AsyncBaseTransport):
             "raw_path": request.url.raw_path.partition(b"?")[0],
             "root_path": "",
             "query_string": request.url.query,
-            "headers": [(name.lower(), value) for name, value in request.headers.raw],
+            "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
             "client": None,
             "server": None,
             "state": dict(self._inherited.get("state", ())),
         }
-        exchange = _Exchange(self._app, scope, await request.aread())
+        exchange = _Exchange(self._app, scope, body)
         self._running.add(exchange.task)
         exchange.task.add_done_callback(self._running.discard)
         try:

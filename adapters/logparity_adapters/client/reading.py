@@ -30,6 +30,11 @@ def parse_reply(data: bytes) -> Any:
         document = orjson.loads(data)
     except orjson.JSONDecodeError:
         raise UpstreamFault("The upstream's reply is not JSON.") from None
+    return check_reply(document)
+
+
+def check_reply(document: Any) -> Any:
+    """Raises the error that a reply with status 200 may state."""
     if not isinstance(document, dict | list):
         raise UpstreamFault("The upstream's reply is not a JSON object.")
     if error := _stated_error(document):

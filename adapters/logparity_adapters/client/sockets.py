@@ -56,7 +56,8 @@ class SocketTransport(httpx.AsyncBaseTransport):
             await self._post_sentinel()
         headers = {name.decode(): value.decode() for name, value in request.headers.raw}
         session, url = self._session(closing="connection" in headers), self._locate(request.url.raw_path)
-        body = await request.aread() or None
+        assert isinstance(request.stream, httpx.ByteStream)
+        body = aiohttp.BytesPayload(b"".join(request.stream)) if request.method == "POST" else None
         try:
             reply = await session.request(request.method, url, headers=headers, data=body, allow_redirects=False)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -64,7 +65,10 @@ class SocketTransport(httpx.AsyncBaseTransport):
         except aiohttp.ClientError as error:
             raise httpx.ReadError(type(error).__name__) from error
         self._sentinel.saw_reply = True
-        return httpx.Response(reply.status, stream=_Body(reply))  # nothing reads a reply's headers
+        # A short reply comes whole with its headers. Those are left out, since nothing reads them.
+        is_whole = reply.content.is_eof() and reply.content.exception() is None
+        stream = httpx.ByteStream(reply.content.read_nowait()) if is_whole else _Body(reply)
+        return httpx.Response(reply.status, stream=stream)
 
     async def aclose(self) -> None:
         self._sentinel.close()
@@ -96,7 +100,7 @@ class SocketTransport(httpx.AsyncBaseTransport):
                 timeout=self._timeout,
                 read_bufsize=2**14,  # what a slow reader has not taken stays in the kernel
                 auto_decompress=False,  # a compressed reply would slip past the size limit
-                skip_auto_headers=("accept-encoding",),
+                headers={"accept-encoding": "identity"},
             )
         return self._sessions[closing]
 

@@ -5,7 +5,7 @@ not wanted, at a cost as high as the rest of a relay.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import lru_cache
@@ -36,18 +36,25 @@ class _Body:
     def __init__(self, response: httpx.Response, limits: CallLimits) -> None:
         assert isinstance(response.stream, httpx.AsyncByteStream)
         self.aclose = response.stream.aclose
-        self._parts = aiter(response.stream)
+        self._stream = response.stream
+        self._parts: AsyncIterator[bytes] | None = None
         self._limits = limits
         self._first: bytes | None = None
 
     async def wait_for_first(self) -> None:
-        self._first = await anext(self._parts, b"")
+        if isinstance(self._stream, httpx.ByteStream):  # it has come whole, so nothing is left to wait for
+            self._first = b"".join(self._stream)
+        else:
+            self._parts = aiter(self._stream)
+            self._first = await anext(self._parts, b"")
 
     async def next_part(self) -> bytes:
         """Empty at the body's proper end."""
         if self._first is not None:
             part, self._first = self._first, None
             return part
+        if self._parts is None:
+            return b""
         try:
             async with asyncio.timeout(self._limits.idle_seconds):
                 return await anext(self._parts, b"")
@@ -157,7 +164,8 @@ class Upstream:
         """A reply with status 200 whose first bytes have come. Headers prove nothing: streams send them at once."""
         caller.count_call()
         method, headers = "GET" if body is None else "POST", _headers(caller, has_body=body is not None, reuse=reuse)
-        request = httpx.Request(method, self._url_of(path), headers=headers, content=body)
+        # Given as a stream, the body gets its `host` and `content-length` from the transport, at half the cost.
+        request = httpx.Request(method, self._url_of(path), headers=headers, stream=httpx.ByteStream(body or b""))
         reply = None
         try:
             async with asyncio.timeout(self._limits.first_byte_seconds):

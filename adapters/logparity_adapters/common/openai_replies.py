@@ -15,6 +15,7 @@ from logparity_contract.errors import Unsupported, UpstreamFault
 
 # Makes a chunk of a reply or an event, and its only choice.
 ReadChoice = Callable[[Json, Json], Chunk]
+Parse = Callable[[bytes], Any]
 
 # What a renderer writes itself, or what only our own options asked for. The rest of a reply is passed on.
 _RENDERED = frozenset(
@@ -40,8 +41,10 @@ def withheld() -> Unsupported:
     )
 
 
-async def whole_chunk(upstream: Upstream, path: str, body: Json, caller: Caller, read: ReadChoice) -> Chunk:
-    chunk = _chunk_of(await upstream.post(path, body, caller), read)
+async def whole_chunk(
+    upstream: Upstream, path: str, body: Json, caller: Caller, read: ReadChoice, parse: Parse = parse_reply
+) -> Chunk:
+    chunk = _chunk_of(parse(await upstream.read(path, orjson.dumps(body), caller)), read)
     if not chunk.finish:
         raise cut_short()
     return chunk
@@ -56,6 +59,7 @@ async def openai_chunks(
     *,
     stream: bool,
     counts_entries: bool = False,
+    parse_whole: Parse = parse_reply,
 ) -> Chunks:
     """With `counts_entries` the usage must count exactly the entries, so that a lost event is noticed."""
     entries, last = 0, None
@@ -74,7 +78,7 @@ async def openai_chunks(
                         entries += len(chunk.entries)
                         yield chunk
     else:
-        last = await whole_chunk(upstream, path, body, caller, read)
+        last = await whole_chunk(upstream, path, body, caller, read, parse_whole)
     if last is None:
         raise cut_short()
     entries += len(last.entries)

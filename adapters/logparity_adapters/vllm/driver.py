@@ -1,7 +1,7 @@
 """Generating and scoring on vLLM."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import message_chunks, openai_chunks
 from logparity_adapters.vllm import replies
+from logparity_adapters.vllm.chat_parser import ChatParser
 from logparity_adapters.vllm.scoring import Launch, Scorer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
@@ -25,6 +26,7 @@ _BY_ID = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 class VllmDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
     launch: Launch
+    _parser: ChatParser = field(default_factory=ChatParser)
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -60,7 +62,16 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         def read(reply: Json, choice: Json) -> Chunk:
             return replies.chat_chunk(reply, choice, job)
 
-        return openai_chunks(self.upstream, paths.CHAT, body, caller, read, stream=job.stream, counts_entries=True)
+        return openai_chunks(
+            self.upstream,
+            paths.CHAT,
+            body,
+            caller,
+            read,
+            stream=job.stream,
+            counts_entries=True,
+            parse_whole=self._parser.parse,
+        )
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

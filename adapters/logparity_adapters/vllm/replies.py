@@ -4,10 +4,14 @@ import heapq
 import math
 from collections.abc import Sequence
 from operator import itemgetter
+from typing import Any
+
+import msgspec
 
 from logparity_adapters.common.openai_replies import finish_reason, withheld
+from logparity_adapters.vllm.chat_parser import ChatEntry, ChatLogprobs
 from logparity_contract.backend import Job
-from logparity_contract.entries import Chunk, Entry, Json, measured
+from logparity_contract.entries import Chunk, Entry, Json, measured, measured_from_columns
 
 
 def completion_chunk(choice: Json, job: Job, prompt: Sequence[int]) -> Chunk:
@@ -35,7 +39,7 @@ def chat_chunk(reply: Json, choice: Json, job: Job) -> Chunk:
     if job.alternatives is None or not ids:
         chunk.entries = [Entry(token) for token in ids or ()]
     else:
-        listed = zip(ids, choice["logprobs"]["content"], strict=True)
+        listed = zip(ids, msgspec.convert(choice["logprobs"], ChatLogprobs).content, strict=True)
         chunk.entries = [_chat_entry(token, entry, job.alternatives) for token, entry in listed]
     if job.prompt_alternatives is not None:
         chunk.prompt_entries = prompt_entries(
@@ -51,21 +55,22 @@ def _ending(choice: Json) -> Chunk:
     return Chunk(finish=finish, end_token=by_token)
 
 
-def _chat_entry(token: int, entry: Json, alternatives: int) -> Entry:
+def _chat_entry(token: int, entry: ChatEntry, alternatives: int) -> Entry:
     """Chat lists the picked token and then the best others.
 
     If the pick is the least of them, it may have displaced a better token, so only the others are certain.
     """
-    listed = [(_ID_OF[other["token"]], other["logprob"]) for other in entry["top_logprobs"]]
-    if listed and listed[0][0] != token:
+    ids = list(map(_ID_OF.__getitem__, [other.token for other in entry.top_logprobs]))
+    values: list[Any] = [other.logprob for other in entry.top_logprobs]
+    if ids and ids[0] != token:
         raise ValueError("the picked token does not lead the list")
-    if len(listed) == 1 and listed[0][1] < 0:
-        listed = []
-    elif len(listed) > 1 and listed[0][1] < listed[1][1]:
-        listed.sort(key=itemgetter(1), reverse=True)  # stable, so the pick ends last only if it is the least
-        if listed[-1][0] == token:
-            listed.pop()
-    return measured(token, entry["logprob"], listed, alternatives)
+    is_best = not ids or values[0] >= (values[1] if len(values) > 1 else 0)
+    if is_best:
+        return measured_from_columns(token, entry.logprob, ids, values, alternatives)
+    listed = sorted(zip(ids, values, strict=True), key=itemgetter(1), reverse=True)
+    if listed[-1][0] == token:  # the sort is stable, so the pick ends last only if it is the least
+        listed.pop()
+    return measured(token, entry.logprob, listed, alternatives)
 
 
 def prompt_entries(rows: Sequence[Json | None], tokens: Sequence[int], alternatives: int) -> list[Entry]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
 from logparity_contract.clauses import Clause, Repair
@@ -25,8 +25,7 @@ from logparity_proxy.repairs.prompt_scores import PromptScores, scores_for
 from logparity_proxy.repairs.rescore import Rescorer
 
 
-@dataclass(frozen=True, slots=True)
-class Prepared:
+class Prepared(NamedTuple):
     """A request that has passed every check that can be made before generating."""
 
     request: GenerationRequest

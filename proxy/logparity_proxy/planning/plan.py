@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from logparity_contract.backend import Detail
 from logparity_contract.clauses import Repair
@@ -36,8 +36,9 @@ class PromptValues:
     apart: bool  # in calls of their own, as opposed to in the generating pass
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class Plan(NamedTuple):
+    """A tuple, since every request makes one and a frozen dataclass is slow to build."""
+
     strategy: Strategy
     fields: Mapping[str, Any]  # for the server, under OpenAI's names
     mode: Mode

@@ -64,3 +64,4 @@ class Cancellation:
         self._task = None
         if self._watcher is not None:
             self._watcher.cancel()
+            self._watcher = None  # it refers back to us, and a cycle would outlive the request

@@ -34,7 +34,7 @@ class RequestContext:
     models: ModelRegistry
 
     def __init__(self, scope: Scope, policy: Policy) -> None:
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        self.headers = headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         given_id = headers.get("x-request-id", "")
         self.id = given_id if _REQUEST_ID.fullmatch(given_id) else os.urandom(12).hex()
         self.policy = policy

@@ -7,12 +7,13 @@ import asyncio
 import hmac
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
+from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, quoted
 from logparity_proxy.config import Keys, Limits, Policy, fits_header
 from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.web.admission import Admission
@@ -69,6 +70,9 @@ class ReportErrors:
         try:
             await self.app(scope, receive, send)
             return
+        except HTTPException as raised:  # the router's 404 and 405
+            problem = f"There is no route {scope['method']} {quoted(scope['path'])}."
+            error = context.error = ApiError(raised.status_code, problem, code=ErrorCode.UNKNOWN_ROUTE)
         except Exception as raised:
             error = context.error = self._explain(raised, context)
 
@@ -135,7 +139,7 @@ class Admit:
         with Cancellation(send) as cancellation:
             self.admission.enter(cancellation)
             try:
-                context.body = await self._read_body(Request(scope, receive))
+                context.body = await self._read_body(context.headers, receive, cancellation)
                 cancellation.watch_client(receive)
                 await self.admission.take_slot(cancellation)
                 context.models = await self.readiness.admit(context.caller)
@@ -143,25 +147,29 @@ class Admit:
             finally:
                 self.admission.leave(cancellation)
 
-    async def _read_body(self, request: Request) -> bytes:
-        if request.headers.get("content-encoding") not in (None, "", "identity"):
+    async def _read_body(self, headers: Mapping[str, str], receive: Receive, cancellation: Cancellation) -> bytes:
+        if headers.get("content-encoding") not in (None, "", "identity"):
             raise ApiError(415, "The body must not be compressed.", code=ErrorCode.UNSUPPORTED_ENCODING)
-        declared = request.headers.get("content-length", "")
+        declared = headers.get("content-length", "")
         self._check_size(int(declared[:20]) if declared.isdecimal() else 0)
         body = bytearray()
+        deadline = asyncio.get_running_loop().call_later(self.limits.upload_seconds, _end_upload, cancellation)
         try:
-            async with asyncio.timeout(self.limits.upload_seconds):
-                async for part in request.stream():
-                    body += part
-                    self._check_size(len(body))
-        except TimeoutError:
-            raise ApiError(408, "The body took longer than --upload-timeout.", code=ErrorCode.UPLOAD_TIMEOUT) from None
-        except ClientDisconnect:
-            raise client_left() from None
-        return bytes(body)
+            while (message := await receive())["type"] == "http.request":
+                body += message.get("body", b"")
+                self._check_size(len(body))
+                if not message.get("more_body"):
+                    return bytes(body)
+        finally:
+            deadline.cancel()
+        raise client_left()
 
     def _check_size(self, size: int) -> None:
         """Starlette's own limit would answer in plain text."""
         if size > self.limits.body_bytes:
             problem = f"The body is larger than --max-body-bytes ({self.limits.body_bytes})."
             raise ApiError(413, problem, code=ErrorCode.BODY_TOO_LARGE)
+
+
+def _end_upload(cancellation: Cancellation) -> None:
+    cancellation.cancel(ApiError(408, "The body took longer than --upload-timeout.", code=ErrorCode.UPLOAD_TIMEOUT))
