@@ -74,12 +74,12 @@ def main() -> None:
         reading = kernel()
         values = torch.cat([reading.logprob[:, None], reading.top_logprobs], 1)
         torch.testing.assert_close(values, baseline(), atol=0.2, rtol=0)  # bfloat16's step at 16 is 0.125
-        compare(f"head, {rows} rows, {SIZE} x {width}, top 20 (target: torch takes 1.5x)", kernel, baseline)
+        compare(f"head, {rows} rows, {SIZE} x {width}, top 20", kernel, baseline)
     for rows in SAMPLED_ROWS:
         logits = 3 * torch.randn(rows, SIZE, device=DEVICE)
         for top_k in (50, 0):
             rules = [Rule(key=row, temperature=TEMPERATURE, top_k=top_k, top_p=0.9) for row in range(rows)]
-            title = f"sampler, {rows} rows, top_k {top_k}, top_p 0.9 (target: torch takes 3x)"
+            title = f"sampler, {rows} rows, top_k {top_k}, top_p 0.9"
             compare(title, partial(triton_sampler.sample, logits, rules), partial(sorting_sampler, logits, top_k, 0.9))
 
 

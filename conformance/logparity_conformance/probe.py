@@ -91,7 +91,7 @@ async def find_model(wire: Wire) -> str:
     exchange = await wire.send("/v1/models")
     try:
         with reading(exchange):
-            served = [str(card["id"]) for card in read_document(exchange)["data"]]
+            served = [str(listing["id"]) for listing in read_document(exchange)["data"]]
     except (Refused, Malformed) as failure:
         raise CannotRun(f"There is no list of models; check the URL, or name the model. {failure.detail}") from None
     if len(served) != 1:

@@ -1,1 +1,5 @@
-"""Any other server with OpenAI's routes. Nothing is assumed: each reply is checked against its own text."""
+"""Any other server with OpenAI's routes. Nothing is assumed: each reply is checked against its own text.
+
+`backend` probes its routes, with `experiments` for what its values mean. `driver` generates unstreamed and scores
+through `echo`, and `replies` finds each token by its spelling.
+"""

@@ -1,1 +1,5 @@
-"""llama.cpp. Its native route takes and gives ids, but lists nothing for a token that ends inside a character."""
+"""llama.cpp. Its native route takes and gives ids, but lists nothing for a token that ends inside a character.
+
+`backend` probes it and `vocabulary` reads its tokens. `driver` generates with the fields from `parameters`, `replies`
+finds the tokens left out, and `scoring` forces given tokens one call at a time.
+"""

@@ -1,1 +1,5 @@
-"""SGLang. Only `/generate` is right in every release, so everything that can goes there."""
+"""SGLang. Only `/generate` is right in every release, so everything that can goes there.
+
+`backend` probes what its release and flags do. `driver` calls it with the fields from `parameters`, and `replies` reads
+the entries. `gate` keeps scoring alone on releases that mix up a batch, and `faults` is for `/capabilities`.
+"""
