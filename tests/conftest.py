@@ -10,20 +10,50 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# A test that loads a model in another way is marked `model`.
+_MODEL_FIXTURES = {"oracle", "tiny", "tiny_sentencepiece", "target"}
+
+
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that need a model or Triton")
     parser.addoption("--live", metavar="NAME", help="run tests/live on this target alone")
     parser.addoption("--clients", action="store_true", help="with --live: install and run other projects' clients")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Tests that share a model or a server run in one worker."""
-    for item in items:
-        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-        item.add_marker(
-            pytest.mark.xdist_group(target.name if item.path.parent.name == "live" else item.path.parent.name)
-        )
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if _needs_a_model(item)])
+        items[:] = [item for item in items if not _needs_a_model(item)]
+        return
+    for item in items:  # tests that share a model or a server run in one worker
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(item.callspec.params["target"].name if folder == "live" else folder))
+
+
+def _needs_a_model(item):
+    """Triton's interpreter and compiler count too, since they are as slow as a model."""
+    in_triton = "in_triton" in item.fixturenames or "[triton" in item.name
+    return bool(in_triton or _MODEL_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("model"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _parse_each_tokenizer_once():
+    """Parsing one is most of a proxy's start, and the tests start hundreds."""
+    from logparity_adapters.tokenizing import tokenizer
+
+    read_codec, parsed = tokenizer.read_codec, {}
+
+    def read_once(path):
+        content = path.read_bytes()
+        if content not in parsed:
+            parsed[content] = read_codec(path)
+        return parsed[content]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tokenizer, "read_codec", read_once)
+        yield
 
 
 @pytest.fixture

@@ -11,7 +11,33 @@ from logparity._workers import serve_on
 from logparity_contract.errors import SetupError
 
 _BACKLOG = 4096
-_LISTED_FIRST = ("upstream", "backend", "model", "tokenizer", "host", "port")
+# The headings of --help, each with its settings.
+_GROUPS = {
+    "Upstream": ("upstream", "backend", "model", "tokenizer"),
+    "Listening": ("host", "port", "workers"),
+    "Keys and TLS": ("api_key", "upstream_api_key", "upstream_ca"),
+    "Logprobs": ("logprobs_mode", "on_inexact", "sampling_defaults"),
+    "Scoring": ("scoring", "scorer", "scorer_model", "allow_logprob_token_ids"),
+    "Bundled engine": ("device", "dtype", "cache_tokens"),
+    "Limits": (
+        "max_in_flight",
+        "max_queued",
+        "max_body_bytes",
+        "max_reply_bytes",
+        "max_upstream_calls",
+        "max_upstream_tokens",
+    ),
+    "Time-outs": (
+        "connect_timeout",
+        "first_byte_timeout",
+        "idle_timeout",
+        "upload_timeout",
+        "queue_timeout",
+        "send_timeout",
+        "drain_timeout",
+    ),
+    "Log": ("log_format", "access_log"),
+}
 
 
 def serve(**options: Any) -> None:
@@ -33,7 +59,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise SetupError(f"Cannot listen on {host} port {port}: {error.strerror}. Check --host and --port.") from None
 
 
-def _option(name: str) -> inspect.Parameter:
+def _option(name: str, group: str) -> inspect.Parameter:
     """Its default is None, so that `ServeSettings.load` can tell what was given."""
     setting, flag = ServeSettings.model_fields[name], flag_of(name)
     default = "" if setting.default is None else f"; default {setting.default}"
@@ -42,11 +68,12 @@ def _option(name: str) -> inspect.Parameter:
         help=f"{setting.description} ({variable_of(name)}{default})",
         metavar=setting.title,
         show_default=False,
+        rich_help_panel=group,
     )
     kind = Annotated[Optional[setting.annotation], option]  # type: ignore[name-defined]  # noqa: UP045
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
 
 
-_OPTIONS = [_option(name) for name in dict.fromkeys([*_LISTED_FIRST, *ServeSettings.model_fields])]
+_OPTIONS = [_option(name, group) for group, names in _GROUPS.items() for name in names]
 serve.__signature__ = inspect.Signature(_OPTIONS)  # type: ignore[attr-defined]
 serve.__annotations__ = {option.name: option.annotation for option in _OPTIONS}

@@ -13,6 +13,7 @@ from logparity._settings import ServeSettings, flag_of
 from logparity_contract.errors import SetupError
 from logparity_proxy.web.metrics import Metrics
 from tests.support.oracle import GPT2
+from tests.support.readme import assert_first_example_prints_what_it_shows
 from tests.support.serving import (
     ROOT,
     answers,
@@ -94,11 +95,18 @@ def test_the_callers_key_decides_whoever_probed(tiny, probe_key):
             assert proxy.get("/capabilities", headers=headers).status_code == status
 
 
+@pytest.mark.model
 def test_the_readmes_first_example_prints_what_it_shows():
-    code, shown = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S).groups()
     with proxy_in_process() as url:
-        command = [sys.executable, "-c", code.replace("http://127.0.0.1:8080", url)]
-        assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == shown
+        assert_first_example_prints_what_it_shows(url)
+
+
+def test_help_lists_every_option_under_a_heading():
+    shown = CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "200"}).output
+    headings = re.findall(r"╭─ (.+?) ─", shown)
+    first_panel, _, grouped = shown.partition(f"╭─ {headings[1]} ─")
+    assert re.findall(r"│ (--[\w-]+)", first_panel) == ["--help"]
+    assert sorted(re.findall(r"│ (--[\w-]+)", grouped)) == sorted(map(flag_of, ServeSettings.model_fields))
 
 
 def test_variables_yield_to_flags_and_a_bad_one_is_named(monkeypatch):

@@ -21,20 +21,44 @@ SERVERS = {
     "ollama": ("Ollama 0.24.0", {"B1.force"}),
     "tgi-3.3.7": ("TGI 3.3.7 (simulator)", {"V1.top-p"}),
 }
-_HEADER = [
-    "| Server | Alone: clauses silently wrong | Alone: cases | Behind the proxy: clauses silently wrong "
-    "| Behind the proxy: cases |",
-    "|---|---|---|---|---|",
-]
+# What a failed clause means to a caller. Related clauses share their words.
+_FAULTS = {
+    "values that sampling settings change": ("V1", "V3"),
+    "wrong alternatives": ("V2",),
+    "impossible values": ("V4",),
+    "streams that differ from whole replies": ("V5",),
+    "values that other requests change": ("V6",),
+    "misspelled or merged tokens": ("T1", "T2"),
+    "special tokens in a prompt": ("T4",),
+    "entries that do not match the text": ("C2", "C3", "L2"),
+    "misshapen logprobs": ("C1", "L1"),
+    "several choices": ("C4",),
+    "`echo`": ("L3",),
+    "forms of prompt": ("L4",),
+    "`text_offset`": ("L5",),
+    "`logit_bias`": ("B1", "B2"),
+    "vendor fields such as `prompt_logprobs` or `logprobs_mode`": ("V7", "T3", "C5"),
+    "tokenizer routes": ("B3",),
+    "scores of options": ("S3", "S5"),
+    "fields ignored without a word": ("F1",),
+    "errors of the wrong shape or status": ("F4",),
+    "sampling fields with another meaning": ("F5",),
+}
+_HEADER = ["| Server | What it gets wrong alone | Cases alone | Cases behind the proxy |", "|---|---|---|---|"]
 _TABLE = re.compile(r"(?<=<!-- check-matrix -->\n).*?(?=<!-- /check-matrix -->)", re.DOTALL)
-_WORDS = {"pass": "pass", "wrong": "wrong", "refused": "refused", "inconclusive": "inconclusive", "error": "not run"}
+_WORDS = {"pass": "pass", "wrong": "wrong", "refused": "refused", "inconclusive": "inconclusive", "error": "blocked"}
 
 
-def cells(report):
-    clauses = dict.fromkeys(case["clause"] for case in with_verdict(report, "wrong").values())
+def in_words(clauses):
+    assert set(clauses) <= {clause for listed in _FAULTS.values() for clause in listed}
+    words = "; ".join(fault for fault, listed in _FAULTS.items() if set(listed) & set(clauses)) or "nothing"
+    return words[0].upper() + words[1:]
+
+
+def tally(report):
     counts = Counter(case["verdict"] for case in report["cases"])
-    tally = ", ".join(f"{counts[verdict]} {word}" for verdict, word in _WORDS.items() if counts[verdict])
-    return [" ".join(clauses) or "**none**", tally]
+    shown = [verdict for verdict in _WORDS if counts[verdict] or verdict == "wrong"]
+    return ", ".join(f"{counts[verdict]} {_WORDS[verdict]}" for verdict in shown)
 
 
 def with_row(readme, row):
@@ -59,7 +83,8 @@ def measure(name):
             print(f"  {place}, {case['verdict']}, {describe(case)}")
     problems = [f"{name}: {fault} was not found" for fault in sorted(faults - with_verdict(alone, "wrong").keys())]
     problems += [f"{name} behind the proxy: {describe(c)}" for c in with_verdict(behind, "wrong", "error").values()]
-    return [title, *cells(alone), *cells(behind)], problems
+    wrong = [case["clause"] for case in with_verdict(alone, "wrong").values()]
+    return [title, in_words(wrong), tally(alone), tally(behind)], problems
 
 
 def main():

@@ -12,6 +12,8 @@ from logparity_conformance import replay
 from tests.support.oracle import GPT2, SMOL, oracle_for
 from tests.support.serving import free_port, proxy_in_thread
 
+pytestmark = pytest.mark.model
+
 
 def report_on(model, folder, *options):
     with proxy_in_thread(model=model) as client:

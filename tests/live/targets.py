@@ -1,4 +1,4 @@
-"""What the live suite runs on, and what each target may refuse."""
+"""What the live suite runs on."""
 
 import sys
 import tempfile
@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from logparity._settings import flag_of
+from tests.live.refusals import REFUSALS
 from tests.support.oracle import GPT2, SMOL
 from tests.support.serving import ROOT, free_port, in_process
 
 _SGLANG_TOOLS = ("--tool-call-parser", "qwen")
-_PINNED = ("--sampling-defaults", "openai")  # otherwise its repeat penalty moves the greedy pick
 _OLLAMA = {"tolerance": 2e-2, "ready_path": "/api/version"}  # its KV cache is float16
-_OLLAMA_LACKS = frozenset({"ids", "fragments", "tools", "sampled bias", "tempered", "sampling"})
-# The simulator has no tools and no JSON grammars.
-_TGI_LACKS = frozenset({"tools", "grammar", "sampled bias", "echoed fragments", "tempered+top_p"})
-_GENERIC_LACKS = frozenset({"fragments", "twenty", "tempered", "sampling"})
+_PINNED = {"sampling_defaults": "openai"}  # otherwise Ollama's repeat penalty moves the greedy pick
+_GENERIC = {"backend": "openai"}
 
 
 @dataclass(frozen=True)
@@ -23,12 +22,29 @@ class Target:
     name: str
     launcher: tuple = ()  # the name and flags for scripts/servers/serve; empty for the engine
     model: str = SMOL
-    options: tuple = ()  # for the proxy
-    lacks: frozenset = field(default_factory=frozenset)  # cases that need one of these may be refused
+    settings: dict = field(default_factory=dict)  # for the proxy
+    has_template: bool = True
     tolerance: float = 1e-3
     ready_path: str = "/health"
     simulated: tuple = ()  # the flags of the TGI simulator, which then stands in for a server
     key: str | None = None  # for a server that holds the proxy as middleware, and is called directly
+
+    @property
+    def options(self):
+        """The settings as flags."""
+        return [flag_of(name) + ("" if value is True else f"={value}") for name, value in self.settings.items()]
+
+    @property
+    def refusals(self):
+        return REFUSALS[self.name]
+
+    @property
+    def scores(self):
+        return "echo no alternatives" not in self.refusals
+
+    def runs(self, case):
+        """The simulator has no tools and no JSON grammars."""
+        return (self.has_template or not case.needs_template) and not (self.simulated and case.has_grammar)
 
     @contextmanager
     def upstream(self):
@@ -48,50 +64,30 @@ class Target:
             yield url
 
 
-def _lacks(*features):
-    return frozenset(features)
-
-
 TARGETS = {
     target.name: target
     for target in (
-        Target("engine", options=("--model", SMOL), lacks=_lacks("tools")),
-        Target("engine-gpt2", model=GPT2, options=("--model", GPT2), lacks=_lacks("chat")),
-        Target("vllm", ("vllm",), lacks=_lacks("tempered", "sampling")),
-        Target(
-            "vllm-chosen-ids", ("vllm",), options=("--allow-logprob-token-ids",), lacks=_lacks("tempered", "sampling")
-        ),
-        Target("vllm-middleware", ("vllm-middleware", "--api-key", "k"), lacks=_lacks("tempered", "sampling"), key="k"),
-        Target("vllm-processed", ("vllm", "--logprobs-mode", "processed_logprobs"), lacks=_lacks("tempered")),
-        Target(
-            "vllm-logits",
-            ("vllm", "--logprobs-mode", "raw_logits", "--max-logprobs", "-1"),
-            lacks=_lacks("tempered", "sampling"),
-        ),
-        Target("vllm-logits-capped", ("vllm", "--logprobs-mode", "raw_logits"), lacks=_lacks("values")),
-        Target("sglang", ("sglang", *_SGLANG_TOOLS), lacks=_lacks("sampling")),
-        # A tool parser hides that streams drop entries.
-        Target("sglang-plain", ("sglang",), lacks=_lacks("tools", "sampling")),
-        Target("sglang-0.5.20", ("sglang-0.5.20", *_SGLANG_TOOLS), lacks=_lacks("sampling")),
-        Target(
-            "sglang-0.3.0", ("sglang-0.3.0",), lacks=_lacks("tools", "grammar", "sampled bias", "tempered", "sampling")
-        ),
-        Target("llamacpp", ("llamacpp",), lacks=_lacks("tools", "tempered", "sampling")),
-        Target("ollama", ("ollama",), options=_PINNED, lacks=_OLLAMA_LACKS | {"scores", "force"}, **_OLLAMA),
-        Target("ollama-scorer", ("ollama",), options=(*_PINNED, "--scorer", "local"), lacks=_OLLAMA_LACKS, **_OLLAMA),
-        Target("tgi-2.0.4", simulated=("--version", "2.0.4"), lacks=_TGI_LACKS | {"twenty", "after the start token"}),
-        Target(
-            "tgi-3.3.7",
-            simulated=("--version", "3.3.7", "--max-top-n-tokens", "20", "--enable-prefill-logprobs"),
-            lacks=_TGI_LACKS,
-        ),
-        Target("vllm-as-openai", ("vllm",), options=("--backend", "openai"), lacks=_GENERIC_LACKS),
-        Target(
-            "sglang-as-openai",
-            ("sglang", *_SGLANG_TOOLS),
-            options=("--backend", "openai"),
-            lacks=_GENERIC_LACKS | {"a sampled fragment"},  # its seed draws one, which only an id would identify
-        ),
+        Target("engine", settings={"model": SMOL}),
+        Target("engine-gpt2", model=GPT2, settings={"model": GPT2}, has_template=False),
+        Target("vllm", ("vllm",)),
+        Target("vllm-chosen-ids", ("vllm",), settings={"allow_logprob_token_ids": True}),
+        Target("vllm-middleware", ("vllm-middleware", "--api-key", "k"), key="k"),
+        Target("vllm-processed", ("vllm", "--logprobs-mode", "processed_logprobs")),
+        Target("vllm-logits", ("vllm", "--logprobs-mode", "raw_logits", "--max-logprobs", "-1")),
+        Target("vllm-logits-capped", ("vllm", "--logprobs-mode", "raw_logits")),
+        Target("sglang", ("sglang", *_SGLANG_TOOLS)),
+        Target("sglang-plain", ("sglang",)),  # a tool parser hides that streams drop entries
+        Target("sglang-0.5.20", ("sglang-0.5.20", *_SGLANG_TOOLS)),
+        Target("sglang-0.3.0", ("sglang-0.3.0",)),
+        Target("llamacpp", ("llamacpp",)),
+        Target("ollama", ("ollama",), settings=_PINNED, **_OLLAMA),
+        Target("ollama-scorer", ("ollama",), settings=_PINNED | {"scorer": "local"}, **_OLLAMA),
+        Target("tgi-2.0.4", simulated=("--version", "2.0.4")),
+        Target("tgi-3.3.7", simulated=("--version", "3.3.7", "--max-top-n-tokens", "20", "--enable-prefill-logprobs")),
+        Target("vllm-as-openai", ("vllm",), settings=_GENERIC),
+        Target("sglang-as-openai", ("sglang", *_SGLANG_TOOLS), settings=_GENERIC),
     )
 }
 WITHOUT_A_SERVER = ("engine", "engine-gpt2")
+# Their whole suites are kept as captures, and replayed by scripts/test.
+REPLAYED = ("ollama", "vllm-as-openai", "sglang-as-openai")

@@ -56,7 +56,7 @@ def harness(url, model, folder, *arguments):
 
 
 def test_lm_evaluation_harness(clients, target, proxy, upstream, oracle, tmp_path):
-    if target.lacks & {"scores", "values"}:
+    if not target.scores:
         pytest.skip("this target cannot score")
     asked = [(f"Question: {q['question']}\nAnswer:", [f" {choice}" for choice in q["choices"]]) for q in QUESTIONS]
     truth = [[option.logprob for option in true_options(oracle, *question)[1]] for question in asked]
@@ -74,7 +74,7 @@ def test_lm_evaluation_harness(clients, target, proxy, upstream, oracle, tmp_pat
 
 @pytest.mark.parametrize("release", ["sglang", "sglang-0.3.0"])
 def test_sglangs_client(clients, target, proxy, oracle, release):
-    if target.lacks & {"scores", "values", "chat"}:
+    if not (target.scores and target.has_template):
         pytest.skip("this target cannot score, or is another model")
     assert run(ROOT / "scripts/servers/serve", release, "--install").returncode == 0
     command = [SERVERS / release / "bin/python", HERE / "select_with_sglang.py", proxy.base_url, json.dumps(SELECTS)]

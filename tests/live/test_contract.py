@@ -1,15 +1,15 @@
 """Every reply through the proxy, against float32 transformers."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from tests.live.cases import CASES, FORCED_CALL, FRANCE, MIXED_TEXT
-from tests.support.judge import violations
+from tests.live.cases import CASES, FRANCE, MIXED_TEXT
+from tests.live.verifying import send, verify, verify_case
+from tests.support.readme import assert_first_example_prints_what_it_shows
 from tests.support.serving import client_for
-from tests.support.wire import CHAT, LEGACY, events, reply_of
+from tests.support.wire import CHAT, LEGACY, reply_of
 
 _MIXED = {
     "chat temperature": True,
@@ -23,58 +23,13 @@ _MIXED = {
 }
 
 
-def send(proxy, oracle, name, stream):
-    request = CASES[name].request(oracle, stream=stream)
-    return request, proxy.post(CASES[name].path, json=request)
-
-
-def error_in(request, response):
-    if response.status_code != 200:
-        return response.json()["error"]
-    last = events(response.text)[-1] if request.get("stream") else "[DONE]"
-    return None if last == "[DONE]" else last["error"]
-
-
-def verify(target, oracle, name, request, response):
-    """The reply, or None for a refusal that this target is allowed."""
-    if error := error_in(request, response):
-        assert CASES[name].needs & target.lacks, error
-        assert error["code"] == "unsupported_by_backend", error
-        return None
-    assert violations(oracle, request, response.text, target.tolerance) == {}
-    assert response.headers["x-logparity-mode"] == request.get("logprobs_mode", "raw")
-    return reply_of(request, response.text)
-
-
-def tokens_of(choice):
-    logprobs = choice["logprobs"] or {}
-    return logprobs.get("tokens") or [entry["token"] for entry in logprobs.get("content", ())]
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_case(target, proxy, oracle, name):
-    if "chat" in CASES[name].needs & target.lacks:
-        pytest.skip("the model has no chat template")
-    if target.simulated and CASES[name].needs & {"tools", "grammar"}:
-        pytest.skip("not simulated")
-    streams = (False,) if "prompt_logprobs" in CASES[name].body else (False, True)
-    replies = [verify(target, oracle, name, *send(proxy, oracle, name, stream)) for stream in streams]
-    if replies[0] is None:
-        pytest.skip("refused, as this target may")
-    if CASES[name].body["temperature"] == 0:
-        whole, streamed = ([(tokens_of(c), c["finish_reason"]) for c in replies[i]["choices"]] for i in (0, -1))
-        assert streamed == whole
-    if "tools" in CASES[name].needs:
-        for reply in replies:
-            (call,) = reply["choices"][0]["message"]["tool_calls"]
-            assert call["function"]["name"] == FORCED_CALL["tool_choice"]["function"]["name"]
-            assert json.loads(call["function"]["arguments"])["city"] in ("Paris", "Rome")
-    if "grammar" in CASES[name].needs:
-        assert all(reply["choices"][0]["message"]["content"].lstrip().startswith("{") for reply in replies)
+    verify_case(target, proxy, oracle, name)
 
 
 def test_eight_mixed_requests_at_once(target, proxy, oracle):
-    cases = [(name, stream) for name, stream in _MIXED.items() if "chat" not in CASES[name].needs & target.lacks]
+    cases = [(name, stream) for name, stream in _MIXED.items() if target.runs(CASES[name])]
     cases = (cases * 2)[:8]
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda case: send(proxy, oracle, *case), cases))
@@ -85,8 +40,8 @@ def test_eight_mixed_requests_at_once(target, proxy, oracle):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("name", ["chat greedy", "legacy greedy", "legacy text bias"])
 def test_text_is_the_same_without_logprobs(target, proxy, oracle, name, stream):
-    if CASES[name].needs & target.lacks:
-        pytest.skip("this target lacks it")
+    if name in target.refusals or not target.runs(CASES[name]):
+        pytest.skip("this target does not serve it")
     asked = CASES[name].request(oracle, stream=stream)
     plain = {key: value for key, value in asked.items() if "logprobs" not in key}
     choices = [reply_of(body, proxy.post(CASES[name].path, json=body).text)["choices"][0] for body in (asked, plain)]
@@ -96,11 +51,11 @@ def test_text_is_the_same_without_logprobs(target, proxy, oracle, name, stream):
 
 
 def test_the_official_client_reads_a_stream(target, proxy, oracle):
-    if "values" in target.lacks:
+    if "chat two choices" in target.refusals:
         pytest.skip("this target gives no logprobs")
     with openai.OpenAI(base_url=f"{proxy.base_url}/v1", api_key=target.key or "none", max_retries=0) as client:
         name = client.models.list().data[0].id
-        if "chat" in target.lacks:
+        if not target.has_template:
             with pytest.raises(openai.BadRequestError, match="chat template"):
                 client.chat.completions.create(model=name, messages=[{"role": "user", "content": "Hi"}])
             return
@@ -112,12 +67,18 @@ def test_the_official_client_reads_a_stream(target, proxy, oracle):
         assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
 
 
+def test_the_readmes_first_example(target, proxy):
+    if target.name not in ("vllm", "sglang", "llamacpp"):
+        pytest.skip("the README's output is for these servers, and for the engine in tests/command")
+    assert_first_example_prints_what_it_shows(str(proxy.base_url))
+
+
 def test_tokenizer_routes(target, proxy, oracle):
     ids = proxy.post("/tokenize", json={"prompt": MIXED_TEXT}).json()["tokens"]
     assert ids == oracle.encode(MIXED_TEXT)
     assert proxy.post("/detokenize", json={"tokens": ids}).json() == {"prompt": MIXED_TEXT}
     assert proxy.get("/tokenizer_info").json()["eos_token"] == oracle.tokenizer.eos_token
-    if "chat" not in target.lacks:
+    if target.has_template:
         conversation = {"messages": CASES["chat several turns"].body["messages"]}
         assert proxy.post("/tokenize", json=conversation).json()["tokens"] == oracle.encode_chat(conversation)
     listed = proxy.get("/vocabulary").json()
@@ -143,7 +104,9 @@ def test_tokenizer_routes(target, proxy, oracle):
         ),
     ],
 )
-def test_bad_input_is_named_and_the_server_lives(proxy, path, body, param):
+def test_bad_input_is_named_and_the_server_lives(target, proxy, path, body, param):
+    if "logprobs" in body and "chat greedy" in target.refusals:
+        pytest.skip("this target refuses logprobs before it reads the prompt")
     response = proxy.post(path, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
     assert proxy.post(LEGACY, json={"prompt": FRANCE, "max_tokens": 1}).status_code == 200

@@ -7,6 +7,9 @@ import pytest
 
 from tests.faults.table import FAULTS
 from tests.live import clause_table
+from tests.live.cases import CASES, CHOICES
+from tests.live.targets import REPLAYED
+from tests.live.verifying import verify_case, verify_choices
 from tests.support import captures
 from tests.support.replaying import BY_ID, LONG_REQUEST
 from tests.support.serving import client_for, proxy_in_thread
@@ -34,6 +37,24 @@ def test_record(request, target, oracle):
             captures.save(
                 "vllm", "long", {"exchanges": [captures.exchange(CHAT, r.request.content, r) for r in replies]}
             )
+
+
+def test_record_the_suite(request, target, oracle):
+    if not (request.config.getoption("--record") and target.name in REPLAYED):
+        pytest.skip("needs --record, and a target whose suite is replayed")
+    upstream = request.getfixturevalue("upstream")
+    recorder, suite = captures.Recorder(upstream), {}
+    captures.fix_seeds()
+    with proxy_in_thread(upstream, transport=recorder, **target.settings) as proxy:
+        captures.save(target.name, "probe", {"exchanges": recorder.take()})
+        proxy.event_hooks["request"].append(lambda _: captures.fix_seeds())
+        for name in CASES:
+            verify_case(target, proxy, oracle, name)
+            suite[name] = recorder.take()
+        for name in CHOICES:
+            verify_choices(target, proxy, oracle, name)
+            suite[f"choices: {name}"] = recorder.take()
+    captures.save(target.name, "suite", suite)
 
 
 def test_the_documented_clauses_are_this_targets(request, target, proxy):

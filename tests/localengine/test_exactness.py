@@ -23,6 +23,8 @@ from tests.localengine.support import (
     true_logprobs,
 )
 
+pytestmark = pytest.mark.model
+
 TEXT = (
     "The lighthouse keeper counted 127 steps on the way up, and never the same number on the way down. In winter, "
     "when the supply boat could not land, he read the almanac aloud to the gulls: tides, eclipses, the price of oats."

@@ -11,6 +11,8 @@ from logparity_engine.loading import load
 from logparity_engine.plain import PlainRunner
 from tests.localengine.support import engine_for, error_after, tiny, together, tokens
 
+pytestmark = pytest.mark.model
+
 
 def capped_at_50(model):
     """Nothing in its config says so, and ordinary logits do not show it."""

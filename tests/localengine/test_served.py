@@ -12,6 +12,7 @@ from tests.localengine.support import tiny, true_logprobs
 from tests.support.oracle import SMOL
 from tests.support.serving import proxy_in_thread
 
+pytestmark = pytest.mark.model
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Köln 🦙"]}, "floors": {"type": "integer", "minimum": 1, "maximum": 99}},

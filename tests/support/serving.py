@@ -20,6 +20,7 @@ from logparity._settings import ServeSettings
 
 ROOT = Path(__file__).parents[2]
 SERVERS = Path(os.environ.get("LOGPARITY_SERVERS", Path.home() / ".cache/logparity-servers"))
+_TLS = httpx.create_ssl_context()  # slow to make, and each client would make its own
 
 
 def free_port():
@@ -28,7 +29,7 @@ def free_port():
 
 
 def client_for(url, **options):
-    return httpx.Client(base_url=url, timeout=300, trust_env=False, **options)
+    return httpx.Client(base_url=url, timeout=300, trust_env=False, verify=_TLS, **options)
 
 
 def wait_until(condition, seconds=20):
@@ -40,7 +41,7 @@ def wait_until(condition, seconds=20):
 
 def answers(url):
     try:
-        return httpx.get(url, timeout=10, trust_env=False).status_code == 200
+        return httpx.get(url, timeout=10, trust_env=False, verify=_TLS).status_code == 200
     except httpx.HTTPError:
         return False
 

@@ -14,6 +14,7 @@ from starlette.testclient import TestClient
 
 from tests.support.tgi import VERSIONS, create_app, load
 
+pytestmark = pytest.mark.model
 OLD, NEW = VERSIONS
 PROMPT = "The capital of France is"
 CHAT = {"model": "tgi", "messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 1}

@@ -1,0 +1,86 @@
+"""For each target, exactly the cases that are refused, each with the clause that its refusal names.
+
+A new refusal fails the suite, and so does one that has gone. A case is refused alike streamed and unstreamed.
+"""
+
+from tests.live.cases import CASES, CHOICES
+
+_TEMPERED_AND_TRUNCATED = dict.fromkeys(("mode temperature with top_p", "mode temperature with top_k 1"), "V7")
+_TEMPERED = {"mode temperature": "V7"} | _TEMPERED_AND_TRUNCATED
+_SAMPLING = {"mode sampling": "V7"}
+_MODES = _TEMPERED | _SAMPLING
+_TOOLS = {"chat forced tool call": "F1"}
+_SAMPLED_BIAS = {"legacy sampled bias": "B1"}
+
+# Ollama shows only its 20 best tokens, and no ids.
+_OLLAMA = {
+    **_MODES,
+    **_TOOLS,
+    **_SAMPLED_BIAS,
+    "chat ids": "T3",
+    "legacy ids": "T3",
+    "legacy fragments": "T1",
+}
+_OLLAMA_WITHOUT_SCORER = {
+    "chat fragments": "V2",
+    "legacy twenty alternatives": "V2",
+    "chat forced token": "B1",
+    "chat prompt_logprobs": "C5",
+    "legacy prompt_logprobs": "C5",
+    "echo": "L3",
+    "echo sampled": "L3",
+    "echo only": "L3",
+    "echo no alternatives": "L3",
+    "echo as a harness sends it": "L3",
+    "choices: 24 letters": "S3",
+    "choices: trailing space": "S3",
+    "choices: inside a word": "S3",
+    "choices: only some merge": "S3",
+    "choices: one extends another": "S3",
+    "choices: emoji and CJK": "S3",
+    "choices: no shared token": "S3",
+    "choices: chat": "S3",
+}
+_TGI = {**_TEMPERED_AND_TRUNCATED, **_SAMPLED_BIAS, "echo only": "V2"}
+# Without ids, a piece of a character cannot be told from another.
+_GENERIC = {
+    **_MODES,
+    "legacy fragments": "T1",
+    "legacy twenty alternatives": "V2",
+    "echo only": "V2",
+    "choices: emoji and CJK": "S5",
+}
+_NO_VALUES = {
+    **{name: "L3" if case.body.get("max_tokens") == 0 else "V1" for name, case in CASES.items()},
+    **{f"choices: {name}": "S1" for name in CHOICES},
+    **_MODES,
+}
+
+REFUSALS = {
+    "engine": _TOOLS,
+    "engine-gpt2": {},
+    "vllm": _MODES,
+    "vllm-chosen-ids": _MODES,
+    "vllm-middleware": _MODES,
+    "vllm-processed": _TEMPERED,
+    "vllm-logits": _MODES,
+    "vllm-logits-capped": _NO_VALUES,
+    "sglang": _SAMPLING,
+    "sglang-plain": _SAMPLING,
+    "sglang-0.5.20": _SAMPLING,
+    "sglang-0.3.0": _MODES | _TOOLS | _SAMPLED_BIAS | {"chat schema": "F1"},
+    "llamacpp": _MODES | _TOOLS,
+    "ollama": _OLLAMA | _OLLAMA_WITHOUT_SCORER,
+    "ollama-scorer": _OLLAMA,
+    "tgi-2.0.4": {
+        **_TGI,
+        "chat twenty alternatives": "C1",
+        "legacy twenty alternatives": "L1",
+        "chat prompt_logprobs": "V2",
+        "choices: emoji and CJK": "S3",
+        "choices: no shared token": "S5",
+    },
+    "tgi-3.3.7": _TGI | {"choices: emoji and CJK": "S5"},
+    "vllm-as-openai": _GENERIC | {"chat fragments": "T1"},
+    "sglang-as-openai": _GENERIC | {"chat fragments": "V2", "legacy sampled": "T1"},
+}
