@@ -73,9 +73,9 @@ class Proxy:
         await self._readiness.start(keep_trying=keep_trying)
 
     async def aclose(self) -> None:
+        await self._readiness.aclose()  # first, or a probe under way would open new connections
         for upstream in filter(None, (self._upstream, self._scorer)):
             await upstream.aclose()
-        await self._readiness.aclose()
 
     def has_route(self, scope: Scope) -> bool:
         route, _ = find_route(self.app, scope)

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import ssl
 from collections.abc import Callable
+from typing import cast
 
 _SHIFT_SECONDS = 2.0
 # A server that goes on answering, yet drops this many in a row within one shift, is not restarting.
@@ -16,14 +17,14 @@ _log = logging.getLogger("logparity")
 
 
 class _Line(asyncio.Protocol):
-    transport: asyncio.BaseTransport
+    transport: asyncio.Transport
 
     def __init__(self, on_lost: Callable[["_Line"], None]) -> None:
         self.is_lost = False
         self._on_lost = on_lost
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = transport
+        self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = True
@@ -58,7 +59,7 @@ class Sentinel:
     def close(self) -> None:
         line, self._line = self._line, None
         if line is not None:
-            line.transport.close()
+            line.transport.abort()  # an orderly end of TLS waits for the server, and may outlast the event loop
         if self._relief is not None:
             self._relief.cancel()
 
