@@ -39,12 +39,13 @@ class SimulatedSglang:
         self.oracle, self.key = oracle, key
         self._hidden = {"top_k": -1} if shows_top_p else {"top_p": 1, "top_k": -1}
         self.settings = {"version": "1.0.1", "tool_call_parser": None, "sampling_defaults": "openai"} | settings
+        self.running = 0  # never reset: a call that has been answered may still be about to count itself out
         self.reset()
 
     def reset(self):
         self.received, self.override = [], None
         self.weights, self.message = "1", None
-        self.pause, self.generated, self.running = 0, 0, 0
+        self.pause, self.generated = 0, 0
 
     def bodies(self, path):
         return [call.body for call in self.received if call.path == path]
