@@ -17,8 +17,18 @@ _MODEL_FIXTURES = {"oracle", "tiny", "tiny_sentencepiece", "target"}
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that need a model or Triton")
     parser.addoption("--live", metavar="NAME", help="run tests/live on this target alone")
+    parser.addoption("--zoo", action="store_true", help="with --live: the zoo's models in place of the usual one")
+    parser.addoption("--zoo-model", choices=("thinker", "pieces"), help="only this one of them")
+    parser.addoption("--random", type=int, default=0, metavar="COUNT", help="with --live: random requests to the zoo")
+    parser.addoption("--seed", type=int, default=0, help="for --random")
+    parser.addoption("--launches", action="store_true", help="with --live: that server under other flags")
     parser.addoption("--clients", action="store_true", help="with --live: install and run other projects' clients")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """These need a real server, and have no engine to stand in for one."""
+    return (collection_path.name in ("zoo", "launches") and config.getoption("--live") is None) or None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -17,7 +17,7 @@ from logparity_contract.backend import Backend, Caller, Chunks, Job, Model, Mode
 from logparity_contract.entries import Entry
 from logparity_contract.errors import InvalidRequest, SetupError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
-from logparity_contract.profile import Logprobs, PlainChat, Profile, Routes, Sampler, Scoring
+from logparity_contract.profile import MAX_ALTERNATIVES, Logprobs, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 from logparity_contract.prompt import Prompt
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammars
@@ -91,11 +91,21 @@ def _profile(runner: Runner, tokenizer: Tokenizer) -> Profile:
         backend="engine",
         version=version("logparity"),
         context_length=runner.context_length,
-        logprobs=Logprobs(views=tuple(_MEANINGS), clamps_temperature=False),
+        logprobs=Logprobs(views=tuple(_MEANINGS), max_alternatives=MAX_ALTERNATIVES, clamps_temperature=False),
         scoring=Scoring(reuses_prefix=batched, batches_prefixes=batched, while_generating=True),
-        sampler=Sampler(chat_defaults=NEUTRAL_SAMPLING, completion_defaults=NEUTRAL_SAMPLING),
+        sampler=Sampler(
+            applies_bias=True,
+            applies_penalties=True,
+            applies_stop_ids=True,
+            combines_stops=True,
+            chat_defaults=NEUTRAL_SAMPLING,
+            completion_defaults=NEUTRAL_SAMPLING,
+        ),
+        tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
         routes=Routes(
             relays=False,
+            completes=True,
+            streams_entries=True,
             plain_chat=PlainChat(fields=None) if tokenizer.template else None,
             takes_media=False,
             ignored_fields=_IGNORED_FIELDS,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.server import ServerBackend
+from logparity_adapters.generic.backend import Generic
 from logparity_adapters.options import EngineOptions, ServerOptions
 from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller
@@ -40,7 +41,9 @@ async def connect(upstream: Upstream, name: str, options: ServerOptions, caller:
     row = await _recognise(upstream, caller) if name == AUTO else _SERVERS[name]
     module, _, attribute = row.adapter.partition(":")
     adapter: type[ServerBackend] = getattr(importlib.import_module(f"logparity_adapters.{module}"), attribute)
-    return adapter(upstream, options)
+    backend = adapter(upstream, options)
+    obstacle = await backend.obstacle(caller)
+    return backend if obstacle is None else Generic(upstream, options, fallback=obstacle)
 
 
 async def _recognise(upstream: Upstream, caller: Caller) -> _Row:

@@ -9,7 +9,7 @@ from typing import Any
 from logparity_adapters.common import probes
 from logparity_contract.backend import Backend, Caller, Chunks, Driver, Job, Model, ModelInfo
 from logparity_contract.clauses import Clause, Repair
-from logparity_contract.entries import Entry
+from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import SetupError, Unsupported
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt
@@ -68,6 +68,9 @@ class Delegating(Backend):
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         return self._backend.resolve(name, served)
 
+    async def discover(self, name: str, caller: Caller) -> None:
+        await self._backend.discover(name, caller)
+
     async def check_key(self, caller: Caller) -> None:
         await self._backend.check_key(caller)
 
@@ -106,6 +109,14 @@ class _DelegatingDriver(Driver):
     async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
         return await self.upstream.driver.split(texts, caller)
 
+    async def read_calls(
+        self, fields: Mapping[str, Any], text: str, caller: Caller, *, is_whole: bool
+    ) -> list[Json] | None:
+        return await self.upstream.driver.read_calls(fields, text, caller, is_whole=is_whole)
+
+    def defuse(self, fields: Json) -> Json:
+        return self.upstream.driver.defuse(fields)
+
     def scoring_cost(self, length: int, first: int, scoring: Scoring) -> int:
         return self.scorer.driver.scoring_cost(length, first, scoring)
 
@@ -115,6 +126,13 @@ class _DelegatingDriver(Driver):
         with self._visiting(caller, tokens) as visitor:
             count = min(alternatives, self.scorer.profile.logprobs.max_alternatives)
             return await self.scorer.driver.score(tokens, positions, count, visitor)
+
+    async def rescore(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        with self._visiting(caller, tokens) as visitor:
+            count = min(alternatives, self.scorer.profile.logprobs.max_alternatives)
+            return await self.scorer.driver.rescore(tokens, positions, count, visitor)
 
     async def score_branches(
         self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller

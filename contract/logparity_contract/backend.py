@@ -61,8 +61,11 @@ class Caller:
         """Refuse, or note the clause and go on with the best that can be had (F2)."""
         if not self.accepts_inexact:
             raise shortfall
-        if shortfall.clause not in self.inexact:
-            self.inexact.append(shortfall.clause)
+        self.mark(shortfall.clause)
+
+    def mark(self, clause: Clause) -> None:
+        if clause not in self.inexact:
+            self.inexact.append(clause)
 
     def saw_weights(self, version: str | None) -> None:
         if version is None:
@@ -140,6 +143,25 @@ class Driver(ABC):
     ) -> list[Entry]:
         """Raw entries for the tokens at `positions`, which ascend and are at least 1. What is unknown is left out."""
 
+    async def rescore(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        """As `score`, for a reply that is waiting, so in as few calls as can be."""
+        return await self.score(tokens, positions, alternatives, caller)
+
+    async def read_calls(
+        self, fields: Mapping[str, Any], text: str, caller: Caller, *, is_whole: bool
+    ) -> list[Json] | None:
+        """The tool calls that the server's parser finds in a text. None for a whole one that its grammar forbids.
+
+        Called only where the profile's markup has a mark for calls.
+        """
+        raise TypeError("this backend parses no text for us")
+
+    def defuse(self, fields: Json) -> Json:
+        """Fields that mean the same, where the server would reject these or be harmed by them."""
+        return fields
+
     @abstractmethod
     async def score_branches(
         self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
@@ -172,6 +194,9 @@ class Backend(ABC):
 
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         return next((info for info in served if info.name == name), None)
+
+    async def discover(self, name: str, caller: Caller) -> None:  # noqa: B027
+        """For a server that serves more than it lists. If it has this name, `list_models` has it from now on."""
 
     async def check_key(self, caller: Caller) -> None:  # noqa: B027
         """Raise if the caller may not generate. For servers whose model list is open to all."""

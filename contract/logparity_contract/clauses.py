@@ -23,6 +23,7 @@ class Clause(StrEnum):
     C3 = "C3"  # reasoning and tool calls
     C4 = "C4"  # several choices
     C5 = "C5"  # prompt_logprobs
+    C6 = "C6"  # the prompt that messages become
 
     L1 = "L1"  # the shape of completion logprobs
     L2 = "L2"  # an entry for every token

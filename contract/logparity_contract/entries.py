@@ -100,6 +100,7 @@ class Chunk:
     message: Json | None = None  # the server's own message or delta, which then stands in for `text`
     finish: str | None = None
     end_token: bool = False  # whether the last entry is a token that ends generation
+    unlisted: int = 0  # how many tokens ended the text without an entry, where the job needs none for them
     prompt_ids: Sequence[int] | None = None
     prompt_entries: list[Entry] | None = None
     usage: Json = field(default_factory=dict)

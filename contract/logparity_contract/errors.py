@@ -109,6 +109,13 @@ def over_budget(unit: str, budget: int) -> Unsupported:
     return Unsupported(Clause.F2, problem, f"Split it, or raise --max-upstream-{unit}")
 
 
+def other_prompt(read: int, sent: int) -> ApiError:
+    if read < sent:
+        problem = f"The upstream read only {read} of the prompt's {sent} tokens."
+        return ApiError(400, problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
+    return UpstreamFault(f"The upstream read {read} tokens for a prompt of {sent} (clause T4).")
+
+
 def stray_token() -> Drift:
     return Drift(Clause.T1, "The upstream gave a token outside its vocabulary")
 

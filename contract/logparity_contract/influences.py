@@ -104,3 +104,14 @@ def _sampling_influences(names: tuple[str, ...], is_greedy: bool) -> Influence:
     for name in names:
         active |= SAMPLING_FIELDS[name][0]
     return active & ~(Influence.TEMPERATURE | Influence.TRUNCATION) if is_greedy else active
+
+
+def forces_call(fields: Mapping[str, Any]) -> bool:
+    return fields.get("tool_choice", "auto") not in ("auto", "none")
+
+
+def asks_for_tool_grammar(fields: Mapping[str, Any]) -> bool:
+    """Otherwise the model is free to call its tools, and to write their arguments, as it likes."""
+    functions = (tool.get("function") for tool in fields.get("tools", ()))
+    is_strict = any(isinstance(function, dict) and function.get("strict") for function in functions)
+    return forces_call(fields) or is_strict or fields.get("parallel_tool_calls") is False

@@ -1,4 +1,8 @@
-"""What one model on one server does, as found by probing. Plans are made from this and the request alone."""
+"""What one model on one server does, as found by probing. Plans are made from this and the request alone.
+
+A fact is True or False only where that was shown, by a probe or by the server's source. Otherwise it is None, and a
+plan then pays for safety, or refuses.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,8 +10,11 @@ from typing import Any
 
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.influences import View
+from logparity_contract.markup import Markup
 
 MAX_ALTERNATIVES = 20
+
+Fact = bool | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,8 +22,8 @@ class Logprobs:
     """The values that come with generated tokens."""
 
     views: tuple[View, ...]  # what they can mean; empty where they are not logprobs at all
-    max_alternatives: int = MAX_ALTERNATIVES
-    clamps_temperature: bool = True
+    max_alternatives: int
+    clamps_temperature: Fact = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,8 +45,10 @@ class Scoring:
 class Sampler:
     """How the server picks tokens."""
 
-    applies_bias: bool = True
-    applies_penalties: bool = True  # whether presence and frequency penalties mean what OpenAI's do
+    applies_bias: Fact = None
+    applies_penalties: Fact = None  # whether presence and frequency penalties mean what OpenAI's do
+    applies_stop_ids: Fact = None
+    combines_stops: Fact = None  # whether `stop` waits for `min_tokens`, and `stop_token_ids` outlast `ignore_eos`
     chat_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sampling fields left out, where known
     completion_defaults: Mapping[str, float] = field(default_factory=dict)
 
@@ -48,19 +57,22 @@ class Sampler:
 class Tokens:
     """What we know of the ids that the model reads and writes."""
 
-    gives_ids: bool = True  # whether the sampled ids are known for certain
-    knows_prompts: bool = True  # whether we split text into the same ids as the server
-    truncates_prompts: bool = False
+    gives_ids: Fact = None  # whether the sampled ids are known for certain
+    knows_prompts: Fact = None  # whether we split text into the same ids as the server
+    truncates_prompts: Fact = None  # whether it drops tokens to make a sequence fit, in place of refusing it
+    longest_prompt: int | None = None  # where that is less than the context allows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChatRoute:
     """The server's own chat route, which tools, reasoning, images and unknown fields need."""
 
-    streams_entries: bool
-    gives_values: bool = True  # otherwise it gives only tokens, which must be rescored
-    scores_prompt: bool = False
-    gives_tokens: bool = True
+    gives_tokens: Fact = None
+    gives_values: Fact = None  # otherwise its tokens must be rescored
+    streams_entries: Fact = None
+    keeps_stop_entries: Fact = None  # whether the tokens of a stop string are listed
+    scores_prompt: Fact = None
+    leaves_tools_free: Fact = None  # whether no grammar binds tools that are neither forced nor strict
     ignored_fields: frozenset[str] = frozenset()  # besides those that every route ignores
 
 
@@ -68,21 +80,27 @@ class ChatRoute:
 class PlainChat:
     """Chat on the token route, for messages that are only text."""
 
-    fields: frozenset[str] | None  # the request fields that it carries; None for any
-    simple_only: bool = False  # whether only string contents that end with a user turn render as on the server
+    fields: frozenset[str] | None  # the request fields that it carries; None for any but the `foreign_fields`
+    foreign_fields: frozenset[str] = frozenset()
+    simple_only: bool = False  # whether only messages that are a role and a string render as on the server
+    markup: Markup | None = None  # where the server's parser would find reasoning or tool calls in the text
+    drops_first_space: bool = False  # whether the server's chat route leaves out a SentencePiece dummy space
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Routes:
     """The ways to reach the model, and what a request may hold."""
 
-    relays: bool = True  # whether the server's OpenAI routes are right when no logprobs are asked for
-    repeats_greedy: bool = True  # whether those routes take `n` above 1 at temperature 0
-    completes: bool = True  # whether there is a token route, which continues plain text
-    streams_entries: bool = True  # on the token route
+    relays: Fact = None  # whether the server's OpenAI routes are right when no logprobs are asked for
+    repeats_greedy: Fact = None  # whether those routes take `n` above 1 at temperature 0
+    counts_up_seeds: Fact = None  # whether they give each further choice the next seed, as the proxy does
+    reads_endings: Fact = None  # whether they read a final assistant message as C6 says
+    completes: Fact = None  # whether there is a token route, which continues plain text
+    streams_entries: Fact = None  # on the token route
     chat: ChatRoute | None = None
     plain_chat: PlainChat | None = None
-    takes_media: bool = True
+    takes_media: Fact = None  # where that is unknown, the server has the last word
+    forces_calls: Fact = None  # likewise
     ignored_fields: frozenset[str] = frozenset()  # would be dropped, or would harm the server
 
 
@@ -93,6 +111,7 @@ class Notes:
     faults: Mapping[Clause, str] = field(default_factory=dict)  # what the server's own routes get wrong
     limits: Mapping[Clause, str] = field(default_factory=dict)  # the cases that are still refused
     remedies: Mapping[Clause, str] = field(default_factory=dict)  # what would mend a refusal
+    fallback: str | None = None  # why the server's own adapter is not in use
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

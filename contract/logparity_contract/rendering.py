@@ -167,6 +167,7 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
         text="".join(chunk.text for chunk in chunks),
         message=last.message,
         finish=last.finish,
+        end_token=last.end_token,
         prompt_ids=first.prompt_ids,
         prompt_entries=first.prompt_entries,
         usage=last.usage,

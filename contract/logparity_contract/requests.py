@@ -211,13 +211,26 @@ class Conversation(Shape):
 
     @property
     def has_media(self) -> bool:
-        contents = (message.get("content") for message in self.messages)
-        return any(part["type"] != "text" for parts in contents if isinstance(parts, list) for part in parts)
+        return has_media(self.messages)
+
+    @property
+    def has_usual_ending(self) -> bool:
+        return has_usual_ending(self.__dict__)
 
     @property
     def is_simple(self) -> bool:
-        plain = all(m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in self.messages)
-        return plain and self.messages[-1]["role"] == "user"
+        return all(m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in self.messages)
+
+
+def has_media(messages: list[Json]) -> bool:
+    contents = (message.get("content") for message in messages)
+    return any(part["type"] != "text" for parts in contents if isinstance(parts, list) for part in parts)
+
+
+def has_usual_ending(fields: Mapping[str, Any]) -> bool:
+    """Whether a new turn opens after someone else's message. Servers differ on every other ending (C6)."""
+    opens_turn = not fields.get("continue_final_message") and fields.get("add_generation_prompt") is not False
+    return opens_turn and fields["messages"][-1]["role"] != "assistant"
 
 
 def _is_part(part: Any) -> bool:

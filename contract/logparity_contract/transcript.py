@@ -1,33 +1,50 @@
 """Turns generated tokens into text, ends it at a stop string, and decides which tokens have an entry (C2, C3, L2)."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from logparity_contract.entries import Chunk, Entry
+from logparity_contract.markup import REASONING_FIELDS
 from logparity_contract.prompt import utf8_decoder
 from logparity_contract.vocabulary import Vocabulary
 
-_STRUCTURED_KEYS = ("tool_calls", "function_call", "reasoning", "reasoning_content")
+_STRUCTURED_KEYS = ("tool_calls", "function_call", *REASONING_FIELDS)
 
 
 class Transcript:
     """Follows one choice. Text that may begin a stop string is held back, and its entries with it.
 
-    Where chunks carry the server's own message, the server has ended the text, and only entries are decided here.
+    Where chunks carry the server's own message, the server has ended the text, unless it `knows_no_stops`.
+    `marks` in the text show that the reply has reasoning or tool calls, and `shown` are their special tokens.
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, fields: Mapping[str, Any], *, every_token: bool, unfinished: bytes = b""
+        self,
+        vocabulary: Vocabulary,
+        fields: Mapping[str, Any],
+        *,
+        every_token: bool,
+        unfinished: bytes = b"",
+        knows_no_stops: bool = False,
+        shown: Collection[int] = (),
+        marks: Collection[str] = (),
     ) -> None:
         self.generated = 0
+        self.cut_short = False  # whether the choice has ended before the server's reply did
+        self.drops_first_space = False
         self._vocabulary = vocabulary
         self._every_token = every_token
+        self._knows_no_stops = knows_no_stops
         self._stops = [stop.encode() for stop in fields.get("stop", ())]
+        self._stop_tokens = frozenset(fields.get("stop_token_ids", ()))
         self._min_tokens = fields.get("min_tokens", 0)
         self._keeps_stop = bool(fields.get("include_stop_str_in_output") or fields.get("no_stop_trim"))
         self._shows_special = not fields.get("skip_special_tokens", True)
+        self._shown = shown
+        self._marks = [mark.encode() for mark in marks]
+        self._recent = b""
         self._structured = False
         self._decoder = utf8_decoder()
         self._decoder.decode(unfinished)
@@ -37,36 +54,53 @@ class Transcript:
 
     def advance(self, chunk: Chunk) -> Chunk:
         """The part of the choice that is now certain. `chunk` is used up, and nothing may follow a `finish`."""
-        if not self._stops:
+        if not (self._stops or self._stop_tokens):
             return self._pass_on(chunk)
         if chunk.message is not None:
             self._structured |= any(map(chunk.message.get, _STRUCTURED_KEYS))
         for position, entry in enumerate(chunk.entries, 1):
             self.generated += 1
             last = chunk.finish is not None and position == len(chunk.entries)
-            if last and chunk.end_token:
-                result = self._release(chunk, len(self._pending), chunk.finish)
-                if self._every_token:
-                    result.entries.append(entry)
-                return result
+            if (last and chunk.end_token) or entry.id in self._stop_tokens:
+                return self._end_with(entry, chunk, last)
             searched = len(self._pending)
             self._held.append((self._released + searched, entry))
-            self._pending += text_bytes(entry.id, self._vocabulary, shows_special=self._shows_special)
-            may_stop = self.generated > self._min_tokens if chunk.message is None else last and chunk.finish != "length"
+            self._pending += self._bytes_of(entry.id)
+            self._look_for_marks(self._pending[searched:])
+            may_stop = self.generated > self._min_tokens and (chunk.message is None or self._knows_no_stops or last)
             if may_stop and (cut := self._find_stop(searched)) is not None:
-                return self._release(chunk, cut, "stop" if chunk.message is None else chunk.finish, stopped=True)
+                self.cut_short = self._knows_no_stops or not last or chunk.finish == "length"
+                return self._release(chunk, cut, "stop" if self.cut_short else chunk.finish, stopped=True)
         held_back = 0 if chunk.finish else self._possible_stop_length()
         return self._release(chunk, len(self._pending) - held_back, chunk.finish)
 
     def _pass_on(self, chunk: Chunk) -> Chunk:
-        """Without stop strings nothing is held back, so tokens need not be followed one by one."""
+        """Without stops nothing is held back, so tokens need not be followed one by one."""
         self.generated += len(chunk.entries)
         written = chunk.entries[:-1] if chunk.finish is not None and chunk.end_token else chunk.entries
-        chunk.entries, chunk.text = chunk.entries if self._every_token else written, ""
-        if not chunk.message:
-            parts = [text_bytes(entry.id, self._vocabulary, shows_special=self._shows_special) for entry in written]
-            chunk.text = self._decoder.decode(b"".join(parts), final=chunk.finish is not None)
+        chunk.entries = chunk.entries if self._every_token else written
+        data = b"".join([self._bytes_of(entry.id) for entry in written])
+        chunk.text = self._decoder.decode(data, final=chunk.finish is not None)
         return chunk
+
+    def _end_with(self, end: Entry, chunk: Chunk, last: bool) -> Chunk:
+        self.cut_short = not (last and chunk.end_token)
+        chunk.end_token = True
+        result = self._release(chunk, len(self._pending), "stop" if self.cut_short else chunk.finish)
+        if self._every_token:
+            result.entries.append(end)
+        return result
+
+    def _bytes_of(self, token: int) -> bytes:
+        data = text_bytes(token, self._vocabulary, shows_special=self._shows_special or token in self._shown)
+        if self.drops_first_space and data:
+            self.drops_first_space, data = False, data.removeprefix(b" ")
+        return data
+
+    def _look_for_marks(self, added: bytearray) -> None:
+        if self._marks and not self._structured:
+            self._recent = self._recent[-max(map(len, self._marks)) :] + added
+            self._structured = any(mark in self._recent for mark in self._marks)
 
     def _find_stop(self, searched: int) -> int | None:
         """Where the text ends, if a stop string ends after the first `searched` pending bytes."""

@@ -8,6 +8,11 @@ from logparity_contract.errors import InvalidRequest, stray_token
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _SHIFTED = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_SHIFTED)}
+_CHAR_OF_BYTE = {byte: char for char, byte in _BYTE_OF_CHAR.items()}
+
+
+def byte_level_piece(data: bytes) -> str:
+    return data.decode("latin-1").translate(_CHAR_OF_BYTE)
 
 
 def byte_level_bytes(piece: str) -> bytes:
@@ -53,6 +58,12 @@ class Vocabulary:
             self._pieces, self._special, size=size, byte_fallbacks=self._byte_fallbacks, dummy_space=self.dummy_space
         )
 
+    def with_padding(self, padding: Collection[int]) -> "Vocabulary":
+        pieces = [None if token in padding else piece for token, piece in enumerate(self._pieces)]
+        return Vocabulary(
+            pieces, self._special, size=self.size, byte_fallbacks=self._byte_fallbacks, dummy_space=self.dummy_space
+        )
+
     def check(self, ids: Sequence[int], param: str) -> None:
         """An id outside the output layer ends some servers, so none may pass."""
         if ids and not (min(ids) >= 0 and max(ids) < self.size):
@@ -61,6 +72,16 @@ class Vocabulary:
 
     def is_special(self, token: int) -> bool:
         return token in self._special or self._piece(token) is None
+
+    def is_padding(self, token: int) -> bool:
+        return self._piece(token) is None
+
+    def special_among(self, tokens: Iterable[int]) -> frozenset[int]:
+        return self._special.intersection(tokens)
+
+    def has_twin(self, token: int) -> bool:
+        """Whether a byte fallback and an ordinary token are both spelled like this one."""
+        return self.literal(token) in self._spelled_twice
 
     def literal(self, token: int) -> bytes:
         """The token's bytes, or a special token's literal text; empty for padding."""
@@ -96,6 +117,12 @@ class Vocabulary:
 
     def _piece(self, token: int) -> bytes | None:
         return self._pieces[token] if 0 <= token < len(self._pieces) else None
+
+    @cached_property
+    def _spelled_twice(self) -> frozenset[bytes]:
+        return frozenset(
+            self.literal(token) for token in self._byte_fallbacks if self.find(self.literal(token)) != token
+        )
 
     @cached_property
     def _ids(self) -> dict[bytes, int]:

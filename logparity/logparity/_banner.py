@@ -12,6 +12,8 @@ def banner(name: str, model: Model, policy: Policy) -> str:
     profile = model.profile
     server = " ".join(filter(None, (profile.backend, profile.version)))
     lines = [f"{name} on {server}: context {profile.context_length}, vocabulary {model.vocabulary.size}"]
+    if profile.notes.fallback:
+        lines.append(f"  Only OpenAI's routes are used. {profile.notes.fallback}")
     clauses: defaultdict[Capability, list[str]] = defaultdict(list)
     for clause, capability in find_capabilities(profile, policy).items():
         if capability.status != "native":

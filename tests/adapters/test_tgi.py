@@ -157,6 +157,19 @@ def altered(oracle, folder, noise):
     return str(folder)
 
 
+def test_a_lora_adapter_has_its_own_values_and_an_unknown_name_gets_none(tiny, tmp_path):
+    adapted = Oracle(altered(tiny, tmp_path, 0.1))
+    request = {"prompt": "The cat", "echo": True, "logprobs": 0, "max_tokens": 3, "temperature": 0.5, "seed": 1}
+    with tgi(tiny, lora_adapters={"pirate": adapted.model}, enable_prefill_logprobs=True) as (proxy, _):
+        base, named, mistyped = (
+            proxy.post(LEGACY, json=request | {"model": name}) for name in (tiny.name, "pirate", "pirat")
+        )
+        assert [model["id"] for model in proxy.get("/v1/models").json()["data"]] == [tiny.name, "pirate"]
+    assert violations(tiny, request, base.text) == violations(adapted, request, named.text) == {}
+    assert "V1" in violations(tiny, request, named.text)
+    assert mistyped.json()["error"]["code"] == "model_not_found"
+
+
 ASK = {"prompt": "The cat", "options": [" food", "🦙"]}
 
 

@@ -83,7 +83,9 @@ def test_the_first_input_entry_moves_and_the_values_do_not(oracle, release, firs
     ids = asked.get("input_ids") or oracle.encode(asked["text"])
     assert (asked["logprob_start_len"], [row[1] for row in meta["input_token_logprobs"]]) == (3, ids[first:])
     truth = [float(row[token]) for row, token in zip(oracle.logprobs(ids)[3:-1], ids[4:], strict=True)]
-    assert [entry.logprob for entry in input_entries(meta, ids[4:], 0)] == pytest.approx(truth, abs=1e-3)
+    assert [entry.logprob for entry in input_entries(meta, ids[4:], 0, len(oracle.pieces))] == pytest.approx(
+        truth, abs=1e-3
+    )
 
 
 def test_the_table_of_clauses_is_current():

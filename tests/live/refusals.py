@@ -66,7 +66,7 @@ REFUSALS = {
     "vllm-logits": _MODES,
     "vllm-logits-capped": _NO_VALUES,
     "sglang": _SAMPLING,
-    "sglang-plain": _SAMPLING,
+    "sglang-plain": _SAMPLING | _TOOLS,  # without a parser it would write the call as content
     "sglang-0.5.20": _SAMPLING,
     "sglang-0.3.0": _MODES | _TOOLS | _SAMPLED_BIAS | {"chat schema": "F1"},
     "llamacpp": _MODES | _TOOLS,

@@ -1,5 +1,6 @@
 """What the live suite runs on."""
 
+import os
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -12,9 +13,26 @@ from tests.support.oracle import GPT2, SMOL
 from tests.support.serving import ROOT, free_port, in_process
 
 _SGLANG_TOOLS = ("--tool-call-parser", "qwen")
-_OLLAMA = {"tolerance": 2e-2, "ready_path": "/api/version"}  # its KV cache is float16
+_OLLAMA = {"tolerance": 2e-2}  # its KV cache is float16
 _PINNED = {"sampling_defaults": "openai"}  # otherwise Ollama's repeat penalty moves the greedy pick
 _GENERIC = {"backend": "openai"}
+
+
+@contextmanager
+def _logged(name, command, url, ready_path, variables=None):
+    log_path = Path(tempfile.gettempdir()) / f"logparity-{name}.log"
+    print(f"Starting {name}; its log is {log_path}")
+    options = {"cwd": ROOT, "env": os.environ | (variables or {})}
+    with log_path.open("wb") as log, in_process(command, url + ready_path, stdout=log, stderr=log, **options):
+        yield url
+
+
+def launched(server, flags=(), *, variables=None):
+    """Runs a real server until the block ends, and yields its URL."""
+    port = free_port()
+    command = [ROOT / "scripts/servers/serve", server, port, *flags]
+    ready_path = "/api/version" if server == "ollama" else "/health"
+    return _logged(server, command, f"http://127.0.0.1:{port}", ready_path, variables)
 
 
 @dataclass(frozen=True)
@@ -25,7 +43,6 @@ class Target:
     settings: dict = field(default_factory=dict)  # for the proxy
     has_template: bool = True
     tolerance: float = 1e-3
-    ready_path: str = "/health"
     simulated: tuple = ()  # the flags of the TGI simulator, which then stands in for a server
     key: str | None = None  # for a server that holds the proxy as middleware, and is called directly
 
@@ -49,19 +66,16 @@ class Target:
     @contextmanager
     def upstream(self):
         """Yields the server's URL, or None for the engine."""
-        if not (self.launcher or self.simulated):
-            yield None
-            return
-        port = free_port()
-        url = f"http://127.0.0.1:{port}"
         if self.simulated:
+            port = free_port()
             command = [sys.executable, "-m", "tests.support.tgi", "--port", port, *self.simulated]
+            with _logged(self.name, command, f"http://127.0.0.1:{port}", "/health") as url:
+                yield url
+        elif self.launcher:
+            with launched(self.launcher[0], self.launcher[1:]) as url:
+                yield url
         else:
-            command = [ROOT / "scripts/servers/serve", self.launcher[0], port, *self.launcher[1:]]
-        log_path = Path(tempfile.gettempdir()) / f"logparity-{self.name}.log"
-        print(f"Starting {self.name}; its log is {log_path}")
-        with log_path.open("wb") as log, in_process(command, url + self.ready_path, cwd=ROOT, stdout=log, stderr=log):
-            yield url
+            yield None
 
 
 TARGETS = {

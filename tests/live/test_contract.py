@@ -24,10 +24,7 @@ _MIXED = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(request, target, proxy, oracle, name):
-    if (target.name, name) == ("sglang-plain", "chat forced tool call"):
-        reason = "without a tool parser SGLang's message has no tool_calls, and the proxy passes it on"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=KeyError, strict=True))
+def test_case(target, proxy, oracle, name):
     verify_case(target, proxy, oracle, name)
 
 

@@ -28,6 +28,12 @@ def refused_clause(request, response):
     return re.search(r"\(clause (\w+)\)", error["message"])[1]
 
 
+def assert_announced(proxy, clause, model=None):
+    """`/capabilities` must say of a clause that is refused that it is so, always or in some cases."""
+    found = proxy.get("/capabilities", params={"model": model} if model else {}).json()["models"][0]["clauses"][clause]
+    assert found["status"] == "refused" or found["limit"], f"{clause} is refused, and is called {found['status']}"
+
+
 def verify(target, oracle, name, request, response):
     """The reply, or None for a refusal."""
     assert refused_clause(request, response) == target.refusals.get(name), response.text[-500:]
@@ -44,6 +50,7 @@ def verify_case(target, proxy, oracle, name):
         pytest.skip("the model has no chat template, or the simulator no grammar")
     replies = [verify(target, oracle, name, *send(proxy, oracle, name, stream)) for stream in case.streams]
     if name in target.refusals:
+        assert_announced(proxy, target.refusals[name])
         return
     if case.body["temperature"] == 0:
         assert _endings(replies[-1]) == _endings(replies[0])
@@ -64,6 +71,8 @@ def verify_choices(target, proxy, oracle, name):
     assert refused_clause(request, response) == expected, response.text
     if expected is None:
         assert_right(oracle, request, response.json(), target.tolerance)
+    else:
+        assert_announced(proxy, expected)
 
 
 def _endings(reply):

@@ -4,21 +4,43 @@ from dataclasses import replace
 
 from logparity_contract.clauses import Repair
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
-from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, Routes, Sampler, Scoring
+from logparity_contract.markup import Markup, ReasoningBlock
+from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 
 _PLAIN_FIELDS = frozenset({*NEUTRAL_SAMPLING, "messages", "max_tokens", "logit_bias"})
 _SCORING = Scoring(reuses_prefix=True, while_generating=True)
-_CHAT_ROUTE = ChatRoute(streams_entries=True, scores_prompt=True)
+_CHAT_ROUTE = ChatRoute(gives_tokens=True, gives_values=True, streams_entries=True, scores_prompt=True)
+_THOUGHT = ReasoningBlock(
+    opening="<think>", closing="</think>", field="reasoning", after_opening="", after_closing="", trims_end=False
+)
+_READ_BY_US = PlainChat(fields=None, markup=Markup(reasoning=_THOUGHT, call="<tool_call>"))
 _TEMPERED = View(Influence.TEMPERATURE | Influence.BIAS | Influence.PENALTIES | Influence.GRAMMAR, Influence.OTHER)
 
 RAW = Profile(
     backend="test",
     version=None,
     context_length=100,
-    logprobs=Logprobs(views=(View(),)),
+    logprobs=Logprobs(views=(View(),), max_alternatives=20),
     scoring=_SCORING,
-    sampler=Sampler(chat_defaults=NEUTRAL_SAMPLING, completion_defaults=NEUTRAL_SAMPLING),
-    routes=Routes(chat=_CHAT_ROUTE, plain_chat=PlainChat(fields=_PLAIN_FIELDS)),
+    sampler=Sampler(
+        applies_bias=True,
+        applies_penalties=True,
+        applies_stop_ids=True,
+        combines_stops=True,
+        chat_defaults=NEUTRAL_SAMPLING,
+        completion_defaults=NEUTRAL_SAMPLING,
+    ),
+    tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
+    routes=Routes(
+        relays=True,
+        repeats_greedy=True,
+        counts_up_seeds=True,
+        reads_endings=True,
+        completes=True,
+        streams_entries=True,
+        chat=_CHAT_ROUTE,
+        plain_chat=PlainChat(fields=_PLAIN_FIELDS),
+    ),
 )
 
 
@@ -57,7 +79,9 @@ PROFILES = {
     "text only": _with(takes_media=False),
     "never relays": _with(relays=False),
     "no greedy n": _with(repeats_greedy=False),
-    "streams lose entries": _with(streams_entries=False, chat=ChatRoute(streams_entries=False)),
+    "streams lose entries": _with(
+        streams_entries=False, chat=replace(_CHAT_ROUTE, streams_entries=False, scores_prompt=False)
+    ),
     "ignores min_p": _with(ignored_fields=frozenset({"min_p"})),
     "no template": _with(plain_chat=None, chat=None),
     "no chat route": _with(chat=None),
@@ -65,4 +89,20 @@ PROFILES = {
     "chat route without values": _with(chat=replace(_CHAT_ROUTE, gives_values=False)),
     "chat route without tokens": _with(chat=replace(_CHAT_ROUTE, gives_tokens=False)),
     "chat route ignores top_k": _with(chat=replace(_CHAT_ROUTE, ignored_fields=frozenset({"top_k"}))),
+    "free tools": _with(views=(View(Influence.GRAMMAR),), chat=replace(_CHAT_ROUTE, leaves_tools_free=True)),
+    "tools may be bound": _with(views=(View(Influence.GRAMMAR),)),
+    "cannot force calls": _with(forces_calls=False),
+    "own endings": _with(reads_endings=False),
+    "own seeds": _with(counts_up_seeds=False),
+    "no stop ids": _with(applies_stop_ids=False),
+    "stops do not wait": _with(combines_stops=False),
+    "thinks": _with(relays=False, applies_penalties=False, plain_chat=_READ_BY_US),
+    # Only that it continues text is known. Every other fact has its default.
+    "unknown": replace(
+        RAW,
+        logprobs=Logprobs(views=(View(unsure=Influence.ALL),), max_alternatives=20),
+        sampler=Sampler(),
+        tokens=Tokens(),
+        routes=Routes(completes=True, chat=ChatRoute()),
+    ),
 }

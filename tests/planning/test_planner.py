@@ -1,7 +1,7 @@
 """For a request and a profile: the route, the repairs and the refusals.
 
 An outcome reads `route: repairs`. `misses` names clauses that `--on-inexact mark` would let pass, and `refused` one
-that nothing does; each comes with the field at fault.
+that nothing does; each comes with the field at fault. `marks` names those that a reply without logprobs is sent with.
 """
 
 import pytest
@@ -41,6 +41,7 @@ def outcome(profile, body, **policy):
     except Unsupported as refusal:
         return f"refused {refusal.clause} {refusal.param}"
     misses = "".join(f"; misses {miss.clause} {miss.param}" for miss in plan.misses)
+    misses += "".join(f"; marks {clause}" for clause in plan.marks)
     return f"{plan.strategy.name.lower()}: {', '.join(plan.repairs) or 'none'}{misses}"
 
 
@@ -62,6 +63,15 @@ RELAYING = [
     ("no greedy n", text(n=2, temperature=0.5), "relay: none"),
     ("no greedy n", text(n=2, temperature=0), "tokens: rebuild, fan-out"),
     ("no greedy n", text(n=2), "tokens: rebuild, fan-out"),
+    ("own seeds", text(n=2), "relay: none"),
+    ("own seeds", text(n=2, seed=1), "tokens: rebuild, fan-out"),
+    ("raw", chat(messages=BEGUN), "relay: none"),
+    ("own endings", chat(), "relay: none"),
+    ("own endings", chat(messages=BEGUN), "tokens: rebuild"),
+    ("own endings", chat(add_generation_prompt=False), "chat: rebuild"),
+    ("no stop ids", text(stop_token_ids=[7]), "tokens: rebuild"),
+    ("stops do not wait", text(stop=["a"]), "relay: none"),
+    ("stops do not wait", text(stop=["a"], min_tokens=2), "tokens: rebuild"),
 ]
 CHAT_ROUTES = [
     ("raw", chat(logprobs=True), "tokens: rebuild"),
@@ -70,7 +80,19 @@ CHAT_ROUTES = [
     ("raw", chat(logprobs=True, messages=IMAGE), "chat: rebuild"),
     ("raw", chat(logprobs=True, vendor_field=1), "chat: rebuild"),
     ("simple chat", chat(logprobs=True), "tokens: rebuild"),
-    ("simple chat", chat(logprobs=True, messages=BEGUN), "chat: rebuild"),
+    ("simple chat", chat(logprobs=True, messages=BEGUN), "tokens: rebuild"),
+    ("simple chat", chat(logprobs=True, messages=[HELLO[0] | {"name": "a"}]), "chat: rebuild"),
+    ("thinks", chat(), "chat: rebuild"),
+    ("thinks", chat(logprobs=True, stream=True), "tokens: rebuild"),
+    ("thinks", chat(logprobs=True, tools=TOOLS, stream=True), "tokens: rebuild"),
+    ("thinks", chat(logprobs=True, tools=TOOLS, tool_choice="required"), "chat: rebuild"),
+    ("thinks", chat(logprobs=True, response_format=JSON), "chat: rebuild"),
+    ("thinks", chat(presence_penalty=1), "tokens: rebuild, emulate-penalties"),
+    ("thinks", chat(presence_penalty=1, response_format=JSON), "chat: rebuild; marks F5"),
+    ("free tools", chat(logprobs=True, tools=TOOLS), "chat: rebuild"),
+    ("free tools", chat(logprobs=True, tools=TOOLS, tool_choice="required"), "chat: rebuild, rescore"),
+    ("tools may be bound", chat(logprobs=True, tools=TOOLS), "chat: rebuild, rescore"),
+    ("cannot force calls", chat(tools=TOOLS, tool_choice="required"), "chat: rebuild; misses F1 tool_choice"),
     ("processed, unknown defaults", chat(logprobs=True), "chat: rebuild, rescore"),
     ("no template", chat(logprobs=True), "refused C1 messages"),
     ("no chat route", chat(logprobs=True, tools=TOOLS), "refused F1 tools"),
@@ -152,8 +174,9 @@ EMULATION = [
     ("no bias", GREEDY_BAN | {"repetition_penalty": 1.2}, "tokens: rebuild; misses B1 logit_bias"),
     ("no bias", chat(logit_bias=BAN, temperature=0, tools=TOOLS), "chat: rebuild; misses B1 logit_bias"),
     ("no bias", PENALIZED, "tokens: rebuild, emulate-penalties"),
-    ("no bias", PENALIZED | {"top_p": 0.5}, "tokens: rebuild; misses F5 presence_penalty"),
-    ("no bias", text(presence_penalty=-1), "tokens: rebuild; misses F5 presence_penalty"),
+    ("no bias", PENALIZED | {"top_p": 0.5}, "tokens: rebuild; marks F5"),
+    ("no bias", PENALIZED | {"top_p": 0.5, "logprobs": 0}, "tokens: rebuild; misses F5 presence_penalty"),
+    ("no bias", text(presence_penalty=-1, logprobs=0), "tokens: rebuild; misses F5 presence_penalty"),
     ("no bias", text(presence_penalty=0), "relay: none"),
     ("unknown split, no bias", GREEDY_BAN, "tokens: rebuild; misses B1 logit_bias"),
     ("other penalties", PENALIZED | {"top_p": 0.5}, "tokens: rebuild, emulate-penalties"),
@@ -182,10 +205,19 @@ FIELDS = [
     ("chat only", text(), "refused L4 prompt"),
     ("text only", chat(messages=IMAGE), "refused F1 messages"),
 ]
+UNKNOWN_FACTS = [
+    ("unknown", text(), "tokens: rebuild"),
+    ("unknown", text(logprobs=1, stream=True), "tokens: rebuild, replay-stream, rescore"),
+    ("unknown", text(logit_bias=BAN, temperature=0), "tokens: rebuild; misses B1 logit_bias"),
+    ("unknown", text(return_token_ids=True), "tokens: rebuild; misses T3 return_token_ids"),
+    ("unknown", text(prompt=[1, 2]), "refused L4 prompt"),
+    ("unknown", chat(logprobs=True), "refused C3 logprobs"),
+]
 
 
 @pytest.mark.parametrize(
-    ("profile", "body", "expected"), RELAYING + CHAT_ROUTES + RAW_VALUES + MODES + PROMPT_SCORES + EMULATION + FIELDS
+    ("profile", "body", "expected"),
+    RELAYING + CHAT_ROUTES + RAW_VALUES + MODES + PROMPT_SCORES + EMULATION + FIELDS + UNKNOWN_FACTS,
 )
 def test_outcome(profile, body, expected):
     assert outcome(profile, body) == expected

@@ -58,11 +58,9 @@ async def openai_chunks(
     read: ReadChoice,
     *,
     stream: bool,
-    counts_entries: bool = False,
     parse_whole: Parse = parse_reply,
 ) -> Chunks:
-    """With `counts_entries` the usage must count exactly the entries, so that a lost event is noticed."""
-    entries, last = 0, None
+    last = None
     if stream:
         streamed = orjson.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
         async with aclosing(upstream.events(path, streamed, caller)) as batches:
@@ -75,15 +73,11 @@ async def openai_chunks(
                     elif (chunk := _chunk_of(event, read)).finish:
                         last = chunk
                     else:
-                        entries += len(chunk.entries)
                         yield chunk
     else:
         last = await whole_chunk(upstream, path, body, caller, read, parse_whole)
     if last is None:
         raise cut_short()
-    entries += len(last.entries)
-    if counts_entries and last.usage.get("completion_tokens", entries) != entries:
-        raise UpstreamFault("The upstream's reply lacks some of the tokens that it counted (clause V5).")
     yield last
 
 

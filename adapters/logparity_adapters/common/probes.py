@@ -1,34 +1,42 @@
 """Tiny requests that show what a server's numbers mean. They work through a driver, so on any backend."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 from logparity_adapters.client.reading import is_objection
 from logparity_contract.backend import Caller, Detail, Driver, Job
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError
-from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
+from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS, Influence, View
+from logparity_contract.profile import MAX_ALTERNATIVES, Fact
 from logparity_contract.prompt import Prompt
 
-# A model goes on repeating this, so a penalty falls on a likely token.
+T = TypeVar("T")
+
+# It repeats itself, so that a server that speculates drafts a token.
 PROBE_TEXT = "one one one one one one one one"
+QUESTION = [{"role": "user", "content": "Hello"}]
 CONVERSATION = [
-    {"role": "user", "content": "Hello"},
+    *QUESTION,
     {"role": "assistant", "content": "Hi."},
     {"role": "user", "content": "Name a colour."},
 ]
-_ALTERNATIVES = 3
-# Each setting below moves some value by nats; bfloat16 alone moves one by tenths.
-_EFFECT = 0.7
-_SETTINGS: Mapping[Influence, Mapping[str, Any]] = {
-    Influence.TEMPERATURE: {"temperature": 2.0},
-    Influence.TOP_P: {"temperature": 1.0, "top_p": 1e-5},
-    Influence.TOP_K: {"temperature": 1.0, "top_k": 2},  # SGLang treats 1 as temperature 0
-    Influence.MIN_P: {"temperature": 1.0, "min_p": 0.999},
-    Influence.PENALTIES: {"presence_penalty": 2.0, "frequency_penalty": 2.0},
+_FEWEST_ALTERNATIVES = 3
+# Each of these leaves at most two tokens. No setting has `top_k` alone, which can end a server that speculates.
+_TRUNCATIONS: Mapping[Influence, Mapping[str, Any]] = {
+    Influence.TOP_P: {"top_p": 1e-5},
+    Influence.TOP_K: {"top_k": 2, "top_p": 0.999999},  # SGLang treats 1 as temperature 0
+    Influence.MIN_P: {"min_p": 0.999999},
 }
+_COLD = 0.25
+_FORCE, _RUNNER_UP = 100.0, 50.0
+# An overlapping scheduler counts a token only from the second step after it.
+_PENALISED_TOKENS = 4
+_PENALTY_EFFECT = 2.0  # the least is 4, and 4-bit weights move a value by less than 1 between runs
 
 
 async def generate_entries(
@@ -39,6 +47,16 @@ async def generate_entries(
     )
     async with aclosing(driver.generate(prompt, job, caller)) as chunks:
         return [entry async for chunk in chunks for entry in chunk.entries]
+
+
+async def unless_objected(experiment: Awaitable[T]) -> T | None:
+    """A probe that the server turns down costs only the fact that it was to show."""
+    try:
+        return await experiment
+    except ApiError as error:
+        if is_objection(error):
+            return None
+        raise
 
 
 async def attempt(driver: Driver, fields: Mapping[str, Any], caller: Caller) -> list[Entry] | ApiError:
@@ -52,58 +70,89 @@ async def attempt(driver: Driver, fields: Mapping[str, Any], caller: Caller) -> 
         raise
 
 
+async def ordinary_tokens(driver: Driver, caller: Caller) -> tuple[int, int]:
+    """Two tokens that any vocabulary has, and that are whole characters and end nothing."""
+    first, second = await driver.split(["walrus", "7"], caller)
+    return first[-1], second[-1]
+
+
 async def applies_bias(driver: Driver, caller: Caller) -> bool:
-    forced = (await driver.encode("walrus", caller, add_special_tokens=False)).ids[-1]
-    result = await attempt(driver, {"logit_bias": {str(forced): 100.0}}, caller)
+    forced, _ = await ordinary_tokens(driver, caller)
+    result = await attempt(driver, {"logit_bias": {str(forced): _FORCE}}, caller)
     return isinstance(result, list) and [entry.id for entry in result] == [forced]
 
 
-async def probe_view(driver: Driver, caller: Caller, *, alternatives: int, with_bias: bool) -> View:
-    """Generate under each influence, and compare the values with the raw scores of the same tokens.
+async def probe_view(
+    driver: Driver, caller: Caller, *, alternatives: int, with_bias: bool, harmful: Influence = Influence.NONE
+) -> View:
+    """Generates under each influence. Each test is one that neither the model's answer nor its precision can sway.
 
     A grammar is not probed: compiling one is slow and ends some servers. It is reported as unsure.
     """
-    if alternatives < _ALTERNATIVES:
+    if alternatives < _FEWEST_ALTERNATIVES:
         return View(unsure=Influence.ALL)
-    prompt = await driver.encode(PROBE_TEXT, caller)
-    settings = dict(_SETTINGS)
+    trial = _Trial(driver, await driver.encode(PROBE_TEXT, caller), min(alternatives, MAX_ALTERNATIVES), caller)
+    tests = {influence: partial(trial.shows_truncation, fields) for influence, fields in _TRUNCATIONS.items()}
+    tests[Influence.TEMPERATURE] = partial(trial.shows_temperature)
     if with_bias:
-        settings[Influence.BIAS] = {"logit_bias": {str(prompt.ids[-1]): -20.0}}
-    shows, unsure = Influence.NONE, Influence.GRAMMAR | Influence.OTHER
-    for influence, fields in settings.items():
-        # Two tokens, because a server may treat the first, from the prefill, differently from the rest.
-        two_tokens = {**fields, "max_tokens": 2, "ignore_eos": True}
-        entries = await generate_entries(driver, prompt, two_tokens, _ALTERNATIVES, caller)
-        tokens = [*prompt.ids, *(entry.id for entry in entries)]
-        raw = await driver.score(tokens, range(len(prompt.ids), len(tokens)), _ALTERNATIVES, caller)
-        moved = [_distance(entry, truth) > _EFFECT for entry, truth in zip(entries, raw, strict=True)]
-        if influence is Influence.PENALTIES:
-            moved = moved[1:]  # they act on what has been generated
-        elif influence is Influence.BIAS:
-            moved = [any(moved)]  # the banned token need not be likely twice
-        if moved and all(moved):
+        tests |= {Influence.BIAS: partial(trial.shows_bias), Influence.PENALTIES: partial(trial.shows_penalties)}
+    shows, unsure = Influence.NONE, Influence.ALL
+    for influence, test in tests.items():
+        verdicts = set(await unless_objected(test()) or ()) if influence not in harmful else set()
+        if verdicts == {True}:
             shows |= influence
-        elif any(moved) or not _was_testable(influence, entries, raw, prompt):
-            unsure |= influence
+        if verdicts in ({True}, {False}):
+            unsure &= ~influence
     return View(shows, unsure)
 
 
-def _was_testable(influence: Influence, entries: Sequence[Entry], raw: Sequence[Entry], prompt: Prompt) -> bool:
-    """Whether the setting would have moved a listed value. Only then does "nothing moved" prove anything."""
-    if influence is Influence.PENALTIES:
-        return len(raw) > 1 and entries[0].id in dict(raw[1].top)
-    if influence is Influence.BIAS:
-        return prompt.ids[-1] in dict(raw[0].top)
-    if influence is Influence.TEMPERATURE:
-        return all(entry.top[0][1] > -5 for entry in raw)  # a flat distribution stays flat
-    return True
+@dataclass(frozen=True, slots=True)
+class _Trial:
+    """A test says of each token whether its values show the setting. A server may treat the first differently."""
+
+    driver: Driver
+    prompt: Prompt
+    alternatives: int
+    caller: Caller
+
+    async def shows_truncation(self, fields: Mapping[str, Any]) -> list[Fact]:
+        entries = await self._generate({"temperature": 1.0, **fields})
+        return [len(entry.top) < self.alternatives for entry in entries]
+
+    async def shows_temperature(self) -> list[Fact]:
+        entries = await self._generate({"temperature": _COLD})
+        tokens = [*self.prompt.ids, *(entry.id for entry in entries)]
+        raw = await self.driver.score(tokens, range(len(self.prompt.ids), len(tokens)), self.alternatives, self.caller)
+        return [_is_stretched(entry, truth) for entry, truth in zip(entries, raw, strict=True)]
+
+    async def shows_bias(self) -> list[Fact]:
+        """No model is certain of two different tokens."""
+        tokens = await ordinary_tokens(self.driver, self.caller)
+        runs = [await self._generate({"logit_bias": {str(token): _FORCE}}) for token in tokens]
+        return [all((entry.logprob or 0) > -0.1 for entry in pair) for pair in zip(*runs, strict=True)]
+
+    async def shows_penalties(self) -> list[Fact]:
+        """One token is forced again and again. If the bias shows too, the runner-up's value tells."""
+        forced, other = await ordinary_tokens(self.driver, self.caller)
+        fields = {"logit_bias": {str(forced): _FORCE, str(other): _RUNNER_UP}, "max_tokens": _PENALISED_TOKENS}
+        plain = await self._generate(fields)
+        penalised = await self._generate(fields | dict.fromkeys(PENALTY_FIELDS, 2.0))
+        if {entry.id for entry in (*plain, *penalised)} != {forced}:
+            return [None]
+        before, after = (dict(run[-1].top) | {forced: run[-1].logprob or 0} for run in (plain, penalised))
+        return [any(abs(before[token] - after[token]) > _PENALTY_EFFECT for token in before.keys() & after.keys())]
+
+    async def _generate(self, fields: Mapping[str, Any]) -> list[Entry]:
+        fields = {"max_tokens": 2, "ignore_eos": True, **fields}
+        return await generate_entries(self.driver, self.prompt, fields, self.alternatives, self.caller)
 
 
-def _distance(entry: Entry, raw: Entry) -> float:
-    if entry.logprob is None or raw.logprob is None or len(entry.top) != len(raw.top):
-        return math.inf
-    pairs = [(entry.logprob, raw.logprob), *((a[1], b[1]) for a, b in zip(entry.top, raw.top, strict=True))]
-    return max(abs(given - true) for given, true in pairs)
+def _is_stretched(entry: Entry, raw: Entry) -> Fact:
+    """Whether the cold temperature has pulled the list apart, or pushed its end out of float32's range."""
+    if len(entry.top) < len(raw.top):
+        return True
+    spread, raw_spread = (listed.top.logprobs[0] - listed.top.logprobs[-1] for listed in (entry, raw))
+    return spread > raw_spread / math.sqrt(_COLD) if raw_spread > 0 else None
 
 
 def are_logits(rows: Sequence[Sequence[float]], vocabulary_size: int) -> bool:

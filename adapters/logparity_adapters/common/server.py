@@ -2,30 +2,46 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any, ClassVar
 
-from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply
+from logparity_adapters.client.reading import cut_short, expected_shape, is_objection, parse_reply
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.openai_replies import finish_reason
 from logparity_adapters.options import ServerOptions
 from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller, ModelInfo
 from logparity_contract.entries import Json
-from logparity_contract.errors import InvalidRequest
+from logparity_contract.errors import ApiError, InvalidRequest
 
 # OpenAI's fields that change a reply, and that none of these servers acts on.
 UNIMPLEMENTED_FIELDS = frozenset(
     {"audio", "modalities", "web_search_options", "verbosity", "functions", "function_call", "suffix"}
 )
 # vLLM's and SGLang's additions that steer generation, where a server has nothing like them.
-VENDOR_STEERING_FIELDS = frozenset(
-    {"min_tokens", "stop_token_ids", "allowed_token_ids", "bad_words", "stop_regex", "lora_path", "chat_template"}
-)
+VENDOR_STEERING_FIELDS = frozenset({"allowed_token_ids", "bad_words", "stop_regex", "lora_path", "chat_template"})
 
 
 class ServerBackend(Backend):
+    own_route: ClassVar[str | None] = None  # one of those that the adapter cannot do without
+
     def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         self.upstream = upstream
         self.options = options
+
+    async def obstacle(self, caller: Caller) -> str | None:
+        """Why this adapter cannot drive the server, as behind a router or an ingress. The generic one then does."""
+        if self.own_route is not None and await self.optional(self.own_route, None, caller) is None:
+            return f"The upstream does not expose {self.own_route}."
+        return None
+
+    async def optional(self, path: str, body: Json | None, caller: Caller) -> Any:
+        """The reply of a route outside `/v1`, or None where something in between bars it."""
+        try:
+            return await (self.upstream.get(path, caller) if body is None else self.upstream.post(path, body, caller))
+        except ApiError as error:
+            if error.status == 403 or (is_objection(error) and not error.is_suspicious):
+                return None
+            raise
 
     async def list_models(self, caller: Caller) -> list[ModelInfo]:
         listed = await self.upstream.get(paths.MODELS, caller)

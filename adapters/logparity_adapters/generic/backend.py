@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.generic.driver import GenericDriver
 from logparity_adapters.generic.experiments import Experiments
+from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
@@ -38,6 +40,10 @@ _REMEDY = "Name the server with --backend if it has an adapter, or start the pro
 
 
 class Generic(ServerBackend):
+    def __init__(self, upstream: Upstream, options: ServerOptions, fallback: str | None = None) -> None:
+        super().__init__(upstream, options)
+        self._fallback = fallback
+
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         tokenizer, files = await Tokenizer.load(self.tokenizer_sources(info.listing.get("root"), info.name))
         tokenizer = tokenizer.resized(files.model_config().get("vocab_size") or tokenizer.vocabulary.size)
@@ -67,7 +73,7 @@ class Generic(ServerBackend):
         chat_route = None
         if chat_count:
             gives_values = await Experiments(driver, caller, by_chat=True).positions_differ()
-            chat_route = ChatRoute(streams_entries=False, gives_values=gives_values)
+            chat_route = ChatRoute(gives_tokens=True, streams_entries=False, gives_values=gives_values)
 
         profile = Profile(
             backend="openai",
@@ -75,9 +81,10 @@ class Generic(ServerBackend):
             context_length=info.listing.get("max_model_len") or _UNSTATED_CONTEXT,
             logprobs=Logprobs(views=() if view is None else (view,), max_alternatives=driver.max_alternatives),
             scoring=Scoring(reuses_prefix=False) if scores else None,
-            sampler=Sampler(applies_bias=applies_bias),
+            # Penalties are OpenAI's own fields, and no experiment could tell another formula on every model.
+            sampler=Sampler(applies_bias=applies_bias, applies_penalties=True),
             # Byte fallbacks are spelled like ordinary tokens.
-            tokens=Tokens(gives_ids=not tokenizer.vocabulary.dummy_space),
+            tokens=Tokens(gives_ids=not tokenizer.vocabulary.dummy_space, knows_prompts=True),
             routes=Routes(
                 relays=False,
                 completes=completes,
@@ -85,7 +92,7 @@ class Generic(ServerBackend):
                 chat=chat_route,
                 ignored_fields=UNIMPLEMENTED_FIELDS,
             ),
-            notes=_notes(view, applies_bias=applies_bias),
+            notes=replace(_notes(view, applies_bias=applies_bias), fallback=self._fallback),
         )
         return driver.as_model(profile)
 
@@ -112,7 +119,7 @@ class Generic(ServerBackend):
 
     async def _try_encode(self, text: str, caller: Caller) -> list[int]:
         """Empty where the server lacks vLLM's `/tokenize`, which many have copied."""
-        reply = await self.upstream.try_post(paths.TOKENIZE, {"model": caller.model, "prompt": text}, caller)
+        reply = await self.optional(paths.TOKENIZE, {"model": caller.model, "prompt": text}, caller)
         ids = reply.get("tokens") if isinstance(reply, dict) else None
         return ids if isinstance(ids, list) and all(type(token) is int for token in ids) else []
 
@@ -142,6 +149,8 @@ def _notes(view: View | None, *, applies_bias: bool) -> Notes:
         faults[Clause.B1] = "logit_bias is ignored; emulated at temperature 0"
     return Notes(
         faults=faults,
-        limits={Clause.T1: "tokens that the server's spelling does not identify"},
+        limits=dict.fromkeys((Clause.T1, Clause.V2, Clause.S1), "tokens that the server's spelling does not identify")
+        | dict.fromkeys((Clause.C2, Clause.L2), "replies in which the server leaves out entries")
+        | {Clause.C6: "a final assistant message that the server renders in its own way"},
         remedies=dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.B1, Clause.S1), _REMEDY),
     )

@@ -10,6 +10,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import finish_reason, message_chunks, whole_chunk
 from logparity_adapters.generic import replies
+from logparity_adapters.tokenizing.endings import unknown_ending
 from logparity_adapters.tokenizing.tokenizer import unspellable
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
@@ -19,6 +20,7 @@ from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.profile import MAX_ALTERNATIVES
 from logparity_contract.prompt import Prompt
+from logparity_contract.requests import has_usual_ending
 
 _REMEDY = "Name the server with --backend if it has an adapter"
 _EXTENSIONS = ("top_k", "min_p", "repetition_penalty")
@@ -68,6 +70,8 @@ class GenericDriver(TokenizingDriver, ServerDriver):
         if self.renders_like_us and all(isinstance(m.get("content"), str) for m in job.fields["messages"]):
             ids = (await self.encode_chat(job.fields, caller)).ids
             chunk.prompt_ids = ids if len(ids) == chunk.usage.get("prompt_tokens") else None
+        if chunk.prompt_ids is None and not has_usual_ending(job.fields):
+            caller.miss(unknown_ending())
         yield chunk
 
     async def _whole(self, path: str, body: Json, job: Job, caller: Caller) -> Chunk:
@@ -76,6 +80,7 @@ class GenericDriver(TokenizingDriver, ServerDriver):
             unlisted = reply["usage"]["completion_tokens"] - len(chunk.entries)
             if (miss := _missing_entries(chunk, unlisted, job, has_stops="stop" in body)) is not None:
                 caller.miss(miss)
+            chunk.unlisted = unlisted if chunk.message is not None else 0
             return chunk
 
         return await whole_chunk(self.upstream, path, body | {"model": caller.model}, caller, read)
@@ -91,7 +96,8 @@ class GenericDriver(TokenizingDriver, ServerDriver):
             Entry(token) if job.alternatives is None else replies.as_entry(item, token, job.alternatives)
             for token, item in zip(tokens, listed, strict=True)
         ]
-        chunk.end_token = bool(tokens) and tokens[-1] in self.end_tokens and not job.fields.get("ignore_eos")
+        ends = {*(() if job.fields.get("ignore_eos") else self.end_tokens), *job.fields.get("stop_token_ids", ())}
+        chunk.end_token = bool(tokens) and tokens[-1] in ends
         return chunk
 
     async def score(

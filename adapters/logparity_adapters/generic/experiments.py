@@ -1,19 +1,14 @@
 """Experiments that show what an unknown server's values mean."""
 
 import math
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing
-from typing import TypeVar
 
-from logparity_adapters.client.reading import is_objection
 from logparity_adapters.common import probes
 from logparity_adapters.generic.driver import GenericDriver
 from logparity_contract.backend import Caller, Detail, Job
 from logparity_contract.entries import Entry, Json
-from logparity_contract.errors import ApiError
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
-
-T = TypeVar("T")
 
 _SAME = 0.7  # bfloat16 alone moves a value by tenths
 _SETTINGS: Mapping[Influence, Json] = {
@@ -47,7 +42,7 @@ class Experiments:
             async with aclosing(source):
                 return [entry async for chunk in source for entry in chunk.entries]
 
-        return await _unless_refused(collect()) or []
+        return await probes.unless_objected(collect()) or []
 
     async def view(self, greedy: list[Entry]) -> View | None:
         """None where greedy values are not a distribution. What no experiment can move is unsure."""
@@ -70,7 +65,9 @@ class Experiments:
         prompt = (await self._driver.encode(probes.PROBE_TEXT, self._caller)).ids
         tokens = [*prompt, *(entry.id for entry in greedy)]
         positions = range(len(prompt), len(tokens))
-        scored = await _unless_refused(self._driver.score(tokens, positions, 3, self._caller)) if greedy else None
+        scored = (
+            await probes.unless_objected(self._driver.score(tokens, positions, 3, self._caller)) if greedy else None
+        )
         return scored is not None and _agree(scored, greedy)
 
     async def applies_bias(self) -> bool:
@@ -89,12 +86,3 @@ def _agree(entries: list[Entry], others: list[Entry]) -> bool:
         pair for entry, other in zip(entries, others, strict=True) for pair in zip(entry.top, other.top, strict=False)
     )
     return all(math.isclose(one[1], two[1], abs_tol=_SAME) for one, two in pairs)
-
-
-async def _unless_refused(experiment: Awaitable[T]) -> T | None:
-    try:
-        return await experiment
-    except ApiError as error:
-        if is_objection(error):
-            return None
-        raise

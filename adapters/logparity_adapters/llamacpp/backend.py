@@ -2,26 +2,30 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlencode
+
+import jinja2
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.llamacpp import parameters
+from logparity_adapters.llamacpp.chat_probe import probe_plain_chat
 from logparity_adapters.llamacpp.driver import LlamacppDriver
 from logparity_adapters.llamacpp.vocabulary import read_vocabulary
 from logparity_adapters.tokenizing.files import public_name
+from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, SetupError
+from logparity_contract.errors import ApiError, InvalidRequest, SetupError
 from logparity_contract.influences import (
-    BOOKKEEPING_FIELDS,
-    ENDING_FIELDS,
     GRAMMAR_FIELDS,
     NEUTRAL_SAMPLING,
     TOOL_FIELDS,
+    Influence,
     View,
 )
 from logparity_contract.profile import (
@@ -34,6 +38,7 @@ from logparity_contract.profile import (
     Routes,
     Sampler,
     Scoring,
+    Tokens,
 )
 
 _FAULTS = {
@@ -48,6 +53,7 @@ _FAULTS = {
     Clause.C3: "logprobs with tools are refused in streams",
     Clause.C4: "n above the number of slots is refused",
     Clause.C5: "prompt_logprobs is ignored",
+    Clause.C6: "a final assistant message is always continued, and not as the template would",
     Clause.L1: "completions have chat's shape",
     Clause.L2: "stop strings drop entries",
     Clause.L3: "echo is ignored, and max_tokens 0 generates a token",
@@ -56,24 +62,36 @@ _FAULTS = {
     Clause.B3: "its tokenizer routes have other shapes",
     Clause.F1: "echo, best_of and a named tool_choice are dropped",
     Clause.F4: "bytes that are not UTF-8 give a 500",
-    Clause.F5: "penalties count the prompt, and top_p comes before temperature",
+    Clause.F5: "penalties count the prompt, top_p comes before temperature, and min_tokens is ignored",
 }
-_PLAIN_CHAT_FIELDS = frozenset(
-    {*NEUTRAL_SAMPLING, *ENDING_FIELDS, *BOOKKEEPING_FIELDS, *parameters.TEMPLATE_FIELDS}
-    | {"seed", "logit_bias", "response_format", "json_schema", "grammar", "cache_salt"}
-)
 _IGNORED_FIELDS = (
     UNIMPLEMENTED_FIELDS
     | VENDOR_STEERING_FIELDS
     | parameters.NATIVE_FIELDS
     | (GRAMMAR_FIELDS - {"response_format", "json_schema", "grammar"})
 )
-_REASONING = re.compile(r"think|reason|<\|channel", re.IGNORECASE)
+_CHAT_ROUTE = ChatRoute(
+    gives_tokens=True,
+    gives_values=True,
+    streams_entries=False,
+    keeps_stop_entries=False,
+    ignored_fields=frozenset({"min_tokens"}),
+)
+_LIMITS = {
+    Clause.C6: "a final assistant message with media, a forced call, or a grammar on a thinking model",
+    Clause.F1: "min_tokens with a grammar",
+}
+_REMEDIES = dict.fromkeys(
+    (Clause.V1, Clause.L3, Clause.C5, Clause.S1),
+    "Launch llama.cpp without a default grammar, since tokens must be forced",
+)
 _NAMELESS_FILE = re.compile(r"(ggml-)?model\b|sha256")
 _SERVER_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 
 class Llamacpp(ServerBackend):
+    own_route = "/props"
+
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         return next((info for info in served if name in (info.name, *info.listing.get("aliases", ()))), None)
 
@@ -99,20 +117,34 @@ class Llamacpp(ServerBackend):
             end_tokens=await self._end_tokens(caller),
             context_length=context_length,
             samplers=samplers,
+            template=_template(props),
         )
         driver = replace(driver, sets_parser=not isinstance(await probes.attempt(driver, {}, caller), ApiError))
-        if (await probes.probe_view(driver, caller, alternatives=MAX_ALTERNATIVES, with_bias=True)).shows:
-            raise SetupError("This llama.cpp reports values after sampling. Launch it without --backend-sampling.")
+        if not await _template_fits(driver, caller):
+            driver = replace(driver, template=None)
+        is_raw = await probes.unless_objected(_forced_values_are_raw(driver, caller))
+        plain_chat = await probe_plain_chat(driver, props.get("chat_template") or "", caller)
 
         profile = Profile(
             backend="llamacpp",
             version=props.get("build_info"),
             context_length=context_length,
-            logprobs=Logprobs(views=(View(),)),
-            scoring=Scoring(reuses_prefix=True, steps=True),
-            sampler=Sampler(applies_penalties=False, chat_defaults=defaults, completion_defaults=defaults),
-            routes=_routes(props),
-            notes=Notes(faults=_FAULTS),
+            logprobs=Logprobs(
+                views=(View() if is_raw else View(unsure=Influence.ALL),), max_alternatives=MAX_ALTERNATIVES
+            ),
+            scoring=Scoring(reuses_prefix=True, steps=True) if is_raw else None,
+            sampler=Sampler(
+                applies_bias=True,
+                applies_penalties=False,
+                applies_stop_ids=False,
+                combines_stops=True,
+                chat_defaults=defaults,
+                completion_defaults=defaults,
+            ),
+            # Whether it shifts its context shows only once a reply has filled it.
+            tokens=Tokens(gives_ids=True, knows_prompts=True),
+            routes=_routes(props, plain_chat),
+            notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies={} if is_raw else _REMEDIES),
         )
         file_name = public_name(props.get("model_path") or "")
         return Model(
@@ -133,13 +165,43 @@ class Llamacpp(ServerBackend):
             return frozenset(ban["token"] for ban in reply.get(field, ()) if ban["bias"] is None)
 
 
-def _routes(props: Json) -> Routes:
+async def _forced_values_are_raw(driver: LlamacppDriver, caller: Caller) -> bool:
+    """No model is certain of two different tokens."""
+    prompt = await driver.encode(probes.PROBE_TEXT, caller)
+    for token in await probes.ordinary_tokens(driver, caller):
+        (entry,) = await driver.score([*prompt.ids, token], [len(prompt.ids)], 1, caller)
+        if entry.logprob is not None and entry.logprob < -0.1:
+            return True
+    return False
+
+
+def _template(props: Json) -> ChatTemplate | None:
+    special_tokens = {role: props.get(role) or "" for role in ("bos_token", "eos_token")}
+    try:
+        return ChatTemplate(props.get("chat_template") or "", special_tokens)
+    except jinja2.TemplateError:
+        return None
+
+
+async def _template_fits(driver: LlamacppDriver, caller: Caller) -> bool:
+    """Under `--no-jinja` the server renders a built-in look-alike."""
+    fields = {"messages": probes.CONVERSATION, "chat_template_kwargs": {"enable_thinking": True}}
+    served = await probes.unless_objected(driver.render(fields, caller))
+    with suppress(InvalidRequest):
+        own = driver.template.render(fields) if driver.template else None
+        answer = probes.CONVERSATION[1]["content"]
+        return bool(served and own) and str(served).partition(answer)[2] == str(own).partition(answer)[2]
+    return False
+
+
+def _routes(props: Json, plain_chat: PlainChat | None) -> Routes:
     has_tools = props.get("chat_template_caps", {}).get("supports_tool_calls") is not False
-    has_reasoning = _REASONING.search(props.get("chat_template") or "")  # which the server splits from the content
     return Routes(
         relays=False,
-        chat=ChatRoute(streams_entries=False),
-        plain_chat=None if has_reasoning else PlainChat(fields=_PLAIN_CHAT_FIELDS),
+        completes=True,
+        streams_entries=True,
+        chat=_CHAT_ROUTE,
+        plain_chat=plain_chat,
         takes_media=any(props.get("modalities", {}).values()),
         ignored_fields=_IGNORED_FIELDS if has_tools else _IGNORED_FIELDS | TOOL_FIELDS,
     )

@@ -4,29 +4,33 @@ import random
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from logparity_adapters.client.reading import cut_short, expected_shape
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver
-from logparity_adapters.common.openai_replies import finish_reason, message_chunks, whole_chunk
 from logparity_adapters.llamacpp import parameters, replies
+from logparity_adapters.llamacpp.chat import ChatCalls
 from logparity_adapters.llamacpp.scoring import Stepper
 from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
+from logparity_adapters.tokenizing.endings import miss_ending, render_ending
+from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
-from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.influences import GRAMMAR_FIELDS
 from logparity_contract.prompt import Prompt
+from logparity_contract.requests import has_usual_ending
 from logparity_contract.vocabulary import Vocabulary
 
 _REPLY_FIELDS = ["tokens", "completion_probabilities", "stop", "stop_type", "tokens_predicted", "truncated"]
 # The server runs even a plain completion through its chat parser, which answers 500 to bytes that are not UTF-8.
 # This parser reads nothing. Builds without such a parser ignore the field.
 _NO_PARSER = '{"parsers":[{"type":"epsilon"}],"rules":{},"root":0}'
+_SEED_STRIDE = 2**20 + 7  # keeps a second run off the seeds of the sibling choices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +43,12 @@ class LlamacppDriver(ServerDriver):
     end_tokens: frozenset[int]
     context_length: int
     samplers: Sequence[str]
+    template: ChatTemplate | None
     sets_parser: bool = True
+
+    @property
+    def _chat_calls(self) -> ChatCalls:
+        return ChatCalls(self.upstream, self.vocabulary, self.end_tokens)
 
     @cached_property
     def _stepper(self) -> Stepper:
@@ -54,17 +63,42 @@ class LlamacppDriver(ServerDriver):
         return await tokenize_each(self.upstream, texts, caller)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        names = parameters.TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort"}
-        body = parameters.chat_body({name: value for name, value in fields.items() if name in names})
+        if has_usual_ending(fields):
+            return await self.encode(await self.render(fields, caller), caller)
+        return await self.encode(
+            await render_ending(fields, self.template, partial(self.render, caller=caller)), caller
+        )
+
+    async def render(self, fields: Mapping[str, Any], caller: Caller) -> str:
+        body = parameters.chat_body({name: fields[name] for name in fields if name in parameters.TEMPLATE_FIELDS})
         reply = await self.upstream.post("/apply-template", body | {"model": caller.model}, caller)
         with expected_shape():
-            return await self.encode(reply["prompt"], caller)
+            return str(reply["prompt"])
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
+        """The server has no `min_tokens`, so those come first, in a run in which nothing can end the text."""
         # Always seeded, so that a stream that loses ids can be run again.
         fields = {"seed": random.getrandbits(31), **job.fields}
         fields.setdefault("max_tokens", self.context_length - len(prompt.ids))
-        body = parameters.completion_body(fields, self.samplers) | {"prompt": prompt.ids}
+        ids, least = list(prompt.ids), min(fields.get("min_tokens", 0), fields["max_tokens"])
+        if least:
+            if not GRAMMAR_FIELDS.isdisjoint(fields):
+                problem = "The backend cannot honour min_tokens together with a grammar"
+                raise Unsupported(Clause.F1, problem, "Leave it out", param="min_tokens")
+            bans = {str(token): False for token in (*self.end_tokens, *fields.get("stop_token_ids", ()))}
+            first: Json = fields | {"max_tokens": least, "stop": [], "logit_bias": fields.get("logit_bias", {}) | bans}
+            fields |= {"max_tokens": fields["max_tokens"] - least, "seed": fields["seed"] + _SEED_STRIDE}
+            async with aclosing(self._run(prompt.ids, first, job, caller)) as chunks:
+                async for chunk in chunks:
+                    ids += [entry.id for entry in chunk.entries]
+                    yield Chunk(chunk.entries) if fields["max_tokens"] else chunk
+        if fields["max_tokens"]:
+            async with aclosing(self._run(ids, fields, job, caller)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    async def _run(self, ids: Sequence[int], fields: Json, job: Job, caller: Caller) -> Chunks:
+        body = parameters.completion_body(fields, self.samplers) | {"prompt": ids}
         body["n_probs"] = max(job.alternatives or 0, 1) if job.stream or job.alternatives is not None else 0
         sent: list[int] = []
         if job.stream:
@@ -79,6 +113,8 @@ class LlamacppDriver(ServerDriver):
             entries = replies.whole_entries(reply, self.vocabulary, job.alternatives)
             if [entry.id for entry in entries[: len(sent)]] != sent:
                 raise UpstreamFault("The upstream's stream lost a token, and a second run went another way.")
+            if len(entries) != reply["tokens_predicted"]:
+                raise UpstreamFault("The upstream's reply lacks some of the tokens that it counted (clause V5).")
             last = _last_chunk(reply, entries[len(sent) :])
         yield last
 
@@ -98,7 +134,7 @@ class LlamacppDriver(ServerDriver):
                             return
                         last = _last_chunk(document, held)
                         continue
-                    (listed,) = document["completion_probabilities"]
+                    (listed,) = document.get("completion_probabilities") or [replies.drafted_entry(document)]
                     missing, count = document["tokens_predicted"] - count - 1, document["tokens_predicted"]
                     skipped = replies.skipped_tokens(listed, self.vocabulary, missing) if missing else []
                     if skipped is None:
@@ -112,28 +148,24 @@ class LlamacppDriver(ServerDriver):
         yield last
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
-        body = parameters.sampling_body(parameters.chat_body(job.fields), self.samplers) | {"model": caller.model}
-
-        def read(reply: Json, choice: Json) -> Chunk:
-            entries: list[Entry] = []
-            for listed in choice["logprobs"]["content"]:
-                entries += map(Entry, replies.skipped_tokens(listed, self.vocabulary, None) or ())
-                entries.append(replies.read_entry(listed, job.alternatives))
-            if len(entries) != reply["usage"]["completion_tokens"]:
-                caller.miss(Unsupported(Clause.C3, "The server's chat route left out tokens", "Leave out stop strings"))
-            ended = bool(entries) and entries[-1].id in self.end_tokens
-            return Chunk(entries, message=choice["message"], finish=finish_reason(choice), end_token=ended)
-
+        if job.fields["messages"][-1]["role"] == "assistant" or job.fields.get("continue_final_message"):
+            miss_ending(job, caller)
+        fields = job.fields if job.detail is Detail.TEXT else {"seed": random.getrandbits(31), **job.fields}
+        body = parameters.sampling_body(parameters.chat_body(fields), self.samplers)
         if job.detail is Detail.TEXT:
-            async with aclosing(message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)) as chunks:
+            async with aclosing(self._chat_calls.messages(body, caller, stream=job.stream)) as chunks:
                 async for chunk in chunks:
                     yield chunk
             return
-        body |= {"logprobs": True, "top_logprobs": max(job.alternatives or 0, 1)}
-        chunk = await whole_chunk(self.upstream, paths.CHAT, body, caller, read)
-        ids = (await self.encode_chat(job.fields, caller)).ids
+        chunk = await self._chat_calls.with_entries(body, job.alternatives, caller)
+        ids = (await self.encode(await self.render(job.fields, caller), caller)).ids
         chunk.prompt_ids = ids if len(ids) == chunk.usage.get("prompt_tokens") else None
         yield chunk
+
+    async def read_calls(
+        self, fields: Mapping[str, Any], text: str, caller: Caller, *, is_whole: bool
+    ) -> list[Json] | None:
+        return await self._chat_calls.read_calls(fields, text, caller, is_whole=is_whole)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
@@ -152,7 +184,7 @@ class LlamacppDriver(ServerDriver):
 
     def _body(self, body: Json, caller: Caller) -> Json:
         options = {"model": caller.model, "cache_prompt": True, "return_tokens": True, "response_fields": _REPLY_FIELDS}
-        return options | body | ({"chat_parser": _NO_PARSER} if self.sets_parser else {})
+        return options | parameters.EXACT | body | ({"chat_parser": _NO_PARSER} if self.sets_parser else {})
 
 
 def _last_chunk(reply: Json, entries: list[Entry]) -> Chunk:

@@ -4,10 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from logparity_adapters.common.server import json_schema_of
+from logparity_adapters.tokenizing.endings import template_variables
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
 
-TEMPLATE_FIELDS = frozenset({"messages", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"})
+TEMPLATE_FIELDS = frozenset(
+    {"messages", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs"}
+    | {"add_generation_prompt", "continue_final_message"}
+)
+# Only the chat route acts on these. It hands every other field to the token route.
+CHAT_ROUTE_FIELDS = frozenset({"reasoning_format", "thinking_budget_tokens"})
+# Reuse of shifted cache entries gives a prompt the values of another. Older builds take the field for drafts.
+EXACT = {"n_cache_reuse": 0, "backend_sampling": False, "speculative.n_max": 0}
 # These would change what entries mean or which tokens are read, past our checks.
 NATIVE_FIELDS = frozenset(
     {"n_predict", "n_probs", "n_cmpl", "post_sampling_probs", "response_fields", "return_tokens", "chat_parser", "lora"}
@@ -18,7 +26,8 @@ _TRUNCATING = ("top_k", "typ_p", "top_p", "min_p")
 
 
 def sampling_body(fields: Mapping[str, Any], samplers: Sequence[str]) -> Json:
-    body = {"samplers": _temperature_first(samplers), "speculative.n_max": 0, **fields}
+    body = {"samplers": _temperature_first(samplers), **EXACT, **fields}
+    body = {name: value for name, value in body.items() if name not in ("min_tokens", "stop_token_ids")}
     if "repetition_penalty" in body:
         body["repeat_penalty"] = body.pop("repetition_penalty")
     if body.get("top_k") == -1:
@@ -38,10 +47,10 @@ def completion_body(fields: Mapping[str, Any], samplers: Sequence[str]) -> Json:
 
 
 def chat_body(fields: Mapping[str, Any]) -> Json:
-    """The server reads a named tool choice as `auto`, and continues any final assistant message."""
-    body = dict(fields)
-    if body.pop("continue_final_message", False) and body["messages"][-1]["role"] != "assistant":
-        raise InvalidRequest("continue_final_message", "llama.cpp continues only an assistant's message")
+    """The server reads a named tool choice as `auto`, and ignores `reasoning_effort`."""
+    body = {name: value for name, value in fields.items() if name != "continue_final_message"}
+    if variables := template_variables(fields):
+        body["chat_template_kwargs"] = variables
     if isinstance(choice := body.get("tool_choice"), dict):
         name = _function_name(choice)
         body |= {"tools": [tool for tool in body["tools"] if _function_name(tool) == name], "tool_choice": "required"}

@@ -22,6 +22,12 @@ def read_entry(listed: Json, alternatives: int | None) -> Entry:
     return measured(listed["id"], listed["logprob"], top, alternatives)
 
 
+def drafted_entry(event: Json) -> Json:
+    """A server that speculates streams its tokens without values."""
+    (token,) = event["tokens"]
+    return {"id": token, "bytes": list(event["content"].encode())}
+
+
 def whole_entries(reply: Json, vocabulary: Vocabulary, alternatives: int | None) -> list[Entry]:
     """An unstreamed reply lists every id. Those that had no entry come back without values."""
     listed = iter(reply.get("completion_probabilities") or ())

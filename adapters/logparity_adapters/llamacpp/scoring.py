@@ -68,7 +68,8 @@ class Stepper:
 
     async def _step(self, prefix: Sequence[int], expected: int, options: Json, caller: Caller) -> Json:
         samplers = ["top_k"] if options["temperature"] else ["temperature"]
-        reply = await self._complete({"prompt": prefix, "max_tokens": 1, "samplers": samplers, **options}, caller)
+        step = {"prompt": prefix, "max_tokens": 1, "samplers": samplers, "mirostat": 0, "ignore_eos": False}
+        reply = await self._complete(step | options, caller)
         with expected_shape():
             (listed,) = reply["completion_probabilities"]
             if listed["id"] != expected:

@@ -4,15 +4,15 @@ import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape
-from logparity_adapters.common import probes
+from logparity_adapters.common.marks import reasoning_marks
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.driver import OllamaDriver
-from logparity_adapters.tokenizing.gguf import candidate_codecs
+from logparity_adapters.ollama.streams import REPEAT_LIMIT
+from logparity_adapters.tokenizing.gguf import candidate_codecs, unused_tokens
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
@@ -20,7 +20,19 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import SetupError, Unsupported, UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, View
-from logparity_contract.profile import ChatRoute, Logprobs, Notes, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_contract.markup import ANY_SPACE, Markup, ReasoningBlock
+from logparity_contract.profile import (
+    MAX_ALTERNATIVES,
+    ChatRoute,
+    Logprobs,
+    Notes,
+    PlainChat,
+    Profile,
+    Routes,
+    Sampler,
+    Scoring,
+    Tokens,
+)
 from logparity_contract.vocabulary import Vocabulary
 
 _FAULTS = {
@@ -30,6 +42,7 @@ _FAULTS = {
     Clause.C1: "top_logprobs is absent when 0",
     Clause.C4: "n is ignored",
     Clause.C5: "prompt_logprobs is ignored",
+    Clause.C6: "the template decides whether a final assistant message is continued",
     Clause.L1: "completions have no logprobs",
     Clause.L2: "the end token has no entry; found with one more call",
     Clause.L3: "echo is ignored, and max_tokens 0 means no limit",
@@ -45,7 +58,11 @@ _FAULTS = {
 _OUTSIDE = "tokens outside the top 20"
 _LIMITS = {
     Clause.V2: "alternatives that are pieces of a character",
+    Clause.T1: "generated pieces of a character that several tokens fit",
+    Clause.C3: "tools or a grammar together with reasoning, and replies that its parser shortens",
+    Clause.C6: "a final assistant message with tools or images",
     Clause.L2: "an end token above temperature 0",
+    Clause.F1: f"more than {REPEAT_LIMIT} equal tokens in a row",
     Clause.L4: "ids that no text gives",
     **dict.fromkeys((Clause.L3, Clause.C5, Clause.B1, Clause.S1), _OUTSIDE),
 }
@@ -54,6 +71,7 @@ _REMEDIES = {
         (Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.B1, Clause.S1),
         "Start the proxy with --scorer, or with --on-inexact mark",
     ),
+    Clause.F1: "Leave out tool_choice",
     Clause.T3: "Use --on-inexact mark",
 }
 _UPGRADE = {Clause.V1: "Use Ollama 0.12.11 or later"}
@@ -63,7 +81,7 @@ _IGNORED_FIELDS = (
     | VENDOR_STEERING_FIELDS
     | parameters.NATIVE_FIELDS
     | (GRAMMAR_FIELDS - {"response_format"})
-    | {"ignore_eos", "chat_template_kwargs", "add_generation_prompt"}
+    | {"ignore_eos", "min_tokens", "add_generation_prompt"}
 )
 # The first release in which `repeat_penalty` is known to be off by default.
 _NEUTRAL_REPEAT_PENALTY_SINCE = (0, 33)
@@ -71,6 +89,8 @@ _USUAL_END_TOKENS = (b"<|im_end|>", b"<|eot_id|>", b"<|endoftext|>", b"<|end_of_
 
 
 class Ollama(ServerBackend):
+    own_route = "/api/version"
+
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         return next((info for info in served if info.name.lower() in (name.lower(), f"{name.lower()}:latest")), None)
 
@@ -96,29 +116,32 @@ class Ollama(ServerBackend):
             raise Unsupported(Clause.F1, "This is not a local model that generates text", "Name another", param="model")
         tokenizer, knows_prompts = await self._find_tokenizer(metadata, caller)
         driver = OllamaDriver(
-            tokenizer=tokenizer,
+            tokenizer=tokenizer.with_padding(unused_tokens(metadata)),
+            spelling=tokenizer.vocabulary,
+            thinks="thinking" in able,
             end_tokens=_end_tokens(metadata, stops, tokenizer.vocabulary),
             upstream=self.upstream,
             context_length=await self._context_length(info, caller),
             knows_prompts=knows_prompts,
         )
-        gives_entries = await _gives_entries(driver, caller)
+        gives_entries = await self._takes_logprobs(caller)
 
         text_stops = [stop for stop in stops if driver.vocabulary.find(stop.encode()) not in driver.end_tokens]
         profile = Profile(
             backend="ollama",
             version=version["version"],
             context_length=driver.context_length,
-            logprobs=Logprobs(views=(View(),) if gives_entries else ()),
+            logprobs=Logprobs(views=(View(),) if gives_entries else (), max_alternatives=MAX_ALTERNATIVES),
             scoring=_SCORING if gives_entries and knows_prompts else None,
             sampler=Sampler(
                 applies_bias=False,
                 applies_penalties=False,
+                applies_stop_ids=False,
                 chat_defaults=defaults | ({"stop": text_stops} if text_stops else {}),
                 completion_defaults=defaults,
             ),
-            tokens=Tokens(gives_ids=False, knows_prompts=knows_prompts),
-            routes=_routes(able),
+            tokens=Tokens(gives_ids=False, knows_prompts=knows_prompts, truncates_prompts=False),
+            routes=_routes(able, _markup(shown)),
             notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies=_REMEDIES if gives_entries else _UPGRADE),
         )
         # The tokenizer's source is no name for the model.
@@ -163,6 +186,12 @@ class Ollama(ServerBackend):
 
         return count
 
+    async def _takes_logprobs(self, caller: Caller) -> bool:
+        """A release that knows the field objects to this value, whatever the model would have answered."""
+        body = {"model": caller.model, "prompt": "a", "raw": True, "stream": False, "options": {"num_predict": 1}}
+        asked = {"logprobs": True, "top_logprobs": -1}
+        return await self.upstream.try_post("/api/generate", body | asked, caller) is None
+
     async def _context_length(self, info: ModelInfo, caller: Caller) -> int:
         """Known only while the model is loaded, which the probes before this have seen to."""
         running = await self.upstream.get("/api/ps", caller)
@@ -173,13 +202,6 @@ class Ollama(ServerBackend):
         raise UpstreamFault("The upstream unloaded the model while it was being probed.")
 
 
-async def _gives_entries(driver: OllamaDriver, caller: Caller) -> bool:
-    with suppress(Unsupported):
-        prompt = await driver.encode(probes.PROBE_TEXT, caller)
-        return bool(await probes.generate_entries(driver, prompt, {"max_tokens": 2}, 1, caller))
-    return False
-
-
 def _end_tokens(metadata: Json, stops: Sequence[str], vocabulary: Vocabulary) -> frozenset[int]:
     stated = [metadata[key] for key in ("eos_token_id", "eot_token_id") if key in metadata]
     named = map(vocabulary.find, (*_USUAL_END_TOKENS, *(stop.encode() for stop in stops)))
@@ -187,13 +209,29 @@ def _end_tokens(metadata: Json, stops: Sequence[str], vocabulary: Vocabulary) ->
     return frozenset([*stated, *metadata.get("eos_token_ids", ()), *special])
 
 
-def _routes(able: set[str]) -> Routes:
-    plain_chat = PlainChat(fields=parameters.PLAIN_CHAT_FIELDS | {"continue_final_message"})
+def _markup(shown: Json) -> Markup | None:
+    """How the server parses thoughts where it takes their marks from the template, and has no parser for the model."""
+    block = reasoning_marks(str(shown.get("template", "")))
+    if block is None or re.search(r"^PARSER ", str(shown.get("modelfile", "")), re.MULTILINE):
+        return None
+    spaces = {"after_opening": ANY_SPACE, "after_closing": ANY_SPACE}
+    return Markup(
+        reasoning=ReasoningBlock(opening=block[0], closing=block[1], field="reasoning", trims_end=False, **spaces)
+    )
+
+
+def _routes(able: set[str], markup: Markup | None) -> Routes:
+    plain_chat: PlainChat | None = PlainChat(fields=parameters.PLAIN_CHAT_FIELDS)
+    if "thinking" in able:
+        plain_chat = PlainChat(fields=parameters.PLAIN_CHAT_FIELDS, markup=markup) if markup else None
     return Routes(
         relays=False,
-        chat=ChatRoute(streams_entries=False),
-        plain_chat=None if "thinking" in able else plain_chat,
+        completes=True,
+        streams_entries=True,
+        chat=ChatRoute(gives_tokens=True, gives_values=True, streams_entries=False, keeps_stop_entries=False),
+        plain_chat=plain_chat,
         takes_media="vision" in able,
+        forces_calls=False,
         ignored_fields=_IGNORED_FIELDS if "tools" in able else _IGNORED_FIELDS | TOOL_FIELDS,
     )
 

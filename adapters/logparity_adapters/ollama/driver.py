@@ -1,5 +1,6 @@
 """Generating and scoring on Ollama's native routes, the only ones that can turn off its hidden settings."""
 
+import math
 import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -7,12 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from logparity_adapters.client.reading import cut_short, expected_shape
+from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.stepping import Row, entry_in, greedy_rows
-from logparity_adapters.ollama import parameters, replies
-from logparity_adapters.tokenizing.template import END_MARK, up_to_end_mark
+from logparity_adapters.ollama import parameters, replies, streams
+from logparity_adapters.ollama.prompts import Renderer
+from logparity_adapters.tokenizing.endings import miss_ending
 from logparity_adapters.tokenizing.tokenizer import unspellable
 from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.clauses import Clause
@@ -21,11 +23,14 @@ from logparity_contract.errors import Unsupported
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.profile import MAX_ALTERNATIVES
 from logparity_contract.prompt import Prompt
+from logparity_contract.requests import has_usual_ending
+from logparity_contract.vocabulary import Vocabulary
 
 # The server drops an unfinished character, and this many more tokens finish any.
 _TO_FINISH_A_CHARACTER = 3
 _RUN = 4
 _DRAWS = 6
+_ABOVE_CHANCE = 20
 _GREEDY = {**NEUTRAL_SAMPLING, "temperature": 0}
 # The server lists nothing where it picks an end token, so another is drawn; any will do, as the list is the same.
 _ANY_LIKELY_TOKEN = {**NEUTRAL_SAMPLING, "temperature": 100, "top_k": MAX_ALTERNATIVES}
@@ -38,16 +43,11 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
     context_length: int
     knows_prompts: bool
+    spelling: Vocabulary  # the server's, in which the ids that pad the output layer have names
+    thinks: bool
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        body: Json = {"model": caller.model, "stream": False, "_debug_render_only": True}
-        body |= parameters.conversation(fields)
-        if continues := fields.get("continue_final_message"):
-            body["messages"][-1]["content"] += END_MARK
-        reply = await self.upstream.post("/api/chat", body, caller)
-        with expected_shape():
-            text = reply["_debug_info"]["rendered_template"]
-        return await self.encode(up_to_end_mark(text) if continues else text, caller)
+        return await self.encode(await Renderer(self.upstream, fields, caller).prompt(thinks=self.thinks), caller)
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         text = await self.tokenizer.text_of(prompt.ids, caller, prompt.text)
@@ -56,48 +56,57 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         limit = job.fields.get("max_tokens", self.context_length - len(prompt.ids))
         fields = {"seed": random.getrandbits(31), **job.fields, "max_tokens": limit}
         if job.detail is Detail.TEXT:
-            chunks = self._messages("/api/generate", parameters.request_body(fields) | _raw(text), job, caller)
+            chunks = self._messages("/api/generate", self._body(fields) | _raw(text), job, caller)
         else:
-            chunks = self._tokens(prompt, text, fields | {"stop": []}, job, caller)
+            chunks = self._tokens(prompt, text, fields, job, caller)
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
 
     async def _tokens(self, prompt: Prompt, text: str, fields: Json, job: Job, caller: Caller) -> Chunks:
-        """Always a stream, which its reader closes at a stop string: the server would drop that string's entries."""
+        """Only the count at the end shows that the server has dropped a token, as it does bytes that are not UTF-8."""
         ids: list[int] = []
         end: Json = {}
-        async with aclosing(
-            self._documents("/api/generate", self._asking(text, fields, job.alternatives), caller)
-        ) as stream:
+        is_whole = True
+        unsent: list[Entry] = []
+        async with aclosing(self._documents(self._asking(text, fields, job.alternatives), caller)) as stream:
             async for end in stream:
                 entries = self._entries(end, end.get("response"), job.alternatives)
-                ids += [entry.id for entry in entries]
-                if entries and entries[-1].id in self.end_tokens:  # a Modelfile's stop token
-                    yield Chunk(entries, finish="stop", end_token=True)
-                    return
-                yield Chunk(entries)
+                if is_whole := is_whole and entries is not None:
+                    ids += [entry.id for entry in entries or ()]
+                    unsent += entries or ()
+                if "stop_token_ids" not in fields:  # or the reader could leave before that count
+                    yield Chunk(unsent)
+                    unsent = []
         with expected_shape():
             last = Chunk(finish=end["done_reason"], end_token=end["done_reason"] == "stop", usage=_usage(end))
-            lost = end["eval_count"] - len(ids) - last.end_token
+            count = end["eval_count"]
         if self.knows_prompts and last.usage["prompt_tokens"] != len(prompt.ids):
             caller.miss(_other_split())
-        if lost and not last.end_token:
-            last.entries = await self._unfinished_character(text, fields, ids, job, caller)
-        if lost != len(last.entries):
-            caller.miss(_hidden_fragment())
-        if last.end_token:
-            last.entries = await self._end_entry([*prompt.ids, *ids], fields, job, caller)
+        # A stop string of one token looks like an end token, and mostly neither needs an entry.
+        is_unclear = last.end_token and fields.get("stop") and (self.thinks or job.detail is Detail.EVERY_TOKEN)
+        if is_unclear or len(ids) + last.end_token != count:
+            every = await self._again(text, fields, count, job, caller)
+            if every is None or [entry.id for entry in every[: len(ids)]] != ids:
+                caller.miss(_hidden_fragment())
+            else:
+                unsent, ids = unsent + every[len(ids) :], [entry.id for entry in every]
+                last.end_token = len(every) < count
+        last.entries = unsent + (
+            await self._end_entry([*prompt.ids, *ids], fields, job, caller) if last.end_token else []
+        )
         yield last
 
-    async def _unfinished_character(
-        self, text: str, fields: Json, sent: list[int], job: Job, caller: Caller
-    ) -> list[Entry]:
-        """Run again with the same seed and a little further, so that the server lists the last tokens."""
-        further = fields | {"max_tokens": fields["max_tokens"] + _TO_FINISH_A_CHARACTER}
-        reply = await self._whole(self._asking(text, further, job.alternatives), caller)
-        entries = self._entries(reply, reply.get("response"), job.alternatives)
-        return entries[len(sent) : fields["max_tokens"]] if [entry.id for entry in entries[: len(sent)]] == sent else []
+    async def _again(self, text: str, fields: Json, count: int, job: Job, caller: Caller) -> list[Entry] | None:
+        """The server lists no token of a stop string or an unfinished character, so it runs again, and past them."""
+        for further in range(_TO_FINISH_A_CHARACTER + 1):
+            body = self._asking(text, {**fields, "max_tokens": count + further, "stop": []}, job.alternatives)
+            reply = await self._whole(body, caller)
+            entries = self._entries(reply, reply.get("response"), job.alternatives)
+            with expected_shape():
+                if entries is not None and len(entries) + (reply["done_reason"] == "stop") == reply["eval_count"]:
+                    return entries[:count] if reply["eval_count"] >= count else None
+        return None
 
     async def _end_entry(self, context: list[int], fields: Json, job: Job, caller: Caller) -> list[Entry]:
         if job.detail is not Detail.EVERY_TOKEN:
@@ -113,9 +122,9 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         return []
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
-        body = parameters.request_body(job.fields) | parameters.conversation(job.fields)
-        if job.fields.get("continue_final_message"):
-            raise Unsupported(Clause.F1, "The backend cannot continue a message here", "Use /v1/completions")
+        if not has_usual_ending(job.fields):
+            miss_ending(job, caller)
+        body = self._body(job.fields) | parameters.conversation(job.fields)
         if job.detail is not Detail.TEXT:
             body |= {"logprobs": True, "top_logprobs": job.alternatives or 0}
         async with aclosing(self._messages("/api/chat", body, job, caller)) as chunks:
@@ -124,7 +133,7 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
 
     async def _messages(self, path: str, body: Json, job: Job, caller: Caller) -> Chunks:
         calls, chunk = 0, Chunk()
-        async with aclosing(self._documents(path, body | {"stream": job.stream}, caller)) as stream:
+        async with aclosing(streams.documents(self.upstream, path, body | {"stream": job.stream}, caller)) as stream:
             async for document in stream:
                 with expected_shape():
                     native = document.get("message") or {"content": document.get("response", "")}
@@ -133,25 +142,28 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
                     if document["done"]:
                         chunk.finish, chunk.usage = "tool_calls" if calls else document["done_reason"], _usage(document)
                         if body.get("logprobs"):
-                            chunk.entries = self._chat_entries(document, job, caller)
+                            self._add_entries(chunk, document, job, caller)
                 if not chunk.finish:
                     yield chunk
         yield chunk
 
-    def _chat_entries(self, reply: Json, job: Job, caller: Caller) -> list[Entry]:
-        entries = self._entries(reply, None, job.alternatives)
-        if len(entries) + (reply["done_reason"] == "stop") != reply["eval_count"]:
-            caller.miss(Unsupported(Clause.C3, "The server's chat route left out tokens", "Send plain text"))
-        return entries
+    def _add_entries(self, last: Chunk, reply: Json, job: Job, caller: Caller) -> None:
+        if (entries := self._entries(reply, None, job.alternatives)) is None:
+            raise _hidden_fragment()
+        last.entries, last.unlisted = entries, int(reply["done_reason"] == "stop")
+        if len(entries) + last.unlisted != reply["eval_count"]:
+            raise Unsupported(
+                Clause.C3, "The server's chat route left out tokens", "Leave out tools, or turn reasoning off"
+            )
 
-    def _entries(self, document: Json, text: str | None, alternatives: int | None) -> list[Entry]:
+    def _entries(self, document: Json, text: str | None, alternatives: int | None) -> list[Entry] | None:
         with expected_shape():
             listed = document.get("logprobs") or []
-            tokens = replies.picked_tokens(listed, text, self.vocabulary)
+            tokens = replies.picked_tokens(listed, text, self.spelling)
             if tokens is None:
-                raise _hidden_fragment()
+                return None
             return [
-                entry_in(replies.row_of(entry, token, self.vocabulary), token, alternatives or 0, entry["logprob"])
+                entry_in(replies.row_of(entry, token, self.spelling), token, alternatives or 0, entry["logprob"])
                 for token, entry in zip(tokens, listed, strict=True)
             ]
 
@@ -159,13 +171,20 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         rows = await greedy_rows(tokens, positions, partial(self._run, caller=caller))
-        return [entry_in(rows.get(position, ()), tokens[position], alternatives) for position in positions]
+        return [self._scored(rows.get(position, ()), tokens[position], alternatives) for position in positions]
+
+    def _scored(self, row: Row, token: int, alternatives: int) -> Entry:
+        """A byte fallback that is spelled like this token is never trained for, so it cannot rise far above chance."""
+        entry = entry_in(row, token, alternatives)
+        if self.vocabulary.has_twin(token) and (entry.logprob or 0) < math.log(_ABOVE_CHANCE / self.vocabulary.size):
+            entry.logprob = None
+        return entry
 
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         (row,) = await self._run(prefix, tokens[:1], caller) or [()]
-        return [entry_in(row, token, alternatives) for token in tokens]
+        return [self._scored(row, token, alternatives) for token in tokens]
 
     async def _run(self, prefix: Sequence[int], expected: Sequence[int], caller: Caller) -> list[Row] | None:
         if (text := await self.tokenizer.text_of(prefix, caller)) is None:
@@ -191,34 +210,29 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
             if reply["prompt_eval_count"] != length:
                 raise _other_split()
             listed = reply.get("logprobs") or []
-            tokens = replies.picked_tokens(listed, reply["response"], self.vocabulary) or []
+            tokens = replies.picked_tokens(listed, reply["response"], self.spelling) or []
             pairs = zip(tokens, listed, strict=False)
-            return [(token, replies.row_of(entry, token, self.vocabulary)) for token, entry in pairs]
+            return [(token, replies.row_of(entry, token, self.spelling)) for token, entry in pairs]
 
     def _asking(self, text: str, fields: Json, alternatives: int | None) -> Json:
-        return parameters.request_body(fields) | _raw(text) | {"logprobs": True, "top_logprobs": alternatives or 0}
+        return self._body(fields) | _raw(text) | {"logprobs": True, "top_logprobs": alternatives or 0}
+
+    def _body(self, fields: Mapping[str, Any]) -> Json:
+        """The server's own engine may know only one of the end tokens, and would write the others out."""
+        ends = sorted(self.vocabulary.spell(token) for token in self.end_tokens)
+        return parameters.request_body({**fields, "stop": [*fields.get("stop", ()), *ends]})
 
     async def _whole(self, body: Json, caller: Caller) -> Json:
-        reply = await self.upstream.post("/api/generate", body | {"model": caller.model, "stream": False}, caller)
-        with expected_shape():
-            return dict(reply)
+        (reply,) = [document async for document in self._documents(body | {"stream": False}, caller)]
+        return reply
 
-    async def _documents(self, path: str, body: Json, caller: Caller) -> AsyncGenerator[Json, None]:
-        """The server ends a reply that repeats itself without a last document."""
-        body, document = body | {"model": caller.model}, {}
-        if body.get("stream") is False:
-            yield (document := await self.upstream.post(path, body, caller))
-        else:
-            async with aclosing(self.upstream.documents(path, body, caller, by_line=True)) as stream:
-                async for document in stream:
-                    yield document
-        with expected_shape():
-            if not document.get("done") or document["done_reason"] not in ("stop", "length"):
-                raise cut_short()
+    def _documents(self, body: Json, caller: Caller) -> AsyncGenerator[Json, None]:
+        return streams.documents(self.upstream, "/api/generate", body, caller)
 
 
 def _raw(text: str) -> Json:
-    return {"prompt": text, "raw": True}
+    """Even in raw mode, the server would take a thinking model's marks out of the text."""
+    return {"prompt": text, "raw": True, "think": False}
 
 
 def _usage(end: Json) -> Json:

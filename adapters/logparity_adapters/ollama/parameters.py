@@ -16,10 +16,12 @@ _OPTION_NAMES = {name: name for name in (*NEUTRAL_SAMPLING, "seed", "stop")} | {
     "repetition_penalty": "repeat_penalty",
     "max_tokens": "num_predict",
 }
-_CHAT_FIELDS = {"messages", "tools", "tool_choice", "reasoning_effort", "continue_final_message"}
-_TRANSLATED = _OPTION_NAMES.keys() | _CHAT_FIELDS | {"response_format", "add_special_tokens"}
+_THINKING_FIELDS = ("reasoning_effort", "chat_template_kwargs")
+_CHAT_FIELDS = {"messages", "tools", "tool_choice", "continue_final_message", *_THINKING_FIELDS}
+_TRANSLATED = _OPTION_NAMES.keys() | _CHAT_FIELDS | {"response_format", "add_special_tokens", "stop_token_ids"}
 PLAIN_CHAT_FIELDS = frozenset(
     {*_OPTION_NAMES, *BOOKKEEPING_FIELDS, *ENDING_FIELDS, "messages", "response_format", "logit_bias", "keep_alive"}
+    | {"continue_final_message", *_THINKING_FIELDS}
 )
 # These would change the prompt or the sampler, past our checks.
 NATIVE_FIELDS = frozenset(
@@ -45,14 +47,16 @@ def request_body(fields: Mapping[str, Any]) -> Json:
 
 def conversation(fields: Mapping[str, Any]) -> Json:
     body = _WHOLE_CONTEXT | {"messages": [_native_message(message) for message in fields["messages"]]}
-    if fields.get("tool_choice", "auto") not in ("auto", "none"):
-        raise Unsupported(
-            Clause.F1, "The backend cannot force a tool call", "Leave out tool_choice", param="tool_choice"
-        )
     if "tools" in fields and fields.get("tool_choice") != "none":
         body["tools"] = fields["tools"]
     if "reasoning_effort" in fields:
         body["think"] = fields["reasoning_effort"] != "none" and fields["reasoning_effort"]
+    variables = fields.get("chat_template_kwargs", {})
+    if variables.keys() - {"enable_thinking"}:
+        problem = "The backend's templates take no variable but enable_thinking"
+        raise Unsupported(Clause.F1, problem, "Leave out the others", param="chat_template_kwargs")
+    if variables.get("enable_thinking") is False:
+        body["think"] = False
     return body
 
 
@@ -61,7 +65,7 @@ def _native_message(message: Json) -> Json:
     parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
     native: Json = {name: message[name] for name in ("role", "tool_call_id") if name in message}
     native["content"] = "\n".join(part["text"] for part in parts if part["type"] == "text")
-    if reasoning := message.get("reasoning"):
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         native["thinking"] = reasoning
     try:
         native["images"] = [_image(part) for part in parts if part["type"] != "text"]

@@ -10,24 +10,23 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.options import ServerOptions
+from logparity_adapters.sglang.chat_probe import ChatFindings, probe_chat
 from logparity_adapters.sglang.driver import SglangDriver, read_input
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
-from logparity_adapters.sglang.parameters import NATIVE_FIELDS, PLAIN_CHAT_FIELDS
+from logparity_adapters.sglang.parameters import NATIVE_FIELDS
 from logparity_adapters.tokenizing.files import ModelFiles, public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, SetupError
+from logparity_contract.errors import ApiError, SetupError, UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
-    ChatRoute,
     Logprobs,
     Notes,
-    PlainChat,
     Profile,
     Routes,
     Sampler,
@@ -38,6 +37,8 @@ from logparity_contract.profile import (
 # Releases before 0.3.7 report no version, and are all treated as this one.
 _OLDEST = (0, 3, 0)
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_STEERING_SETTINGS = ("preferred_sampling_params", "enable_strict_thinking")
+_REMEDIES = {Clause.B1: "Use SGLang 0.4.7.post1 or later", Clause.F1: "Launch SGLang with --tool-call-parser"}
 
 
 class Sglang(ServerBackend):
@@ -65,13 +66,23 @@ class Sglang(ServerBackend):
             async for batch in batches:
                 yield batch
 
+    async def obstacle(self, caller: Caller) -> str | None:
+        if await self._settings(caller) is None:
+            return "The upstream does not expose SGLang's information routes, which say what it is safe to send."
+        return None
+
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         settings = await self._settings(caller)
+        if settings is None:
+            raise UpstreamFault("The upstream's information routes have gone.")
+        if settings.get("dllm_algorithm"):
+            raise SetupError("This SGLang runs a diffusion model (--dllm-algorithm), which has no next-token logprobs.")
         release = tuple(map(int, re.findall(r"\d+", settings.get("version", ""))[:3])) or _OLDEST
         self._gate.enforced = release == _OLDEST
         sources = self.tokenizer_sources(settings.get("tokenizer_path"), settings.get("model_path"), info.name)
         tokenizer, files = await Tokenizer.load(sources)
-        await tokenizer.match(self._encode_by_scoring if release < (0, 5, 4) else self._encode, caller)
+        tokenizes = await self.optional(paths.TOKENIZE, {"model": caller.model, "prompt": "a"}, caller) is not None
+        await tokenizer.match(self._encode if tokenizes else self._encode_by_scoring, caller)
         driver = SglangDriver(
             tokenizer=tokenizer,
             end_tokens=tokenizer.end_tokens(files),
@@ -80,7 +91,8 @@ class Sglang(ServerBackend):
             served_name=info.name,
             incremental=bool(settings.get("incremental_streaming_output") or settings.get("stream_output")),
             lists_chosen_ids=release >= (0, 4, 4),
-            has_preferred_params=bool(settings.get("preferred_sampling_params")),
+            steers_all=any(map(settings.get, _STEERING_SETTINGS)),
+            min_p_is_fatal=bool(settings.get("enable_deterministic_inference")) and release < (1, 0, 1),
         )
         applies_bias = await probes.applies_bias(driver, caller)
         size = await _vocabulary_size(driver, caller) if applies_bias else None
@@ -89,44 +101,52 @@ class Sglang(ServerBackend):
         driver = replace(driver, tokenizer=tokenizer.resized(size), seeds=takes_seeds)
         view = await _view(driver, caller, with_bias=applies_bias)
         context_length = _context_length(info, settings, files)
-        driver, plain_chat = await self._probe_chat(driver, settings, caller)
+        longest_prompt = settings.get("max_req_input_len", context_length)
+        chat = await probe_chat(driver, settings, release, caller, tokenizes=tokenizes)
 
         profile = Profile(
             backend="sglang",
             version=settings.get("version"),
             context_length=context_length,
-            logprobs=Logprobs(views=() if driver.has_preferred_params else (view,)),
+            logprobs=Logprobs(
+                views=() if driver.steers_all else (view,),
+                max_alternatives=MAX_ALTERNATIVES,
+                clamps_temperature=True,
+            ),
             scoring=Scoring(
                 reuses_prefix=not (self._gate.enforced or settings.get("disable_radix_cache")),
                 while_generating=not self._gate.enforced,
                 alone=self._gate.enforced,
-                longest=settings.get("max_req_input_len", context_length) - 1,
+                longest=longest_prompt - 1,
             ),
             sampler=Sampler(
                 applies_bias=applies_bias,
+                applies_penalties=True,
+                applies_stop_ids=True,
+                combines_stops=False,
                 chat_defaults=_chat_defaults(settings, files),
                 completion_defaults=NEUTRAL_SAMPLING,
             ),
-            tokens=Tokens(truncates_prompts=release < (0, 4, 2) or bool(settings.get("allow_auto_truncate"))),
-            routes=Routes(
-                chat=ChatRoute(streams_entries=False, gives_values=driver.chat_gives_ids),
-                plain_chat=plain_chat,
-                takes_media=settings.get("has_image_understanding", True)
-                or settings.get("has_audio_understanding", False),
-                ignored_fields=_ignored_fields(release, settings),
+            tokens=Tokens(
+                gives_ids=True,
+                knows_prompts=True,
+                truncates_prompts=release < (0, 4, 2) or bool(settings.get("allow_auto_truncate")),
+                longest_prompt=longest_prompt,
             ),
-            notes=Notes(faults=known_faults(release, view), remedies={Clause.B1: "Use SGLang 0.4.7.post1 or later"}),
+            routes=_routes(chat, release, settings),
+            notes=Notes(faults=known_faults(release, view), remedies=_REMEDIES),
         )
-        return driver.as_model(profile, origin=public_name(settings.get("model_path") or info.name))
+        return chat.driver.as_model(profile, origin=public_name(settings.get("model_path") or info.name))
 
-    async def _settings(self, caller: Caller) -> Json:
+    async def _settings(self, caller: Caller) -> Json | None:
         """These hold the server's keys, so they never leave this adapter."""
-        about_model = await self.upstream.get(paths.MODEL_INFO, caller)
+        if (about_model := await self.optional(paths.MODEL_INFO, None, caller)) is None:
+            return None
         for path in ("/server_info", "/get_server_info", "/get_server_args"):
-            if (about_server := await self.upstream.find(path, caller)) is not None:
+            if (about_server := await self.optional(path, None, caller)) is not None:
                 with expected_shape():
                     return dict(about_server | about_model)
-        raise SetupError("The upstream has none of SGLang's information routes; check --backend.")
+        return None
 
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post(paths.TOKENIZE, {"model": caller.model, "prompt": text}, caller)
@@ -138,34 +158,6 @@ class Sglang(ServerBackend):
         with expected_shape():
             return [row[1] for row in meta["input_token_logprobs"]]
 
-    async def _probe_chat(
-        self, driver: SglangDriver, settings: Json, caller: Caller
-    ) -> tuple[SglangDriver, PlainChat | None]:
-        """Learn what the chat route gives, and whether we can know the prompt that it would build."""
-        fields = {"model": caller.model, "messages": probes.CONVERSATION}
-        asked = {"max_tokens": 1, "logprobs": True, "return_meta_info": True, "return_prompt_token_ids": True}
-        reply = await self.upstream.try_post(paths.CHAT, fields | asked, caller)
-        if reply is None:
-            return driver, None
-        tokenized = await self.upstream.try_post(paths.TOKENIZE, fields, caller)
-        with expected_shape():
-            choice, count = reply["choices"][0], reply["usage"]["prompt_tokens"]
-            gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
-        driver = replace(driver, chat_gives_ids=gives_ids, tokenizes_chat=tokenized is not None)
-        if _needs_chat_route(driver, settings) or len((await driver.encode_chat(fields, caller)).ids) != count:
-            return driver, None
-        return driver, PlainChat(fields=PLAIN_CHAT_FIELDS, simple_only=not driver.tokenizes_chat)
-
-
-def _needs_chat_route(driver: SglangDriver, settings: Json) -> bool:
-    template = settings.get("chat_template")
-    if settings.get("reasoning_parser"):  # it splits the text
-        return True
-    if template and not str(template).endswith(".jinja"):  # a built-in one brings stop strings of its own
-        return True
-    we_can_render = not template and driver.tokenizer.template is not None
-    return not (driver.tokenizes_chat or we_can_render)
-
 
 async def _vocabulary_size(driver: SglangDriver, caller: Caller) -> int | None:
     """Releases that apply a bias state the last id when they refuse a key."""
@@ -175,7 +167,8 @@ async def _vocabulary_size(driver: SglangDriver, caller: Caller) -> int | None:
 
 
 async def _view(driver: SglangDriver, caller: Caller, *, with_bias: bool) -> View:
-    view = await probes.probe_view(driver, caller, alternatives=MAX_ALTERNATIVES, with_bias=with_bias)
+    harmful = Influence.MIN_P if driver.min_p_is_fatal else Influence.NONE
+    view = await probes.probe_view(driver, caller, alternatives=MAX_ALTERNATIVES, with_bias=with_bias, harmful=harmful)
     if view.shows & Influence.PENALTIES:  # a grammar's mask is applied to the logits along with them
         return View(view.shows | Influence.GRAMMAR, view.unsure & ~Influence.GRAMMAR)
     return view
@@ -197,6 +190,22 @@ def _chat_defaults(settings: Json, files: ModelFiles) -> Mapping[str, float]:
         return {name: value for name, value in NEUTRAL_SAMPLING.items() if name not in _FROM_GENERATION_CONFIG}
     stated = {name: config[name] for name in _FROM_GENERATION_CONFIG if config.get(name) is not None}
     return {**NEUTRAL_SAMPLING, **stated, "top_k": stated.get("top_k") or -1}
+
+
+def _routes(chat: ChatFindings, release: tuple[int, ...], settings: Json) -> Routes:
+    ignored = _ignored_fields(release, settings)
+    return Routes(
+        relays=True,
+        repeats_greedy=True,
+        reads_endings=False,
+        completes=True,
+        streams_entries=True,
+        chat=chat.route,
+        plain_chat=chat.plain_chat,
+        takes_media=settings.get("has_audio_understanding") or settings.get("has_image_understanding"),
+        forces_calls=bool(settings.get("tool_call_parser")),
+        ignored_fields=ignored | {"min_p"} if chat.driver.min_p_is_fatal else ignored,
+    )
 
 
 def _ignored_fields(release: tuple[int, ...], settings: Json) -> frozenset[str]:

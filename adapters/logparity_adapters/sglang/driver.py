@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import orjson
@@ -10,17 +11,21 @@ import orjson
 from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
-from logparity_adapters.common.openai_replies import finish_reason, message_chunks, whole_chunk, withheld
+from logparity_adapters.common.openai_replies import finish_reason, message_chunks, openai_chunks, whole_chunk, withheld
 from logparity_adapters.sglang import replies
+from logparity_adapters.sglang.chat_stream import ASK_FOR_IDS, StreamReader
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.parameters import generate_body, template_fields
+from logparity_adapters.tokenizing.endings import ENDING_FLAGS, miss_ending, render_ending, unknown_ending
+from logparity_adapters.tokenizing.template import up_to_end_mark, with_end_mark
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
-from logparity_contract.errors import Unsupported
+from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.profile import MAX_ALTERNATIVES
 from logparity_contract.prompt import Prompt
+from logparity_contract.requests import has_media, has_usual_ending
 
 _LONG_LIST = 1000
 
@@ -32,20 +37,48 @@ class SglangDriver(TokenizingDriver, ServerDriver):
     served_name: str
     incremental: bool  # whether a stream's events hold only what is new
     lists_chosen_ids: bool
-    has_preferred_params: bool  # they reach every request, and we override only the usual ones
+    steers_all: bool  # whether the launch moves the logits of every request, whatever that asks for
+    min_p_is_fatal: bool = False
     seeds: bool = True
     tokenizes_chat: bool = False
+    renders_as_given: bool = False  # whether `/tokenize` takes `add_generation_prompt`
     chat_gives_ids: bool = False
+    chat_takes_ids: bool = False
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         if not self.tokenizes_chat:
             return await super().encode_chat(fields, caller)
+        if has_usual_ending(fields):
+            usual = {name: value for name, value in fields.items() if name not in ENDING_FLAGS}
+            return Prompt.from_ids(await self._tokenize(usual, caller), self.vocabulary)
+        if not self.renders_as_given:
+            text = await render_ending(fields, self.tokenizer.template, partial(self._render, caller=caller))
+        elif fields.get("continue_final_message"):
+            # The server would put the text straight after its generation prompt, where the template may not.
+            closed = {"messages": with_end_mark(fields["messages"]), **dict.fromkeys(ENDING_FLAGS, False)}
+            text = up_to_end_mark(await self._render({**fields, **closed}, caller))
+        else:
+            ids = await self._tokenize({"add_generation_prompt": True, **fields}, caller)
+            return Prompt.from_ids(ids, self.vocabulary)
+        return await self.encode(text, caller, add_special_tokens=False)
+
+    async def _tokenize(self, fields: Json, caller: Caller) -> list[int]:
         reply = await self.upstream.post(paths.TOKENIZE, template_fields(fields) | {"model": caller.model}, caller)
         with expected_shape():
-            return Prompt.from_ids(token_ids(reply["tokens"]), self.vocabulary)
+            return token_ids(reply["tokens"])
+
+    async def _render(self, fields: Json, caller: Caller) -> str:
+        text = await self.tokenizer.rendering_of(await self._tokenize(fields, caller), caller)
+        if text is None:
+            raise unknown_ending()
+        return text
+
+    def defuse(self, fields: Json) -> Json:
+        """A caller's `min_p` has been refused by now, but the model may have one among its defaults."""
+        return fields | {"min_p": 0.0} if self.min_p_is_fatal else fields
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
-        body = generate_body(job.fields, seeds=self.seeds) | self._adapter(caller)
+        body = generate_body(self.defuse(dict(job.fields)), seeds=self.seeds) | self._adapter(caller)
         listed = max(job.alternatives or 0, job.prompt_alternatives or 0)
         body |= {"input_ids": prompt.ids, "return_logprob": True, "top_logprobs_num": listed}
         if job.prompt_alternatives is not None:
@@ -56,9 +89,10 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         def chunk_of(reply: Json) -> Chunk:
             meta = reply["meta_info"]
             replies.note_weights(meta, caller)
+            replies.check_prompt(meta, prompt.ids)
             chunk = reader.read(meta)
             if job.prompt_alternatives is not None:
-                scored = replies.input_entries(meta, prompt.ids[1:], job.prompt_alternatives)
+                scored = replies.input_entries(meta, prompt.ids[1:], job.prompt_alternatives, self.vocabulary.size)
                 chunk.prompt_entries = [Entry(prompt.ids[0]), *scored]
             return chunk
 
@@ -79,15 +113,52 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         yield chunk
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
-        """With entries it is always unstreamed: this route's streams drop them and give no ids."""
+        body = self.defuse({**job.fields, "model": caller.model}) | await self._own_prompt(job, caller)
         if job.detail is Detail.TEXT:
-            texts = message_chunks(self.upstream, paths.CHAT, dict(job.fields), caller, stream=job.stream)
-            async with self.gate.shared(), aclosing(texts):
-                async for text in texts:
-                    yield text
-            return
-        body = {**job.fields, "model": caller.model, "logprobs": True, "top_logprobs": job.alternatives or 0}
-        body |= self._adapter(caller)
+            chunks = message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)
+        else:
+            body |= {"logprobs": True, "top_logprobs": job.alternatives or 0} | self._adapter(caller)
+            chunks = (self._chat_stream if job.stream else self._whole_chat)(body, job, caller)
+        async with self.gate.shared(), aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
+    async def _own_prompt(self, job: Job, caller: Caller) -> Json:
+        """The server would read a final assistant message as the user's."""
+        if has_usual_ending(job.fields):
+            return {}
+        if self.chat_takes_ids and not has_media(job.fields["messages"]):
+            return {"input_ids": (await self.encode_chat(job.fields, caller)).ids}
+        miss_ending(job, caller)
+        return {}
+
+    async def _chat_stream(self, body: Json, job: Job, caller: Caller) -> Chunks:
+        prompt_ids = body.get("input_ids")
+        if prompt_ids is None and not has_media(job.fields["messages"]):
+            prompt_ids = (await self.encode_chat(job.fields, caller)).ids
+        about = await self.upstream.get(paths.MODEL_INFO, caller)  # the stream does not name its weights
+        with expected_shape():
+            replies.note_weights(about, caller)
+        reader = StreamReader(self.vocabulary, job.alternatives)
+        source = openai_chunks(self.upstream, paths.CHAT, body | ASK_FOR_IDS, caller, reader.read, stream=True)
+        async with aclosing(source):
+            async for chunk in source:
+                chunk.prompt_ids = prompt_ids
+                if chunk.finish:
+                    self._end_stream(chunk, reader, job)
+                yield chunk
+
+    @expected_shape()
+    def _end_stream(self, last: Chunk, reader: StreamReader, job: Job) -> None:
+        extras = last.reply_fields.pop("sglext")
+        read, (written,) = extras.pop("input_ids"), extras.pop("output_ids")
+        if last.prompt_ids is not None and read != list(last.prompt_ids):
+            raise UpstreamFault("The upstream read another prompt than its /tokenize gives (clause C6).")
+        last.entries += reader.rest(written)
+        last.end_token = isinstance(last.choice_fields.get("matched_stop"), int) or written[-1] in self._end_tokens(job)
+        last.reply_fields |= {"sglext": extras} if extras else {}
+
+    async def _whole_chat(self, body: Json, job: Job, caller: Caller) -> Chunks:
         if self.chat_gives_ids:
             body |= {"return_meta_info": True, "return_prompt_token_ids": True}
 
@@ -105,10 +176,9 @@ class SglangDriver(TokenizingDriver, ServerDriver):
             chunk.finish = finish_reason(choice)
             return chunk
 
-        async with self.gate.shared():
-            chunk = await whole_chunk(self.upstream, paths.CHAT, body, caller, read)
+        chunk = await whole_chunk(self.upstream, paths.CHAT, body, caller, read)
         if chunk.prompt_ids is None:
-            chunk.prompt_ids = (await self.encode_chat(job.fields, caller)).ids
+            chunk.prompt_ids = body.get("input_ids") or (await self.encode_chat(job.fields, caller)).ids
             if len(chunk.prompt_ids) != chunk.usage.get("prompt_tokens"):
                 raise Unsupported(
                     Clause.V1, "The server's prompt for these messages is unknown", "Use SGLang 0.5.16 or later"
@@ -126,14 +196,15 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         meta = await read_input(self.upstream, self.gate, body, caller)
         with expected_shape():
             replies.note_weights(meta, caller)
-            entries = replies.input_entries(meta, tokens[first:], alternatives)
+            replies.check_prompt(meta, tokens)
+            entries = replies.input_entries(meta, tokens[first:], alternatives, self.vocabulary.size)
             return [entries[position - first] for position in positions]
 
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         """Greedy values are raw in every release. Old ones cannot list chosen ids, but list any number of the best."""
-        if self.has_preferred_params:
+        if self.steers_all:
             return await self.score_each_next(prefix, tokens, alternatives, caller, listed=MAX_ALTERNATIVES)
         sampling = {"temperature": 0, "max_new_tokens": 1}
         body = {**caller.identity, **self._adapter(caller), "input_ids": prefix, "sampling_params": sampling}
@@ -146,6 +217,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
             with expected_shape():
                 meta = reply["meta_info"]
                 replies.note_weights(meta, caller)
+                replies.check_prompt(meta, prefix)
                 top = [(row[1], row[0]) for row in meta["output_top_logprobs"][0]]
                 values = dict(top) | {row[1]: row[0] for row in (meta.get("output_token_ids_logprobs") or [()])[0]}
             if values.keys() >= set(tokens):

@@ -11,6 +11,7 @@ _ALWAYS = {
     Clause.C2: "the end token and tokens inside a stop string have entries",
     Clause.C3: "chat streams drop entries",
     Clause.C5: "prompt_logprobs is ignored",
+    Clause.C6: "a final assistant message is read as the user's, or continued without the template",
     Clause.L1: "maps lack the picked token, and logprobs 0 fails",
     Clause.L3: "max_tokens 0 is refused, or generates a token",
     Clause.L5: "offsets are always -1",
@@ -18,6 +19,7 @@ _ALWAYS = {
     Clause.B3: "no route gives a token's bytes",
     Clause.F1: "best_of and other fields are dropped",
     Clause.F4: "errors have other shapes",
+    Clause.F5: "stop strings do not wait for min_tokens",
 }
 
 

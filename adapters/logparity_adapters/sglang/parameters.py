@@ -17,7 +17,7 @@ _SAMPLING_NAMES = {
     "min_tokens": "min_new_tokens",
     "seed": "sampling_seed",
 }
-_TEMPLATE_FIELDS = frozenset({"messages", "chat_template_kwargs", "continue_final_message"})
+_TEMPLATE_FIELDS = frozenset({"messages", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"})
 _TRANSLATED = _SAMPLING_NAMES.keys() | ENDING_FIELDS | BOOKKEEPING_FIELDS | {"response_format", "add_special_tokens"}
 
 # What a chat request may hold and still mean the same on `/generate`.
@@ -41,7 +41,7 @@ def generate_body(fields: Mapping[str, Any], *, seeds: bool) -> Json:
 
 
 def template_fields(fields: Mapping[str, Any]) -> Json:
-    names = _TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort", "add_generation_prompt"}
+    names = _TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort"}
     return {name: value for name, value in fields.items() if name in names}
 
 

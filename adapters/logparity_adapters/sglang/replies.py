@@ -6,7 +6,7 @@ from typing import Any
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
-from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
+from logparity_contract.errors import ApiError, Unsupported, UpstreamFault, other_prompt
 from logparity_contract.vocabulary import Vocabulary
 
 
@@ -43,14 +43,24 @@ class OutputReader:
         return chunk
 
 
-def input_entries(meta: Json, tokens: Sequence[int], alternatives: int) -> list[Entry]:
+def input_entries(meta: Json, tokens: Sequence[int], alternatives: int, vocabulary_size: int) -> list[Entry]:
     """Entries for `tokens`, which end the input. What comes before them differs by release."""
     if not tokens:
         return []
-    entries = _last_entries(meta["input_token_logprobs"], meta.get("input_top_logprobs"), len(tokens), alternatives)
-    if [entry.id for entry in entries] != list(tokens):
-        raise UpstreamFault("The upstream scored other tokens than it was given.")
-    return entries
+    rows = list(meta["input_token_logprobs"])
+    for at, token in enumerate(tokens, -len(tokens)):
+        # The server takes the vocabulary's last id for an image's placeholder, and names it 0.
+        if rows[at][1] == 0 and token == vocabulary_size - 1:
+            rows[at] = [rows[at][0], token]
+        if rows[at][1] != token:
+            raise UpstreamFault("The upstream scored other tokens than it was given.")
+    return _last_entries(rows, meta.get("input_top_logprobs"), len(tokens), alternatives)
+
+
+def check_prompt(meta: Json, ids: Sequence[int]) -> None:
+    """With `--allow-auto-truncate` only this count shows a cut."""
+    if (read := meta.get("prompt_tokens", len(ids))) != len(ids):
+        raise other_prompt(read, len(ids))
 
 
 def note_weights(meta: Json, caller: Caller) -> None:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape, token_ids
+from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.options import ServerOptions
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tgi.driver import TgiDriver
+from logparity_adapters.tgi.lora import has_adapter
 from logparity_adapters.tokenizing.files import ModelFiles
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
@@ -26,6 +29,7 @@ from logparity_contract.profile import (
     Routes,
     Sampler,
     Scoring,
+    Tokens,
 )
 
 _FAULTS = {
@@ -39,6 +43,7 @@ _FAULTS = {
     Clause.C2: "the end token and the stop string have entries",
     Clause.C4: "n is ignored",
     Clause.C5: "prompt_logprobs is ignored",
+    Clause.C6: "a final assistant message is always continued",
     Clause.L1: "completions have no logprobs",
     Clause.L2: "completions have no logprobs",
     Clause.L3: "echo is ignored",
@@ -56,15 +61,23 @@ _IGNORED_FIELDS = (
     | VENDOR_STEERING_FIELDS
     | parameters.NATIVE_FIELDS
     | (GRAMMAR_FIELDS - {"response_format", "grammar"})
-    | {"min_p", "ignore_eos", "reasoning_effort", "chat_template_kwargs", "add_generation_prompt"}
+    | {"min_p", "min_tokens", "ignore_eos", "reasoning_effort", "chat_template_kwargs"}
 )
 _CHAT_ROUTE = ChatRoute(
-    streams_entries=False, gives_tokens=False, ignored_fields=frozenset({"top_k", "repetition_penalty"})
+    streams_entries=False,
+    gives_tokens=False,
+    ignored_fields=frozenset({"top_k", "repetition_penalty", "stop_token_ids", "add_generation_prompt"}),
 )
 _ABSURD = 2**31
 
 
 class Tgi(ServerBackend):
+    own_route = "/info"
+
+    def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
+        super().__init__(upstream, options)
+        self._adapters: set[str] = set()
+
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         return served[0] if name == "tgi" else super().resolve(name, served)
 
@@ -72,7 +85,14 @@ class Tgi(ServerBackend):
         launch = await self.upstream.get("/info", caller)
         with expected_shape():
             name = launch["model_id"]
-        return [ModelInfo(name, name, {"id": name, "object": "model", "created": 0, "owned_by": "tgi"})]
+        listing = {"id": name, "object": "model", "created": 0, "owned_by": "tgi"}
+        adapters = (ModelInfo(own, name, listing | {"id": own, "parent": name}) for own in sorted(self._adapters))
+        return [ModelInfo(name, name, listing), *adapters]
+
+    async def discover(self, name: str, caller: Caller) -> None:
+        known = {"tgi", *(info.name for info in await self.list_models(caller))}
+        if name not in known and await has_adapter(self.upstream, name, caller):
+            self._adapters.add(name)
 
     async def check_key(self, caller: Caller) -> None:
         await self._encode("a", caller)
@@ -89,6 +109,7 @@ class Tgi(ServerBackend):
             tokenizer=tokenizer.resized(files.model_config().get("vocab_size") or tokenizer.vocabulary.size),
             end_tokens=_end_tokens(tokenizer, files),
             upstream=self.upstream,
+            served_name=info.name,
             total_tokens=total,
             has_rounds=release >= (3, 0),
             tokenizes_chat=release >= (2, 3),
@@ -110,11 +131,15 @@ class Tgi(ServerBackend):
             sampler=Sampler(
                 applies_bias=False,
                 applies_penalties=False,
+                applies_stop_ids=False,
                 chat_defaults=NEUTRAL_SAMPLING,
                 completion_defaults=NEUTRAL_SAMPLING,
             ),
+            tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
             routes=Routes(
                 relays=False,
+                completes=True,
+                streams_entries=True,
                 chat=_CHAT_ROUTE if driver.tokenizes_chat else None,
                 plain_chat=plain_chat,
                 ignored_fields=_IGNORED_FIELDS if driver.tokenizes_chat else _IGNORED_FIELDS | TOOL_FIELDS,

@@ -12,6 +12,7 @@ from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import message_chunks
 from logparity_adapters.common.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.tgi import parameters
+from logparity_adapters.tokenizing.endings import miss_ending
 from logparity_adapters.tokenizing.tokenizer import unspellable
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
@@ -19,6 +20,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.prompt import Prompt
+from logparity_contract.requests import has_usual_ending
 
 # Past this, TGI 3 appends the text to the prompt and tokenizes it anew, without a word.
 _ROUND = 1024
@@ -28,6 +30,7 @@ _WARPERS = {"do_sample", "temperature", "top_p", "top_k", "seed"}
 @dataclass(frozen=True, kw_only=True)
 class TgiDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
+    served_name: str
     total_tokens: int
     has_rounds: bool
     tokenizes_chat: bool
@@ -36,8 +39,8 @@ class TgiDriver(TokenizingDriver, ServerDriver):
     prefills: bool = True
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        # The server trims the white space at the end of a message that it continues.
-        if not self.tokenizes_chat or fields.get("continue_final_message"):
+        # The server continues any final assistant message, and trims the white space at its end.
+        if not (self.tokenizes_chat and has_usual_ending(fields)):
             return await super().encode_chat({**fields, "add_special_tokens": not self.tokenizes_chat}, caller)
         body = {name: fields[name] for name in ("messages", "tools", "tool_choice") if name in fields}
         reply = await self.upstream.post("/chat_tokenize", body, caller)
@@ -88,6 +91,8 @@ class TgiDriver(TokenizingDriver, ServerDriver):
         return entry
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
+        if not (has_usual_ending(job.fields) or job.fields.get("continue_final_message")):
+            miss_ending(job, caller)
         return message_chunks(self.upstream, paths.CHAT, parameters.chat_body(job.fields), caller, stream=job.stream)
 
     async def score(
@@ -115,7 +120,7 @@ class TgiDriver(TokenizingDriver, ServerDriver):
             return {}
         if (text := await self._text_of(tokens, caller)) is None:
             return {}
-        options = {"max_new_tokens": 1, "details": True, "decoder_input_details": True}
+        options = {"max_new_tokens": 1, "details": True, "decoder_input_details": True} | self._adapter(caller)
         reply = await self.upstream.post("/generate", {"inputs": text, "parameters": options}, caller)
         with expected_shape():
             listed = reply["details"]["prefill"]
@@ -146,6 +151,7 @@ class TgiDriver(TokenizingDriver, ServerDriver):
         self, text: str, given: Json, count: int, listed: int, caller: Caller
     ) -> AsyncGenerator[Json, None]:
         options = given | {"max_new_tokens": min(count, _ROUND) if self.has_rounds else count, "details": True}
+        options |= self._adapter(caller)
         body = {"inputs": text, "parameters": options | ({"top_n_tokens": listed} if listed else {})}
         event: Json = {}
         async with aclosing(self.upstream.documents("/generate_stream", body, caller)) as events:
@@ -153,6 +159,9 @@ class TgiDriver(TokenizingDriver, ServerDriver):
                 yield event
         if not event.get("details"):
             raise cut_short()
+
+    def _adapter(self, caller: Caller) -> Json:
+        return {} if caller.model == self.served_name else {"adapter_id": caller.model}
 
 
 def _row(event: Json) -> Row:

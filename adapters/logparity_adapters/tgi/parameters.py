@@ -11,6 +11,7 @@ from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, NEU
 _TRANSLATED = {*NEUTRAL_SAMPLING, *ENDING_FIELDS, *BOOKKEEPING_FIELDS} | {
     "messages",
     "continue_final_message",
+    "add_generation_prompt",
     "seed",
     "response_format",
     "add_special_tokens",

@@ -1,5 +1,5 @@
 """Tokenizers without transformers: finding their files, reading them, and checking them against a server.
 
-`files` finds them, and `codecs` or `gguf` reads them. `tokenizer` compares the result with the server before it is
-used, and `template` renders chat prompts.
+`files` finds them, and `codecs`, `tekken` or `gguf` reads them. `tokenizer` compares the result with the server before
+it is used. `template` renders chat prompts, and `endings` those that end with an assistant message.
 """

@@ -1,4 +1,4 @@
-"""The two tokenizer formats, each as a splitter of text and a vocabulary."""
+"""The tokenizer formats, each as a splitter of text and a vocabulary."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 import sentencepiece
 import tokenizers
 
+from logparity_adapters.tokenizing import tekken
 from logparity_contract.errors import SetupError
 from logparity_contract.vocabulary import Vocabulary, byte_level_bytes, is_byte_fallback, sentencepiece_bytes
 
@@ -28,11 +29,15 @@ class Codec(ABC):
 def read_codec(path: Path) -> Codec:
     try:
         data = path.read_bytes()
+        if path.name == tekken.FILE_NAME:
+            return JsonCodec(tekken.as_tokenizer_json(json.loads(data)))
         return JsonCodec(data.decode()) if data.lstrip().startswith(b"{") else SentencePieceCodec(data)
     except SetupError:
         raise
     except Exception as error:  # `tokenizers` raises plain Exception
-        raise SetupError(f"{path.name} is not a tokenizer.json or a SentencePiece model; check --tokenizer.") from error
+        raise SetupError(
+            f"{path.name} is not a tokenizer.json, a tekken.json or a SentencePiece model; check --tokenizer."
+        ) from error
 
 
 class JsonCodec(Codec):

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from logparity_adapters.tokenizing import tekken
 from logparity_contract.entries import Json
 from logparity_contract.errors import SetupError
 
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", tekken.FILE_NAME)
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
 _TEMPLATE = "chat_template.jinja"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -44,6 +45,8 @@ class ModelFiles:
 
     def tokenizer_config(self) -> Json:
         config = (self.settings("special_tokens_map.json") or {}) | (self.settings("tokenizer_config.json") or {})
+        if self.tokenizer.name == tekken.FILE_NAME:
+            config = tekken.SPECIAL_ROLES | config
         template = self.tokenizer.parent / _TEMPLATE
         return config | {"chat_template": template.read_text("utf-8")} if template.is_file() else config
 
@@ -58,7 +61,7 @@ def find_files(sources: Sequence[str]) -> ModelFiles:
             problems.append(f"{source!r}: {error}")
     raise SetupError(
         f"Found no tokenizer ({'; '.join(problems)}). Pass --tokenizer with the model's name on the hub, or with a "
-        "folder that holds its tokenizer.json or tokenizer.model."
+        "folder that holds its tokenizer.json, tokenizer.model or tekken.json."
     )
 
 
@@ -77,7 +80,7 @@ def _locate(source: str) -> Path:
     for name in _TOKENIZERS:
         if (folder / name).is_file():
             return folder / name
-    raise FileNotFoundError(f"it has neither {' nor '.join(_TOKENIZERS)}")
+    raise FileNotFoundError(f"it has none of {', '.join(_TOKENIZERS)}")
 
 
 def _download(source: str) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_contract.entries import Json
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -65,6 +65,11 @@ def candidate_codecs(metadata: Json) -> Iterator[JsonCodec]:
     for prefix in (stated, not stated):
         normalizers = [*([{"type": "Prepend", "prepend": "▁"}] if prefix else []), _replacing(" ", "▁")]
         yield codec(model, normalizer={"type": "Sequence", "normalizers": normalizers}, decoder=_replacing("▁", " "))
+
+
+def unused_tokens(metadata: Json) -> frozenset[int]:
+    """The ids that only pad the output layer. Converters give them names."""
+    return frozenset(token for token, kind in enumerate(metadata["token_type"]) if kind == _UNUSED)
 
 
 def _replacing(old: str, new: str) -> Json:

@@ -55,12 +55,10 @@ class ChatTemplate:
     def render(self, fields: Mapping[str, Any]) -> str:
         messages = [_with_text_content(message) for message in fields["messages"]]
         continues = fields.get("continue_final_message", False)
-        if continues:
-            messages[-1] = messages[-1] | {"content": (messages[-1].get("content") or "") + END_MARK}
         variables = {
             **self._special_tokens,
             **fields.get("chat_template_kwargs", {}),
-            "messages": messages,
+            "messages": with_end_mark(messages) if continues else messages,
             "tools": fields.get("tools"),
             "add_generation_prompt": not continues and fields.get("add_generation_prompt", True),
         }
@@ -69,6 +67,11 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise InvalidRequest("messages", f"the model's chat template refused them: {error}") from None
         return up_to_end_mark(text) if continues else text
+
+
+def with_end_mark(messages: list[Json]) -> list[Json]:
+    last = _with_text_content(messages[-1])
+    return [*messages[:-1], last | {"content": (last.get("content") or "") + END_MARK}]
 
 
 def up_to_end_mark(text: str) -> str:

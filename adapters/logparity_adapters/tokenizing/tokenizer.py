@@ -1,7 +1,7 @@
 """A tokenizer that is known to agree with its server."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
@@ -91,6 +91,12 @@ class Tokenizer:
         resized.vocabulary = self.vocabulary.resized(size)
         return resized
 
+    def with_padding(self, padding: Collection[int]) -> Self:
+        """For a vocabulary that names the ids which only pad the output layer."""
+        changed = copy(self)
+        changed.vocabulary = self.vocabulary.with_padding(padding)
+        return changed
+
     def with_template(self, template: ChatTemplate | None) -> Self:
         changed = copy(self)
         changed.template = template
@@ -149,19 +155,28 @@ class Tokenizer:
 
     async def text_of(self, ids: Sequence[int], caller: Caller, known: str | None = None) -> str | None:
         """A text that a server which adds its default special tokens would split into exactly these ids."""
-        own = self._defaults.strip(ids)
-        pieces = [self.vocabulary.literal(token) for token in own]
-        candidates = [self.vocabulary.join(own)]
-        if self.vocabulary.dummy_space:  # some tokenizers put one after each special token too
-            opens = [True, *map(self.vocabulary.is_special, own)]
-            candidates.append(b"".join(p.removeprefix(b" ") if o else p for p, o in zip(pieces, opens, strict=False)))
-        texts = [data.decode(errors="replace") for data in candidates]
+        texts = self._spellings(self._defaults.strip(ids))
         if known is not None:
             texts.insert(0, known.removeprefix(self.vocabulary.join(self._defaults.before).decode()))
         for text in dict.fromkeys(texts):
             if text and self._defaults.wrap(await self._split(text, caller)) == list(ids):
                 return text
         return None
+
+    async def rendering_of(self, ids: Sequence[int], caller: Caller) -> str | None:
+        """A text that gives exactly these ids with nothing added, as a chat template's does."""
+        for text in self._spellings(ids):
+            if await self._split(text, caller) == list(ids):
+                return text
+        return None
+
+    def _spellings(self, ids: Sequence[int]) -> list[str]:
+        pieces = [self.vocabulary.literal(token) for token in ids]
+        candidates = [self.vocabulary.join(ids)]
+        if self.vocabulary.dummy_space:  # some tokenizers put one after each special token too
+            opens = [True, *map(self.vocabulary.is_special, ids)]
+            candidates.append(b"".join(p.removeprefix(b" ") if o else p for p, o in zip(pieces, opens, strict=False)))
+        return [data.decode(errors="replace") for data in candidates]
 
     def end_tokens(self, files: ModelFiles) -> frozenset[int]:
         stated = [self.special_token("eos_token")]

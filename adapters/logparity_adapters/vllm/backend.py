@@ -4,25 +4,29 @@ import re
 from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape, token_ids
-from logparity_adapters.common import probes
+from logparity_adapters.common import marks, probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_adapters.vllm.driver import VllmDriver
 from logparity_adapters.vllm.scoring import Launch, Meaning
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Model, ModelInfo
+from logparity_contract.backend import Caller, Job, Model, ModelInfo
 from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     ChatRoute,
+    Fact,
     Logprobs,
     Notes,
     Profile,
     Routes,
+    Sampler,
     Scoring,
+    Tokens,
 )
 
 _FAULTS = {
@@ -34,6 +38,7 @@ _FAULTS = {
     Clause.T3: "with echo, return_token_ids drops the prompt from the text",
     Clause.T4: "a start token in the text is added again",
     Clause.C2: "the end token and tokens inside a stop string have entries",
+    Clause.C3: "a call or a character that is cut short is left out of the message",
     Clause.C4: "n above 1 is refused at temperature 0",
     Clause.L3: "max_tokens 0 generates a token, or is refused",
     Clause.L5: "offsets ignore the prompt",
@@ -51,40 +56,64 @@ _LOGITS_REMEDY = "Launch vLLM without --logprobs-mode, or add --max-logprobs -1 
 
 
 class Vllm(ServerBackend):
+    async def obstacle(self, caller: Caller) -> str | None:
+        if not (served := await self.list_models(caller)):
+            raise ApiError(503, "The upstream lists no model yet.")
+        if "max_model_len" not in served[0].listing:
+            return "The upstream's model list is not vLLM's own."
+        choice = await probes.unless_objected(self._complete("a", replace(caller, model=served[0].name)))
+        if choice is not None and not choice.get("prompt_token_ids"):
+            return "The upstream ignores return_token_ids, which came with vLLM 0.10.2."
+        return None
+
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
-        version = await self.upstream.find("/version", caller) or {}
+        version = await self.optional("/version", None, caller) or {}
+        metrics = await self._metrics(caller)
         with expected_shape():
             context_length = int(info.listing["max_model_len"])
+        tokenizes = await self.optional(paths.TOKENIZE, {"model": caller.model, "prompt": "a"}, caller) is not None
         tokenizer, files = await Tokenizer.load(self.tokenizer_sources(info.listing.get("root"), info.name))
-        await tokenizer.match(self._encode, caller)
-        driver = VllmDriver(tokenizer=tokenizer, upstream=self.upstream, launch=Launch(context_length=context_length))
+        await tokenizer.match(self._encode if tokenizes else self._encode_by_completing, caller)
+        driver = VllmDriver(
+            tokenizer=tokenizer,
+            end_tokens=tokenizer.end_tokens(files),
+            upstream=self.upstream,
+            launch=Launch(context_length=context_length),
+            tokenizes=tokenizes,
+        )
+        takes_min_p = not isinstance(await probes.attempt(driver, {"temperature": 1, "min_p": 0.5}, caller), ApiError)
+        if "vllm:spec_decode" in metrics or not takes_min_p:
+            driver = replace(driver, speculating_defaults=files.generation_config() or {})
         size = await _vocabulary_size(driver, caller) or files.model_config().get("vocab_size")
         driver = replace(driver, tokenizer=tokenizer.resized(size or tokenizer.vocabulary.size))
-        driver = replace(driver, launch=replace(driver.launch, listed_at_most=await _list_limit(driver, caller)))
+        driver = replace(driver, launch=await _limits(driver, caller))
+        applies_bias = await probes.applies_bias(driver, caller)
 
         if await _reports_logits(driver, caller):
             view, launch = None, replace(driver.launch, meaning="logits")
         else:
-            view = await _view(driver, caller)
+            view = await _view(driver, caller, with_bias=applies_bias)
             meaning = _MEANINGS.get(view)
             launch = replace(
                 driver.launch,
                 meaning=meaning,
-                cache_block=await self._cache_block(caller),
+                cache_block=_cache_block(metrics),
                 lists_chosen_ids=self.options.lists_chosen_ids and meaning == "raw",
             )
         profile = Profile(
             backend="vllm",
             version=version.get("version"),
             context_length=context_length,
-            logprobs=Logprobs(views=() if view is None else (view,), max_alternatives=launch.max_alternatives),
-            scoring=_scoring(launch, driver.vocabulary.size),
-            routes=Routes(
-                repeats_greedy=False,
-                chat=ChatRoute(streams_entries=True, scores_prompt=True),
-                ignored_fields=UNIMPLEMENTED_FIELDS,
+            logprobs=Logprobs(
+                views=() if view is None else (view,), max_alternatives=launch.max_alternatives, clamps_temperature=True
             ),
-            notes=_notes(view),
+            scoring=_scoring(launch, driver.vocabulary.size),
+            sampler=Sampler(
+                applies_bias=applies_bias, applies_penalties=True, applies_stop_ids=True, combines_stops=True
+            ),
+            tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
+            routes=_routes(await _leaves_tools_free(driver, caller) if applies_bias else None, takes_min_p),
+            notes=_notes(view, applies_bias=applies_bias),
         )
         origin = public_name(info.listing.get("root") or info.name)
         return replace(driver, launch=launch).as_model(profile, origin=origin)
@@ -94,16 +123,67 @@ class Vllm(ServerBackend):
         with expected_shape():
             return token_ids(reply["tokens"])
 
-    async def _cache_block(self, caller: Caller) -> int | None:
-        """Only its metrics say whether the prefix cache is on."""
+    async def _encode_by_completing(self, text: str, caller: Caller) -> list[int]:
+        choice = await self._complete(text, caller)
+        with expected_shape():
+            return token_ids(choice["prompt_token_ids"])
+
+    async def _complete(self, text: str, caller: Caller) -> Json:
+        body = {"model": caller.model, "prompt": text, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+        reply = await self.upstream.post(paths.COMPLETIONS, body, caller)
+        with expected_shape():
+            return dict(reply["choices"][0])
+
+    async def _metrics(self, caller: Caller) -> str:
         try:
-            metrics = (await self.upstream.read("/metrics", None, caller)).decode(errors="replace")
+            return (await self.upstream.read("/metrics", None, caller)).decode(errors="replace")
         except ApiError:
-            return None
-        config = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
-        labels = dict(re.findall(r'(\w+)="([^"]*)"', config[1] if config else ""))
-        is_on = labels.get("enable_prefix_caching") == "True" and labels.get("block_size", "").isdecimal()
-        return int(labels["block_size"]) if is_on else None
+            return ""
+
+
+def _cache_block(metrics: str) -> int | None:
+    """Only its metrics say whether the prefix cache is on."""
+    config = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
+    labels = dict(re.findall(r'(\w+)="([^"]*)"', config[1] if config else ""))
+    is_on = labels.get("enable_prefix_caching") == "True" and labels.get("block_size", "").isdecimal()
+    return int(labels["block_size"]) if is_on else None
+
+
+def _routes(leaves_tools_free: Fact, takes_min_p: bool) -> Routes:
+    return Routes(
+        relays=True,
+        repeats_greedy=False,
+        counts_up_seeds=True,
+        reads_endings=True,
+        completes=True,
+        streams_entries=True,
+        chat=ChatRoute(
+            gives_tokens=True,
+            gives_values=True,
+            streams_entries=True,
+            keeps_stop_entries=True,
+            scores_prompt=True,
+            leaves_tools_free=leaves_tools_free,
+        ),
+        ignored_fields=UNIMPLEMENTED_FIELDS if takes_min_p else UNIMPLEMENTED_FIELDS | {"min_p"},
+    )
+
+
+async def _leaves_tools_free(driver: VllmDriver, caller: Caller) -> Fact:
+    """No grammar lets one call open inside another. It would start only once the model has finished reasoning."""
+    call = await marks.sample_call(driver, driver.vocabulary, driver.end_tokens, caller)
+    if call is None or (mark := driver.vocabulary.find(call.mark.encode())) is None:
+        return None
+    block = marks.reasoning_marks(driver.tokenizer.info["chat_template"] or "")
+    begun = {"role": "assistant", "content": ".".join([*(block or ()), ""])}
+    fields = {"messages": [*probes.QUESTION, begun], "continue_final_message": True, "tools": marks.TOOLS}
+    job = Job(fields=fields | {"temperature": 0, "max_tokens": 2, "logit_bias": {str(mark): 100}})
+
+    async def picks() -> list[int]:
+        return [entry.id async for chunk in driver.chat(job, caller) for entry in chunk.entries]
+
+    picked = await probes.unless_objected(picks())
+    return picked == [mark, mark] if picked and picked[0] == mark else None
 
 
 async def _vocabulary_size(driver: VllmDriver, caller: Caller) -> int | None:
@@ -113,42 +193,47 @@ async def _vocabulary_size(driver: VllmDriver, caller: Caller) -> int | None:
     return int(stated[1]) if stated else None
 
 
-async def _list_limit(driver: VllmDriver, caller: Caller) -> int:
-    """vLLM states it when it refuses a longer list."""
+async def _limits(driver: VllmDriver, caller: Caller) -> Launch:
+    """vLLM states its longest list when it refuses a longer one."""
     result = await probes.attempt(driver, {"logprobs": _ABSURD}, caller)
     stated = re.search(r"max allowed: (\d+)", result.message) if isinstance(result, ApiError) else None
-    return int(stated[1]) if stated else MAX_ALTERNATIVES
+    longest = int(stated[1]) if stated else MAX_ALTERNATIVES
+    scored = await probes.attempt(driver, {"prompt_logprobs": min(longest, 1)}, caller)
+    return replace(driver.launch, listed_at_most=longest, scores_prompts=not isinstance(scored, ApiError))
 
 
 async def _reports_logits(driver: VllmDriver, caller: Caller) -> bool:
     prompt = await driver.encode(probes.PROBE_TEXT, caller)
     listed = min(driver.launch.listed_at_most, 5)
-    choice = await driver.step(prompt.ids, {"prompt_logprobs": listed, "logprobs": listed}, caller)
+    of_prompt = {"prompt_logprobs": listed} if driver.launch.scores_prompts else {}
+    choice = await driver.step(prompt.ids, of_prompt | {"logprobs": listed}, caller)
     with expected_shape():
-        rows = [[value["logprob"] for value in row.values()] for row in choice["prompt_logprobs"][1:]]
+        scored = choice["prompt_logprobs"][1:] if of_prompt else ()
+        rows = [[value["logprob"] for value in row.values()] for row in scored]
         rows.append(list(choice["logprobs"]["top_logprobs"][0].values()))
     # With no alternatives, a row holds only its own token, which may well be unlikely.
     return probes.are_logits(rows if listed else rows[-1:], driver.vocabulary.size)
 
 
-async def _view(driver: VllmDriver, caller: Caller) -> View:
+async def _view(driver: VllmDriver, caller: Caller, *, with_bias: bool) -> View:
     """The launch mode is all or nothing, apart from a grammar, which shows in both."""
-    found = await probes.probe_view(driver, caller, alternatives=driver.launch.listed_at_most, with_bias=True)
+    found = await probes.probe_view(driver, caller, alternatives=driver.launch.listed_at_most, with_bias=with_bias)
     if found.shows:
         return View(Influence.ALL)
-    if found.unsure & Influence.TRUNCATION:
+    if Influence.TOP_P in found.unsure:
         return View(unsure=Influence.ALL)
     return View(Influence.GRAMMAR)
 
 
 def _scoring(launch: Launch, vocabulary_size: int) -> Scoring | None:
     if launch.meaning != "logits":
-        return Scoring(reuses_prefix=False, while_generating=True)
+        stepping = Scoring(reuses_prefix=True, steps=True)
+        return Scoring(reuses_prefix=False, while_generating=True) if launch.scores_prompts else stepping
     # Logits become logprobs only where the whole vocabulary can be listed.
     return Scoring(reuses_prefix=True, steps=True) if launch.listed_at_most >= vocabulary_size else None
 
 
-def _notes(view: View | None) -> Notes:
+def _notes(view: View | None, *, applies_bias: bool) -> Notes:
     """Without a view, the server reports logits."""
     faults, remedies = dict(_FAULTS), dict(_REMEDIES)
     if view is None:
@@ -156,4 +241,6 @@ def _notes(view: View | None) -> Notes:
         remedies |= dict.fromkeys((Clause.V1, Clause.L3, Clause.C5, Clause.S1), _LOGITS_REMEDY)
     elif view.shows != Influence.GRAMMAR:
         faults |= dict.fromkeys((Clause.V1, Clause.V3), "sampling settings change values (--logprobs-mode)")
+    if not applies_bias:
+        faults[Clause.B1] = "logit_bias is rejected, as under speculative decoding; emulated at temperature 0"
     return Notes(faults=faults, remedies=remedies)

@@ -20,12 +20,18 @@ from logparity_contract.profile import Scoring
 from logparity_contract.prompt import Prompt
 
 _BY_ID = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+# These shape a chat's prompt, and `/tokenize` ignores them, as it does a message's `reasoning_content`.
+_ONLY_IN_CHAT = frozenset({"reasoning_effort", "tool_choice", "documents", "response_format"})
+_SHAPING_FIELDS = TEMPLATE_FIELDS | _ONLY_IN_CHAT
+_ALMOST_ALL = 1 - 1e-7
 
 
 @dataclass(frozen=True, kw_only=True)
 class VllmDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
     launch: Launch
+    tokenizes: bool = True  # whether `/tokenize` can be reached
+    speculating_defaults: Json | None = None  # the model's sampling defaults, on a server that speculates
     _parser: ChatParser = field(default_factory=ChatParser)
 
     @cached_property
@@ -33,10 +39,24 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         return Scorer(self.step, self.vocabulary.size, self.launch)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        body = {name: value for name, value in fields.items() if name in TEMPLATE_FIELDS}
-        reply = await self.upstream.post(paths.TOKENIZE, _continuable(body) | {"model": caller.model}, caller)
+        body = _continuable({name: value for name, value in fields.items() if name in _SHAPING_FIELDS})
+        path, key = paths.TOKENIZE, "tokens"
+        has_thoughts = any("reasoning_content" in message for message in body["messages"])
+        if has_thoughts or not (self.tokenizes and _ONLY_IN_CHAT.isdisjoint(body)):
+            path, key = paths.CHAT, "prompt_token_ids"
+            body |= {"max_tokens": 1, "temperature": 0, "return_token_ids": True}
+        reply = await self.upstream.post(path, body | {"model": caller.model}, caller)
         with expected_shape():
-            return Prompt.from_ids(token_ids(reply["tokens"]), self.vocabulary)
+            return Prompt.from_ids(token_ids(reply[key]), self.vocabulary)
+
+    def defuse(self, fields: Json) -> Json:
+        fields = _continuable(fields)
+        if self.speculating_defaults is None:
+            return fields
+        # Under speculation the CPU build ends on a batch that has `top_k` and no `top_p`.
+        settings = self.speculating_defaults | fields
+        is_alone = (settings.get("top_k") or 0) > 0 and settings.get("top_p") in (None, 1)
+        return fields | {"top_p": _ALMOST_ALL} if is_alone else fields
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = self._body(job, caller) | {"prompt": prompt.ids}
@@ -46,14 +66,13 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         def read(_reply: Json, choice: Json) -> Chunk:
             return replies.completion_chunk(choice, job, prompt.ids)
 
-        return openai_chunks(
-            self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream, counts_entries=True
-        )
+        return openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream)
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
         if job.detail is Detail.TEXT:
-            return message_chunks(self.upstream, paths.CHAT, _continuable(dict(job.fields)), caller, stream=job.stream)
-        body = _continuable(self._body(job, caller))
+            body = self.defuse(dict(job.fields))
+            return message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)
+        body = self._body(job, caller)
         if job.alternatives is not None:
             # One more, because the picked token takes a place in the list.
             listed = min(job.alternatives + 1, self.launch.listed_at_most) if job.alternatives else 0
@@ -69,7 +88,6 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             caller,
             read,
             stream=job.stream,
-            counts_entries=True,
             parse_whole=self._parser.parse,
         )
 
@@ -77,6 +95,11 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         return await self._scorer.score(tokens, positions, alternatives, caller)
+
+    async def rescore(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        return await self._scorer.score(tokens, positions, alternatives, caller, may_step=len(positions) == 1)
 
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
@@ -96,7 +119,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             return dict(reply["choices"][0])
 
     def _body(self, job: Job, caller: Caller) -> Json:
-        body = {**job.fields, "model": caller.model, **_BY_ID}
+        body = self.defuse({**job.fields, "model": caller.model, **_BY_ID})
         if "regex" in body:  # as `/generate` clients name it
             body["structured_outputs"] = {"regex": body.pop("regex")}
         if job.prompt_alternatives is not None:

@@ -30,6 +30,7 @@ class Launch:
     meaning: Meaning | None = None  # of generated values, if the probes could tell
     cache_block: int | None = None  # None without a prefix cache
     lists_chosen_ids: bool = False
+    scores_prompts: bool = True  # under --kv-sharing-fast-prefill only a prompt's last position is right
 
     @property
     def max_alternatives(self) -> int:
@@ -49,11 +50,17 @@ class Scorer:
         return sum((position - 1) % self.launch.cache_block + 1 + _CALL_COST for position in positions)
 
     async def score(
-        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        alternatives: int,
+        caller: Caller,
+        *,
+        may_step: bool = True,
     ) -> list[Entry]:
-        if self.launch.meaning == "logits":
+        if self.launch.meaning == "logits" or not self.launch.scores_prompts:
             return [(await self.score_next(tokens[:at], [tokens[at]], alternatives, caller))[0] for at in positions]
-        if self.stepping_cost(positions) < positions[-1]:
+        if may_step and self.stepping_cost(positions) < positions[-1]:
             *earlier, end = positions
             last = await self._forced(tokens[:end], tokens[end], alternatives, caller)  # first, to fill the cache
             steps = (self._forced(tokens[:at], tokens[at], alternatives, caller) for at in earlier)

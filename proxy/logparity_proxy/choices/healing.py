@@ -10,6 +10,7 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
+from logparity_contract.markup import REASONING_MARKS
 from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import prompts
@@ -21,13 +22,6 @@ _TAIL = 256
 _ANCHOR = 4  # tokens of the tail that an option must leave as they are
 _WORD_START = re.compile(r"(?<=\S)\s(?=\w)")
 _PLACEHOLDER = "\u16f0"  # a rune that no template treats specially
-_REASONING_BLOCKS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<seed:think>", "</seed:think>"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("<|channel|>analysis", "<|end|>"),
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,6 +157,6 @@ def _check_not_reasoning(text: str, earlier: Sequence[Json]) -> None:
     said = earlier[-1].get("content") if earlier else None
     said = (said if isinstance(said, str) else "".join(part["text"] for part in (said or ())[-1:])).strip()
     turn = text[text.rindex(said) + len(said) :] if said and said in text else text
-    if any(turn.rfind(opening) > turn.rfind(closing) for opening, closing in _REASONING_BLOCKS):
+    if any(turn.rfind(opening) > turn.rfind(closing) for opening, closing in REASONING_MARKS):
         remedy = "Turn reasoning off with chat_template_kwargs, or close the block in a final assistant message"
         raise Unsupported(Clause.S1, "An option would start inside a reasoning block", remedy, param="messages")

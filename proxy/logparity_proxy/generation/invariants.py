@@ -1,9 +1,9 @@
-"""Checks that a chunk has the types that the pipeline relies on. Its values are checked by `check_entries`."""
+"""Checks a chunk's types, and a choice's counts. Its values are checked by `check_entries`."""
 
 from collections.abc import Sequence
 
 from logparity_contract.entries import Chunk
-from logparity_contract.errors import UpstreamFault, stray_token
+from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, other_prompt, stray_token
 
 _CONTENT = (str, list, type(None))
 
@@ -31,3 +31,15 @@ def check_chunk(chunk: Chunk, vocabulary_size: int) -> None:
 
 def _misshapen(part: str) -> UpstreamFault:
     return UpstreamFault(f"The upstream's {part} has an unexpected shape.", is_suspicious=True)
+
+
+def check_counts(last: Chunk, prompt_length: int | None, entries: int | None, context_length: int) -> None:
+    """The server's own counts show a prompt that it cut, a context that it shifted, and tokens that it left out."""
+    read, written = last.usage.get("prompt_tokens"), last.usage.get("completion_tokens")
+    if read is not None and prompt_length is not None and read != prompt_length:
+        raise other_prompt(read, prompt_length)
+    if (read or 0) + (written or 0) > context_length:
+        problem = f"The upstream dropped tokens to fit its context of {context_length}. Lower max_tokens."
+        raise ApiError(400, problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
+    if written is not None and entries is not None and written != entries:
+        raise UpstreamFault(f"The upstream counted {written} tokens, and gave {entries} (clause V5).")

@@ -1,21 +1,25 @@
 """The path of a request, in reading order: prepare it, and then for each choice generate, transcribe, repair, check."""
 
+import random
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import NamedTuple
 
+from logparity_contract.accounting import Accountant
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Chunk, check_entries
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import IDENTITY_FIELDS, View
 from logparity_contract.prompt import Prompt
-from logparity_contract.rendering import message_as_delta
-from logparity_contract.requests import GenerationRequest
+from logparity_contract.rendering import merge, message_as_delta
+from logparity_contract.requests import ChatRequest, GenerationRequest
 from logparity_contract.transcript import Transcript
 from logparity_proxy.config import Policy
 from logparity_proxy.generation import prompts
-from logparity_proxy.generation.invariants import check_chunk
+from logparity_proxy.generation.invariants import check_chunk, check_counts
+from logparity_proxy.generation.messages import MessageWriter
 from logparity_proxy.models.registry import ModelRegistry
 from logparity_proxy.planning import budget
 from logparity_proxy.planning.plan import Plan
@@ -45,9 +49,13 @@ async def prepare(
     plan = make_plan(request, bias, model.profile, policy, may_relay=may_relay)
     for miss in plan.misses:
         caller.miss(miss)
+    for clause in plan.marks:
+        caller.mark(clause)
     caller.identity = {name: value for name, value in plan.fields.items() if name in IDENTITY_FIELDS}
 
     encoded = await prompts.read_prompts(request, plan, model, caller)
+    if not encoded and (room := await prompts.room_after(request, plan, model, caller)) is not None:
+        plan = plan._replace(fields={"max_tokens": room, **plan.fields})
     budget.check(request, plan, encoded, model.profile, policy)
     return Prepared(request, plan, model, caller, encoded)
 
@@ -77,21 +85,29 @@ class _Choice:
         self._caller = prepared.caller
         self._prompt = prompt
         self._scores = scores
-        self._number = number
+        self._job = self._make_job(number)
+
+    @property
+    def _flows(self) -> bool:
+        return self._plan.streams and self._request.stream
 
     def _generate(self) -> Chunks:
         if self._request.max_tokens == 0:
             return _nothing()
         if self._prompt is None:
-            return self._model.driver.chat(self._job(), self._caller)
+            return self._model.driver.chat(self._job, self._caller)
         if self._plan.emulated is not None:
-            return emulate(self._model, self._prompt, self._job(), self._plan.emulated, self._caller)
-        return self._model.driver.generate(self._prompt, self._job(), self._caller)
+            return emulate(self._model, self._prompt, self._job, self._plan.emulated, self._caller)
+        return self._model.driver.generate(self._prompt, self._job, self._caller)
 
-    def _job(self) -> Job:
+    def _make_job(self, number: int) -> Job:
         plan, fields = self._plan, dict(self._plan.fields)
+        if plan.own_stops:
+            fields.pop("stop", None)
         if "seed" in fields:  # as servers do for `n`; one seed for all would give equal choices
-            fields["seed"] = shifted_seed(fields["seed"], self._number)
+            fields["seed"] = shifted_seed(fields["seed"], number)
+        elif plan.markup is not None:  # so that the chat route can repeat the choice
+            fields["seed"] = random.getrandbits(31)
         if (room := self._room_to_rescore()) is not None:
             fields.setdefault("max_tokens", room)
         view = plan.values.view if plan.values else None
@@ -113,22 +129,35 @@ class _Choice:
             return None
         return max(1, scoring.longest - len(self._prompt.ids)) if scoring and scoring.longest else None
 
-    async def _transcribe(self) -> Chunks:
-        """Gives the generated tokens their text, and ends it where the request says."""
-        prompt = self._prompt
-        if prompt is not None and self._scores.apart:
-            await self._scores.entries(prompt.ids)  # before a stream is open: some servers score only when idle
+    def _transcript(self) -> Transcript:
+        plan = self._plan
         transcript = Transcript(
             self._model.vocabulary,
-            self._plan.fields,
-            every_token=self._plan.detail is Detail.EVERY_TOKEN,
-            unfinished=prompt.unfinished if prompt else b"",
+            plan.fields,
+            every_token=plan.detail is Detail.EVERY_TOKEN,
+            unfinished=self._prompt.unfinished if self._prompt else b"",
+            knows_no_stops=plan.own_stops,
+            shown=plan.markup.special_tokens if plan.markup else (),
+            marks=plan.markup.marks if plan.markup else (),
         )
+        plain = self._model.profile.routes.plain_chat
+        if isinstance(self._request, ChatRequest) and self._prompt and plain and plain.drops_first_space:
+            transcript.drops_first_space = not self._request.continue_final_message
+        return transcript
+
+    async def _transcribe(self) -> Chunks:
+        """Gives the generated tokens their text, ends it where the request says, and holds it against the server's."""
+        if self._prompt is not None and self._scores.apart:
+            await self._scores.entries(self._prompt.ids)  # before a stream is open: some servers score only when idle
+        transcript, has_tokens = self._transcript(), self._plan.detail is not Detail.TEXT
+        accountant = Accountant(self._model.vocabulary, self._plan.fields) if has_tokens and not self._prompt else None
         prompt_ids = None
         async with aclosing(self._generate()) as generated:
             async for given in generated:
                 check_chunk(given, self._model.vocabulary.size)
                 chunk = transcript.advance(given)
+                if accountant is not None:
+                    accountant.advance(chunk, is_cut=transcript.cut_short)
                 if prompt_ids is None:
                     prompt_ids = await self._add_prompt(chunk)
                 else:
@@ -138,10 +167,50 @@ class _Choice:
                 yield chunk
             else:
                 raise UpstreamFault("The upstream's reply ended without a finish reason.")
-        chunk.usage = {"prompt_tokens": len(prompt_ids), "completion_tokens": transcript.generated} | chunk.usage
-        if chunk.message is not None and self._request.stream and not self._plan.streams:
+        self._count(chunk, len(prompt_ids), transcript)
+        if self._prompt is None and chunk.message is not None and self._request.stream and not self._plan.streams:
             chunk.message = message_as_delta(chunk.message)
         yield chunk
+
+    def _count(self, last: Chunk, prompt_length: int, transcript: Transcript) -> None:
+        profile = self._model.profile
+        if transcript.cut_short:
+            last.usage.pop("completion_tokens", None)
+        # A miss that the caller has accepted may be just such a difference, and media have no ids.
+        if not self._caller.inexact:
+            known_length = prompt_length if prompt_length and profile.tokens.knows_prompts else None
+            entries = None if self._plan.detail is Detail.TEXT else transcript.generated + last.unlisted
+            check_counts(last, None if self._request.has_media else known_length, entries, profile.context_length)
+        last.usage = {"prompt_tokens": prompt_length, "completion_tokens": transcript.generated} | last.usage
+
+    async def _write_message(self) -> Chunks:
+        """Finds the reasoning and tool calls in text from the token route."""
+        plan, prompt = self._plan, self._prompt
+        assert plan.markup is not None
+        assert prompt is not None
+        writer = MessageWriter(
+            plan.markup, prompt, plan.fields, self._model, self._caller, streams=self._request.stream, again=self._again
+        )
+        async with aclosing(self._transcribe()) as transcribed:
+            async for chunk in transcribed:
+                if (written := await writer.advance(chunk)) is not None:
+                    yield written
+
+    async def _again(self, sent: Sequence[int]) -> Chunk | None:
+        plan = self._plan
+        is_repeatable = isinstance(self._request, ChatRequest) and self._request.has_usual_ending
+        if not is_repeatable or plan.emulated or plan.own_stops or not {"stop", "min_tokens"}.isdisjoint(plan.fields):
+            return None
+        job = replace(self._job, stream=False, detail=max(plan.detail, Detail.TOKENS))
+        try:
+            chunk = merge([part async for part in self._model.driver.chat(job, self._caller)])
+        except Unsupported:
+            return None
+        check_chunk(chunk, self._model.vocabulary.size)
+        if [entry.id for entry in chunk.entries[: len(sent)]] != list(sent):
+            return None
+        chunk.entries = chunk.entries[len(sent) :]
+        return self._transcript().advance(chunk)
 
     async def _add_prompt(self, first: Chunk) -> Sequence[int]:
         first.prompt_ids = self._prompt.ids if self._prompt else first.prompt_ids
@@ -159,8 +228,8 @@ class _Choice:
     async def chunks(self) -> Chunks:
         """Repairs the entries that lack values, and checks every one before it leaves."""
         values = self._plan.values
-        rescorer = values and Rescorer(self._model, values, self._caller, streams=self._plan.streams)
-        async with aclosing(self._transcribe()) as transcribed:
+        rescorer = values and Rescorer(self._model, values, self._caller, streams=self._flows)
+        async with aclosing(self._write_message() if self._plan.markup else self._transcribe()) as transcribed:
             async for chunk in transcribed:
                 for ready in await rescorer.advance(chunk) if rescorer else [chunk]:
                     check_entries(ready.entries)

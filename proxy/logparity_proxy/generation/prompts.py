@@ -32,9 +32,16 @@ async def read_prompts(request: GenerationRequest, plan: Plan, model: Model, cal
         return await _read_listed(request, model, caller)
     if plan.strategy is Strategy.TOKENS:
         return [await _read_conversation(plan.fields, model, caller)]
-    if model.profile.tokens.truncates_prompts and not request.has_media:
-        await _read_conversation(plan.fields, model, caller)  # only to refuse what the server would cut
     return []
+
+
+async def room_after(request: GenerationRequest, plan: Plan, model: Model, caller: Caller) -> int | None:
+    """How many tokens may follow a prompt that the server makes, where it would drop some to make room for more."""
+    tokens = model.profile.tokens
+    if tokens.truncates_prompts is False or not tokens.knows_prompts or request.has_media:
+        return None
+    prompt = await _read_conversation(plan.fields, model, caller)
+    return model.profile.context_length - len(prompt.ids)
 
 
 async def _read_listed(request: CompletionRequest, model: Model, caller: Caller) -> list[Prompt]:
@@ -82,6 +89,10 @@ def check_fit(ids: Sequence[int], max_tokens: int, model: Model, param: str) -> 
         raise InvalidRequest(
             param, f"has {len(ids)} tokens, and the context holds {context}", code=ErrorCode.CONTEXT_LENGTH_EXCEEDED
         )
+    longest = model.profile.tokens.longest_prompt
+    if longest is not None and len(ids) > longest:
+        problem = f"has {len(ids)} tokens, and the backend reads at most {longest}"
+        raise InvalidRequest(param, problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     if len(ids) + max_tokens > context:
         problem = f"is {max_tokens}, but the prompt leaves {context - len(ids)} of the context's {context} tokens"
         raise InvalidRequest("max_tokens", problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)

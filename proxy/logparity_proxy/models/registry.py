@@ -59,6 +59,8 @@ class ModelRegistry:
         name = name or self._source.default_model
         info = self._resolve(name)
         if info is None:  # models and adapters come and go
+            if name is not None and self._backend is not None:
+                await self._backend.discover(name, caller)
             await self.refresh(caller)
             info = self._resolve(name)
         if info is None:

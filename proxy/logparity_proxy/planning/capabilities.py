@@ -15,7 +15,8 @@ from logparity_contract.requests import ChatRequest, CompletionRequest
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.planner import make_plan, plan_choices
 
-_CHAT = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "temperature": 0.5}
+_CONVERSATION = [{"role": "user", "content": "Hi"}]
+_CHAT = {"messages": _CONVERSATION, "logprobs": True, "temperature": 0.5}
 _LEGACY = {"prompt": "Hi", "logprobs": 1, "temperature": 0.5, "top_p": 0.5}
 _BIASED = {"prompt": "Hi", "temperature": 0, "logit_bias": {"0": -100}}
 _TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -34,6 +35,7 @@ _NEEDS: dict[Clause, Json | None] = {
     Clause.C3: _CHAT | {"tools": _TOOLS},
     Clause.C4: _CHAT | {"n": 2},
     Clause.C5: _LEGACY | {"prompt_logprobs": 1},
+    Clause.C6: _CHAT | {"messages": [*_CONVERSATION, {"role": "assistant", "content": "Hi"}]},
     Clause.L1: _LEGACY | {"logprobs": MAX_ALTERNATIVES},
     Clause.L2: _LEGACY,
     Clause.L3: _LEGACY | {"echo": True},
@@ -44,6 +46,25 @@ _NEEDS: dict[Clause, Json | None] = {
     **dict.fromkeys((Clause.F1, Clause.F2, Clause.F3, Clause.F4, Clause.F5, Clause.F6)),
 }
 
+_PENALISED = _CHAT | {"presence_penalty": 1, "top_p": 0.5}
+_JSON = {"response_format": {"type": "json_object"}}
+# Harder requests. One that is refused is a limit of the clause that its refusal names.
+_HARDER: dict[str, Json] = {
+    "the temperature mode with truncation": _LEGACY | {"logprobs_mode": "temperature"},
+    "the temperature mode with a bias": _BIASED | _LEGACY | {"logprobs_mode": "temperature", "top_p": 1},
+    "the sampling mode with truncation": _LEGACY | {"logprobs_mode": "sampling"},
+    "a bias above temperature 0": _BIASED | {"temperature": 1},
+    "a bias with a grammar": _BIASED | _JSON,
+    "a bias with tools": _CHAT | {"logit_bias": {"0": -100}, "temperature": 0, "tools": _TOOLS},
+    "penalties with truncation": _PENALISED,
+    "penalties with a grammar": _PENALISED | _JSON,
+    "tools": _CHAT | {"tools": _TOOLS},
+    "a forced tool call": _CHAT | {"tools": _TOOLS, "tool_choice": "required"},
+    "response_format": _CHAT | _JSON,
+    "min_p": _LEGACY | {"min_p": 0.1},
+    "min_tokens": _LEGACY | {"min_tokens": 1},
+    "ignore_eos": _LEGACY | {"ignore_eos": True},
+}
 
 # The repair that mends each clause at a cost in calls, if the plan has it.
 _COSTLY_REPAIRS = dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.V4), Repair.RESCORE) | {
@@ -69,22 +90,36 @@ class Capability:
 
 def find_capabilities(profile: Profile, policy: Policy) -> dict[Clause, Capability]:
     policy = replace(policy, mode="raw")
-    found = {clause: _capability(clause, sample, profile, policy) for clause, sample in _NEEDS.items()}
+    limits = _limits(profile, policy)
+    found = {
+        clause: _capability(clause, sample, limits.get(clause), profile, policy) for clause, sample in _NEEDS.items()
+    }
     return found | dict.fromkeys((Clause.S1, Clause.S2, Clause.S3, Clause.S4, Clause.S5), _choices(profile, policy))
 
 
-def _capability(clause: Clause, sample: Json | None, profile: Profile, policy: Policy) -> Capability:
-    repairs: tuple[Repair, ...] = ()
-    if sample is not None:
-        request = (ChatRequest if "messages" in sample else CompletionRequest).from_json(sample)
-        try:
-            plan = make_plan(request, {0: -100.0} if request.logit_bias else {}, profile, policy)
-        except Unsupported as refusal:
-            return Capability("refused", refusal.message)
-        if plan.misses:
-            return Capability("refused", plan.misses[0].message)
-        repairs = plan.repairs
-    limit = profile.notes.limits.get(clause)
+def _try(sample: Json, profile: Profile, policy: Policy) -> tuple[tuple[Repair, ...], tuple[Unsupported, ...]]:
+    """The sample's repairs, and what refuses it."""
+    request = (ChatRequest if "messages" in sample else CompletionRequest).from_json(sample)
+    try:
+        plan = make_plan(request, {0: -100.0} if request.logit_bias else {}, profile, policy)
+    except Unsupported as refusal:
+        return (), (refusal,)
+    return plan.repairs, plan.misses
+
+
+def _limits(profile: Profile, policy: Policy) -> dict[Clause, str]:
+    """Those that plans show, and those that the adapter meets only while generating."""
+    limits = {clause: [limit] for clause, limit in profile.notes.limits.items()}
+    for name, sample in _HARDER.items():
+        for refusal in _try(sample, profile, policy)[1][:1]:
+            limits.setdefault(refusal.clause, []).append(name)
+    return {clause: "; ".join(names) for clause, names in limits.items()}
+
+
+def _capability(clause: Clause, sample: Json | None, limit: str | None, profile: Profile, policy: Policy) -> Capability:
+    repairs, refusals = ((), ()) if sample is None else _try(sample, profile, policy)
+    if refusals:
+        return Capability("refused", refusals[0].message)
     if clause not in profile.notes.faults:
         return Capability("native", limit=limit)
     repair = _COSTLY_REPAIRS.get(clause)

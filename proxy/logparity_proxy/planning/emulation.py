@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from logparity_contract.entries import Json
-from logparity_contract.influences import PENALTY_FIELDS, Influence, active_influences
+from logparity_contract.influences import PENALTY_FIELDS, TOOL_FIELDS, Influence, active_influences
 from logparity_contract.profile import Profile
 
 
@@ -38,7 +38,9 @@ def unsupported_fields(fields: Mapping[str, Any], profile: Profile) -> list[str]
 def obstacle(fields: Json, profile: Profile) -> str | None:
     """Why the picks could not be proven the same, if there is a reason."""
     rest, adjustments = split_off(fields)
-    active = active_influences(rest, {})
+    # On the token route no grammar binds tools, and each run is told what is left of `min_tokens`.
+    carried = TOOL_FIELDS | {"min_tokens"} if profile.sampler.applies_bias else TOOL_FIELDS
+    active = active_influences({name: value for name, value in rest.items() if name not in carried}, {})
     if not (profile.tokens.knows_prompts and profile.routes.completes):
         return "without the backend's own ids"
     if active & (Influence.GRAMMAR | Influence.OTHER):

@@ -6,9 +6,10 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from logparity_contract.backend import Detail
-from logparity_contract.clauses import Repair
+from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import Mode, View
+from logparity_contract.markup import Markup
 from logparity_proxy.planning.emulation import Adjustments
 
 
@@ -44,11 +45,14 @@ class Plan(NamedTuple):
     mode: Mode
     detail: Detail
     streams: bool = False  # whether the upstream is asked for a stream
+    own_stops: bool = False  # whether the proxy ends the text, and the server is told of no stop strings
+    markup: Markup | None = None  # where the proxy finds reasoning and tool calls in the text
     emulated: Adjustments | None = None  # what the proxy applies itself, token by token
     values: GeneratedValues | None = None  # None where the request asks for none
     prompt_values: PromptValues | None = None
     repairs: tuple[Repair, ...] = ()
     misses: tuple[Unsupported, ...] = ()  # each refuses the request, unless inexact replies are accepted
+    marks: tuple[Clause, ...] = ()  # missed by a reply without logprobs, which is served as the server would serve it
 
     @property
     def scores_prompt_apart(self) -> bool:

@@ -5,11 +5,20 @@ from collections.abc import Mapping
 from logparity_contract.backend import Caller, Detail
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import NEUTRAL_SAMPLING, SHOWN_IN_MODE, Influence, View, active_influences
+from logparity_contract.influences import (
+    NEUTRAL_SAMPLING,
+    PENALTY_FIELDS,
+    SHOWN_IN_MODE,
+    TOOL_FIELDS,
+    Influence,
+    View,
+    active_influences,
+    asks_for_tool_grammar,
+)
 from logparity_contract.profile import ChatRoute, Profile
 from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, GenerationRequest
 from logparity_proxy.config import Policy
-from logparity_proxy.planning import emulation, refusals
+from logparity_proxy.planning import emulation, refusals, routing
 from logparity_proxy.planning.plan import GeneratedValues, Plan, PromptValues, Strategy
 
 # Below this, servers raise the temperature or go greedy, and do not say so.
@@ -50,6 +59,7 @@ class _Planner:
         self._fields = request.job_fields()
         self._repairs: list[Repair] = []
         self._misses: list[Unsupported] = []
+        self._marks: list[Clause] = []
 
     def read_fields(self, bias: Mapping[int, float]) -> None:
         request, profile = self._request, self._profile
@@ -71,7 +81,13 @@ class _Planner:
             return False
         if request.asks_for_tokens or request.echo or request.max_tokens == 0:
             return False
+        if routing.server_misses_stops(self._fields, self._profile.sampler):
+            return False
+        if isinstance(request, ChatRequest) and not (routes.reads_endings or request.has_usual_ending):
+            return False
         if request.sequences > 1 and request.stream:  # servers open choices in any order (C4)
+            return False
+        if request.n > 1 and request.seed is not None and not routes.counts_up_seeds:  # logprobs would change the text
             return False
         return request.n == 1 or routes.repeats_greedy or bool(request.temperature)
 
@@ -88,11 +104,13 @@ class _Planner:
         asked = self._fields
         self._repairs.append(Repair.REBUILD)
         self._add_server_defaults()
-        chat_route = self._choose_chat_route()
-        streams = self._plan_streaming(chat_route)
+        chat_route = self._choose_chat_route(asked)
+        own_stops = self._plan_stops(chat_route)
+        streams = self._plan_streaming(chat_route, own_stops)
         emulated = self._plan_emulation(asked, chat_route)
         values = self._plan_values(chat_route, emulated)
-        prompt_values = self._plan_prompt_values(chat_route, emulated)
+        prompt_values = self._plan_prompt_values(chat_route, emulated is not None or streams)
+        reads_text = chat_route is None and isinstance(self._request, ChatRequest)
 
         scoring = self._profile.scoring
         may_score = emulated or (values and values.can_rescore) or (prompt_values and prompt_values.apart)
@@ -104,11 +122,14 @@ class _Planner:
             mode=self._mode,
             detail=self._detail,
             streams=streams,
+            own_stops=own_stops,
+            markup=routing.markup_in_play(self._fields, self._profile) if reads_text else None,
             emulated=emulated,
             values=values,
             prompt_values=prompt_values,
             repairs=tuple(self._repairs),
             misses=tuple(self._misses),
+            marks=tuple(self._marks),
         )
 
     def _add_server_defaults(self) -> None:
@@ -116,9 +137,9 @@ class _Planner:
         defaults = sampler.chat_defaults if isinstance(self._request, ChatRequest) else sampler.completion_defaults
         self._fields = {**defaults, **self._fields}
 
-    def _choose_chat_route(self) -> ChatRoute | None:
+    def _choose_chat_route(self, asked: Mapping[str, object]) -> ChatRoute | None:
         """The server's own chat route, or None where its token route serves."""
-        if not isinstance(self._request, ChatRequest) or self._is_plain_chat(self._request):
+        if not isinstance(self._request, ChatRequest) or self._takes_token_route(self._request, asked):
             return None
         route = self._profile.routes.chat
         if route is None:
@@ -130,24 +151,36 @@ class _Planner:
         self._misses += refusals.drop_fields(self._fields, route.ignored_fields)
         return route
 
-    def _is_plain_chat(self, request: ChatRequest) -> bool:
-        plain = self._profile.routes.plain_chat
+    def _takes_token_route(self, request: ChatRequest, asked: Mapping[str, object]) -> bool:
+        fields, profile = self._fields, self._profile
+        if not routing.fits_token_route(request, fields, profile):
+            return False
+        if routing.markup_in_play(fields, profile) is None or (route := profile.routes.chat) is None:
+            return True
+        # The server's own parser reads the reply, unless the request needs something that its chat route lacks.
         return (
-            plain is not None
-            and not request.has_media
-            and (request.is_simple or not plain.simple_only)
-            and (plain.fields is None or self._fields.keys() <= plain.fields)
-            # The token route has other defaults, so it serves chat only where we know chat's.
-            and NEUTRAL_SAMPLING.keys() <= self._fields.keys()
+            request.asks_for_tokens
+            or not request.has_usual_ending
+            or bool(emulation.unsupported_fields(asked, profile))
+            or routing.server_misses_stops(fields, profile.sampler)
+            or not route.ignored_fields.isdisjoint(fields)
         )
 
-    def _plan_streaming(self, chat_route: ChatRoute | None) -> bool:
+    def _plan_stops(self, chat_route: ChatRoute | None) -> bool:
+        """Whether the proxy ends the text, for which it needs the tokens."""
+        if routing.server_misses_stops(self._fields, self._profile.sampler):
+            self._detail = max(self._detail, Detail.TOKENS)
+            return True
+        return self._detail is not Detail.TEXT and routing.stops_lose_entries(self._fields, chat_route)
+
+    def _plan_streaming(self, chat_route: ChatRoute | None, own_stops: bool) -> bool:
+        """A stream can be closed at a stop that the server does not know of."""
         can_stream = (chat_route or self._profile.routes).streams_entries or self._detail is Detail.TEXT
         if self._request.sequences > 1:
             self._repairs.append(Repair.FAN_OUT)
         if self._request.stream and not can_stream:
             self._repairs.append(Repair.REPLAY_STREAM)
-        return self._request.stream and can_stream
+        return can_stream and (self._request.stream or (own_stops and chat_route is None))
 
     def _plan_emulation(
         self, asked: Mapping[str, object], chat_route: ChatRoute | None
@@ -163,7 +196,11 @@ class _Planner:
         if self._mode == "sampling" and self._detail is not Detail.TEXT:
             obstacle = "in the sampling mode"
         if obstacle is not None:
-            self._misses += [refusals.not_emulated(name, obstacle) for name in unsupported]
+            for name in unsupported:
+                if name in PENALTY_FIELDS and not self._request.asks_for_tokens:
+                    self._marks.append(Clause.F5)
+                else:
+                    self._misses.append(refusals.not_emulated(name, obstacle))
             if "logit_bias" in unsupported:
                 del self._fields["logit_bias"]
             return None
@@ -181,7 +218,7 @@ class _Planner:
         if request.max_tokens == 0:
             return GeneratedValues(alternatives=count)
 
-        active, wanted = self._active_influences(emulated), SHOWN_IN_MODE[self._mode]
+        active, wanted = self._active_influences(chat_route, emulated), SHOWN_IN_MODE[self._mode]
         is_raw = not active & wanted
         if not is_raw:
             self._check_temperature()
@@ -195,17 +232,20 @@ class _Planner:
             self._repairs.append(Repair.RESCORE)
         return GeneratedValues(alternatives=count, view=view, can_rescore=can_rescore, full_lists=is_raw)
 
-    def _active_influences(self, emulated: emulation.Adjustments | None) -> Influence:
+    def _active_influences(self, chat_route: ChatRoute | None, emulated: emulation.Adjustments | None) -> Influence:
         if self._mode != "raw" and self._fields.get("top_k") == 1:  # the same pick; some servers take it as T = 0
             self._fields |= {"top_k": -1, "top_p": SMALLEST_TOP_P}
-        active = active_influences(self._fields, {})
+        fields = self._fields
+        if chat_route is None or (chat_route.leaves_tools_free and not asks_for_tool_grammar(fields)):
+            fields = {name: value for name, value in fields.items() if name not in TOOL_FIELDS}
+        active = active_influences(fields, {})
         if emulated is not None and self._profile.sampler.applies_bias:  # the penalties go in as a bias
             active |= Influence.BIAS
         return active
 
     def _check_temperature(self) -> None:
         is_tiny = 0 < self._fields.get("temperature", 1) < _LOWEST_SHOWN_TEMPERATURE
-        if is_tiny and self._profile.logprobs.clamps_temperature:
+        if is_tiny and self._profile.logprobs.clamps_temperature is not False:
             problem = f"The backend's values are not exact at a temperature below {_LOWEST_SHOWN_TEMPERATURE}"
             self._misses.append(Unsupported(Clause.V7, problem, "Raise it, or set it to 0", param="temperature"))
 
@@ -220,9 +260,7 @@ class _Planner:
         self._misses.append(miss)
         return GeneratedValues(alternatives=count, view=views[0], full_lists=False)
 
-    def _plan_prompt_values(
-        self, chat_route: ChatRoute | None, emulated: emulation.Adjustments | None
-    ) -> PromptValues | None:
+    def _plan_prompt_values(self, chat_route: ChatRoute | None, is_piecemeal: bool) -> PromptValues | None:
         request, scoring = self._request, self._profile.scoring
         if request.prompt_alternatives is None:
             return None
@@ -237,7 +275,7 @@ class _Planner:
             scoring.while_generating
             and (chat_route is None or chat_route.scores_prompt)
             and request.max_tokens != 0
-            and not (request.stream or emulated)
+            and not (request.stream or is_piecemeal)
             and (request.n == 1 or request.has_media)
         )
         if not in_one_pass:

@@ -23,7 +23,7 @@ def check_request(request: GenerationRequest, profile: Profile) -> None:
     for name, remedy in _TOKEN_CHANGING_FIELDS.items():
         if extra.get(name):
             raise Unsupported(Clause.F5, f"{name} would change the tokens or their logprobs", remedy, param=name)
-    if request.has_media and not profile.routes.takes_media:
+    if request.has_media and profile.routes.takes_media is False:
         raise Unsupported(Clause.F1, "This model takes only text", "Leave out the other parts", param="messages")
     if isinstance(request, CompletionRequest):
         if not profile.routes.completes:
@@ -42,6 +42,10 @@ def unmet_fields(request: GenerationRequest, profile: Profile) -> list[Unsupport
     if request.return_token_ids and not profile.tokens.gives_ids:
         problem = "The backend does not say which ids it sampled"
         misses.append(Unsupported(Clause.T3, problem, profile.remedy(Clause.T3), param="return_token_ids"))
+    is_forced = isinstance(request, ChatRequest) and request.tool_choice not in (None, "auto", "none")
+    if is_forced and profile.routes.forces_calls is False:
+        problem = "The backend cannot force a tool call"
+        misses.append(Unsupported(Clause.F1, problem, profile.remedy(Clause.F1), param="tool_choice"))
     return misses
 
 

@@ -70,6 +70,8 @@ class _Emulator:
         if profile.sampler.applies_bias:  # the penalties go in as a bias, which changes with every token
             added = self._adjustments.after(self._generated)
             fields |= {"max_tokens": 1, "logit_bias": {str(token): value for token, value in added.items()}}
+        if "min_tokens" in fields:
+            fields["min_tokens"] = min(max(0, fields["min_tokens"] - self._generated.total()), fields["max_tokens"])
         if "seed" in fields:
             fields["seed"] = shifted_seed(fields["seed"], self._runs * _SEED_STRIDE)
         self._runs += 1

@@ -29,6 +29,8 @@ class Rescorer:
         self._needed = values.alternatives if values.full_lists else 0
         scoring = model.profile.scoring
         self._windowed = streams and (not values.can_rescore or (scoring is not None and scoring.reuses_prefix))
+        # Where each token costs a call and few need one, waiting for a window saves nothing.
+        self._at_once = streams and values.view is not None and scoring is not None and scoring.steps
         self._prompt: Sequence[int] | None = None
         self._done: list[int] = []
         self._waiting: list[Entry] = []
@@ -41,6 +43,7 @@ class Rescorer:
             return [chunk]
         self._waiting += chunk.entries
         window = max(_FIRST_WINDOW, len(self._done) // 2) if self._windowed else math.inf
+        window = 1 if self._at_once else window
         text_waits = window <= _LONGEST_WAIT
         if len(self._waiting) < window and not chunk.finish:
             if text_waits:
@@ -56,10 +59,11 @@ class Rescorer:
 
     async def _complete(self, entries: list[Entry]) -> None:
         incomplete = {index: entry for index, entry in enumerate(entries) if not entry.is_complete(self._needed)}
-        if self._values.can_rescore and self._prompt is not None:
+        if incomplete and self._values.can_rescore and self._prompt is not None:
             tokens = [*self._prompt, *self._done, *(entry.id for entry in entries)]
             positions = [len(tokens) - len(entries) + index for index in incomplete]
-            scored = await score(self._model, tokens, positions, self._values.alternatives, self._caller, Clause.V1)
+            _check_length(self._model, positions, Clause.V1)
+            scored = await self._model.driver.rescore(tokens, positions, self._values.alternatives, self._caller)
             for entry, measured in zip(incomplete.values(), scored, strict=True):
                 entry.take(measured)
         check_complete(list(incomplete.values()), self._needed, self._model, self._caller, Clause.V3)
@@ -70,10 +74,14 @@ async def score(
 ) -> list[Entry]:
     if not positions:
         return []
+    _check_length(model, positions, clause)
+    return await model.driver.score(tokens, positions, alternatives, caller)
+
+
+def _check_length(model: Model, positions: Sequence[int], clause: Clause) -> None:
     scoring = model.profile.scoring
     if scoring is not None and scoring.longest is not None and positions[-1] >= scoring.longest:
         raise Unsupported(clause, f"The backend scores at most {scoring.longest} tokens", "Shorten the sequence")
-    return await model.driver.score(tokens, positions, alternatives, caller)
 
 
 def check_complete(entries: Sequence[Entry], alternatives: int, model: Model, caller: Caller, clause: Clause) -> None:

@@ -52,7 +52,7 @@ async def _relay(prepared: pipeline.Prepared, context: RequestContext, headers: 
 
 def _relayed_fields(prepared: pipeline.Prepared) -> Json:
     asked = prepared.request
-    fields = {**prepared.plan.fields, "model": prepared.caller.model}
+    fields = prepared.model.driver.defuse({**prepared.plan.fields, "model": prepared.caller.model})
     if asked.n > 1:
         fields["n"] = asked.n
     if isinstance(asked, CompletionRequest):

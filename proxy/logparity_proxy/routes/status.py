@@ -56,6 +56,7 @@ def _describe(name: str, model: Model, policy: Policy) -> Json:
         "id": name,
         "backend": profile.backend,
         "backend_version": profile.version,
+        **({"fallback": profile.notes.fallback} if profile.notes.fallback else {}),
         "context_length": profile.context_length,
         "vocabulary_size": model.vocabulary.size,
         "clauses": {clause.value: asdict(found) for clause, found in find_capabilities(profile, policy).items()},

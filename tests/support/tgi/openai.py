@@ -47,6 +47,7 @@ class OpenAI:
             "repetition_penalty": None if presence is None else presence + 2,  # so an explicit 0 is a heavy penalty
             "top_n_tokens": request["top_logprobs"],
             "grammar": request.get("response_format"),
+            "adapter_id": request["model"],
             "decoder_input_details": self._old and not request["stream"],
         }
         model = self._model_id if self._old or request["model"] in (None, "tgi") else request["model"]

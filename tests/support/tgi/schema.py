@@ -109,6 +109,7 @@ class Schema:
             truncate=u64,
             top_n_tokens=u32,
             grammar=self._grammar,
+            **{} if old else {"adapter_id": string},
         )
         native = {"inputs": TEXT, "parameters": (self.parameters, self.parameters({"do_sample": True}))}
         self.generate = struct(**native)

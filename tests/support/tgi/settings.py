@@ -1,6 +1,6 @@
 """The launcher's options, and what /info tells of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 VERSIONS = ("2.0.4", "3.3.7")
 MAX_BEST_OF = 2
@@ -18,6 +18,7 @@ class Settings:
     enable_prefill_logprobs: bool = False  # 2.0.4 has no such flag, and always scores the prompt when asked
     api_key: str | None = None
     flash: bool = True  # False acts as models/causal_lm.py, whose top_tokens are raw
+    lora_adapters: dict = field(default_factory=dict)  # by name, a model with the adapter merged in
     round_tokens: int = 1024  # a constant in TGI; lower it to reach a second round quickly
 
     def __post_init__(self):

@@ -32,7 +32,8 @@ def wire_float(value):
 class Shard:
     def __init__(self, model, tokenizer, settings):
         self.generated_tokens = 0  # lets a test see that work stops when its client leaves
-        self._network = Network(model)
+        self._base = Network(model)
+        self._adapted = {name: Network(merged) for name, merged in settings.lora_adapters.items()}
         self._tokenizer = tokenizer
         self._settings = settings
         added = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -61,16 +62,17 @@ class Shard:
 
     def generate(self, ids, p, max_new_tokens, literals):
         settings = self._settings
+        network = self._adapted.get(p.get("adapter_id"), self._base)  # an unknown name gets the base model
         prefill = []
         if p["decoder_input_details"] and (settings.enable_prefill_logprobs or settings.old or not settings.flash):
-            for id, value in zip(ids, [math.nan, *self._network.score(ids)], strict=True):
+            for id, value in zip(ids, [math.nan, *network.score(ids)], strict=True):
                 prefill.append({"id": id, "text": self._alone(id), "logprob": wire_float(value)})
         generator = torch.Generator().manual_seed(p["seed"]) if sampling.samples(p) else None
         # Under five prompt tokens `context` is negative and counts from the end, as in TGI, which can lose text.
         start, context, read = len(ids), len(ids) - 5, len(ids)
         output = ""
         for count in itertools.count(1):
-            logits = self._network.next_logits(ids)
+            logits = network.next_logits(ids)
             scores = sampling.process(logits, ids, p, self._allowed(literals), settings.flash)
             id = sampling.pick(scores, generator)
             ids += (id,)

@@ -1,0 +1,103 @@
+"""Finds out what SGLang's chat route takes and gives, and whether we can know the prompt that it would build."""
+
+from dataclasses import dataclass, replace
+
+from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.common import probes
+from logparity_adapters.sglang.chat_stream import ASK_FOR_IDS
+from logparity_adapters.sglang.driver import SglangDriver
+from logparity_adapters.sglang.parameters import PLAIN_CHAT_FIELDS
+from logparity_contract import paths
+from logparity_contract.backend import Caller
+from logparity_contract.entries import Json
+from logparity_contract.profile import ChatRoute, PlainChat
+
+# From this release on, a stream gives each token its own alternatives and bytes.
+_SOUND_STREAMS_SINCE = (0, 5, 21)
+
+
+@dataclass(frozen=True, slots=True)
+class ChatFindings:
+    driver: SglangDriver
+    route: ChatRoute
+    plain_chat: PlainChat | None
+
+
+async def probe_chat(
+    driver: SglangDriver, settings: Json, release: tuple[int, ...], caller: Caller, *, tokenizes: bool
+) -> ChatFindings:
+    fields = {"model": caller.model, "messages": probes.CONVERSATION}
+    short = fields | {"max_tokens": 1, "temperature": 0}
+    asked = {"logprobs": True, "return_meta_info": True, "return_prompt_token_ids": True, **ASK_FOR_IDS}
+    reply = await driver.upstream.try_post(paths.CHAT, short | asked, caller)
+    if reply is None:
+        return ChatFindings(driver, ChatRoute(gives_tokens=True), None)
+    with expected_shape():
+        choice, count = reply["choices"][0], reply["usage"]["prompt_tokens"]
+        gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
+        ends_with_ids = bool((reply.get("sglext") or {}).get("output_ids"))
+    whole = await _count(driver, fields, caller) if tokenizes else None
+    closed = await _count(driver, fields | {"add_generation_prompt": False}, caller) if whole else None
+    driver = replace(
+        driver,
+        chat_gives_ids=gives_ids,
+        chat_takes_ids=gives_ids and await _takes_ids(driver, short, caller),
+        tokenizes_chat=whole is not None,
+        # A template may have no generation prompt, and then only the release tells.
+        renders_as_given=closed is not None and (closed != whole or release >= (1, 0, 1)),
+    )
+    if whole is not None and not driver.renders_as_given and not await _template_fits(driver, fields, caller):
+        driver = replace(driver, tokenizer=driver.tokenizer.with_template(None))
+
+    # Without a parser, the server drops the entries of tokens that add no text.
+    has_parser = bool(settings.get("reasoning_parser") or settings.get("tool_call_parser"))
+    names_tokens = release >= _SOUND_STREAMS_SINCE and not driver.vocabulary.dummy_space
+    route = ChatRoute(
+        gives_tokens=True,
+        gives_values=gives_ids,
+        streams_entries=has_parser and names_tokens and ends_with_ids and driver.tokenizes_chat,
+        keeps_stop_entries=True,
+    )
+    if _needs_chat_route(driver, settings) or len((await driver.encode_chat(fields, caller)).ids) != count:
+        return ChatFindings(driver, route, None)
+    plain_chat = PlainChat(
+        fields=PLAIN_CHAT_FIELDS,
+        simple_only=not driver.tokenizes_chat,
+        drops_first_space=driver.vocabulary.dummy_space and await _drops_first_space(driver, short, caller),
+    )
+    return ChatFindings(driver, route, plain_chat)
+
+
+async def _count(driver: SglangDriver, fields: Json, caller: Caller) -> int | None:
+    reply = await driver.upstream.try_post(paths.TOKENIZE, fields, caller)
+    with expected_shape():
+        return None if reply is None else len(reply["tokens"])
+
+
+async def _takes_ids(driver: SglangDriver, fields: Json, caller: Caller) -> bool:
+    ids = (await driver.encode("a", caller)).ids
+    reply = await driver.upstream.try_post(paths.CHAT, fields | {"input_ids": ids}, caller)
+    with expected_shape():
+        return reply is not None and reply["usage"]["prompt_tokens"] == len(ids)
+
+
+async def _template_fits(driver: SglangDriver, fields: Json, caller: Caller) -> bool:
+    own = await probes.unless_objected(driver.tokenizer.encode_chat(fields, caller))
+    return own is not None and list(own.ids) == list((await driver.encode_chat(fields, caller)).ids)
+
+
+async def _drops_first_space(driver: SglangDriver, fields: Json, caller: Caller) -> bool:
+    spaced = (await driver.encode("a", caller, add_special_tokens=False)).ids[0]
+    reply = await driver.upstream.try_post(paths.CHAT, fields | {"logit_bias": {str(spaced): 100}}, caller)
+    with expected_shape():
+        return reply is not None and not (reply["choices"][0]["message"]["content"] or "").startswith(" ")
+
+
+def _needs_chat_route(driver: SglangDriver, settings: Json) -> bool:
+    template = settings.get("chat_template")
+    if settings.get("reasoning_parser"):  # it splits the text
+        return True
+    if template and not str(template).endswith(".jinja"):  # a built-in one brings stop strings of its own
+        return True
+    we_can_render = not template and driver.tokenizer.template is not None
+    return not (driver.tokenizes_chat or we_can_render)

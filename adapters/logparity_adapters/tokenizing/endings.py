@@ -1,0 +1,84 @@
+"""Prompts that end unusually: with an assistant's message, open or closed, or with no new turn (C6).
+
+Servers get these wrong, each in its own way, but only they know how they spell tools and what their launch adds to
+the template's variables. So the server renders the conversation up to its last usual point, and the model's template
+gives the rest.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from logparity_adapters.tokenizing.template import ChatTemplate
+from logparity_contract.backend import Caller, Detail, Job
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
+from logparity_contract.errors import Unsupported
+from logparity_contract.prompt import shared_length
+
+ENDING_FLAGS = ("continue_final_message", "add_generation_prompt")
+_OVERLAP = 12  # characters before the joint, on which both renderings must agree
+_LAUNCH_DEFAULTS: tuple[Json, ...] = ({}, {"enable_thinking": False}, {"enable_thinking": True})
+
+
+def template_variables(fields: Mapping[str, Any]) -> Json:
+    """`chat_template_kwargs`, with `reasoning_effort` passed on as vLLM passes it."""
+    effort = fields.get("reasoning_effort")
+    implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return implied | dict(fields.get("chat_template_kwargs", {}))
+
+
+def before_final_turn(messages: list[Json]) -> list[Json]:
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return messages[:end]
+
+
+async def render_ending(
+    fields: Mapping[str, Any], template: ChatTemplate | None, on_server: Callable[[Json], Awaitable[str]]
+) -> str:
+    if template is None:
+        raise unknown_ending()
+    messages = [_as_templates_read(message) for message in fields["messages"]]
+    asked = {**fields, "messages": messages, "chat_template_kwargs": template_variables(fields)}
+    if not (count := len(before_final_turn(messages))):
+        return template.render(asked)
+
+    usual = {name: value for name, value in fields.items() if name not in ENDING_FLAGS}
+    served = await on_server(usual | {"messages": fields["messages"][:count]})
+    for defaults in _LAUNCH_DEFAULTS:
+        variables = {"chat_template_kwargs": defaults | asked["chat_template_kwargs"]}
+        before = template.render(usual | variables | {"messages": messages[:count]})
+        wanted = template.render(asked | variables)
+        joint = max(0, shared_length(before, wanted) - _OVERLAP)
+        if served.endswith(before[joint:]):
+            return served.removesuffix(before[joint:]) + wanted[joint:]
+    raise unknown_ending()
+
+
+def _as_templates_read(message: Json) -> Json:
+    message = message | {"content": message.get("content") or ""}
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    with suppress(LookupError, TypeError, ValueError):  # the template or the server will name the fault
+        message["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": orjson.loads(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+    return message
+
+
+def unknown_ending() -> Unsupported:
+    problem = "The backend cannot be made to read the end of this conversation as its template does"
+    return Unsupported(Clause.C6, problem, "End with a user's message, or use /v1/completions", param="messages")
+
+
+def miss_ending(job: Job, caller: Caller) -> None:
+    """For a route that reads the ending in its own way. Without logprobs, its reply is as good as the bare server's."""
+    if job.detail is Detail.TEXT:
+        caller.mark(Clause.C6)
+    else:
+        caller.miss(unknown_ending())

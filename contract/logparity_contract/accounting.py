@@ -1,0 +1,143 @@
+"""Holds the message that a server's own parser wrote against the text that the entries spell (C2, C3).
+
+Each part of the message must be found in that text, in order. What is left over at the end was cut short, such as
+half a tool call or half a character, and is added to the message.
+"""
+
+import re
+from collections import deque
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from logparity_contract.entries import Chunk, Json
+from logparity_contract.errors import UpstreamFault
+from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS
+from logparity_contract.markup import REASONING_FIELDS, REASONING_MARKS
+from logparity_contract.vocabulary import Vocabulary
+
+_TEXT_FIELDS = (*REASONING_FIELDS, "content")
+_CALL_FIELDS = ("tool_calls", "function_call")
+_BROKEN = "\ufffd"  # servers differ in how many of these they write for bytes that are not UTF-8
+_WORD = re.compile(rf"[^\s{_BROKEN}]+")
+_MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark in pair))
+_CLOSING_MARKS = tuple(closing for _, closing in REASONING_MARKS)
+_TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")
+_BEGUN_CALL = re.compile(r"\s*[<\[{]")
+
+
+class Accountant:
+    """Follows one choice. A delta waits until the entries have caught up with it."""
+
+    def __init__(self, vocabulary: Vocabulary, fields: Mapping[str, Any]) -> None:
+        self._vocabulary = vocabulary
+        self._stops: Collection[str] = fields.get("stop", ())
+        self._has_tools = not TOOL_FIELDS.isdisjoint(fields)
+        # Whether a parser may have taken words out of the text.
+        self._is_parsed = self._has_tools or not GRAMMAR_FIELDS.isdisjoint(fields)
+        self._has_calls = False
+        self._has_padding = False
+        self._specials: set[str] = set()
+        self._unplaced = ""
+        self._waiting: deque[tuple[str, str]] = deque()  # each a field's name and a part of its text
+        self._field = "content"
+
+    def advance(self, chunk: Chunk, *, is_cut: bool) -> None:
+        """Changes the chunk's message. `is_cut` says that the choice has ended where the server went on."""
+        given = chunk.message or {}
+        self._note(chunk, given)
+        placed: Json = {}
+        while self._waiting and (text := self._place(self._waiting[0][1])) is not None:
+            self._field, _ = self._waiting.popleft()
+            placed[self._field] = placed.get(self._field, "") + text
+        if is_cut:
+            given = {name: value for name, value in given.items() if name not in _CALL_FIELDS}
+        self._has_calls = self._has_calls or any(map(given.get, _CALL_FIELDS))
+        if chunk.finish and self._waiting and not is_cut:
+            self._place_out_of_order(chunk.text, placed)
+        elif chunk.finish:
+            self._close(placed, is_cut=is_cut)
+        emptied = {name: "" for name in _TEXT_FIELDS if isinstance(given.get(name), str)}
+        chunk.message = given | emptied | placed
+        if chunk.finish and all(map(given.get, REASONING_FIELDS)):
+            chunk.message[REASONING_FIELDS[1]] = chunk.message[REASONING_FIELDS[0]]
+
+    def _note(self, chunk: Chunk, given: Json) -> None:
+        self._unplaced += chunk.text
+        for token in self._vocabulary.special_among([entry.id for entry in chunk.entries]):
+            self._specials.add(self._vocabulary.spell(token))
+        if any(self._vocabulary.is_padding(entry.id) for entry in chunk.entries):
+            self._has_padding = True
+        thought = next((name for name in REASONING_FIELDS if given.get(name)), None)  # some servers repeat it in both
+        self._is_parsed = self._is_parsed or thought is not None or bool(self._specials) or self._has_padding
+        for name in (thought, "content"):
+            if name is not None and given.get(name) and isinstance(given[name], str):
+                self._waiting.append((name, given[name]))
+
+    def _place(self, text: str) -> str | None:
+        """The text as the entries spell it, or None if they do not hold it yet."""
+        unplaced = self._unplaced
+        if unplaced.startswith(text) and not text.endswith(_BROKEN):  # as most do
+            self._unplaced = unplaced[len(text) :]
+            return text
+        span = self._find(text)
+        if span is None:
+            return None
+        skipped, own, self._unplaced = unplaced[: span[0]], unplaced[span[0] : span[1]], unplaced[span[1] :]
+        if not self._is_parsed and _WORD.search(_TAG.sub("", skipped)):
+            raise _disagreement()
+        has_specials = any(special in text and special not in own for special in self._specials)
+        if self._has_calls or not (self._has_padding or has_specials or _BROKEN in text + skipped + own):
+            return text
+        return _MARK.split(skipped)[-1] + own
+
+    def _find(self, text: str) -> tuple[int, int] | None:
+        unplaced = self._unplaced
+        if not _MARK.search(text):  # or a letter could be found inside a mark
+            unplaced = _MARK.sub(lambda mark: "\0" * len(mark[0]), unplaced)
+        if self._has_padding:  # it has no text, and some servers write the first token's for it
+            text = text.replace(self._vocabulary.spell(0), " ")
+        if _BROKEN not in text and (start := unplaced.find(text)) >= 0:
+            return start, start + len(text)
+        plain = text
+        for special in self._specials:  # they have no bytes, though a server may write them out
+            plain = plain if special in unplaced else plain.replace(special, " ")
+        first, end = None, 0
+        for word in _WORD.findall(plain):
+            if (start := unplaced.find(word, end)) < 0:
+                return None
+            first, end = start if first is None else first, start + len(word)
+        if _BROKEN in text[len(text.rstrip(f"{_BROKEN} \n")) :]:
+            skipped = len(unplaced) - len(unplaced.lstrip("\0")) if first is None else end
+            end = (unplaced + "\0").index("\0", skipped)
+        return end if first is None else first, end
+
+    def _place_out_of_order(self, whole: str, placed: Json) -> None:
+        """A parser may find a thought in the middle of the content."""
+        self._unplaced = whole
+        for name, text in self._waiting:
+            if not placed or self._find(text) is None:
+                raise _disagreement()
+            placed[name] = placed.get(name, "") + text
+
+    def _close(self, placed: Json, *, is_cut: bool) -> None:
+        if self._has_calls:
+            return
+        *before, tail = _MARK.split(self._unplaced)
+        marks = _MARK.findall(self._unplaced)
+        field = self._waiting[0][0] if self._waiting else self._field
+        if marks and marks[-1] in _CLOSING_MARKS:
+            field, tail = "content", tail.lstrip()
+        elif marks:
+            field, tail = REASONING_FIELDS[0] if field == "content" else field, tail.lstrip()
+        for stop in () if is_cut else self._stops:
+            tail = "" if stop.startswith(tail) else tail.partition(stop)[0]
+        is_plain = not (self._is_parsed or before)
+        if is_plain and _WORD.search(_TAG.sub("", tail)) and not (is_cut or _BROKEN in tail):
+            raise _disagreement()
+        begun_call = self._has_tools and _BEGUN_CALL.match(tail)
+        if tail and (is_cut or self._has_padding or begun_call or _BROKEN in tail or (is_plain and not tail.strip())):
+            placed[field] = placed.get(field, "") + tail
+
+
+def _disagreement() -> UpstreamFault:
+    return UpstreamFault("The upstream's message is not what its tokens spell (clause C2).")

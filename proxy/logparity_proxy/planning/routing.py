@@ -1,0 +1,48 @@
+"""Which of the server's routes a request takes, and who ends its text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, forces_call
+from logparity_contract.markup import Markup
+from logparity_contract.profile import ChatRoute, Profile, Sampler
+from logparity_contract.requests import ChatRequest
+
+Fields = Mapping[str, Any]
+
+
+def fits_token_route(request: ChatRequest, fields: Fields, profile: Profile) -> bool:
+    plain = profile.routes.plain_chat
+    return (
+        plain is not None
+        and not request.has_media
+        and (request.is_simple or not plain.simple_only)
+        and (plain.fields is None or fields.keys() <= plain.fields)
+        and plain.foreign_fields.isdisjoint(fields)
+        # The token route has other defaults, so it serves chat only where we know chat's.
+        and NEUTRAL_SAMPLING.keys() <= fields.keys()
+        and not _needs_servers_grammar(fields, markup_in_play(fields, profile))
+    )
+
+
+def markup_in_play(fields: Fields, profile: Profile) -> Markup | None:
+    """None where a reply on the token route would be all content."""
+    markup = profile.routes.plain_chat and profile.routes.plain_chat.markup
+    return markup if markup and (markup.reasoning or not TOOL_FIELDS.isdisjoint(fields)) else None
+
+
+def _needs_servers_grammar(fields: Fields, markup: Markup | None) -> bool:
+    """Only the server can write one that leaves room for reasoning, or that demands a call."""
+    may_reason = not fields.get("continue_final_message") or not TOOL_FIELDS.isdisjoint(fields)
+    return markup is not None and (forces_call(fields) or (may_reason and not GRAMMAR_FIELDS.isdisjoint(fields)))
+
+
+def server_misses_stops(fields: Fields, sampler: Sampler) -> bool:
+    if "stop_token_ids" in fields and not sampler.applies_stop_ids:
+        return True
+    are_combined = {"stop", "min_tokens"} <= fields.keys() or {"stop_token_ids", "ignore_eos"} <= fields.keys()
+    return are_combined and not sampler.combines_stops
+
+
+def stops_lose_entries(fields: Fields, chat_route: ChatRoute | None) -> bool:
+    return "stop" in fields and chat_route is not None and chat_route.keeps_stop_entries is False

@@ -1,0 +1,85 @@
+"""Trains the zoo's models once, and launches each server on one of them as its users would."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.live.targets import launched
+from tests.support.serving import ROOT, SERVERS
+from tests.zoo.judge import Habits
+from tests.zoo.oracle import ZooOracle
+
+MODELS = ("thinker", "pieces")
+SERVER_NAMES = ("vllm", "sglang", "sglang-0.5.20", "llamacpp", "ollama")
+
+
+def model_folder(name):
+    folder = SERVERS / "zoo" / name
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as unfinished:
+            built = Path(unfinished) / name
+            subprocess.run([sys.executable, "-m", "tests.zoo.training", name, built], check=True, cwd=ROOT)
+            built.rename(folder)
+    return folder
+
+
+@dataclass(frozen=True)
+class Setup:
+    server: str
+    model: str
+
+    @property
+    def family(self):
+        return self.server.partition("-")[0]
+
+    @property
+    def tolerance(self):
+        return 2e-2 if self.server == "ollama" else 1e-3  # its KV cache is float16
+
+    @property
+    def options(self):
+        """For the proxy. Ollama's hidden repeat penalty would move greedy picks."""
+        return ["--sampling-defaults", "openai"] if self.server == "ollama" else []
+
+    def oracle(self):
+        return ZooOracle(model_folder(self.model), spaces_after_specials=self.server in ("llamacpp", "ollama"))
+
+    def habits(self, oracle):
+        modelfile_stops = oracle.spelled.get("<|im_start|>", set()) if self.server == "ollama" else set()
+        return Habits(
+            end_tokens=frozenset(oracle.end_tokens | modelfile_stops),
+            bans_ignored_ends=self.server == "llamacpp",
+            cuts_before_tempering=self.server == "ollama",
+            chat_stops=("[INST]", "[/INST]") if (self.server, self.model) == ("ollama", "pieces") else (),
+            parses_thoughts=self.model == "thinker",
+        )
+
+    def flags(self):
+        folder, thinks = model_folder(self.model), self.model == "thinker"
+        if self.family == "llamacpp":
+            return ["-m", folder / "model.gguf", "-a", self.model, "--jinja"]
+        named = ["--served-model-name", self.model, *(["--reasoning-parser", "qwen3"] if thinks else [])]
+        if self.family == "vllm":
+            return ["--model", folder, *named, "--kv-cache-memory-bytes", "50000000"]
+        return ["--model-path", folder, *named, *(["--tool-call-parser", "qwen"] if thinks else [])]
+
+    @contextmanager
+    def upstream(self, *flags, **variables):
+        """Yields the server's URL."""
+        if self.server != "ollama":
+            with launched(self.server, [*self.flags(), *flags], variables={"OVERLAP": "1"} | variables) as url:
+                yield url
+            return
+        with (
+            tempfile.TemporaryDirectory() as home,
+            launched("ollama", variables={"OLLAMA_HOME": home} | variables) as url,
+        ):
+            command = [SERVERS / "ollama/bin/ollama", "create", self.model, "-f", "Modelfile"]
+            environment = os.environ | {"HOME": home, "OLLAMA_HOST": url}
+            subprocess.run(command, cwd=model_folder(self.model), env=environment, check=True, capture_output=True)
+            yield url

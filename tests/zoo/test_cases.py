@@ -1,0 +1,125 @@
+"""Thinking, tools, odd tokens and odd endings through the proxy, against float32 transformers."""
+
+import pytest
+
+from tests.live.verifying import refused_clause
+from tests.support.wire import CHAT, events, reply_of
+from tests.zoo.cases import BOTH, CASES, CHOICES, PIECES, THINKER, WEATHER, assistant, chat
+from tests.zoo.refusals import may_be_refused
+from tests.zoo.scripts import TOOLS
+from tests.zoo.verifying import is_mended, messages_of, without_logprobs
+
+NAMES = [*BOTH, *THINKER, *PIECES]
+_SERVED_EVERYWHERE = {"greedy", "thinking off", "cut inside a thought", "stop in the answer", "stop token"}
+_SERVED_EVERYWHERE |= {"the other end token", "continued message", "final assistant message", "legacy stop"}
+
+
+def case_for(bench, name, stream):
+    case = CASES[bench.setup.model].get(name)
+    if case is None or stream not in case.streams:
+        pytest.skip("this is for the other model, or has no streamed form")
+    return bench.request(case, stream=stream)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
+@pytest.mark.parametrize("name", NAMES)
+def test_case(bench, name, stream):
+    request = case_for(bench, name, stream)
+    clause, reply, wrong = bench.outcome(request)
+    if clause == "V2" and may_be_refused(bench.setup, request, clause):  # the rest can still be judged
+        request |= {"top_logprobs" if "messages" in request else "logprobs": 0}
+        clause, reply, wrong = bench.outcome(request)
+    assert wrong == {}
+    if clause is not None:
+        assert may_be_refused(bench.setup, request, clause)
+        assert name not in _SERVED_EVERYWHERE
+        pytest.skip(f"refused, naming {clause}")
+    plain = without_logprobs(request)
+    for asked, bare in zip(messages_of(reply), messages_of(reply_of(plain, bench.send(plain).text)), strict=True):
+        is_seeded = request.get("temperature") == 0 or bench.setup.server != "sglang-0.5.20"
+        misspells_padding = name == "padding id" and bench.setup.family == "sglang"  # as "!", when it is relayed
+        assert asked == bare or is_mended(asked, bare) or not is_seeded or misspells_padding
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
+@pytest.mark.parametrize("name", ["greedy", "thinking off", "tool call", "tool call, cut in its arguments", "ban"])
+def test_the_message_is_the_bare_servers(bench, name, stream):
+    request = case_for(bench, name, stream) | {"top_logprobs": 0}
+    if bench.setup.server == "ollama" and name != "greedy":
+        pytest.skip("refused, or a field that the bare server ignores")
+    plain = without_logprobs(request)
+    (asked,), (bare,) = (
+        messages_of(reply_of(request, response.text))
+        for response in (bench.send(request), bench.upstream.post(CHAT, json=plain))
+    )
+    assert asked == bare or is_mended(asked, bare)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_request_without_logprobs_is_served(bench, name):
+    request = without_logprobs(case_for(bench, name, False))
+    clause = refused_clause(request, bench.send(request))
+    assert clause is None or may_be_refused(bench.setup, request, clause)
+
+
+@pytest.mark.parametrize("tools", [{}, {"tools": TOOLS}], ids=["no tools", "free tools"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.3, "top_p": 0.5}], ids=["greedy", "sampled"])
+def test_a_thinking_stream_flows(bench, sampling, tools):
+    if (
+        bench.setup.model != "thinker"
+        or bench.setup.server == "sglang-0.5.20"
+        or (bench.setup.server == "ollama" and tools)
+    ):
+        pytest.skip("only where a thinking stream is promised to flow")
+    request = bench.request(chat(WEATHER, top_logprobs=0, **sampling, **tools), stream=True)
+    response = bench.send(request)
+    assert "replay-stream" not in response.headers["x-logparity-repairs"]
+    choices = [choice for event in events(response.text)[:-1] for choice in event["choices"]]
+    thoughts = [
+        at for at, c in enumerate(choices) if c["delta"].get("reasoning_content") or c["delta"].get("reasoning")
+    ]
+    listing = [at for at, choice in enumerate(choices) if choice["logprobs"]]
+    assert len(thoughts) >= 3
+    assert len([at for at in listing if at < thoughts[-1]]) >= 2  # entries come while the thought goes on
+
+
+def test_a_reply_with_tools_takes_at_most_two_calls_on_vllm(bench):
+    if (bench.setup.server, bench.setup.model) != ("vllm", "thinker"):
+        pytest.skip("only for vLLM's scoring")
+
+    def finished():
+        lines = bench.upstream.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:request_success_total"))
+
+    long_talk = [assistant("Hi. " * 600), {"role": "user", "content": WEATHER}]
+    for choice, most in (("auto", 1), ("required", 2)):
+        before = finished()
+        request = bench.request(chat("Hello", *long_talk, tools=TOOLS, tool_choice=choice, max_tokens=6))
+        assert bench.send(request).status_code == 200
+        assert 1 <= finished() - before <= most
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_options_continue_the_message_as_the_template_does(bench, name):
+    request, oracle = CHOICES[name], bench.oracle
+    response = bench.proxy.post("/v1/choices", json=request)
+    if (clause := refused_clause(request, response)) is not None:
+        assert may_be_refused(bench.setup, request, clause)
+        pytest.skip(f"refused, naming {clause}")
+    *earlier, last = request["messages"]
+    earlier, begun = (earlier, last["content"]) if last["role"] == "assistant" else (request["messages"], "")
+    for option in response.json()["options"]:
+        whole = oracle.encode_chat(
+            {"messages": [*earlier, assistant(begun + option["text"])], "continue_final_message": True}
+        )
+        own = [token["id"] for token in option["tokens"]]
+        assert whole[-len(own) :] == own
+        truth = [float(row[token]) for row, token in zip(oracle.logprobs(whole)[-len(own) - 1 :], own, strict=False)]
+        assert [token["logprob"] for token in option["tokens"]] == pytest.approx(truth, abs=bench.setup.tolerance)
+
+
+def test_the_vocabulary(bench):
+    listed = bench.proxy.get("/vocabulary").json()["tokens"]
+    oracle = bench.oracle
+    truth = [(oracle.spell(i), None if i in oracle.special else list(piece)) for i, piece in enumerate(oracle.pieces)]
+    assert [(token["token"], token["bytes"]) for token in listed] == truth

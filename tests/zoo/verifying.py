@@ -1,0 +1,91 @@
+"""Sends a request to a zoo model through the proxy, and says what is wrong with the reply."""
+
+import json
+import re
+from dataclasses import dataclass
+
+import httpx
+
+from tests.live.verifying import assert_announced, refused_clause
+from tests.support.wire import CHAT, LEGACY, reply_of
+from tests.zoo.judge import ZooJudge, decode, squeezed
+from tests.zoo.oracle import ZooOracle
+from tests.zoo.servers import Setup
+
+_SHAPING = ("messages", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs")
+_SHAPING += ("continue_final_message", "add_generation_prompt")
+_TOOL_LIST = re.compile(r"(?<=<tools>\n).*(?=\n</tools>)")
+
+
+@dataclass(frozen=True)
+class Bench:
+    setup: Setup
+    oracle: ZooOracle
+    proxy: httpx.Client
+    upstream: httpx.Client
+
+    def request(self, case, *, stream=False):
+        return case.request(self.oracle, stream=stream) | {"model": self.setup.model}
+
+    def send(self, request):
+        return self.proxy.post(CHAT if "messages" in request else LEGACY, json=request, timeout=60)
+
+    def outcome(self, request, tolerance=None):
+        """The clause of a refusal, or else the reply and what is wrong with it. Any other error fails."""
+        response = self.send(request)
+        if (clause := refused_clause(request, response)) is not None:
+            assert_announced(self.proxy, clause, self.setup.model)
+            return clause, None, {}
+        reply = reply_of(request, response.text)
+        prompt = self.chat_prompt(request) if "messages" in request else None
+        judge = ZooJudge(
+            self.oracle, request, tolerance or self.setup.tolerance, self.setup.habits(self.oracle), prompt
+        )
+        return None, reply, judge.judge(reply)
+
+    def chat_prompt(self, request):
+        """The template's. Only a server knows how it spells a tool, and whether it shows one that may not be called."""
+        asked = {name: request[name] for name in _SHAPING if name in request}
+        ids = self.proxy.post("/tokenize", json=asked).json()["tokens"]
+        final = request["messages"][-1]
+        is_closed = final["role"] == "assistant" and not request.get("continue_final_message")
+        own_template = self.setup == Setup("ollama", "thinker") and (is_closed or "reasoning_content" in final)
+        if "tools" not in request and not own_template:
+            assert ids == self.oracle.encode_chat(request)
+            return ids
+        text = decode(b"".join(self.oracle.pieces[token] for token in ids))
+        if listed := _TOOL_LIST.search(text):
+            assert json.loads(listed[0])["function"]["name"] == request["tools"][0]["function"]["name"]
+        else:
+            assert request.get("tool_choice", "none") == "none"
+        expected = self.oracle.render(request if listed else request | {"tools": None})
+        given, true = (squeezed(_TOOL_LIST.sub("", prompt)) for prompt in (text, expected))
+        assert given == true or (own_template and given == true.replace("<think></think>", "", 1))
+        return ids
+
+
+def messages_of(reply):
+    """What each choice says, without the ids of its calls."""
+
+    def said(choice):
+        message = choice.get("message") or {"content": choice["text"]}
+        calls = [
+            (call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls") or ()
+        ]
+        thought = message.get("reasoning_content") or message.get("reasoning") or ""
+        return thought, message.get("content") or "", calls, choice["finish_reason"]
+
+    return [said(choice) for choice in reply["choices"]]
+
+
+def without_logprobs(request):
+    asking = ("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids", "logprobs_mode")
+    return {name: value for name, value in request.items() if name not in asking}
+
+
+def is_mended(with_logprobs, without):
+    """C3 adds to a message what was cut short: half a character, or half a call."""
+    (thought, content, *rest), (bare_thought, bare_content, *bare_rest) = with_logprobs, without
+    whole, bare = (squeezed(text).replace("\ufffd", "") for text in (thought + content, bare_thought + bare_content))
+    is_broken = "\ufffd" in thought + content and (whole == bare or "\ufffd" in bare_thought + bare_content)
+    return rest == bare_rest and (is_broken or whole.removeprefix(bare).startswith("<"))
