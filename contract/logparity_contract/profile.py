@@ -50,7 +50,7 @@ class Sampler:
     applies_stop_ids: Fact = None
     combines_stops: Fact = None  # whether `stop` waits for `min_tokens`, and `stop_token_ids` outlast `ignore_eos`
     chat_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sampling fields left out, where known
-    completion_defaults: Mapping[str, float] = field(default_factory=dict)
+    completion_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

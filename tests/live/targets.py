@@ -31,7 +31,8 @@ def launched(server, flags=(), *, variables=None):
     """Runs a real server until the block ends, and yields its URL."""
     port = free_port()
     command = [ROOT / "scripts/servers/serve", server, port, *flags]
-    ready_path = "/api/version" if server == "ollama" else "/health"
+    prefix = flags[flags.index("--api-prefix") + 1] if "--api-prefix" in flags else ""
+    ready_path = "/api/version" if server == "ollama" else f"{prefix}/health"
     return _logged(server, command, f"http://127.0.0.1:{port}", ready_path, variables)
 
 

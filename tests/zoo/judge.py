@@ -21,7 +21,9 @@ class Habits:
     bans_ignored_ends: bool = False  # `ignore_eos` bans the end tokens, in place of going on after them
     cuts_before_tempering: bool = False
     parses_thoughts: bool = True
+    steers: bool = False  # its launch moves picks, by a default or a processor of its own
     chat_stops: tuple = ()  # for a chat that names none
+    legacy_stops: tuple = ()
 
 
 def decode(data):
@@ -36,7 +38,7 @@ class ZooJudge(Judge):
     def __init__(self, oracle, request, tolerance, habits, chat_prompt=None):
         super().__init__(oracle, request, tolerance)
         self.habits, self.chat_prompt = habits, chat_prompt
-        self.stops = self.stops or (habits.chat_stops if self.is_chat else ())
+        self.stops = self.stops or (habits.chat_stops if self.is_chat else habits.legacy_stops)
         own_ends = () if request.get("ignore_eos") else habits.end_tokens
         self.ends = {*own_ends, *request.get("stop_token_ids", ())}
         self.has_grammar = "response_format" in request or request.get("tool_choice", "auto") not in ("auto", "none")
@@ -129,7 +131,7 @@ class ZooJudge(Judge):
     def pick(self, logits, generated, tokens):
         """One of the tokens must be one that the sampling fields allow."""
         request, logits = self.request, logits.clone()
-        if self.has_grammar or ("tools" in request and "<tool_call>" in self.text(generated)):
+        if self.habits.steers or self.has_grammar or ("tools" in request and "<tool_call>" in self.text(generated)):
             return
         for token, value in request.get("logit_bias", {}).items():
             logits[int(token)] += value

@@ -20,6 +20,7 @@ class ZooOracle(Oracle):
         self.special |= self.padding
         ends = self.model.generation_config.eos_token_id
         self.end_tokens = set(ends) if isinstance(ends, list) else {ends}
+        self.default_variables = {}
 
     @cached_property
     def pieces(self):
@@ -61,7 +62,7 @@ class ZooOracle(Oracle):
             add_generation_prompt=request.get("add_generation_prompt", not continues),
             continue_final_message=continues,
             tokenize=False,
-            **variables | request.get("chat_template_kwargs", {}),
+            **self.default_variables | variables | request.get("chat_template_kwargs", {}),
         )
 
     def encode_chat(self, request):

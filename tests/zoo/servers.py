@@ -70,7 +70,7 @@ class Setup:
 
     @contextmanager
     def upstream(self, *flags, **variables):
-        """Yields the server's URL."""
+        """Yields the server's URL. Ollama takes no flags, so there they are further lines of the Modelfile."""
         if self.server != "ollama":
             with launched(self.server, [*self.flags(), *flags], variables={"OVERLAP": "1"} | variables) as url:
                 yield url
@@ -79,7 +79,10 @@ class Setup:
             tempfile.TemporaryDirectory() as home,
             launched("ollama", variables={"OLLAMA_HOME": home} | variables) as url,
         ):
+            folder = model_folder(self.model)
+            own = (folder / "Modelfile").read_text().replace("FROM ./", f"FROM {folder}/")
+            Path(home, "Modelfile").write_text(own + "".join(f"{line}\n" for line in flags))
             command = [SERVERS / "ollama/bin/ollama", "create", self.model, "-f", "Modelfile"]
             environment = os.environ | {"HOME": home, "OLLAMA_HOST": url}
-            subprocess.run(command, cwd=model_folder(self.model), env=environment, check=True, capture_output=True)
+            subprocess.run(command, cwd=home, env=environment, check=True, capture_output=True)
             yield url

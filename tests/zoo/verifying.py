@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import httpx
 
@@ -23,6 +23,7 @@ class Bench:
     oracle: ZooOracle
     proxy: httpx.Client
     upstream: httpx.Client
+    habits: dict = field(default_factory=dict)  # where the launch changes the server's usual ones
 
     def request(self, case, *, stream=False):
         return case.request(self.oracle, stream=stream) | {"model": self.setup.model}
@@ -38,9 +39,8 @@ class Bench:
             return clause, None, {}
         reply = reply_of(request, response.text)
         prompt = self.chat_prompt(request) if "messages" in request else None
-        judge = ZooJudge(
-            self.oracle, request, tolerance or self.setup.tolerance, self.setup.habits(self.oracle), prompt
-        )
+        habits = replace(self.setup.habits(self.oracle), **self.habits)
+        judge = ZooJudge(self.oracle, request, tolerance or self.setup.tolerance, habits, prompt)
         return None, reply, judge.judge(reply)
 
     def chat_prompt(self, request):

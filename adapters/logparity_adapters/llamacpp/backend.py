@@ -12,8 +12,9 @@ from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.llamacpp import parameters
-from logparity_adapters.llamacpp.chat_probe import probe_plain_chat
+from logparity_adapters.llamacpp.chat_probe import has_reasoning_budget, probe_plain_chat
 from logparity_adapters.llamacpp.driver import LlamacppDriver
+from logparity_adapters.llamacpp.launch import read_launch
 from logparity_adapters.llamacpp.vocabulary import read_vocabulary
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.template import ChatTemplate
@@ -79,11 +80,11 @@ _CHAT_ROUTE = ChatRoute(
 )
 _LIMITS = {
     Clause.C6: "a final assistant message with media, a forced call, or a grammar on a thinking model",
-    Clause.F1: "min_tokens with a grammar",
+    Clause.F1: "min_tokens or ignore_eos with a grammar",
 }
 _REMEDIES = dict.fromkeys(
     (Clause.V1, Clause.L3, Clause.C5, Clause.S1),
-    "Launch llama.cpp without a default grammar, since tokens must be forced",
+    "Use a build of llama.cpp whose n_probs lists values from before its samplers",
 )
 _NAMELESS_FILE = re.compile(r"(ggml-)?model\b|sha256")
 _SERVER_NAMES = {"repetition_penalty": "repeat_penalty"}
@@ -108,13 +109,15 @@ class Llamacpp(ServerBackend):
         with expected_shape():
             size, settings = info.listing["meta"]["n_vocab"], props["default_generation_settings"]
             samplers, context_length = list(settings["params"]["samplers"]), int(settings["n_ctx"])
-            defaults = _defaults(settings["params"])
+            defaults, ignores_ends = _defaults(settings["params"]), bool(settings["params"].get("ignore_eos"))
+        launch = replace(await read_launch(self.upstream, caller), ignores_ends=ignores_ends)
+        defaults |= launch.defaults
         vocabulary, default_tokens = await read_vocabulary(self.upstream, size, caller)
         driver = LlamacppDriver(
             upstream=self.upstream,
             vocabulary=vocabulary,
             default_tokens=default_tokens,
-            end_tokens=await self._end_tokens(caller),
+            launch=launch,
             context_length=context_length,
             samplers=samplers,
             template=_template(props),
@@ -123,7 +126,10 @@ class Llamacpp(ServerBackend):
         if not await _template_fits(driver, caller):
             driver = replace(driver, template=None)
         is_raw = await probes.unless_objected(_forced_values_are_raw(driver, caller))
-        plain_chat = await probe_plain_chat(driver, props.get("chat_template") or "", caller)
+        template = props.get("chat_template") or ""
+        has_budget = await probes.unless_objected(has_reasoning_budget(driver, template, caller))
+        driver = replace(driver, launch=replace(launch, has_budget=has_budget))
+        plain_chat = await probe_plain_chat(driver, template, caller)
 
         profile = Profile(
             backend="llamacpp",
@@ -155,14 +161,6 @@ class Llamacpp(ServerBackend):
             end_tokens=driver.end_tokens,
             origin=None if _NAMELESS_FILE.match(file_name) else file_name,
         )
-
-    async def _end_tokens(self, caller: Caller) -> frozenset[int]:
-        """`ignore_eos` bans them, and the reply lists the bans."""
-        field = "generation_settings/logit_bias"
-        body = {"model": caller.model, "prompt": "a", "n_predict": 1, "temperature": 0, "ignore_eos": True}
-        reply = await self.upstream.post("/completion", body | {"response_fields": [field]}, caller)
-        with expected_shape():
-            return frozenset(ban["token"] for ban in reply.get(field, ()) if ban["bias"] is None)
 
 
 async def _forced_values_are_raw(driver: LlamacppDriver, caller: Caller) -> bool:

@@ -9,6 +9,7 @@ from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.openai_replies import finish_reason, message_chunks, whole_chunk
 from logparity_adapters.llamacpp import parameters, replies
+from logparity_adapters.llamacpp.launch import Launch
 from logparity_adapters.tokenizing.endings import ENDING_FLAGS, before_final_turn
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks
@@ -25,7 +26,7 @@ _FORCE = 1000
 class ChatCalls:
     upstream: Upstream
     vocabulary: Vocabulary
-    end_tokens: frozenset[int]
+    launch: Launch
 
     async def messages(self, body: Json, caller: Caller, *, stream: bool) -> Chunks:
         with _parser_may_fail():
@@ -52,7 +53,7 @@ class ChatCalls:
             for listed in (choice.get("logprobs") or {}).get("content", ()):
                 entries += map(Entry, replies.skipped_tokens(listed, self.vocabulary, None) or ())
                 entries.append(replies.read_entry(listed, alternatives))
-            ended = bool(entries) and entries[-1].id in self.end_tokens
+            ended = bool(entries) and entries[-1].id in self.launch.end_tokens
             return Chunk(entries, message=choice["message"], finish=finish_reason(choice), end_token=ended)
 
         asked = {"model": caller.model, "logprobs": True, "top_logprobs": max(alternatives or 0, 1)}
@@ -69,17 +70,11 @@ class ChatCalls:
         body = {name: fields[name] for name in fields.keys() & parameters.TEMPLATE_FIELDS - set(ENDING_FLAGS)}
         body["messages"] = [*before_final_turn(fields["messages"]), {"role": "assistant", "content": text}]
         body["tool_choice"] = "required" if is_whole else "auto"
-        ending = {
-            "max_tokens": 1,
-            "temperature": 0,
-            "ignore_eos": False,
-            "logit_bias": [[min(self.end_tokens), _FORCE]],
-        }
+        ending = {"max_tokens": 1, "temperature": 0, "logit_bias": [[min(self.launch.end_tokens), _FORCE]]}
         continued = {"continue_final_message": True, "add_generation_prompt": False, "model": caller.model}
+        body = self.launch.for_chat(parameters.chat_body(body) | parameters.EXACT | ending | continued)
         try:
-            reply = await self.upstream.post(
-                paths.CHAT, parameters.chat_body(body) | parameters.EXACT | ending | continued, caller
-            )
+            reply = await self.upstream.post(paths.CHAT, body, caller)
         except ApiError as error:
             if is_objection(error):
                 return None if is_whole else []

@@ -24,20 +24,29 @@ _FIELD = "reasoning_content"
 _THINKING = {"messages": QUESTION, "chat_template_kwargs": {"enable_thinking": True}}
 _SPACE = "\n\n\n "
 _THOUGHT = "\u16f0"  # a rune that no template holds
+_ANY_TEXT = "root ::= .*"  # in place of a default grammar
 _MAY_REASON = re.compile(r"think|reason|<\|channel", re.IGNORECASE)
+
+
+async def has_reasoning_budget(driver: LlamacppDriver, template: str, caller: Caller) -> bool:
+    probe = _Probe(driver, caller)
+    return bool(_MAY_REASON.search(template)) and await probe.may_reason() and await probe.has_budget()
 
 
 async def probe_plain_chat(driver: LlamacppDriver, template: str, caller: Caller) -> PlainChat | None:
     """None where the server parses replies in a way that we cannot follow."""
     probe = _Probe(driver, caller)
     block = marks.reasoning_marks(template)
+    # A budget binds only the chat route, and it ends the server where it meets a probe's grammar.
+    if driver.launch.has_budget is not False:
+        return None
     if block is not None:
         markup = await unless_objected(probe.reasoning_markup(*block))
     else:
         markup = None if _MAY_REASON.search(template) and await probe.may_reason() else Markup(reasoning=None)
     if markup is None:
         return None
-    call = await probe.call()
+    call = None if driver.launch.grammar else await probe.call()  # on the chat route, tools take a grammar's place
     if call is None:
         return PlainChat(fields=None, foreign_fields=CHAT_ROUTE_FIELDS | TOOL_FIELDS, markup=markup)
     markup = replace(markup, call=call.mark, special_tokens=markup.special_tokens | call.special_tokens)
@@ -78,7 +87,7 @@ class _Probe:
             shows_lone_marks=not is_open and await self._said(opening) == {"content": opening},
         )
         reads_alike = MessageReader(markup, prompt=prompt).feed(sample, final=True) == message
-        return markup if reads_alike and await self._has_no_budget() else None
+        return markup if reads_alike else None
 
     async def call(self) -> marks.SampleCall | None:
         driver, asking = self._driver, {"messages": QUESTION, "tools": marks.TOOLS}
@@ -89,20 +98,21 @@ class _Probe:
         with expected_shape():
             return call if [found["function"]["name"] for found in read or ()] == [marks.TOOL_NAME] else None
 
-    async def _has_no_budget(self) -> bool:
-        """`--reasoning-budget` binds only the chat route. It shows in that a request's own budget is then ignored."""
+    async def has_budget(self) -> bool:
+        """`--reasoning-budget` shows in that a request's own budget is then ignored."""
         forced, _ = await ordinary_tokens(self._driver, self._caller)
         begun = [*QUESTION, {"role": "assistant", "content": "", _FIELD: "a"}]
         thinking = {"messages": begun, "continue_final_message": True, "add_generation_prompt": False}
-        thinking |= {"max_tokens": 8, "logit_bias": [[forced, 1000]]}
-        return await self._message(thinking) != await self._message(thinking | {"thinking_budget_tokens": 4})
+        thinking |= {"max_tokens": 8, "logit_bias": [[forced, 1000]], "grammar": _ANY_TEXT}
+        thought = await self._message(thinking)
+        return thought == await self._message(thinking | {"thinking_budget_tokens": 4})
 
     async def _said(self, text: str) -> Json:
         return await self._message({"grammar": f"root ::= {orjson.dumps(text).decode()}", "max_tokens": len(text) + 1})
 
     async def _message(self, fields: Json) -> Json:
-        body = _THINKING | {"model": self._caller.model, "temperature": 0, "ignore_eos": False} | fields
-        reply = await self._driver.upstream.post(paths.CHAT, body, self._caller)
+        body = _THINKING | {"model": self._caller.model, "temperature": 0} | fields
+        reply = await self._driver.upstream.post(paths.CHAT, self._driver.launch.for_chat(body), self._caller)
         with expected_shape():
             return {name: text for name, text in reply["choices"][0]["message"].items() if text and name != "role"}
 

@@ -12,16 +12,15 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver
 from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.chat import ChatCalls
+from logparity_adapters.llamacpp.launch import Launch
 from logparity_adapters.llamacpp.scoring import Stepper
 from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
 from logparity_adapters.tokenizing.endings import miss_ending, render_ending
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
 from logparity_contract.backend import Caller, Chunks, Detail, Job
-from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
-from logparity_contract.errors import Unsupported, UpstreamFault
-from logparity_contract.influences import GRAMMAR_FIELDS
+from logparity_contract.errors import UpstreamFault
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
 from logparity_contract.vocabulary import Vocabulary
@@ -40,19 +39,23 @@ class LlamacppDriver(ServerDriver):
     upstream: Upstream
     vocabulary: Vocabulary
     default_tokens: DefaultTokens
-    end_tokens: frozenset[int]
+    launch: Launch
     context_length: int
     samplers: Sequence[str]
     template: ChatTemplate | None
     sets_parser: bool = True
 
     @property
+    def end_tokens(self) -> frozenset[int]:
+        return self.launch.end_tokens
+
+    @property
     def _chat_calls(self) -> ChatCalls:
-        return ChatCalls(self.upstream, self.vocabulary, self.end_tokens)
+        return ChatCalls(self.upstream, self.vocabulary, self.launch)
 
     @cached_property
     def _stepper(self) -> Stepper:
-        return Stepper(self._complete, self.vocabulary, anchor=self.vocabulary.find(b".") or 0)
+        return Stepper(self._step, self.vocabulary, anchor=self.vocabulary.find(b".") or 0)
 
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
         own = await tokenize(self.upstream, text, caller)
@@ -77,14 +80,12 @@ class LlamacppDriver(ServerDriver):
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         """The server has no `min_tokens`, so those come first, in a run in which nothing can end the text."""
+        self.launch.check_grammar(job.fields, on_chat_route=False)
         # Always seeded, so that a stream that loses ids can be run again.
         fields = {"seed": random.getrandbits(31), **job.fields}
         fields.setdefault("max_tokens", self.context_length - len(prompt.ids))
         ids, least = list(prompt.ids), min(fields.get("min_tokens", 0), fields["max_tokens"])
         if least:
-            if not GRAMMAR_FIELDS.isdisjoint(fields):
-                problem = "The backend cannot honour min_tokens together with a grammar"
-                raise Unsupported(Clause.F1, problem, "Leave it out", param="min_tokens")
             bans = {str(token): False for token in (*self.end_tokens, *fields.get("stop_token_ids", ()))}
             first: Json = fields | {"max_tokens": least, "stop": [], "logit_bias": fields.get("logit_bias", {}) | bans}
             fields |= {"max_tokens": fields["max_tokens"] - least, "seed": fields["seed"] + _SEED_STRIDE}
@@ -121,9 +122,8 @@ class LlamacppDriver(ServerDriver):
     async def _stream(self, body: Json, job: Job, caller: Caller) -> Chunks:
         """Ends without a finish if the ids of some tokens cannot be told from the text."""
         # The server would hold text back for a stop string, and that text is how skipped tokens are found.
-        documents = self.upstream.documents(
-            "/completion", self._body(body, caller) | {"stop": [], "stream": True}, caller
-        )
+        streamed = self._body(body | {"stop": [], "stream": True}, caller)
+        documents = self.upstream.documents("/completion", streamed, caller)
         held: list[Entry] = []
         count, last = 0, None
         async with aclosing(documents):
@@ -148,10 +148,11 @@ class LlamacppDriver(ServerDriver):
         yield last
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
+        self.launch.check_grammar(job.fields, on_chat_route=True)
         if job.fields["messages"][-1]["role"] == "assistant" or job.fields.get("continue_final_message"):
             miss_ending(job, caller)
         fields = job.fields if job.detail is Detail.TEXT else {"seed": random.getrandbits(31), **job.fields}
-        body = parameters.sampling_body(parameters.chat_body(fields), self.samplers)
+        body = self.launch.for_chat(parameters.sampling_body(parameters.chat_body(fields), self.samplers))
         if job.detail is Detail.TEXT:
             async with aclosing(self._chat_calls.messages(body, caller, stream=job.stream)) as chunks:
                 async for chunk in chunks:
@@ -177,6 +178,9 @@ class LlamacppDriver(ServerDriver):
     ) -> list[Entry]:
         return await self._stepper.score_siblings(prefix, tokens, alternatives, caller)
 
+    async def _step(self, body: Json, caller: Caller) -> Json:
+        return await self._complete(body | self.launch.unconstrained, caller)
+
     async def _complete(self, body: Json, caller: Caller) -> Json:
         reply = await self.upstream.post("/completion", self._body(body, caller), caller)
         with expected_shape():
@@ -184,6 +188,7 @@ class LlamacppDriver(ServerDriver):
 
     def _body(self, body: Json, caller: Caller) -> Json:
         options = {"model": caller.model, "cache_prompt": True, "return_tokens": True, "response_fields": _REPLY_FIELDS}
+        body = self.launch.for_tokens(body)
         return options | parameters.EXACT | body | ({"chat_parser": _NO_PARSER} if self.sets_parser else {})
 
 

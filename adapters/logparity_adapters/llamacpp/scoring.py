@@ -68,10 +68,10 @@ class Stepper:
 
     async def _step(self, prefix: Sequence[int], expected: int, options: Json, caller: Caller) -> Json:
         samplers = ["top_k"] if options["temperature"] else ["temperature"]
-        step = {"prompt": prefix, "max_tokens": 1, "samplers": samplers, "mirostat": 0, "ignore_eos": False}
+        step = {"prompt": prefix, "max_tokens": 1, "samplers": samplers, "mirostat": 0}
         reply = await self._complete(step | options, caller)
         with expected_shape():
             (listed,) = reply["completion_probabilities"]
             if listed["id"] != expected:
-                raise UpstreamFault("The upstream did not take the token that was forced. Has it a default grammar?")
+                raise UpstreamFault("The upstream did not take the token that was forced.")
             return dict(listed)

@@ -136,6 +136,8 @@ class _Planner:
         sampler = self._profile.sampler
         defaults = sampler.chat_defaults if isinstance(self._request, ChatRequest) else sampler.completion_defaults
         self._fields = {**defaults, **self._fields}
+        if not self._request.ignore_eos and "ignore_eos" in self._request.model_fields_set:
+            self._fields.pop("ignore_eos", None)
 
     def _choose_chat_route(self, asked: Mapping[str, object]) -> ChatRoute | None:
         """The server's own chat route, or None where its token route serves."""
@@ -164,6 +166,7 @@ class _Planner:
             or bool(emulation.unsupported_fields(asked, profile))
             or routing.server_misses_stops(fields, profile.sampler)
             or not route.ignored_fields.isdisjoint(fields)
+            or {"tools", "ignore_eos"} <= fields.keys()  # its grammar for calls must be able to end
         )
 
     def _plan_stops(self, chat_route: ChatRoute | None) -> bool:

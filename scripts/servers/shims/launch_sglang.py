@@ -1,7 +1,9 @@
 """Start an unmodified SGLang 1.0.1 or 0.5.20 on the CPU. Its worker processes import this file too."""
 
+import os
 import runpy
 import sys
+import types
 
 import torch
 from cpu_shims import Placeholder, in_process_rendezvous, placeholders
@@ -25,6 +27,15 @@ def noise(seeds, positions, cols):
 ops = torch.library.Library("sgl_kernel", "FRAGMENT")
 ops.define("murmur_hash32_cpu(Tensor seed, Tensor positions, Tensor cols) -> Tensor")
 ops.impl("murmur_hash32_cpu", noise, "CPU")
+
+if os.environ.get("DETERMINISTIC"):  # that mode's kernels need a GPU; its sampler and scheduler do not
+    kernels = sys.modules["sglang.srt.batch_invariant_ops"] = types.ModuleType("batch_invariant_ops")
+    kernels.rms_norm_batch_invariant = None
+    for name in ("enable_batch_invariant_mode", "disable_batch_invariant_mode", "is_batch_invariant_mode_enabled"):
+        setattr(kernels, name, lambda *_, **__: False)
+    from sglang.srt.arg_groups import choices
+
+    choices.add_deterministic_attention_backend_choices(["torch_native"])
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

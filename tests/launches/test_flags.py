@@ -1,0 +1,39 @@
+"""Under each flag of the backends' pages, replies are right or refused, and the server lives."""
+
+import shlex
+import subprocess
+from string import Template
+
+import pytest
+
+from tests.launches import battery
+from tests.launches.flags import LAUNCHES
+from tests.support.serving import free_port, serve_command
+from tests.zoo.servers import Setup, model_folder
+
+EVERY_LAUNCH = [
+    pytest.param(server, launch, id=name, marks=pytest.mark.server(server))
+    for server, launches in LAUNCHES.items()
+    for name, launch in launches.items()
+]
+
+
+@pytest.mark.parametrize(("server", "launch"), EVERY_LAUNCH)
+def test_a_launch(server, launch, folder):
+    def filled(text):
+        return Template(text).substitute(F=folder, M=model_folder("thinker"))
+
+    setup = Setup(server, "thinker")
+    oracle = setup.oracle()
+    for change in launch.changes:
+        change(oracle)
+    variables = {name: filled(value) for name, value in launch.variables.items()}
+    with setup.upstream(*map(filled, shlex.split(launch.flags)), **variables) as upstream:
+        if launch.error:
+            command = map(str, serve_command(free_port(), "--upstream", upstream))
+            ended = subprocess.run(list(command), capture_output=True, text=True, timeout=60, check=False)
+            assert ended.returncode != 0
+            assert launch.error in ended.stderr
+            return
+        with battery.bench_for(setup, upstream + launch.prefix, oracle, habits=launch.habits) as bench:
+            assert battery.run(bench, tolerance=launch.tolerance, model=launch.model) == ({}, launch.refused)
