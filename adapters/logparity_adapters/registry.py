@@ -39,6 +39,8 @@ _LOGPARITY_SIGN = (paths.CAPABILITIES, "models")
 
 async def connect(upstream: Upstream, name: str, options: ServerOptions, caller: Caller) -> Backend:
     row = await _recognise(upstream, caller) if name == AUTO else _SERVERS[name]
+    if name == AUTO and row is _SERVERS["openai"]:
+        return Generic(upstream, options, fallback="The upstream has no adapter of its own, or a router hides it.")
     module, _, attribute = row.adapter.partition(":")
     adapter: type[ServerBackend] = getattr(importlib.import_module(f"logparity_adapters.{module}"), attribute)
     backend = adapter(upstream, options)

@@ -159,7 +159,7 @@ def altered(oracle, folder, noise):
 
 def test_a_lora_adapter_has_its_own_values_and_an_unknown_name_gets_none(tiny, tmp_path):
     adapted = Oracle(altered(tiny, tmp_path, 0.1))
-    request = {"prompt": "The cat", "echo": True, "logprobs": 0, "max_tokens": 3, "temperature": 0.5, "seed": 1}
+    request = {"prompt": "The cat", "echo": True, "logprobs": 0, "max_tokens": 1, "temperature": 0}
     with tgi(tiny, lora_adapters={"pirate": adapted.model}, enable_prefill_logprobs=True) as (proxy, _):
         base, named, mistyped = (
             proxy.post(LEGACY, json=request | {"model": name}) for name in (tiny.name, "pirate", "pirat")

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from tests.support.serving import client_for, proxy_in_process
+from tests.support.serving import answers, client_for, proxy_in_process
 from tests.zoo.cases import CASES
 from tests.zoo.refusals import may_be_refused
 from tests.zoo.verifying import Bench
@@ -21,15 +21,17 @@ def bench_for(setup, upstream, oracle, *options, **fields):
         yield Bench(setup, oracle, proxy, server, **fields)
 
 
-def run(bench, *, tolerance=None, model=None):
+def run(bench, *, tolerance=None, model=None, seeded=True):
     """What is wrong, and what is refused beyond the server's usual refusals; each by case."""
     cases, wrong, refused = CASES[bench.setup.model], {}, {}
     for name in filter(cases.__contains__, _NAMES.split(", ")):
         for stream in cases[name].streams:
             request = bench.request(cases[name], stream=stream) | ({"model": model} if model else {})
+            request = {field: value for field, value in request.items() if seeded or field != "seed"}
             try:
                 clause, _, found = bench.outcome(request, tolerance)
             except AssertionError as error:
+                assert answers(f"{bench.upstream.base_url}".rstrip("/") + "/v1/models"), f"{name} ended the server"
                 clause, found = None, {"error": [str(error)[:300]]}
             if found:
                 wrong[name] = {broken: details[0] for broken, details in found.items()}

@@ -79,7 +79,9 @@ def _write_lora(folder):
     name = "base_model.model.model.layers.1.mlp.down_proj.lora_{}.weight"
     save_file({name.format("A"): _DOWN, name.format("B"): _UP}, folder / "lora/adapter_model.safetensors")
     tensors = {"blk.1.ffn_down.weight.lora_a": _DOWN, "blk.1.ffn_down.weight.lora_b": _UP}
-    _write_gguf(folder / "lora.gguf", "qwen3", tensors, {"general.type": "adapter", "adapter.type": "lora"})
+    for architecture in ("qwen3", "llama"):
+        about = {"general.type": "adapter", "adapter.type": "lora"}
+        _write_gguf(folder / f"lora-{architecture}.gguf", architecture, tensors, about)
 
 
 def _write_gguf(path, architecture, tensors, metadata=None):

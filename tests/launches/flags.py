@@ -1,4 +1,4 @@
-"""Launches of `thinker` under the flags that each backend's page lists. Flags that do not clash share a launch."""
+"""Launches of a zoo model under the flags that each backend's page lists. Flags that do not clash share a launch."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,9 @@ class Launch:
     habits: dict = field(default_factory=dict)
     refused: dict = field(default_factory=dict)  # exactly these cases, beyond the server's usual ones
     tolerance: float | None = None
-    model: str = "thinker"
+    base: str = "thinker"  # Ollama runs that on its own engine, which takes no adapter, and `pieces` on llama.cpp's
+    model: str | None = None  # the name to ask for, if it is another
+    seeded: bool = True  # a seed ends vLLM's CPU build when a prompt is read in several chunks
     prefix: str = ""  # of every route
     error: str | None = None  # part of the message, where the proxy does not start
 
@@ -29,13 +31,14 @@ VLLM = {
         "--return-tokens-as-token-ids --enable-force-include-usage --stream-interval 3 --sse-keep-alive-interval 1 "
         "--exclude-tools-when-tool-choice-none --tool-strict-level parameter --response-role bot --tokenizer $M "
         "--disable-log-stats --no-async-scheduling --enable-chunked-prefill --max-num-batched-tokens 16 "
-        """--structured-outputs-config '{"backend": "guidance"}' --enable-prompt-embeds""",
+        """--structured-outputs-config '{"backend": "guidance"}' --enable-prompt-embeds --disable-sliding-window""",
         changes=(files.use_template,),
+        seeded=False,
     ),
     "processed": Launch(
         "--logprobs-mode processed_logprobs --no-enable-prefix-caching --generation-config vllm "
         """--override-generation-config '{"repetition_penalty": 1.3, "top_k": 3}' """
-        """--default-chat-template-kwargs '{"enable_thinking": false}' --watermark-config '{"key": 7}'""",
+        """--default-chat-template-kwargs '{"enable_thinking": false}'""",
         changes=(files.stop_thinking,),
         habits=_STEERS,
     ),
@@ -63,7 +66,9 @@ VLLM = {
         model="tuned",
     ),
     "8-bit cache": Launch("--dtype bfloat16 --kv-cache-dtype fp8", tolerance=_EIGHT_BITS),
-    "no tokenizer": Launch("--skip-tokenizer-init --tokens-only --reasoning-parser ''", error="tokenizer"),
+    "rollouts": Launch("--enable-trace-replay --return-sampling-mask --logprobs-mode processed_logprobs"),
+    "quantized": Launch("--dtype bfloat16 --quantization fp8", tolerance=_EIGHT_BITS),
+    "no tokenizer": Launch("--skip-tokenizer-init --tokens-only --reasoning-parser ''", error="--skip-tokenizer-init"),
 }
 SGLANG = {
     "front end": Launch(
@@ -85,16 +90,14 @@ SGLANG = {
         """--preferred-sampling-params '{"repetition_penalty": 1.3}' --enable-strict-thinking --page-size 4""",
         habits=_STEERS,
     ),
-    "watermark": Launch("""--enable-watermark --watermark-config '{"key": "07", "default_enabled": true}'"""),
     "deterministic": Launch("--enable-deterministic-inference --skip-server-warmup", {"DETERMINISTIC": "1"}),
-    "speculation": Launch("--speculative-algorithm NGRAM --speculative-num-draft-tokens 4"),
-    "adapter": Launch(
-        "--enable-lora --lora-paths tuned=$F/lora --lora-backend torch_native",
-        changes=(files.apply_lora,),
-        model="tuned",
+    "on policy": Launch(
+        "--rl-on-policy-target fsdp --dtype bfloat16 --skip-server-warmup",
+        {"DETERMINISTIC": "1"},
+        tolerance=_EIGHT_BITS,
     ),
     "bfloat16": Launch("--dtype bfloat16 --kv-cache-dtype bfloat16", tolerance=_EIGHT_BITS),
-    "no tokenizer": Launch("--skip-tokenizer-init", error="tokenizer"),
+    "no tokenizer": Launch("--skip-tokenizer-init", error="--skip-tokenizer-init"),
 }
 LLAMACPP = {
     "caches": Launch(
@@ -120,7 +123,7 @@ LLAMACPP = {
     "half cache": Launch("--flash-attn on --cache-type-k f16 --cache-type-v f16", tolerance=_HALF),
     "8-bit cache": Launch("--flash-attn on --cache-type-k q8_0 --cache-type-v q8_0", tolerance=_EIGHT_BITS),
     "another model": Launch(
-        "--lora $F/lora.gguf --control-vector $F/control.gguf --rope-scaling linear --rope-scale 2 "
+        "--lora $F/lora-qwen3.gguf --control-vector $F/control.gguf --rope-scaling linear --rope-scale 2 "
         "--override-kv qwen3.attention.layer_norm_rms_epsilon=float:0.001",
         changes=(files.apply_lora, files.apply_control_vector, files.halve_positions, files.raise_epsilon),
     ),
@@ -148,15 +151,15 @@ OLLAMA = {
             "OLLAMA_CONTEXT_LENGTH": "512",
             "OLLAMA_NUM_PARALLEL": "2",
             "OLLAMA_KEEP_ALIVE": "1s",
-            "OLLAMA_NEW_ENGINE": "1",
         },
     ),
+    "own engine": Launch("", {"OLLAMA_NEW_ENGINE": "1"}, base="pieces"),
     "8-bit cache": Launch("", {"OLLAMA_FLASH_ATTENTION": "1", "OLLAMA_KV_CACHE_TYPE": "q8_0"}, tolerance=_EIGHT_BITS),
     "parameters": Launch(
         "'PARAMETER num_ctx 256' 'PARAMETER num_predict 4' 'PARAMETER repeat_penalty 1.5' 'PARAMETER min_p 0.3' "
         "'PARAMETER seed 4'"
     ),
     "system message": Launch("'SYSTEM Be brief.'", changes=(files.use_template,)),
-    "adapter": Launch("'ADAPTER $F/lora.gguf'", changes=(files.apply_lora,)),
+    "adapter": Launch("'ADAPTER $F/lora-llama.gguf'", base="pieces", changes=(files.apply_lora,)),
 }
 LAUNCHES = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMACPP, "ollama": OLLAMA}

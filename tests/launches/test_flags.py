@@ -21,9 +21,9 @@ EVERY_LAUNCH = [
 @pytest.mark.parametrize(("server", "launch"), EVERY_LAUNCH)
 def test_a_launch(server, launch, folder):
     def filled(text):
-        return Template(text).substitute(F=folder, M=model_folder("thinker"))
+        return Template(text).substitute(F=folder, M=model_folder(launch.base))
 
-    setup = Setup(server, "thinker")
+    setup = Setup(server, launch.base)
     oracle = setup.oracle()
     for change in launch.changes:
         change(oracle)
@@ -36,4 +36,5 @@ def test_a_launch(server, launch, folder):
             assert launch.error in ended.stderr
             return
         with battery.bench_for(setup, upstream + launch.prefix, oracle, habits=launch.habits) as bench:
-            assert battery.run(bench, tolerance=launch.tolerance, model=launch.model) == ({}, launch.refused)
+            wrong, refused = battery.run(bench, tolerance=launch.tolerance, model=launch.model, seeded=launch.seeded)
+    assert (wrong, refused) == ({}, launch.refused)

@@ -20,7 +20,7 @@ _GENERIC = {"backend": "openai"}
 
 @contextmanager
 def _logged(name, command, url, ready_path, variables=None):
-    log_path = Path(tempfile.gettempdir()) / f"logparity-{name}.log"
+    log_path = Path(tempfile.gettempdir()) / f"logparity-{name}-{url.rpartition(':')[2]}.log"
     print(f"Starting {name}; its log is {log_path}")
     options = {"cwd": ROOT, "env": os.environ | (variables or {})}
     with log_path.open("wb") as log, in_process(command, url + ready_path, stdout=log, stderr=log, **options):
@@ -32,7 +32,7 @@ def launched(server, flags=(), *, variables=None):
     port = free_port()
     command = [ROOT / "scripts/servers/serve", server, port, *flags]
     prefix = flags[flags.index("--api-prefix") + 1] if "--api-prefix" in flags else ""
-    ready_path = "/api/version" if server == "ollama" else f"{prefix}/health"
+    ready_path = {"ollama": "/api/version", "sglang-router": "/readiness"}.get(server, f"{prefix}/health")
     return _logged(server, command, f"http://127.0.0.1:{port}", ready_path, variables)
 
 

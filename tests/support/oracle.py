@@ -50,7 +50,7 @@ class Oracle:
         return self.tokenizer.apply_chat_template(
             request["messages"],
             tools=request.get("tools"),
-            add_generation_prompt=not continues,
+            add_generation_prompt=request.get("add_generation_prompt", not continues),
             continue_final_message=continues,
             tokenize=False,
         )

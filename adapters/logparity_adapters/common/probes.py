@@ -26,10 +26,10 @@ CONVERSATION = [
     {"role": "user", "content": "Name a colour."},
 ]
 _FEWEST_ALTERNATIVES = 3
-# Each of these leaves at most two tokens. No setting has `top_k` alone, which can end a server that speculates.
+# Each of these leaves at most two tokens.
 _TRUNCATIONS: Mapping[Influence, Mapping[str, Any]] = {
     Influence.TOP_P: {"top_p": 1e-5},
-    Influence.TOP_K: {"top_k": 2, "top_p": 0.999999},  # SGLang treats 1 as temperature 0
+    Influence.TOP_K: {"top_k": 2},  # SGLang treats 1 as temperature 0
     Influence.MIN_P: {"min_p": 0.999999},
 }
 _COLD = 0.25

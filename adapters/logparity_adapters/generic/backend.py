@@ -1,6 +1,7 @@
 """Finds out by experiment what an unknown server's routes do."""
 
 from dataclasses import replace
+from itertools import product
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.client.upstream import Upstream
@@ -30,6 +31,7 @@ from logparity_contract.profile import (
 
 _UNSTATED_CONTEXT = 2**20  # the server then has the last word
 _LIST_LENGTHS = (MAX_ALTERNATIVES + 1, MAX_ALTERNATIVES, 10, 5, 0)
+_TEXTS = (probes.PROBE_TEXT, "The capital of", "1, 2, 3,")  # a reply with a piece of a character shows nothing
 _CHECKED = "not trusted: rebuilt and checked on every reply"
 _REBUILT = (
     *(Clause.V2, Clause.V3, Clause.V4, Clause.V5, Clause.T1, Clause.T2),
@@ -62,9 +64,9 @@ class Generic(ServerBackend):
             takes_extensions=await self._takes_extensions(caller, by_chat=bool(chat_count)),
             renders_like_us=renders_like_us,
         )
-        for length in _LIST_LENGTHS:
+        for length, text in product(_LIST_LENGTHS, _TEXTS):
             driver = replace(driver, listed_at_most=length)
-            experiments = Experiments(driver, caller, by_chat=not completes)
+            experiments = Experiments(driver, caller, by_chat=not completes, text=text)
             if greedy := await experiments.generate({}, length):
                 break
         view = await experiments.view(greedy)

@@ -20,10 +20,11 @@ _SETTINGS: Mapping[Influence, Json] = {
 class Experiments:
     """On one route. An objection, or a reply that fails its checks, counts as no result."""
 
-    def __init__(self, driver: GenericDriver, caller: Caller, *, by_chat: bool) -> None:
+    def __init__(self, driver: GenericDriver, caller: Caller, *, by_chat: bool, text: str = probes.PROBE_TEXT) -> None:
         self._driver = driver
         self._caller = caller
         self._by_chat = by_chat
+        self._text = text
 
     async def generate(self, fields: Json, alternatives: int = 3, tokens: int = 2) -> list[Entry]:
         fields = {**NEUTRAL_SAMPLING, "temperature": 0, "seed": 1, "max_tokens": tokens, **fields}
@@ -34,9 +35,7 @@ class Experiments:
             source = self._driver.chat(job, self._caller)
         else:
             job = Job(fields=fields, alternatives=alternatives, detail=Detail.TOKENS)
-            source = self._driver.generate(
-                await self._driver.encode(probes.PROBE_TEXT, self._caller), job, self._caller
-            )
+            source = self._driver.generate(await self._driver.encode(self._text, self._caller), job, self._caller)
 
         async def collect() -> list[Entry]:
             async with aclosing(source):
@@ -54,21 +53,23 @@ class Experiments:
         for influence, fields in settings.items():
             if not _agree((await self.generate(fields, tokens=1))[:1], greedy[:1]):
                 unsure |= influence
-        penalised = await self.generate({"presence_penalty": 2, "frequency_penalty": 2})
-        repeats = len(greedy) > 1 and greedy[0].id in dict(greedy[1].top[:3])
-        if not (repeats and _agree(penalised, greedy)):
-            unsure |= Influence.PENALTIES
-        return View(unsure=unsure)
+        return View(unsure=unsure if await self._ignores_penalties() else unsure | Influence.PENALTIES)
+
+    async def _ignores_penalties(self) -> bool:
+        """They can show only on a token that comes up again, and under an overlapping scheduler not straight away."""
+        plain = await self.generate({}, tokens=4)
+        repeats = any(plain[0].id in dict(later.top[:3]) for later in plain[2:])
+        return repeats and _agree(await self.generate({"presence_penalty": 2, "frequency_penalty": 2}, tokens=4), plain)
 
     async def echoes(self, greedy: list[Entry]) -> bool:
         """Whether echo gives, for generated tokens, the values that they were generated with."""
-        prompt = (await self._driver.encode(probes.PROBE_TEXT, self._caller)).ids
+        prompt = (await self._driver.encode(self._text, self._caller)).ids
         tokens = [*prompt, *(entry.id for entry in greedy)]
         positions = range(len(prompt), len(tokens))
         scored = (
             await probes.unless_objected(self._driver.score(tokens, positions, 3, self._caller)) if greedy else None
         )
-        return scored is not None and _agree(scored, greedy)
+        return scored is not None and all(map(_same_values, scored, greedy))
 
     async def applies_bias(self) -> bool:
         forced = (await self._driver.encode("walrus", self._caller, add_special_tokens=False)).ids[-1]
@@ -80,9 +81,17 @@ class Experiments:
 
 
 def _agree(entries: list[Entry], others: list[Entry]) -> bool:
-    if len(entries) != len(others) or not all(len(entry.top) > 1 for entry in entries):
+    """Only lists can show a setting, since a pick may be all but certain either way."""
+    has_lists = len(entries) == len(others) and all(len(entry.top) > 1 for entry in entries)
+    return has_lists and all(map(_same_lists, entries, others))
+
+
+def _same_lists(entry: Entry, other: Entry) -> bool:
+    """As far as both go: a list ends at a token that its spelling does not identify."""
+    return all(math.isclose(one[1], two[1], abs_tol=_SAME) for one, two in zip(entry.top, other.top, strict=False))
+
+
+def _same_values(entry: Entry, other: Entry) -> bool:
+    if entry.logprob is None or other.logprob is None:
         return False
-    pairs = (
-        pair for entry, other in zip(entries, others, strict=True) for pair in zip(entry.top, other.top, strict=False)
-    )
-    return all(math.isclose(one[1], two[1], abs_tol=_SAME) for one, two in pairs)
+    return math.isclose(entry.logprob, other.logprob, abs_tol=_SAME) and _same_lists(entry, other)

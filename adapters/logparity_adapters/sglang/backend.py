@@ -37,7 +37,7 @@ from logparity_contract.profile import (
 # Releases before 0.3.7 report no version, and are all treated as this one.
 _OLDEST = (0, 3, 0)
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_STEERING_SETTINGS = ("preferred_sampling_params", "enable_strict_thinking")
+_STEERING_SETTINGS = ("preferred_sampling_params", "enable_strict_thinking", "enable_watermark")
 _REMEDIES = {Clause.B1: "Use SGLang 0.4.7.post1 or later", Clause.F1: "Launch SGLang with --tool-call-parser"}
 
 

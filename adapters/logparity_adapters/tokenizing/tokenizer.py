@@ -14,7 +14,7 @@ from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import InvalidRequest, SetupError, Unsupported
+from logparity_contract.errors import ApiError, InvalidRequest, SetupError, Unsupported
 from logparity_contract.prompt import Prompt
 
 # A server's ids for a text, with its default special tokens.
@@ -111,7 +111,13 @@ class Tokenizer:
 
         With the same vocabulary, a server may still split text in another way. It is then asked for every text.
         """
-        ours, theirs = self._codec.ids(_PLAIN_SAMPLE), await server_encode(_PLAIN_SAMPLE, caller)
+        try:
+            ours, theirs = self._codec.ids(_PLAIN_SAMPLE), await server_encode(_PLAIN_SAMPLE, caller)
+        except ApiError as error:
+            if "skip_tokenizer_init" not in error.message:
+                raise
+            problem = "The upstream has no tokenizer to check ours against. Launch it without --skip-tokenizer-init."
+            raise SetupError(problem) from error
         start = next((i for i in range(len(theirs)) if theirs[i : i + len(ours)] == ours), None)
         if start is None:
             raise self._disagreement(ours, theirs)

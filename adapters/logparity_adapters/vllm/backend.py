@@ -82,8 +82,9 @@ class Vllm(ServerBackend):
             tokenizes=tokenizes,
         )
         takes_min_p = not isinstance(await probes.attempt(driver, {"temperature": 1, "min_p": 0.5}, caller), ApiError)
-        if "vllm:spec_decode" in metrics or not takes_min_p:
-            driver = replace(driver, speculating_defaults=files.generation_config() or {})
+        speculates, cache = "vllm:spec_decode" in metrics or not takes_min_p, _cache_config(metrics)
+        driver = replace(driver, top_k_is_fatal=speculates and _may_be_on_cpu(cache))
+        unusable = {"min_p": not takes_min_p, "top_k": driver.top_k_is_fatal}
         size = await _vocabulary_size(driver, caller) or files.model_config().get("vocab_size")
         driver = replace(driver, tokenizer=tokenizer.resized(size or tokenizer.vocabulary.size))
         driver = replace(driver, launch=await _limits(driver, caller))
@@ -97,7 +98,7 @@ class Vllm(ServerBackend):
             launch = replace(
                 driver.launch,
                 meaning=meaning,
-                cache_block=_cache_block(metrics),
+                cache_block=_cache_block(cache),
                 lists_chosen_ids=self.options.lists_chosen_ids and meaning == "raw",
             )
         profile = Profile(
@@ -112,7 +113,7 @@ class Vllm(ServerBackend):
                 applies_bias=applies_bias, applies_penalties=True, applies_stop_ids=True, combines_stops=True
             ),
             tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
-            routes=_routes(await _leaves_tools_free(driver, caller) if applies_bias else None, takes_min_p),
+            routes=_routes(await _leaves_tools_free(driver, caller) if applies_bias else None, unusable),
             notes=_notes(view, applies_bias=applies_bias),
         )
         origin = public_name(info.listing.get("root") or info.name)
@@ -141,15 +142,24 @@ class Vllm(ServerBackend):
             return ""
 
 
-def _cache_block(metrics: str) -> int | None:
-    """Only its metrics say whether the prefix cache is on."""
+def _cache_config(metrics: str) -> dict[str, str]:
     config = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
-    labels = dict(re.findall(r'(\w+)="([^"]*)"', config[1] if config else ""))
-    is_on = labels.get("enable_prefix_caching") == "True" and labels.get("block_size", "").isdecimal()
-    return int(labels["block_size"]) if is_on else None
+    return dict(re.findall(r'(\w+)="([^"]*)"', config[1] if config else ""))
 
 
-def _routes(leaves_tools_free: Fact, takes_min_p: bool) -> Routes:
+def _cache_block(config: dict[str, str]) -> int | None:
+    """Only its metrics say whether the prefix cache is on."""
+    is_on = config.get("enable_prefix_caching") == "True" and config.get("block_size", "").isdecimal()
+    return int(config["block_size"]) if is_on else None
+
+
+def _may_be_on_cpu(config: dict[str, str]) -> bool:
+    """Nothing names the device. The CPU build's blocks hold 128 tokens, or a chosen multiple of 32."""
+    unit = 32 if config.get("user_specified_block_size") == "True" else 128
+    return not config.get("block_size", "").isdecimal() or int(config["block_size"]) % unit == 0
+
+
+def _routes(leaves_tools_free: Fact, unusable: dict[str, bool]) -> Routes:
     return Routes(
         relays=True,
         repeats_greedy=False,
@@ -165,7 +175,7 @@ def _routes(leaves_tools_free: Fact, takes_min_p: bool) -> Routes:
             scores_prompt=True,
             leaves_tools_free=leaves_tools_free,
         ),
-        ignored_fields=UNIMPLEMENTED_FIELDS if takes_min_p else UNIMPLEMENTED_FIELDS | {"min_p"},
+        ignored_fields=UNIMPLEMENTED_FIELDS | {name for name, is_so in unusable.items() if is_so},
     )
 
 
@@ -217,7 +227,8 @@ async def _reports_logits(driver: VllmDriver, caller: Caller) -> bool:
 
 async def _view(driver: VllmDriver, caller: Caller, *, with_bias: bool) -> View:
     """The launch mode is all or nothing, apart from a grammar, which shows in both."""
-    found = await probes.probe_view(driver, caller, alternatives=driver.launch.listed_at_most, with_bias=with_bias)
+    harmful, listed = Influence.TOP_K if driver.top_k_is_fatal else Influence.NONE, driver.launch.listed_at_most
+    found = await probes.probe_view(driver, caller, alternatives=listed, with_bias=with_bias, harmful=harmful)
     if found.shows:
         return View(Influence.ALL)
     if Influence.TOP_P in found.unsure:

@@ -23,7 +23,6 @@ _BY_ID = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 # These shape a chat's prompt, and `/tokenize` ignores them, as it does a message's `reasoning_content`.
 _ONLY_IN_CHAT = frozenset({"reasoning_effort", "tool_choice", "documents", "response_format"})
 _SHAPING_FIELDS = TEMPLATE_FIELDS | _ONLY_IN_CHAT
-_ALMOST_ALL = 1 - 1e-7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
     launch: Launch
     tokenizes: bool = True  # whether `/tokenize` can be reached
-    speculating_defaults: Json | None = None  # the model's sampling defaults, on a server that speculates
+    top_k_is_fatal: bool = False  # the CPU build reads it from uninitialised memory when it checks a draft
     _parser: ChatParser = field(default_factory=ChatParser)
 
     @cached_property
@@ -50,13 +49,8 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             return Prompt.from_ids(token_ids(reply[key]), self.vocabulary)
 
     def defuse(self, fields: Json) -> Json:
-        fields = _continuable(fields)
-        if self.speculating_defaults is None:
-            return fields
-        # Under speculation the CPU build ends on a batch that has `top_k` and no `top_p`.
-        settings = self.speculating_defaults | fields
-        is_alone = (settings.get("top_k") or 0) > 0 and settings.get("top_p") in (None, 1)
-        return fields | {"top_p": _ALMOST_ALL} if is_alone else fields
+        """A caller's `top_k` has been refused by now, but the model may have one among its defaults."""
+        return _continuable(fields | {"top_k": -1} if self.top_k_is_fatal else fields)
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = self._body(job, caller) | {"prompt": prompt.ids}

@@ -61,6 +61,7 @@ _HARDER: dict[str, Json] = {
     "tools": _CHAT | {"tools": _TOOLS},
     "a forced tool call": _CHAT | {"tools": _TOOLS, "tool_choice": "required"},
     "response_format": _CHAT | _JSON,
+    "top_k": _LEGACY | {"top_k": 2},
     "min_p": _LEGACY | {"min_p": 0.1},
     "min_tokens": _LEGACY | {"min_tokens": 1},
     "ignore_eos": _LEGACY | {"ignore_eos": True},

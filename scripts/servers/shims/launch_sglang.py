@@ -3,7 +3,6 @@
 import os
 import runpy
 import sys
-import types
 
 import torch
 from cpu_shims import Placeholder, in_process_rendezvous, placeholders
@@ -29,8 +28,8 @@ ops.define("murmur_hash32_cpu(Tensor seed, Tensor positions, Tensor cols) -> Ten
 ops.impl("murmur_hash32_cpu", noise, "CPU")
 
 if os.environ.get("DETERMINISTIC"):  # that mode's kernels need a GPU; its sampler and scheduler do not
-    kernels = sys.modules["sglang.srt.batch_invariant_ops"] = types.ModuleType("batch_invariant_ops")
-    kernels.rms_norm_batch_invariant = None
+    from sglang.srt import batch_invariant_ops as kernels
+
     for name in ("enable_batch_invariant_mode", "disable_batch_invariant_mode", "is_batch_invariant_mode_enabled"):
         setattr(kernels, name, lambda *_, **__: False)
     from sglang.srt.arg_groups import choices

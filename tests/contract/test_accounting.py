@@ -1,0 +1,75 @@
+"""A server's message against its entries: the same, mended where it was cut short, or an error."""
+
+import pytest
+
+from logparity_contract.accounting import Accountant
+from logparity_contract.entries import Chunk, Entry
+from logparity_contract.errors import UpstreamFault
+from logparity_contract.transcript import Transcript
+from logparity_contract.vocabulary import Vocabulary
+
+PIECES = [b"<end>", b"Yes", b" it", b" is", b".", b"\xf0\x9f", b"<think>", b"</think>", b"<call>", b'{"a', b"\n"]
+VOCABULARY = Vocabulary(PIECES, [0])
+TOOLS = {"tools": [{}]}
+
+
+def entries(*pieces):
+    return [Entry(PIECES.index(piece)) for piece in pieces]
+
+
+def follow(chunks, fields=None, **options):
+    transcript = Transcript(VOCABULARY, fields or {}, every_token=False, **options)
+    accountant = Accountant(VOCABULARY, fields or {})
+    for given in chunks:
+        chunk = transcript.advance(given)
+        accountant.advance(chunk, is_cut=transcript.cut_short)
+        yield chunk
+
+
+def whole(pieces, message, fields=None, **options):
+    (chunk,) = follow([Chunk(entries(*pieces), message=message, finish="length")], fields, **options)
+    return chunk
+
+
+@pytest.mark.parametrize(
+    ("pieces", "message"),
+    [
+        ([b"Yes", b"."], {"content": "Yes."}),
+        ([b"<think>", b"\n", b"Yes", b"</think>", b"\n", b"."], {"reasoning": "Yes", "content": "."}),
+        ([b"<call>", b'{"a'], {"content": None, "tool_calls": [{"id": "1"}]}),
+    ],
+)
+def test_a_message_that_fits_is_unchanged(pieces, message):
+    assert whole(pieces, dict(message), TOOLS).message == message
+
+
+@pytest.mark.parametrize("content", ["No.", "Yes it.", "Yes", " is.", "Yes it is. Really"])
+def test_a_message_that_does_not_fit_is_an_error(content):
+    with pytest.raises(UpstreamFault, match="clause C2"):
+        whole([b"Yes", b" it", b" is", b"."], {"content": content})
+
+
+def test_half_a_character_is_added():
+    assert whole([b"Yes", b"\xf0\x9f"], {"content": "Yes"}).message == {"content": "Yes\ufffd"}
+
+
+def test_half_a_call_is_added():
+    chunk = whole([b"<think>", b"Yes", b"</think>", b"<call>", b'{"a'], {"reasoning": "Yes", "content": None}, TOOLS)
+    assert chunk.message == {"reasoning": "Yes", "content": '<call>{"a'}
+
+
+def test_a_delta_waits_for_its_entries():
+    early = Chunk(entries(b"Yes"), message={"content": "Yes it"})
+    late = Chunk(entries(b" it"), message={}, finish="length")
+    assert [chunk.message for chunk in follow([early, late])] == [{"content": ""}, {"content": "Yes it"}]
+
+
+def test_a_stop_waits_for_min_tokens_and_cuts_the_servers_message():
+    fields = {"stop": [" i"], "min_tokens": 2}
+    chunk = whole([b"Yes", b" it", b" is", b"."], {"content": "Yes it is."}, fields, knows_no_stops=True)
+    assert (chunk.message["content"], chunk.finish, len(chunk.entries)) == ("Yes it", "stop", 2)
+
+
+def test_a_stop_token_ends_the_message_and_has_no_entry():
+    chunk = whole([b"Yes", b" it", b" is"], {"content": "Yes it is"}, {"stop_token_ids": [2]}, knows_no_stops=True)
+    assert (chunk.message["content"], chunk.finish, len(chunk.entries)) == ("Yes", "stop", 1)

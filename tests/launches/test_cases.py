@@ -1,0 +1,226 @@
+"""Requests that a launch once made wrong, on SmolLM2. Each is judged whole, and against its stated answer."""
+
+import shlex
+from contextlib import contextmanager
+
+import pytest
+
+from tests.live.targets import launched
+from tests.support.judge import violations
+from tests.support.serving import answers, client_for, proxy_in_process
+from tests.support.wire import CHAT, LEGACY, reply_of
+from tests.zoo.cases import FRANCE, OCTOPUS, assistant, user
+from tests.zoo.servers import Setup
+
+vllm, sglang, llamacpp, ollama = map(pytest.mark.server, ("vllm", "sglang", "llamacpp", "ollama"))
+older_sglang = pytest.mark.server("sglang-0.5.20")
+
+ICE = [user("Is ice cold?"), assistant("Yes.")]
+WATER = "Water freezes when the"
+
+
+class Asker:
+    def __init__(self, proxy, oracle):
+        self.proxy, self.oracle = proxy, oracle
+
+    def send(self, **fields):
+        asking = {"logprobs": True, "top_logprobs": 2} if "messages" in fields else {"logprobs": 2}
+        request = {name: value for name, value in ({"temperature": 0} | asking | fields).items() if value is not None}
+        return request, self.proxy.post(CHAT if "messages" in fields else LEGACY, json=request)
+
+    def reply(self, **fields):
+        request, response = self.send(**fields)
+        assert response.status_code == 200, response.text
+        if "logprobs" in request:
+            assert violations(self.oracle, request, response.text) == {}
+        return reply_of(request, response.text)
+
+    def choice(self, **fields):
+        return self.reply(**fields)["choices"][0]
+
+    def error(self, **fields):
+        _, response = self.send(**fields)
+        assert response.status_code == 400, response.text
+        return response.json()["error"]
+
+
+@pytest.fixture
+def launch(oracle):
+    @contextmanager
+    def running(server, flags="", **variables):
+        with (
+            launched(server, shlex.split(flags), variables=variables) as upstream,
+            proxy_in_process("--no-access-log", "--upstream", upstream) as url,
+            client_for(url) as proxy,
+        ):
+            yield Asker(proxy, oracle)
+            assert answers(f"{upstream}/v1/models")
+
+    return running
+
+
+@sglang
+def test_a_prompt_that_would_be_truncated_is_refused(launch):
+    prompt = (
+        ": The staff were kind and the bread was warm, the soup was rich, the fish was fresh, the wine was cheap, "
+        "the room was quiet, the music was soft and the view from our table was lovely.\n"
+        "Question: what is the capital of France?\nAnswer: The capital of France is"
+    )
+    with launch("sglang", "--allow-auto-truncate --context-length 64 --skip-server-warmup") as ask:
+        assert ask.error(prompt=prompt, max_tokens=1)["code"] == "context_length_exceeded"
+        assert ask.error(prompt=prompt, max_tokens=0, echo=True)["code"] == "context_length_exceeded"
+        assert ask.error(messages=[user(prompt[:130])], max_tokens=1)["code"] == "context_length_exceeded"
+        scored = ask.proxy.post("/v1/choices", json={"prompt": prompt, "options": [" Paris", " Rome"]})
+        assert scored.json()["error"]["code"] == "context_length_exceeded"
+        assert ask.choice(prompt=prompt[100:], max_tokens=1)["text"] == " Paris"
+
+
+@sglang
+def test_a_final_assistant_message_stays_the_assistants(launch):
+    with launch("sglang") as ask:
+        for flags in ({}, {"add_generation_prompt": False}):
+            reply = ask.reply(messages=ICE, max_tokens=1, return_token_ids=True, prompt_logprobs=0, **flags)
+            at = reply["prompt_token_ids"].index(ask.oracle.token("Yes"))
+            values = [next(iter(row.values()))["logprob"] for row in reply["prompt_logprobs"][at : at + 2]]
+            assert values == pytest.approx([-2.856, -4.564], abs=2e-3)
+
+
+@sglang
+def test_a_stop_string_waits_for_min_tokens(launch):
+    with launch("sglang") as ask:
+        _, response = ask.send(prompt=WATER, max_tokens=4, min_tokens=3, stop=[" is"])
+        (choice,) = response.json()["choices"]
+        assert (choice["text"], choice["finish_reason"]) == (" temperature is below ", "length")
+        unstopped = ask.choice(prompt=WATER, max_tokens=4)["logprobs"]["token_logprobs"]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(unstopped, abs=1e-3)
+
+
+@older_sglang
+def test_penalties_that_lag_do_not_show(launch):
+    with launch("sglang-0.5.20", OVERLAP="1") as ask:
+        listed = ask.choice(prompt="1, 2, 3, 4,", max_tokens=5, logprobs=1, presence_penalty=1.5)["logprobs"]
+        assert listed["token_logprobs"][listed["tokens"].index(",", 2)] == pytest.approx(-0.295, abs=2e-3)
+
+
+@older_sglang
+def test_min_p_does_not_reach_deterministic_mode(launch):
+    flags = "--enable-deterministic-inference --skip-server-warmup"
+    with launch("sglang-0.5.20", flags, DETERMINISTIC="1") as ask:
+        assert ask.error(prompt="Hi", max_tokens=2, temperature=1, min_p=0.1)["param"] == "min_p"
+        assert ask.error(messages=[user("Hi")], temperature=1, min_p=0.1, logprobs=None, top_logprobs=None)
+        assert len(ask.choice(prompt="Hi", max_tokens=2, logprobs=1, temperature=None)["logprobs"]["tokens"]) == 2
+
+
+@vllm
+def test_speculation_costs_only_the_fields_that_it_cannot_take(launch):
+    config = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3, "prompt_lookup_min": 2}'
+    flags = f"--speculative-config '{config}' --max-model-len 256 --max-num-batched-tokens 256 --max-num-seqs 4"
+    colours = {"prompt": "red green blue red green blue red green blue red green", "max_tokens": 6}
+    with launch("vllm", flags) as ask:
+        assert ask.choice(**colours)["text"] == " blue red green blue red green"
+        assert ask.error(**colours, temperature=1, min_p=0.1)["param"] == "min_p"
+        assert ask.error(**colours, temperature=1, logit_bias={"5": 1})["param"] == "logit_bias"
+        for logprobs in (2, None):  # it would end the CPU build
+            assert ask.error(**colours, temperature=1, top_k=2, logprobs=logprobs)["param"] == "top_k"
+            assert ask.choice(**colours, temperature=1, top_p=0.9, logprobs=logprobs)["finish_reason"]
+
+
+@llamacpp
+def test_a_cache_is_not_reused_for_another_prompt(launch):
+    opening, ending = "Here is a restaurant review to be classified.", " We paid the bill and left at nine."
+    bad = " The soup was cold, the waiter was rude and the fish was rotten."
+    with launch("llamacpp", "--cache-reuse 4") as ask:
+        ask.choice(prompt=f"{opening}{bad}{ending} Overall the dinner was", max_tokens=1)
+        (top,) = ask.choice(prompt=f"{opening}{ending} Overall the dinner was", max_tokens=1)["logprobs"][
+            "top_logprobs"
+        ]
+        assert top[" great"] == pytest.approx(-2.076, abs=2e-3)
+        assert top.get(" a", -2.646) == pytest.approx(-2.646, abs=2e-3)
+
+
+@llamacpp
+def test_a_context_that_would_shift_is_refused(launch):
+    things = ("lamp", "chair", "kettle", "spoon", "bucket", "ladder", "hammer", "pillow")
+    text = "Continue the list. " + "".join(f"Item {n} is a {things[n % 8]}. " for n in range(28)) + "Item "
+    with launch("llamacpp", "-c 512 --context-shift") as ask:
+        for route in ({}, {"reasoning_format": "none"}):  # that field needs the server's chat route
+            asked = {"messages": [user(text)], "typical_p": 1.0, **route}
+            assert ask.error(**asked, max_tokens=12)["code"] == "context_length_exceeded"
+            assert ask.choice(**asked, max_tokens=None)["finish_reason"] in ("length", "stop")
+
+
+@llamacpp
+def test_a_final_assistant_message_is_closed_unless_it_is_continued(launch):
+    with launch("llamacpp") as ask:
+        flags = {"continue_final_message": False, "add_generation_prompt": True}
+        assert len(ask.reply(messages=ICE, max_tokens=2, return_token_ids=True, **flags)["prompt_token_ids"]) == 42
+
+
+@llamacpp
+def test_stop_token_ids_end_the_reply(launch):
+    with launch("llamacpp") as ask:
+        (choice,) = ask.send(prompt=WATER, max_tokens=4, stop_token_ids=[314])[1].json()["choices"]
+        assert (choice["text"], choice["finish_reason"]) == (" temperature", "stop")
+        unstopped = ask.choice(prompt=WATER, max_tokens=2)["logprobs"]["token_logprobs"]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(unstopped, abs=1e-3)
+
+
+@llamacpp
+def test_drafted_tokens_have_their_values(launch):
+    asked = {"messages": [user(FRANCE)], "max_tokens": 8, "stream": True}
+    with launch(
+        "llamacpp", "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 4"
+    ) as ask:
+        for logprobs in ({}, {"logprobs": None, "top_logprobs": None}):
+            assert ask.choice(**asked, **logprobs)["message"]["content"] == "The capital of France is Paris."
+
+
+@pytest.fixture
+def with_switch(launch, folder):
+    with launch("llamacpp", f"--chat-template-file {folder}/switch.jinja") as ask:
+        yield ask
+
+
+@llamacpp
+def test_a_continued_message_is_not_repeated(with_switch):
+    choice = with_switch.choice(messages=ICE, max_tokens=2, continue_final_message=True)
+    assert choice["message"]["content"] == " Ice is"
+
+
+@llamacpp
+def test_a_stop_string_under_a_thinking_template(with_switch):
+    assert with_switch.choice(messages=[user("Hi")], max_tokens=6, stop=["!"])["message"]["content"] == "Hello"
+
+
+@llamacpp
+def test_a_penalty_under_a_thinking_template(with_switch):
+    asked = {"messages": [user("Hi")], "max_tokens": 2, "frequency_penalty": 0.5}
+    plain = with_switch.choice(**asked, logprobs=None, top_logprobs=None)
+    assert plain["message"]["content"] == with_switch.choice(**asked)["message"]["content"] == "Hello!"
+
+
+@ollama
+def test_the_repeat_limit_is_named(launch):
+    asked = {"prompt": " ".join(["green"] * 13), "max_tokens": 36, "repetition_penalty": 1}
+    with launch("ollama") as ask:
+        for logprobs in (0, None):
+            assert "repeat limit" in ask.error(**asked, logprobs=logprobs)["message"]
+
+
+@ollama
+def test_replies_that_are_given_up_do_not_hang_the_server():
+    def asking(text, **fields):
+        prompt = f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
+        return {"model": "thinker", "prompt": prompt, "max_tokens": 60, "temperature": 0, "logprobs": 2} | fields
+
+    requests = [
+        asking("Name a colour."),
+        asking(OCTOPUS, logprobs=0, stream=True),
+        asking("Hello", max_tokens=2, temperature=0.7, top_p=0.8, seed=3),
+    ]
+    with (
+        Setup("ollama", "thinker").upstream() as upstream,
+        proxy_in_process("--no-access-log", "--upstream", upstream, "--model", "thinker") as url,
+        client_for(url) as proxy,
+    ):
+        assert {proxy.post(LEGACY, json=request, timeout=6).status_code for request in requests * 30} <= {200, 400}
