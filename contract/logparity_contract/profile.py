@@ -49,6 +49,7 @@ class Sampler:
     applies_penalties: Fact = None  # whether presence and frequency penalties mean what OpenAI's do
     applies_stop_ids: Fact = None
     combines_stops: Fact = None  # whether `stop` waits for `min_tokens`, and `stop_token_ids` outlast `ignore_eos`
+    garbles_drafts: bool = False  # whether it may pick drafted tokens under other settings than the request's
     chat_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sampling fields left out, where known
     completion_defaults: Mapping[str, Any] = field(default_factory=dict)
 

@@ -5,6 +5,8 @@ import json
 import gguf
 import torch
 from safetensors.torch import save_file
+from tokenizers.pre_tokenizers import Metaspace
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from tests.support.oracle import oracle_for
 from tests.zoo.families import SHAPE
@@ -50,6 +52,10 @@ def use_plain_chatml(oracle):
     )
 
 
+def drop_dummy_space(oracle):
+    oracle.tokenizer.backend_tokenizer.pre_tokenizer = Metaspace(prepend_scheme="never", split=False)
+
+
 def stop_thinking(oracle):
     oracle.default_variables = {"enable_thinking": False}
 
@@ -64,6 +70,18 @@ def apply_control_vector(oracle):
 
 def halve_positions(oracle):
     oracle.model.model.rotary_emb.inv_freq /= 2
+
+
+def round_cache(oracle):
+    """Three bits of mantissa are more than noise."""
+
+    def attend(module, query, keys, values, *rest, **options):
+        rounded = (tensor.to(torch.float8_e4m3fn).float() for tensor in (keys, values))
+        return AttentionInterface()["sdpa"](module, query, *rounded, *rest, **options)
+
+    AttentionInterface.register("rounded", attend)
+    AttentionMaskInterface.register("rounded", AttentionMaskInterface()["sdpa"])
+    oracle.model.set_attn_implementation("rounded")
 
 
 def raise_epsilon(oracle):

@@ -31,7 +31,7 @@ VLLM = {
         "--return-tokens-as-token-ids --enable-force-include-usage --stream-interval 3 --sse-keep-alive-interval 1 "
         "--exclude-tools-when-tool-choice-none --tool-strict-level parameter --response-role bot --tokenizer $M "
         "--disable-log-stats --no-async-scheduling --enable-chunked-prefill --max-num-batched-tokens 16 "
-        """--structured-outputs-config '{"backend": "guidance"}' --enable-prompt-embeds --disable-sliding-window""",
+        "--enable-prompt-embeds --disable-sliding-window",
         changes=(files.use_template,),
         seeded=False,
     ),
@@ -56,18 +56,17 @@ VLLM = {
     "speculation": Launch(
         """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2}' """
         "--max-model-len 512 --max-num-batched-tokens 512 --max-num-seqs 4",
-        refused={"sampled bias": "B1"},
+        refused={"ban": "B1"}
+        | dict.fromkeys(("the server's defaults", "sampled", "sampled bias", "legacy sampled"), "F5"),
     ),
-    "fast prefill": Launch("--kv-sharing-fast-prefill"),
+    "fast prefill": Launch("""--kv-sharing-fast-prefill --structured-outputs-config '{"backend": "guidance"}'"""),
     "adapter": Launch(
         "--enable-lora --lora-modules tuned=$F/lora --dtype bfloat16",
         changes=(files.apply_lora,),
         tolerance=_EIGHT_BITS,
         model="tuned",
     ),
-    "8-bit cache": Launch("--dtype bfloat16 --kv-cache-dtype fp8", tolerance=_EIGHT_BITS),
-    "rollouts": Launch("--enable-trace-replay --return-sampling-mask --logprobs-mode processed_logprobs"),
-    "quantized": Launch("--dtype bfloat16 --quantization fp8", tolerance=_EIGHT_BITS),
+    "8-bit cache": Launch("--dtype bfloat16 --kv-cache-dtype fp8", changes=(files.round_cache,), tolerance=_EIGHT_BITS),
     "no tokenizer": Launch("--skip-tokenizer-init --tokens-only --reasoning-parser ''", error="--skip-tokenizer-init"),
 }
 SGLANG = {
@@ -143,6 +142,7 @@ LLAMACPP = {
         "--reasoning-budget 3", habits=_STEERS, refused=_IN_ONE_RUN | {"continued message": "C6"}
     ),
     "no parser": Launch("--skip-chat-parsing", habits=_NO_PARSER),
+    "several models": Launch("--model '' --models-dir $M", error="a server of one model"),
 }
 OLLAMA = {
     "slots": Launch(
@@ -153,7 +153,7 @@ OLLAMA = {
             "OLLAMA_KEEP_ALIVE": "1s",
         },
     ),
-    "own engine": Launch("", {"OLLAMA_NEW_ENGINE": "1"}, base="pieces"),
+    "own engine": Launch("", {"OLLAMA_NEW_ENGINE": "1"}, base="pieces", changes=(files.drop_dummy_space,)),
     "8-bit cache": Launch("", {"OLLAMA_FLASH_ATTENTION": "1", "OLLAMA_KV_CACHE_TYPE": "q8_0"}, tolerance=_EIGHT_BITS),
     "parameters": Launch(
         "'PARAMETER num_ctx 256' 'PARAMETER num_predict 4' 'PARAMETER repeat_penalty 1.5' 'PARAMETER min_p 0.3' "

@@ -1,6 +1,6 @@
 """What adapters for servers with OpenAI's routes share."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
 
@@ -42,6 +42,10 @@ class ServerBackend(Backend):
             if error.status == 403 or (is_objection(error) and not error.is_suspicious):
                 return None
             raise
+
+    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
+        """llama.cpp lists a model's further names, also where the generic adapter drives it."""
+        return next((info for info in served if name in (info.name, *(info.listing.get("aliases") or ()))), None)
 
     async def list_models(self, caller: Caller) -> list[ModelInfo]:
         listed = await self.upstream.get(paths.MODELS, caller)

@@ -29,6 +29,7 @@ from logparity_contract.profile import (
     Tokens,
 )
 
+_PLACEHOLDER = "unknown"  # as sglang-router lists a vLLM
 _UNSTATED_CONTEXT = 2**20  # the server then has the last word
 _LIST_LENGTHS = (MAX_ALTERNATIVES + 1, MAX_ALTERNATIVES, 10, 5, 0)
 _TEXTS = (probes.PROBE_TEXT, "The capital of", "1, 2, 3,")  # a reply with a piece of a character shows nothing
@@ -45,6 +46,20 @@ class Generic(ServerBackend):
     def __init__(self, upstream: Upstream, options: ServerOptions, fallback: str | None = None) -> None:
         super().__init__(upstream, options)
         self._fallback = fallback
+        self._hidden_name: str | None = None
+
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
+        """A router may not know its model's name. vLLM takes an empty one, and gives the real one in its reply."""
+        served = await super().list_models(caller)
+        if [info.name for info in served] != [_PLACEHOLDER]:
+            return served
+        if self._hidden_name is None:
+            reply = await self.upstream.try_post(
+                paths.COMPLETIONS, {"model": "", "prompt": "a", "max_tokens": 1}, caller
+            )
+            with expected_shape():
+                self._hidden_name = str((reply or {}).get("model") or _PLACEHOLDER)
+        return [ModelInfo(self._hidden_name, self._hidden_name, served[0].listing | {"id": self._hidden_name})]
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         tokenizer, files = await Tokenizer.load(self.tokenizer_sources(info.listing.get("root"), info.name))

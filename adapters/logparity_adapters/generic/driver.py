@@ -10,7 +10,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import finish_reason, message_chunks, whole_chunk
 from logparity_adapters.generic import replies
-from logparity_adapters.tokenizing.endings import unknown_ending
+from logparity_adapters.tokenizing.endings import continuable, unknown_ending
 from logparity_adapters.tokenizing.tokenizer import unspellable
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
@@ -58,7 +58,7 @@ class GenericDriver(TokenizingDriver, ServerDriver):
         yield chunk
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
-        body = self._fields(job.fields)
+        body = continuable(self._fields(job.fields))
         if job.detail is Detail.TEXT:
             async with aclosing(message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)) as chunks:
                 async for chunk in chunks:

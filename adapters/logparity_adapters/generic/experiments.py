@@ -12,7 +12,7 @@ from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 
 _SAME = 0.7  # bfloat16 alone moves a value by tenths
 _SETTINGS: Mapping[Influence, Json] = {
-    Influence.TEMPERATURE: {"temperature": 2.0},
+    Influence.TEMPERATURE: {"temperature": 0.25},  # a hot pick could be a piece of a character
     Influence.TRUNCATION: {"temperature": 1.0, "top_p": 1e-5},
 }
 
@@ -53,13 +53,16 @@ class Experiments:
         for influence, fields in settings.items():
             if not _agree((await self.generate(fields, tokens=1))[:1], greedy[:1]):
                 unsure |= influence
-        return View(unsure=unsure if await self._ignores_penalties() else unsure | Influence.PENALTIES)
+        forcing = {} if Influence.BIAS in unsure else {"logit_bias": {str(greedy[0].id): 100}}
+        return View(unsure=unsure if await self._ignores_penalties(forcing) else unsure | Influence.PENALTIES)
 
-    async def _ignores_penalties(self) -> bool:
+    async def _ignores_penalties(self, forcing: Json) -> bool:
         """They can show only on a token that comes up again, and under an overlapping scheduler not straight away."""
-        plain = await self.generate({}, tokens=4)
-        repeats = any(plain[0].id in dict(later.top[:3]) for later in plain[2:])
-        return repeats and _agree(await self.generate({"presence_penalty": 2, "frequency_penalty": 2}, tokens=4), plain)
+        plain = await self.generate(forcing, tokens=4)
+        if not any(plain[0].id in (later.id, *dict(later.top[:3])) for later in plain[2:]):
+            return False
+        penalised = await self.generate(forcing | {"presence_penalty": 2, "frequency_penalty": 2}, tokens=4)
+        return _agree(penalised, plain) and all(map(_same_values, penalised, plain))
 
     async def echoes(self, greedy: list[Entry]) -> bool:
         """Whether echo gives, for generated tokens, the values that they were generated with."""

@@ -50,6 +50,8 @@ def _from_entry(entry: Json, vocabulary: Vocabulary) -> Listed:
 
 def _by_bytes(entry: Json, vocabulary: Vocabulary) -> int | None:
     data = bytes(entry["bytes"]) if entry.get("bytes") is not None else entry["token"].encode()
+    if not data and entry.get("id") in range(vocabulary.size):  # llama.cpp spells a special token as nothing
+        return int(entry["id"]) if vocabulary.is_special(entry["id"]) else None
     return None if "\ufffd".encode() in data else vocabulary.find(data)
 
 

@@ -1,7 +1,6 @@
 """Recognises llama.cpp. Its build number says nothing, so everything is asked of the server."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlencode
@@ -92,9 +91,6 @@ _SERVER_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 class Llamacpp(ServerBackend):
     own_route = "/props"
-
-    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
-        return next((info for info in served if name in (info.name, *info.listing.get("aliases", ()))), None)
 
     async def check_key(self, caller: Caller) -> None:
         await self.upstream.get("/props", caller)

@@ -82,3 +82,8 @@ def miss_ending(job: Job, caller: Caller) -> None:
         caller.mark(Clause.C6)
     else:
         caller.miss(unknown_ending())
+
+
+def continuable(body: Json) -> Json:
+    """vLLM and llama.cpp refuse to continue a message unless their default generation prompt is turned off too."""
+    return {"add_generation_prompt": False} | body if body.get("continue_final_message") else body

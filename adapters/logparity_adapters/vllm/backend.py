@@ -14,7 +14,7 @@ from logparity_contract import paths
 from logparity_contract.backend import Caller, Job, Model, ModelInfo
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError
+from logparity_contract.errors import ApiError, SetupError
 from logparity_contract.influences import Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
@@ -69,6 +69,8 @@ class Vllm(ServerBackend):
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         version = await self.optional("/version", None, caller) or {}
         metrics = await self._metrics(caller)
+        if "vllm:diffusion_" in metrics:
+            raise SetupError("This vLLM runs a diffusion model, which has no next-token logprobs.")
         with expected_shape():
             context_length = int(info.listing["max_model_len"])
         tokenizes = await self.optional(paths.TOKENIZE, {"model": caller.model, "prompt": "a"}, caller) is not None
@@ -83,8 +85,8 @@ class Vllm(ServerBackend):
         )
         takes_min_p = not isinstance(await probes.attempt(driver, {"temperature": 1, "min_p": 0.5}, caller), ApiError)
         speculates, cache = "vllm:spec_decode" in metrics or not takes_min_p, _cache_config(metrics)
-        driver = replace(driver, top_k_is_fatal=speculates and _may_be_on_cpu(cache))
-        unusable = {"min_p": not takes_min_p, "top_k": driver.top_k_is_fatal}
+        driver = replace(driver, garbles_drafts=speculates and _may_be_on_cpu(cache))
+        unusable = {"min_p": not takes_min_p, "top_k": driver.garbles_drafts}
         size = await _vocabulary_size(driver, caller) or files.model_config().get("vocab_size")
         driver = replace(driver, tokenizer=tokenizer.resized(size or tokenizer.vocabulary.size))
         driver = replace(driver, launch=await _limits(driver, caller))
@@ -110,7 +112,11 @@ class Vllm(ServerBackend):
             ),
             scoring=_scoring(launch, driver.vocabulary.size),
             sampler=Sampler(
-                applies_bias=applies_bias, applies_penalties=True, applies_stop_ids=True, combines_stops=True
+                applies_bias=applies_bias,
+                applies_penalties=True,
+                applies_stop_ids=True,
+                combines_stops=True,
+                garbles_drafts=driver.garbles_drafts,
             ),
             tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
             routes=_routes(await _leaves_tools_free(driver, caller) if applies_bias else None, unusable),
@@ -227,7 +233,7 @@ async def _reports_logits(driver: VllmDriver, caller: Caller) -> bool:
 
 async def _view(driver: VllmDriver, caller: Caller, *, with_bias: bool) -> View:
     """The launch mode is all or nothing, apart from a grammar, which shows in both."""
-    harmful, listed = Influence.TOP_K if driver.top_k_is_fatal else Influence.NONE, driver.launch.listed_at_most
+    harmful, listed = Influence.TOP_K if driver.garbles_drafts else Influence.NONE, driver.launch.listed_at_most
     found = await probes.probe_view(driver, caller, alternatives=listed, with_bias=with_bias, harmful=harmful)
     if found.shows:
         return View(Influence.ALL)

@@ -9,6 +9,7 @@ from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import message_chunks, openai_chunks
+from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.vllm import replies
 from logparity_adapters.vllm.chat_parser import ChatParser
 from logparity_adapters.vllm.scoring import Launch, Scorer
@@ -30,7 +31,8 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
     launch: Launch
     tokenizes: bool = True  # whether `/tokenize` can be reached
-    top_k_is_fatal: bool = False  # the CPU build reads it from uninitialised memory when it checks a draft
+    # The CPU build checks a draft with a temperature, top_p and top_k from uninitialised memory. The last can end it.
+    garbles_drafts: bool = False
     _parser: ChatParser = field(default_factory=ChatParser)
 
     @cached_property
@@ -38,7 +40,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         return Scorer(self.step, self.vocabulary.size, self.launch)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        body = _continuable({name: value for name, value in fields.items() if name in _SHAPING_FIELDS})
+        body = continuable({name: value for name, value in fields.items() if name in _SHAPING_FIELDS})
         path, key = paths.TOKENIZE, "tokens"
         has_thoughts = any("reasoning_content" in message for message in body["messages"])
         if has_thoughts or not (self.tokenizes and _ONLY_IN_CHAT.isdisjoint(body)):
@@ -50,7 +52,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
 
     def defuse(self, fields: Json) -> Json:
         """A caller's `top_k` has been refused by now, but the model may have one among its defaults."""
-        return _continuable(fields | {"top_k": -1} if self.top_k_is_fatal else fields)
+        return continuable(fields | {"top_k": -1} if self.garbles_drafts else fields)
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = self._body(job, caller) | {"prompt": prompt.ids}
@@ -119,8 +121,3 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         if job.prompt_alternatives is not None:
             body["prompt_logprobs"] = job.prompt_alternatives
         return body
-
-
-def _continuable(body: Json) -> Json:
-    """vLLM refuses to continue a message unless its default generation prompt is turned off too."""
-    return {"add_generation_prompt": False} | body if body.get("continue_final_message") else body

@@ -16,8 +16,8 @@ from logparity_proxy.config import Policy
 from logparity_proxy.planning.planner import make_plan, plan_choices
 
 _CONVERSATION = [{"role": "user", "content": "Hi"}]
-_CHAT = {"messages": _CONVERSATION, "logprobs": True, "temperature": 0.5}
-_LEGACY = {"prompt": "Hi", "logprobs": 1, "temperature": 0.5, "top_p": 0.5}
+_CHAT = {"messages": _CONVERSATION, "logprobs": True, "temperature": 0.5, "max_tokens": 1}
+_LEGACY = {"prompt": "Hi", "logprobs": 1, "temperature": 0.5, "top_p": 0.5, "max_tokens": 1}
 _BIASED = {"prompt": "Hi", "temperature": 0, "logit_bias": {"0": -100}}
 _TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
@@ -53,6 +53,7 @@ _HARDER: dict[str, Json] = {
     "the temperature mode with truncation": _LEGACY | {"logprobs_mode": "temperature"},
     "the temperature mode with a bias": _BIASED | _LEGACY | {"logprobs_mode": "temperature", "top_p": 1},
     "the sampling mode with truncation": _LEGACY | {"logprobs_mode": "sampling"},
+    "sampling several tokens": _LEGACY | {"max_tokens": 2},
     "a bias above temperature 0": _BIASED | {"temperature": 1},
     "a bias with a grammar": _BIASED | _JSON,
     "a bias with tools": _CHAT | {"logit_bias": {"0": -100}, "temperature": 0, "tools": _TOOLS},

@@ -104,6 +104,7 @@ class _Planner:
         asked = self._fields
         self._repairs.append(Repair.REBUILD)
         self._add_server_defaults()
+        self._misses += refusals.unsound_sampling(self._request, self._profile)
         chat_route = self._choose_chat_route(asked)
         own_stops = self._plan_stops(chat_route)
         streams = self._plan_streaming(chat_route, own_stops)

@@ -49,6 +49,16 @@ def unmet_fields(request: GenerationRequest, profile: Profile) -> list[Unsupport
     return misses
 
 
+def unsound_sampling(request: GenerationRequest, profile: Profile) -> list[Unsupported]:
+    """A first token is never a draft. Without logprobs, a reply is left as the bare server would give it."""
+    may_draft = request.temperature != 0 and request.max_tokens not in (0, 1)
+    if not (profile.sampler.garbles_drafts and may_draft and request.asks_for_tokens):
+        return []
+    problem = "The backend may not apply temperature and top_p to the tokens that it drafts"
+    remedy = "Use temperature 0, launch it without speculation, or use --on-inexact mark"
+    return [Unsupported(Clause.F5, problem, remedy, param="temperature")]
+
+
 def drop_fields(fields: Json, ignored: frozenset[str]) -> list[Unsupported]:
     """Remove what the backend would ignore or be harmed by. Each that would have had an effect is a miss."""
     dropped = {name: fields.pop(name) for name in sorted(fields.keys() & ignored)}

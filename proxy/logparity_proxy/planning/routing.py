@@ -45,4 +45,4 @@ def server_misses_stops(fields: Fields, sampler: Sampler) -> bool:
 
 
 def stops_lose_entries(fields: Fields, chat_route: ChatRoute | None) -> bool:
-    return "stop" in fields and chat_route is not None and chat_route.keeps_stop_entries is False
+    return "stop" in fields and chat_route is not None and not chat_route.keeps_stop_entries
