@@ -12,7 +12,7 @@ from logparity_adapters.common.trie import Walker
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry
-from logparity_contract.profile import Logprobs, Profile
+from logparity_contract.profile import Logprobs, Profile, Tokens
 from logparity_proxy.choices.healing import split_text
 from tests.support.oracle import SMOL, Oracle
 
@@ -22,7 +22,14 @@ PARTS = st.sampled_from(
 PADDING = st.sampled_from(["", "A long prompt, of which only the tail is tokenized again. " * 6, " " * 300, "你" * 300])
 
 
-PROFILE = Profile(backend="none", version=None, context_length=4096, logprobs=Logprobs(views=()), scoring=None)
+PROFILE = Profile(
+    backend="none",
+    version=None,
+    context_length=4096,
+    logprobs=Logprobs(views=(), max_alternatives=20),
+    scoring=None,
+    tokens=Tokens(knows_prompts=True),
+)
 
 
 class TokensOnly(TokenizingDriver):

@@ -21,8 +21,11 @@ def bench_for(setup, upstream, oracle, *options, **fields):
         yield Bench(setup, oracle, proxy, server, **fields)
 
 
-def run(bench, *, tolerance=None, model=None, seeded=True):
-    """What is wrong, and what is refused beyond the server's usual refusals; each by case."""
+def run(bench, *, tolerance=None, model=None, seeded=True, by_spelling=False):
+    """What is wrong, and what is refused beyond the server's usual refusals; each by case.
+
+    `by_spelling` is for a backend without ids, where a piece of a character among the alternatives is refused.
+    """
     cases, wrong, refused = CASES[bench.setup.model], {}, {}
     for name in filter(cases.__contains__, _NAMES.split(", ")):
         for stream in cases[name].streams:
@@ -30,6 +33,8 @@ def run(bench, *, tolerance=None, model=None, seeded=True):
             request = {field: value for field, value in request.items() if seeded or field != "seed"}
             try:
                 clause, _, found = bench.outcome(request, tolerance)
+                if by_spelling and clause == "V2":
+                    clause, _, found = bench.outcome_without_alternatives(request, tolerance)
             except AssertionError as error:
                 assert answers(f"{bench.upstream.base_url}".rstrip("/") + "/v1/models"), f"{name} ended the server"
                 clause, found = None, {"error": [str(error)[:300]]}

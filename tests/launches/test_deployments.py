@@ -74,7 +74,7 @@ def test_behind(server, front, backend):
         about = described(bench.proxy)
         print(about.get("fallback"))
         assert (about["backend"], "fallback" in about) == (backend, backend == "openai")
-        wrong, refused = battery.run(bench)
+        wrong, refused = battery.run(bench, by_spelling=backend == "openai")
     assert wrong == {}
     assert not refused if backend == server else refused.keys().isdisjoint({"greedy", "legacy greedy"})
 

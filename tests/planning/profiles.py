@@ -9,7 +9,9 @@ from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, 
 
 _PLAIN_FIELDS = frozenset({*NEUTRAL_SAMPLING, "messages", "max_tokens", "logit_bias"})
 _SCORING = Scoring(reuses_prefix=True, while_generating=True)
-_CHAT_ROUTE = ChatRoute(gives_tokens=True, gives_values=True, streams_entries=True, scores_prompt=True)
+_CHAT_ROUTE = ChatRoute(
+    gives_tokens=True, gives_values=True, streams_entries=True, scores_prompt=True, keeps_stop_entries=True
+)
 _THOUGHT = ReasoningBlock(
     opening="<think>", closing="</think>", field="reasoning", after_opening="", after_closing="", trims_end=False
 )
@@ -92,6 +94,7 @@ PROFILES = {
     "free tools": _with(views=(View(Influence.GRAMMAR),), chat=replace(_CHAT_ROUTE, leaves_tools_free=True)),
     "tools may be bound": _with(views=(View(Influence.GRAMMAR),)),
     "cannot force calls": _with(forces_calls=False),
+    "garbles drafts": _with(garbles_drafts=True),
     "own endings": _with(reads_endings=False),
     "own seeds": _with(counts_up_seeds=False),
     "no stop ids": _with(applies_stop_ids=False),

@@ -26,9 +26,8 @@ def case_for(bench, name, stream):
 def test_case(bench, name, stream):
     request = case_for(bench, name, stream)
     clause, reply, wrong = bench.outcome(request)
-    if clause == "V2" and may_be_refused(bench.setup, request, clause):  # the rest can still be judged
-        request |= {"top_logprobs" if "messages" in request else "logprobs": 0}
-        clause, reply, wrong = bench.outcome(request)
+    if clause == "V2" and may_be_refused(bench.setup, request, clause):
+        clause, reply, wrong = bench.outcome_without_alternatives(request)
     assert wrong == {}
     if clause is not None:
         assert may_be_refused(bench.setup, request, clause)

@@ -43,6 +43,11 @@ class Bench:
         judge = ZooJudge(self.oracle, request, tolerance or self.setup.tolerance, habits, prompt)
         return None, reply, judge.judge(reply)
 
+    def outcome_without_alternatives(self, request, tolerance=None):
+        """Where alternatives are refused, the rest can still be judged."""
+        request |= {"top_logprobs" if "messages" in request else "logprobs": 0}
+        return self.outcome(request, tolerance)
+
     def chat_prompt(self, request):
         """The template's. Only a server knows how it spells a tool, and whether it shows one that may not be called."""
         asked = {name: request[name] for name in _SHAPING if name in request}

@@ -39,6 +39,12 @@ _REBUILT = (
     *(Clause.C1, Clause.C2, Clause.C3, Clause.C4, Clause.C5),
     *(Clause.L1, Clause.L2, Clause.L3, Clause.L5, Clause.B2, Clause.B3, Clause.F4),
 )
+_LIMITS = {
+    **dict.fromkeys((Clause.T1, Clause.V2, Clause.S1), "tokens that the server's spelling does not identify"),
+    **dict.fromkeys((Clause.C2, Clause.L2), "replies in which the server leaves out entries"),
+    Clause.V3: "values that need rescoring, after a prompt that the server renders in its own way",
+    Clause.C6: "a final assistant message that the server renders in its own way",
+}
 _REMEDY = "Name the server with --backend if it has an adapter, or start the proxy with --scorer"
 
 
@@ -166,8 +172,6 @@ def _notes(view: View | None, *, applies_bias: bool) -> Notes:
         faults[Clause.B1] = "logit_bias is ignored; emulated at temperature 0"
     return Notes(
         faults=faults,
-        limits=dict.fromkeys((Clause.T1, Clause.V2, Clause.S1), "tokens that the server's spelling does not identify")
-        | dict.fromkeys((Clause.C2, Clause.L2), "replies in which the server leaves out entries")
-        | {Clause.C6: "a final assistant message that the server renders in its own way"},
+        limits=_LIMITS,
         remedies=dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.B1, Clause.S1), _REMEDY),
     )
