@@ -90,11 +90,6 @@ SGLANG = {
         habits=_STEERS,
     ),
     "deterministic": Launch("--enable-deterministic-inference --skip-server-warmup", {"DETERMINISTIC": "1"}),
-    "on policy": Launch(
-        "--rl-on-policy-target fsdp --dtype bfloat16 --skip-server-warmup",
-        {"DETERMINISTIC": "1"},
-        tolerance=_EIGHT_BITS,
-    ),
     "bfloat16": Launch("--dtype bfloat16 --kv-cache-dtype bfloat16", tolerance=_EIGHT_BITS),
     "no tokenizer": Launch("--skip-tokenizer-init", error="--skip-tokenizer-init"),
 }

@@ -16,6 +16,7 @@ from starlette.routing import Route
 
 from tests.launches import battery
 from tests.live.cases import CASES
+from tests.live.refusals import REFUSALS
 from tests.live.targets import launched
 from tests.live.verifying import assert_announced, refused_clause, send
 from tests.support.judge import violations
@@ -95,7 +96,7 @@ def test_vllm_from_before_token_ids(oracle):
             else:
                 refused[name] = clause
                 assert_announced(proxy, clause)
-    assert refused == {}
+    assert refused == {name: clause for name, clause in REFUSALS["vllm-as-openai"].items() if name in CASES}
 
 
 @pytest.mark.server("vllm")

@@ -29,16 +29,22 @@ def test_a_relayed_text_bias_becomes_ids(proxy, server, tiny):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("fields", [FORCED_CALL, IMAGE, {"vendor_field": 1}, {"reasoning_effort": "low"}])
 def test_the_servers_message_travels_beside_the_entries(proxy, server, fields, stream):
-    server.message = {"role": "assistant", "content": None, "reasoning_content": "Hmm.", "tool_calls": [CALL]}
+    server.parse = lambda text: {"role": "assistant", "content": None, "reasoning_content": text, "tool_calls": [CALL]}
     request = HELLO | fields | {"logprobs": True, "stream": stream}
     response = proxy.post(CHAT, json=request)
     assert server.bodies(CHAT)[0].items() >= fields.items()
     assert ("replay-stream" in response.headers["x-logparity-repairs"]) == stream
     reply = reply_of(request, response.text)
     message = reply["choices"][0]["message"]
-    assert (message["reasoning_content"], message["tool_calls"][0]["function"]) == ("Hmm.", CALL["function"])
-    assert len(reply["choices"][0]["logprobs"]["content"]) == 3
+    pieces = [bytes(entry["bytes"] or b"") for entry in reply["choices"][0]["logprobs"]["content"]]
+    assert (len(pieces), message["reasoning_content"]) == (3, b"".join(pieces).decode(errors="replace"))
+    assert message["tool_calls"][0]["function"] == CALL["function"]
     assert reply["system_fingerprint"] == "simulated"
+
+
+def test_a_message_that_its_tokens_do_not_spell_is_an_error(proxy, server):
+    response = proxy.post(CHAT, json=HELLO | {"logprobs": True, "vendor_field": 1})
+    assert (response.status_code, "(clause C2)" in response.json()["error"]["message"]) == (502, True)
 
 
 @pytest.mark.parametrize(

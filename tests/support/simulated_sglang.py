@@ -32,19 +32,19 @@ def stream_of(*items):
 class SimulatedSglang:
     """Its generated values show temperature, bias and penalties, as the real one's do.
 
-    `override(received)` may return an ASGI response in place of the usual one.
+    `override(received)` may return an ASGI response in place of the usual one. `parse(text)` gives a chat's message.
     """
 
     def __init__(self, oracle, *, key=None, shows_top_p=False, **settings):
         self.oracle, self.key = oracle, key
         self._hidden = {"top_k": -1} if shows_top_p else {"top_p": 1, "top_k": -1}
-        self.settings = {"version": "1.0.1", "tool_call_parser": None, "sampling_defaults": "openai"} | settings
+        self.settings = {"version": "1.0.1", "tool_call_parser": "qwen", "sampling_defaults": "openai"} | settings
         self.running = 0  # never reset: a call that has been answered may still be about to count itself out
         self.reset()
 
     def reset(self):
         self.received, self.override = [], None
-        self.weights, self.message = "1", None
+        self.weights, self.parse = "1", None
         self.pause, self.generated = 0, 0
 
     def bodies(self, path):
@@ -122,7 +122,8 @@ class SimulatedSglang:
     async def _openai(self, body):
         ids = self._prompt(body) if "messages" in body else body["prompt"]
         meta = await self._joined(self._steps(ids, body, body.get("max_tokens"), body.get("top_logprobs", 0)))
-        message = self.message or {"role": "assistant", "content": "from the server"}
+        text = self.oracle.tokenizer.decode([row[1] for row in meta["output_token_logprobs"]])
+        message = self.parse(text) if self.parse else {"role": "assistant", "content": "from the server"}
         choice = {"index": 0, "message": message, "finish_reason": meta["finish_reason"]["type"]}
         if body.get("stream"):
             return stream_of({"choices": [choice]}, "[DONE]")

@@ -115,7 +115,7 @@ class Generic(ServerBackend):
                 chat=chat_route,
                 ignored_fields=UNIMPLEMENTED_FIELDS,
             ),
-            notes=replace(_notes(view, applies_bias=applies_bias), fallback=self._fallback),
+            notes=replace(_notes(view, applies_bias=applies_bias, takes_ids=driver.takes_ids), fallback=self._fallback),
         )
         return driver.as_model(profile)
 
@@ -164,7 +164,7 @@ async def _renders_like_us(tokenizer: Tokenizer, chat_count: int, caller: Caller
     return len((await tokenizer.encode_chat({"messages": probes.CONVERSATION}, caller)).ids) == chat_count
 
 
-def _notes(view: View | None, *, applies_bias: bool) -> Notes:
+def _notes(view: View | None, *, applies_bias: bool, takes_ids: bool) -> Notes:
     faults = dict.fromkeys(_REBUILT, _CHECKED)
     if view != View():
         faults[Clause.V1] = "values may change with sampling settings"
@@ -172,6 +172,8 @@ def _notes(view: View | None, *, applies_bias: bool) -> Notes:
         faults[Clause.B1] = "logit_bias is ignored; emulated at temperature 0"
     return Notes(
         faults=faults,
-        limits=_LIMITS,
+        limits=_LIMITS
+        if takes_ids
+        else _LIMITS | {Clause.L4: "ids that no text gives, since the server takes only text"},
         remedies=dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.B1, Clause.S1), _REMEDY),
     )
