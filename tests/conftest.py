@@ -20,7 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--zoo", action="store_true", help="with --live: the zoo's models in place of the usual one")
     parser.addoption("--zoo-model", choices=("thinker", "pieces"), help="only this one of them")
     parser.addoption("--random", type=int, default=0, metavar="COUNT", help="with --live: random requests to the zoo")
-    parser.addoption("--seed", type=int, default=0, help="for --random")
+    parser.addoption("--seed", type=int, action="append", help="for --random; 0 by default, and may be repeated")
     parser.addoption("--launches", action="store_true", help="with --live: that server under other flags")
     parser.addoption("--clients", action="store_true", help="with --live: install and run other projects' clients")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")

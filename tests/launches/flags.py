@@ -18,6 +18,7 @@ class Launch:
     habits: dict = field(default_factory=dict)
     refused: dict = field(default_factory=dict)  # exactly these cases, beyond the server's usual ones
     tolerance: float | None = None
+    has_truth: bool = True  # no oracle follows bfloat16 into a cache of three mantissa bits, so values go unjudged
     base: str = "thinker"  # Ollama runs that on its own engine, which takes no adapter, and `pieces` on llama.cpp's
     model: str | None = None  # the name to ask for, if it is another
     seeded: bool = True  # a seed ends vLLM's CPU build when a prompt is read in several chunks
@@ -66,7 +67,9 @@ VLLM = {
         tolerance=_EIGHT_BITS,
         model="tuned",
     ),
-    "8-bit cache": Launch("--dtype bfloat16 --kv-cache-dtype fp8", changes=(files.round_cache,), tolerance=_EIGHT_BITS),
+    "8-bit cache": Launch(
+        "--dtype bfloat16 --kv-cache-dtype fp8", changes=(files.round_cache,), tolerance=_EIGHT_BITS, has_truth=False
+    ),
     "no tokenizer": Launch("--skip-tokenizer-init --tokens-only --reasoning-parser ''", error="--skip-tokenizer-init"),
 }
 SGLANG = {

@@ -119,7 +119,7 @@ def test_speculation_costs_only_the_fields_that_it_cannot_take(launch):
     with launch("vllm", flags) as ask:
         assert ask.choice(**colours)["text"] == " green" * 6
         assert ask.error(**colours, temperature=1, min_p=0.1)["param"] == "min_p"
-        assert ask.error(**colours, temperature=1, logit_bias={"5": 1})["param"] == "logit_bias"
+        assert ask.error(**colours, temperature=1, logit_bias={"5": 1}, logprobs=None)["param"] == "logit_bias"
         for logprobs in (2, None):  # it would end the CPU build
             assert ask.error(**colours, temperature=1, top_k=2, logprobs=logprobs)["param"] == "top_k"
         sampled = colours | {"temperature": 1, "top_p": 0.9}  # the CPU build does not apply these to a draft

@@ -37,4 +37,6 @@ def test_a_launch(server, launch, folder):
             return
         with battery.bench_for(setup, upstream + launch.prefix, oracle, habits=launch.habits) as bench:
             wrong, refused = battery.run(bench, tolerance=launch.tolerance, model=launch.model, seeded=launch.seeded)
+    if not launch.has_truth:
+        wrong = {name: found for name, found in wrong.items() if found.keys() - {"V1", "V2"}}
     assert (wrong, refused) == ({}, launch.refused)

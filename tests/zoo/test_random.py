@@ -11,8 +11,12 @@ from tests.zoo.refusals import may_be_refused
 from tests.zoo.servers import MODELS
 
 
-def test_random_requests(request, bench):
-    count, seed = request.config.getoption("--random"), request.config.getoption("--seed")
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("seed", metafunc.config.getoption("--seed") or [0])
+
+
+def test_random_requests(request, bench, seed):
+    count = request.config.getoption("--random")
     if not count:
         pytest.skip("needs --random")
     chance, refused, findings = random.Random(f"{seed} {bench.setup.model}"), Counter(), []

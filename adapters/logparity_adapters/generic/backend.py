@@ -10,6 +10,7 @@ from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.generic.driver import GenericDriver
 from logparity_adapters.generic.experiments import Experiments
 from logparity_adapters.options import ServerOptions
+from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
@@ -84,6 +85,7 @@ class Generic(ServerBackend):
             takes_ids=completes and await self._takes_ids(tokenizer, caller),
             takes_extensions=await self._takes_extensions(caller, by_chat=bool(chat_count)),
             renders_like_us=renders_like_us,
+            continues=await self._continues(caller),
         )
         for length, text in product(_LIST_LENGTHS, _TEXTS):
             driver = replace(driver, listed_at_most=length)
@@ -139,6 +141,11 @@ class Generic(ServerBackend):
         if by_chat:
             return await self._count(paths.CHAT, {"messages": probes.CONVERSATION, **NEUTRAL_SAMPLING}, caller) > 0
         return await self._count(paths.COMPLETIONS, {"prompt": "a", **NEUTRAL_SAMPLING}, caller) > 0
+
+    async def _continues(self, caller: Caller) -> bool:
+        """A router may drop one of the two fields that it takes, and its server then rejects the other."""
+        begun = {"messages": probes.CONVERSATION[:2], "continue_final_message": True}
+        return await self._count(paths.CHAT, continuable(begun), caller) > 0
 
     async def _try_encode(self, text: str, caller: Caller) -> list[int]:
         """Empty where the server lacks vLLM's `/tokenize`, which many have copied."""

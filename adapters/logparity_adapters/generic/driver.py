@@ -32,6 +32,7 @@ class GenericDriver(TokenizingDriver, ServerDriver):
     takes_ids: bool
     takes_extensions: bool
     renders_like_us: bool
+    continues: bool
     listed_at_most: int = MAX_ALTERNATIVES
 
     @property
@@ -58,6 +59,8 @@ class GenericDriver(TokenizingDriver, ServerDriver):
         yield chunk
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
+        if job.fields.get("continue_final_message") and not self.continues:
+            raise unknown_ending()
         body = continuable(self._fields(job.fields))
         if job.detail is Detail.TEXT:
             async with aclosing(message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)) as chunks:
