@@ -1,7 +1,7 @@
 """Holds the message that a server's own parser wrote against the text that the entries spell (C2, C3).
 
 Each part of the message must be found in that text, in order. What is left over at the end was cut short, such as
-half a tool call or half a character, and is added to the message.
+half a tool call or half a character, and is added to the message. So are words that a parser drops before a thought.
 """
 
 import re
@@ -20,6 +20,7 @@ _CALL_FIELDS = ("tool_calls", "function_call")
 _BROKEN = "\ufffd"  # servers differ in how many of these they write for bytes that are not UTF-8
 _WORD = re.compile(rf"[^\s{_BROKEN}]+")
 _MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark in pair))
+_OPENING_MARK = re.compile("|".join(re.escape(opening) for opening, _ in REASONING_MARKS))
 _CLOSING_MARKS = tuple(closing for _, closing in REASONING_MARKS)
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")
 _BEGUN_CALL = re.compile(r"\s*[<\[{]")
@@ -87,8 +88,17 @@ class Accountant:
             raise _disagreement()
         has_specials = any(special in text and special not in own for special in self._specials)
         if self._has_calls or not (self._has_padding or has_specials or _BROKEN in text + skipped + own):
-            return text
-        return _MARK.split(skipped)[-1] + own
+            return self._dropped_before_thought(skipped) + text
+        return self._dropped_before_thought(skipped) + _MARK.split(skipped)[-1] + own
+
+    def _dropped_before_thought(self, skipped: str) -> str:
+        """Nothing if those words may be a call, or if the message has them further on."""
+        before, *thought = _OPENING_MARK.split(skipped, maxsplit=1)
+        before = _MARK.sub("", before)
+        word = _WORD.search(before)
+        if not thought or word is None or (self._has_tools and _BEGUN_CALL.search(before)):
+            return ""
+        return "" if any(word[0] in text for name, text in self._waiting if name == "content") else before
 
     def _find(self, text: str) -> tuple[int, int] | None:
         unplaced = self._unplaced
@@ -129,6 +139,8 @@ class Accountant:
             field, tail = "content", tail.lstrip()
         elif marks:
             field, tail = REASONING_FIELDS[0] if field == "content" else field, tail.lstrip()
+        if dropped := self._dropped_before_thought(self._unplaced):
+            placed[field] = placed.get(field, "") + dropped
         for stop in () if is_cut else self._stops:
             tail = "" if stop.startswith(tail) else tail.partition(stop)[0]
         is_plain = not (self._is_parsed or before)

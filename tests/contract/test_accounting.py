@@ -58,6 +58,18 @@ def test_half_a_call_is_added():
     assert chunk.message == {"reasoning": "Yes", "content": '<call>{"a'}
 
 
+@pytest.mark.parametrize(
+    ("thought", "given", "mended"),
+    [
+        ([b" it"], {"reasoning": " it", "content": ""}, {"reasoning": "Yes it", "content": ""}),
+        ([], {"content": ""}, {"reasoning_content": "Yes", "content": ""}),
+        ([b" it"], {"reasoning": " it", "content": "Yes"}, {"reasoning": " it", "content": "Yes"}),
+    ],
+)
+def test_words_before_a_thought_are_not_lost(thought, given, mended):
+    assert whole([b"Yes", b"<think>", *thought], given).message == mended
+
+
 def test_a_delta_waits_for_its_entries():
     early = Chunk(entries(b"Yes"), message={"content": "Yes it"})
     late = Chunk(entries(b" it"), message={}, finish="length")

@@ -10,6 +10,7 @@ from tests.support.judge import Judge
 
 _MARKS = re.compile("</?think>")
 _THOUGHT = re.compile(r"<think>((?:(?!</?think>).)*)(?:</think>((?:(?!</?think>).)*))?", re.DOTALL)
+_FENCE = re.compile("`{1,3}(json|jso|js|j)?")  # `max_tokens` may cut it
 _CALL = re.compile(r"<tool_call>\n(\{.*?\})\n</tool_call>", re.DOTALL)
 
 
@@ -186,6 +187,8 @@ class ZooJudge(Judge):
         # A token that a stop string cuts has its entry, and the rest of that string has none.
         begun = [decode(stop.encode()[:end]) for stop in self.stops for end in range(1, len(stop.encode()))]
         texts = [text, *map(text.removesuffix, begun)]
+        if "response_format" in self.request:
+            texts += [_FENCE.sub("", own, count=1).rstrip("`\n ") for own in texts]
         if calls:
             self.expect(squeezed(thought) in squeezed(text), "C3", detail)
             if written := _CALL.findall(text):
