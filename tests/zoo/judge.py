@@ -187,6 +187,8 @@ class ZooJudge(Judge):
         # A token that a stop string cuts has its entry, and the rest of that string has none.
         begun = [decode(stop.encode()[:end]) for stop in self.stops for end in range(1, len(stop.encode()))]
         texts = [text, *map(text.removesuffix, begun)]
+        if "tools" in self.request:  # a parser may take out a closing mark that closes nothing
+            texts += [own.replace("</tool_call>", "") for own in texts]
         if "response_format" in self.request:
             texts += [_FENCE.sub("", own, count=1).rstrip("`\n ") for own in texts]
         if calls:

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import httpx
 
@@ -40,8 +41,19 @@ class Bench:
         reply = reply_of(request, response.text)
         prompt = self.chat_prompt(request) if "messages" in request else None
         habits = replace(self.setup.habits(self.oracle), **self.habits)
-        judge = ZooJudge(self.oracle, request, tolerance or self.setup.tolerance, habits, prompt)
-        return None, reply, judge.judge(reply)
+        for split in self.splits_of(prompt):
+            wrong = ZooJudge(self.oracle, request, tolerance or self.setup.tolerance, habits, split).judge(reply)
+            if not wrong:
+                break
+        return None, reply, wrong
+
+    def splits_of(self, prompt):
+        """Ollama's own engine merges a run of one character in no fixed order, so `}}}` may be `}` and then `}}`."""
+        if prompt is not None and self.setup == Setup("ollama", "thinker"):
+            for at, (first, second) in enumerate(pairwise(prompt)):
+                if first != second and len(set(self.oracle.pieces[first] + self.oracle.pieces[second])) == 1:
+                    yield [*prompt[:at], second, first, *prompt[at + 2 :]]
+        yield prompt
 
     def outcome_without_alternatives(self, request, tolerance=None):
         """Where alternatives are refused, the rest can still be judged."""
