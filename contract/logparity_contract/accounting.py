@@ -12,7 +12,7 @@ from typing import Any
 from logparity_contract.entries import Chunk, Json
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS
-from logparity_contract.markup import REASONING_FIELDS, REASONING_MARKS
+from logparity_contract.markup import REASONING_FIELDS, REASONING_MARKS, begun_length
 from logparity_contract.vocabulary import Vocabulary
 
 _TEXT_FIELDS = (*REASONING_FIELDS, "content")
@@ -72,7 +72,13 @@ class Accountant:
         self._is_parsed = self._is_parsed or thought is not None or bool(self._specials) or self._has_padding
         for name in (thought, "content"):
             if name is not None and given.get(name) and isinstance(given[name], str):
-                self._waiting.append((name, given[name]))
+                self._waiting.append((name, self._take_begun_special(name) + given[name]))
+
+    def _take_begun_special(self, field: str) -> str:
+        """A server that holds text back for a stop string may cut the spelling of a special token in two."""
+        name, text = self._waiting[-1] if self._waiting else (None, "")
+        is_begun = any(begun_length(text, special) for special in self._specials)
+        return self._waiting.pop()[1] if name == field and is_begun else ""
 
     def _place(self, text: str) -> str | None:
         """The text as the entries spell it, or None if they do not hold it yet."""

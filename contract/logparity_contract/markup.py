@@ -126,7 +126,7 @@ class MessageReader:
     def _read_reasoning(self, block: ReasoningBlock, final: bool) -> bool:
         thought, closed, rest = self._pending.partition(block.closing)
         if not (closed or final):
-            thought = thought[: len(thought) - _begun_length(thought, block.closing)]
+            thought = thought[: len(thought) - begun_length(thought, block.closing)]
         # White space alone is no thought.
         if block.trims_end or not (self.reasoning or thought.strip()):
             thought = thought.rstrip()
@@ -141,11 +141,11 @@ class MessageReader:
         if self._call is not None and self._call in self._pending:
             end, self._place = self._pending.index(self._call), _Place.CALL
         elif self._call is not None and not final:
-            end -= _begun_length(self._pending, self._call)
+            end -= begun_length(self._pending, self._call)
         self.content += self._pending[:end]
         self._pending = self._pending[end:]
 
 
-def _begun_length(text: str, mark: str) -> int:
+def begun_length(text: str, mark: str) -> int:
     """How much of the text's end is the start of the mark."""
     return next((length for length in range(len(mark) - 1, 0, -1) if text.endswith(mark[:length])), 0)

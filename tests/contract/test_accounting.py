@@ -76,6 +76,15 @@ def test_a_delta_waits_for_its_entries():
     assert [chunk.message for chunk in follow([early, late])] == [{"content": ""}, {"content": "Yes it"}]
 
 
+def test_a_special_token_may_be_written_out_across_deltas():
+    chunks = [
+        Chunk(entries(b"Yes", b"<end>"), message={"content": "Yes<e"}),
+        Chunk(entries(b" it"), message={"content": "nd"}),
+        Chunk(entries(b"."), message={"content": "> it."}, finish="length"),
+    ]
+    assert "".join(chunk.message["content"] for chunk in follow(chunks)) == "Yes it."
+
+
 def test_a_stop_waits_for_min_tokens_and_cuts_the_servers_message():
     fields = {"stop": [" i"], "min_tokens": 2}
     chunk = whole([b"Yes", b" it", b" is", b"."], {"content": "Yes it is."}, fields, knows_no_stops=True)

@@ -34,6 +34,8 @@ _PLACEHOLDER = "unknown"  # as sglang-router lists a vLLM
 _UNSTATED_CONTEXT = 2**20  # the server then has the last word
 _LIST_LENGTHS = (MAX_ALTERNATIVES + 1, MAX_ALTERNATIVES, 10, 5, 0)
 _TEXTS = (probes.PROBE_TEXT, "The capital of", "1, 2, 3,")  # a reply with a piece of a character shows nothing
+# llama.cpp fails a reply that is a piece of a character, which says nothing of the request.
+_DRAWS: tuple[Json, ...] = ({}, *({"temperature": 1, "seed": seed} for seed in range(3)))
 _CHECKED = "not trusted: rebuilt and checked on every reply"
 _REBUILT = (
     *(Clause.V2, Clause.V3, Clause.V4, Clause.V5, Clause.T1, Clause.T2),
@@ -160,9 +162,12 @@ class Generic(ServerBackend):
 
     async def _count(self, path: str, fields: Json, caller: Caller) -> int:
         """The prompt's length by the server's count, or 0 if it objects."""
-        reply = await self.upstream.try_post(path, fields | {"model": caller.model, "max_tokens": 1}, caller)
-        with expected_shape():
-            return int((reply.get("usage") or {}).get("prompt_tokens", 0)) if reply else 0
+        for draw in _DRAWS:
+            reply = await self.upstream.try_post(path, fields | draw | {"model": caller.model, "max_tokens": 1}, caller)
+            if reply is not None:
+                with expected_shape():
+                    return int((reply.get("usage") or {}).get("prompt_tokens", 0))
+        return 0
 
 
 async def _renders_like_us(tokenizer: Tokenizer, chat_count: int, caller: Caller) -> bool:
