@@ -46,10 +46,7 @@ class Accountant:
         """Changes the chunk's message. `is_cut` says that the choice has ended where the server went on."""
         given = chunk.message or {}
         self._note(chunk, given)
-        placed: Json = {}
-        while self._waiting and (text := self._place(self._waiting[0][1])) is not None:
-            self._field, _ = self._waiting.popleft()
-            placed[self._field] = placed.get(self._field, "") + text
+        placed = self._place_waiting(is_last=chunk.finish is not None)
         if is_cut:
             given = {name: value for name, value in given.items() if name not in _CALL_FIELDS}
         self._has_calls = self._has_calls or any(map(given.get, _CALL_FIELDS))
@@ -72,13 +69,25 @@ class Accountant:
         self._is_parsed = self._is_parsed or thought is not None or bool(self._specials) or self._has_padding
         for name in (thought, "content"):
             if name is not None and given.get(name) and isinstance(given[name], str):
-                self._waiting.append((name, self._take_begun_special(name) + given[name]))
+                self._waiting.append((name, self._take_open_end(name) + given[name]))
 
-    def _take_begun_special(self, field: str) -> str:
-        """A server that holds text back for a stop string may cut the spelling of a special token in two."""
+    def _take_open_end(self, field: str) -> str:
+        """The part before, if only what follows can show where it ends."""
         name, text = self._waiting[-1] if self._waiting else (None, "")
-        is_begun = any(begun_length(text, special) for special in self._specials)
-        return self._waiting.pop()[1] if name == field and is_begun else ""
+        # A server that holds text back for a stop string may cut the spelling of a special token in two.
+        is_open = _ends_broken(text) or any(begun_length(text, special) for special in self._specials)
+        return self._waiting.pop()[1] if name == field and is_open else ""
+
+    def _place_waiting(self, *, is_last: bool) -> Json:
+        placed: Json = {}
+        while self._waiting:
+            field, given = self._waiting[0]
+            may_grow = not is_last and len(self._waiting) == 1 and _ends_broken(given)
+            if may_grow or (text := self._place(given)) is None:
+                break
+            self._field, _ = self._waiting.popleft()
+            placed[field] = placed.get(field, "") + text
+        return placed
 
     def _place(self, text: str) -> str | None:
         """The text as the entries spell it, or None if they do not hold it yet."""
@@ -90,7 +99,7 @@ class Accountant:
         if span is None:
             return None
         skipped, own, self._unplaced = unplaced[: span[0]], unplaced[span[0] : span[1]], unplaced[span[1] :]
-        if not self._is_parsed and _WORD.search(_TAG.sub("", skipped)):
+        if not (self._is_parsed or text.lstrip().startswith(_BROKEN)) and _WORD.search(_TAG.sub("", skipped)):
             raise _disagreement()
         has_specials = any(special in text and special not in own for special in self._specials)
         if self._has_calls or not (self._has_padding or has_specials or _BROKEN in text + skipped + own):
@@ -122,7 +131,7 @@ class Accountant:
             if (start := unplaced.find(word, end)) < 0:
                 return None
             first, end = start if first is None else first, start + len(word)
-        if _BROKEN in text[len(text.rstrip(f"{_BROKEN} \n")) :]:
+        if _ends_broken(text):
             skipped = len(unplaced) - len(unplaced.lstrip("\0")) if first is None else end
             end = (unplaced + "\0").index("\0", skipped)
         return end if first is None else first, end
@@ -155,6 +164,11 @@ class Accountant:
         begun_call = self._has_tools and _BEGUN_CALL.match(tail)
         if tail and (is_cut or self._has_padding or begun_call or _BROKEN in tail or (is_plain and not tail.strip())):
             placed[field] = placed.get(field, "") + tail
+
+
+def _ends_broken(text: str) -> bool:
+    """Such an end may stand for whole characters too: one bad byte spoils a run of byte fallbacks."""
+    return _BROKEN in text[len(text.rstrip(f"{_BROKEN} \n")) :]
 
 
 def _disagreement() -> UpstreamFault:

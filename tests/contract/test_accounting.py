@@ -85,6 +85,15 @@ def test_a_special_token_may_be_written_out_across_deltas():
     assert "".join(chunk.message["content"] for chunk in follow(chunks)) == "Yes it."
 
 
+def test_text_may_be_held_back_behind_a_broken_character():
+    chunks = [
+        Chunk(entries(b"Yes", b"\xf0\x9f", b" it"), message={"content": "Yes\ufffd\ufffd"}),
+        Chunk(entries(b" is"), message={"content": " "}),
+        Chunk(entries(b"."), message={"content": "it is."}, finish="length"),
+    ]
+    assert "".join(chunk.message["content"] for chunk in follow(chunks)) == "Yes\ufffd it is."
+
+
 def test_a_stop_waits_for_min_tokens_and_cuts_the_servers_message():
     fields = {"stop": [" i"], "min_tokens": 2}
     chunk = whole([b"Yes", b" it", b" is", b"."], {"content": "Yes it is."}, fields, knows_no_stops=True)
