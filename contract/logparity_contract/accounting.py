@@ -144,8 +144,19 @@ class Accountant:
                 raise _disagreement()
             placed[name] = placed.get(name, "") + text
 
+    def _kept_with_marks(self, text: str) -> str:
+        """The start of a text that was cut short, if the parser took the marks in it for plain text."""
+        for start in (0, *(mark.end() for mark in _MARK.finditer(self._unplaced))):
+            rest = self._unplaced[start:].lstrip()
+            if _MARK.search(rest) and text.lstrip().startswith(rest):
+                return text[: text.index(rest) + len(rest)]
+        return ""
+
     def _close(self, placed: Json, *, is_cut: bool) -> None:
         if self._has_calls:
+            return
+        if self._waiting and (kept := self._kept_with_marks(self._waiting[0][1])):
+            placed[self._waiting[0][0]] = placed.get(self._waiting[0][0], "") + kept
             return
         *before, tail = _MARK.split(self._unplaced)
         marks = _MARK.findall(self._unplaced)

@@ -100,6 +100,12 @@ def test_a_stop_waits_for_min_tokens_and_cuts_the_servers_message():
     assert (chunk.message["content"], chunk.finish, len(chunk.entries)) == ("Yes it", "stop", 2)
 
 
+def test_a_mark_that_the_server_left_in_the_content_stays_there_when_a_stop_cuts_it():
+    pieces, fields = [b"Yes", b"<think>", b" it", b" is", b"."], {"stop": [" is"]}
+    chunk = whole(pieces, {"content": "Yes<think> it is."}, fields, knows_no_stops=True)
+    assert chunk.message == {"content": "Yes<think> it"}
+
+
 def test_a_stop_token_ends_the_message_and_has_no_entry():
     chunk = whole([b"Yes", b" it", b" is"], {"content": "Yes it is"}, {"stop_token_ids": [2]}, knows_no_stops=True)
     assert (chunk.message["content"], chunk.finish, len(chunk.entries)) == ("Yes", "stop", 1)
