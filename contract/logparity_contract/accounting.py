@@ -23,7 +23,7 @@ _MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark
 _OPENING_MARK = re.compile("|".join(re.escape(opening) for opening, _ in REASONING_MARKS))
 _CLOSING_MARKS = tuple(closing for _, closing in REASONING_MARKS)
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")
-_BEGUN_CALL = re.compile(r"\s*[<\[{]")
+_PART_OF_A_CALL = re.compile(r"[<>\[{]")
 
 
 class Accountant:
@@ -111,7 +111,7 @@ class Accountant:
         before, *thought = _OPENING_MARK.split(skipped, maxsplit=1)
         before = _MARK.sub("", before)
         word = _WORD.search(before)
-        if not thought or word is None or (self._has_tools and _BEGUN_CALL.search(before)):
+        if not thought or word is None or (self._has_tools and _PART_OF_A_CALL.search(before)):
             return ""
         return "" if any(word[0] in text for name, text in self._waiting if name == "content") else before
 
@@ -172,7 +172,7 @@ class Accountant:
         is_plain = not (self._is_parsed or before)
         if is_plain and _WORD.search(_TAG.sub("", tail)) and not (is_cut or _BROKEN in tail):
             raise _disagreement()
-        begun_call = self._has_tools and _BEGUN_CALL.match(tail)
+        begun_call = self._has_tools and _PART_OF_A_CALL.search(tail)
         if tail and (is_cut or self._has_padding or begun_call or _BROKEN in tail or (is_plain and not tail.strip())):
             placed[field] = placed.get(field, "") + tail
 

@@ -70,6 +70,10 @@ def test_words_before_a_thought_are_not_lost(thought, given, mended):
     assert whole([b"Yes", b"<think>", *thought], given).message == mended
 
 
+def test_the_rest_of_a_call_is_added_where_the_server_leaked_its_start():
+    assert whole([b"<call>", b'{"a'], {"content": "<ca"}, TOOLS).message == {"content": '<call>{"a'}
+
+
 def test_a_delta_waits_for_its_entries():
     early = Chunk(entries(b"Yes"), message={"content": "Yes it"})
     late = Chunk(entries(b" it"), message={}, finish="length")
