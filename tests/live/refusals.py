@@ -19,10 +19,10 @@ _OLLAMA = {
     **_SAMPLED_BIAS,
     "chat ids": "T3",
     "legacy ids": "T3",
-    "legacy fragments": "T1",
 }
 _OLLAMA_WITHOUT_SCORER = {
     "chat fragments": "V2",
+    "legacy fragments": "V2",
     "legacy twenty alternatives": "V2",
     "chat forced token": "B1",
     "chat prompt_logprobs": "C5",
