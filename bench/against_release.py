@@ -44,9 +44,10 @@ def compare(title: str, before_url: str, now_url: str) -> None:
 
 
 def main(commit: str, *titles: str) -> None:
-    with tempfile.TemporaryDirectory() as folder, upstream() as behind:
+    with tempfile.TemporaryDirectory() as folder:
         export(commit, folder)
         with (
+            upstream(source=folder) as behind,
             gateway("logparity", behind, source=folder) as (before_url, _),
             gateway("logparity", behind) as (now_url, _),
         ):

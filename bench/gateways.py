@@ -43,10 +43,12 @@ def on_core(core: int, *command: object) -> list[str]:
 
 
 @contextmanager
-def upstream(pause: float = 0) -> Iterator[str]:
+def upstream(pause: float = 0, source: str | None = None) -> Iterator[str]:
+    """`source` is a folder with another commit of logparity, whose probes are then answered too."""
+    probes = [] if source is None else [Path(source, "tests/captures/vllm/probe.json")]
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    command = on_core(LOAD_CORE, sys.executable, "-m", "tests.support.replaying", port, pause)
+    command = on_core(LOAD_CORE, sys.executable, "-m", "tests.support.replaying", port, pause, *probes)
     with in_process(command, f"{url}/health", cwd=ROOT):
         yield url
 

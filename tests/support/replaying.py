@@ -10,6 +10,7 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from pathlib import Path
 
 import httptools
 import orjson
@@ -84,8 +85,8 @@ class Received:
 class Replaying:
     """`script(connection, reply)`, if set, is awaited in place of sending a chat reply. `pause` is between events."""
 
-    def __init__(self, server="vllm", *recorded, pause=0.0, remembers=True):
-        exchanges = captures.load(server, "probe")["exchanges"]
+    def __init__(self, server="vllm", *recorded, pause=0.0, remembers=True, other_probes=()):
+        exchanges = [*captures.load(server, "probe")["exchanges"], *other_probes]
         for name in recorded:
             exchanges += captures.load(server, name)["proxied"]
         self._replayer = captures.Replayer(exchanges)
@@ -198,8 +199,10 @@ class Connection(asyncio.Protocol):
         return await self.write(END)
 
 
-async def _serve(port, pause="0"):
-    await (await Replaying(pause=float(pause), remembers=False).listen(int(port))).serve_forever()
+async def _serve(port, pause="0", *probe_files):
+    probes = [exchange for file in probe_files for exchange in orjson.loads(Path(file).read_bytes())["exchanges"]]
+    server = Replaying(pause=float(pause), remembers=False, other_probes=probes)
+    await (await server.listen(int(port))).serve_forever()
 
 
 if __name__ == "__main__":
