@@ -61,7 +61,7 @@ def measure(name: str, url: str) -> dict[str, float]:
         figures[f"{title}, us/token"] = 1000 * alone / STREAMED_TOKENS
     if name in ("direct", "logparity"):
         for title, form in (("", {}), (" streamed", STREAM)):
-            for tokens in (256, 2560):
+            for tokens in (200, 2000):  # the model's context is 2,048
                 figures[f"{tokens} x top-20{title}, ms"] = load(
                     url, LONG_REQUEST | form | {"max_tokens": tokens}, 1, 3
                 )[1]
