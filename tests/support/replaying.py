@@ -199,11 +199,14 @@ class Connection(asyncio.Protocol):
         return await self.write(END)
 
 
-async def _serve(port, pause="0", *probe_files):
+async def _serve(server, port):
+    await (await server.listen(port)).serve_forever()
+
+
+def main(port, pause="0", *probe_files):
     probes = [exchange for file in probe_files for exchange in orjson.loads(Path(file).read_bytes())["exchanges"]]
-    server = Replaying(pause=float(pause), remembers=False, other_probes=probes)
-    await (await server.listen(int(port))).serve_forever()
+    uvloop.run(_serve(Replaying(pause=float(pause), remembers=False, other_probes=probes), int(port)))
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve(*sys.argv[1:]))
+    main(*sys.argv[1:])
