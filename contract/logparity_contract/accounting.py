@@ -5,7 +5,7 @@ half a tool call or half a character, and is added to the message. So are words 
 """
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,6 +14,8 @@ from logparity_contract.errors import UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS
 from logparity_contract.markup import REASONING_FIELDS, REASONING_MARKS, begun_length
 from logparity_contract.vocabulary import Vocabulary
+
+_Parts = defaultdict[str, str]  # the message's text by field
 
 _TEXT_FIELDS = (*REASONING_FIELDS, "content")
 _CALL_FIELDS = ("tool_calls", "function_call")
@@ -55,7 +57,7 @@ class Accountant:
         elif chunk.finish:
             self._close(placed, is_cut=is_cut)
         emptied = {name: "" for name in _TEXT_FIELDS if isinstance(given.get(name), str)}
-        chunk.message = given | emptied | placed
+        chunk.message = {**given, **emptied, **placed}
         if chunk.finish and all(map(given.get, REASONING_FIELDS)):
             chunk.message[REASONING_FIELDS[1]] = chunk.message[REASONING_FIELDS[0]]
 
@@ -78,15 +80,15 @@ class Accountant:
         is_open = _ends_broken(text) or any(begun_length(text, special) for special in self._specials)
         return self._waiting.pop()[1] if name == field and is_open else ""
 
-    def _place_waiting(self, *, is_last: bool) -> Json:
-        placed: Json = {}
+    def _place_waiting(self, *, is_last: bool) -> _Parts:
+        placed: _Parts = defaultdict(str)
         while self._waiting:
             field, given = self._waiting[0]
             may_grow = not is_last and len(self._waiting) == 1 and _ends_broken(given)
             if may_grow or (text := self._place(given)) is None:
                 break
             self._field, _ = self._waiting.popleft()
-            placed[field] = placed.get(field, "") + text
+            placed[field] += text
         return placed
 
     def _place(self, text: str) -> str | None:
@@ -99,7 +101,8 @@ class Accountant:
         if span is None:
             return None
         skipped, own, self._unplaced = unplaced[: span[0]], unplaced[span[0] : span[1]], unplaced[span[1] :]
-        if not (self._is_parsed or text.lstrip().startswith(_BROKEN)) and _WORD.search(_TAG.sub("", skipped)):
+        may_skip_words = self._is_parsed or _starts_broken(text)
+        if not may_skip_words and _WORD.search(_TAG.sub("", skipped)):
             raise _disagreement()
         has_specials = any(special in text and special not in own for special in self._specials)
         if self._has_calls or not (self._has_padding or has_specials or _BROKEN in text + skipped + own):
@@ -136,13 +139,13 @@ class Accountant:
             end = (unplaced + "\0").index("\0", skipped)
         return end if first is None else first, end
 
-    def _place_out_of_order(self, whole: str, placed: Json) -> None:
+    def _place_out_of_order(self, whole: str, placed: _Parts) -> None:
         """A parser may find a thought in the middle of the content."""
         self._unplaced = whole
         for name, text in self._waiting:
             if not placed or self._find(text) is None:
                 raise _disagreement()
-            placed[name] = placed.get(name, "") + text
+            placed[name] += text
 
     def _kept_with_marks(self, text: str) -> str:
         """The start of a text that was cut short, if the parser took the marks in it for plain text."""
@@ -152,11 +155,11 @@ class Accountant:
                 return text[: text.index(rest) + len(rest)]
         return ""
 
-    def _close(self, placed: Json, *, is_cut: bool) -> None:
+    def _close(self, placed: _Parts, *, is_cut: bool) -> None:
         if self._has_calls:
             return
         if self._waiting and (kept := self._kept_with_marks(self._waiting[0][1])):
-            placed[self._waiting[0][0]] = placed.get(self._waiting[0][0], "") + kept
+            placed[self._waiting[0][0]] += kept
             return
         *before, tail = _MARK.split(self._unplaced)
         marks = _MARK.findall(self._unplaced)
@@ -166,7 +169,7 @@ class Accountant:
         elif marks:
             field, tail = REASONING_FIELDS[0] if field == "content" else field, tail.lstrip()
         if dropped := self._dropped_before_thought(self._unplaced):
-            placed[field] = placed.get(field, "") + dropped
+            placed[field] += dropped
         for stop in () if is_cut else self._stops:
             tail = "" if stop.startswith(tail) else tail.partition(stop)[0]
         is_plain = not (self._is_parsed or before)
@@ -174,11 +177,16 @@ class Accountant:
             raise _disagreement()
         begun_call = self._has_tools and _PART_OF_A_CALL.search(tail)
         if tail and (is_cut or self._has_padding or begun_call or _BROKEN in tail or (is_plain and not tail.strip())):
-            placed[field] = placed.get(field, "") + tail
+            placed[field] += tail
+
+
+def _starts_broken(text: str) -> bool:
+    """Such a start may stand for whole characters too: one bad byte spoils a run of byte fallbacks."""
+    return text.lstrip().startswith(_BROKEN)
 
 
 def _ends_broken(text: str) -> bool:
-    """Such an end may stand for whole characters too: one bad byte spoils a run of byte fallbacks."""
+    """See `_starts_broken`."""
     return _BROKEN in text[len(text.rstrip(f"{_BROKEN} \n")) :]
 
 

@@ -1,6 +1,7 @@
 """A server's message against its entries: the same, mended where it was cut short, or an error."""
 
 import pytest
+from tokenizers.decoders import ByteFallback
 
 from logparity_contract.accounting import Accountant
 from logparity_contract.entries import Chunk, Entry
@@ -9,6 +10,7 @@ from logparity_contract.transcript import Transcript
 from logparity_contract.vocabulary import Vocabulary
 
 PIECES = [b"<end>", b"Yes", b" it", b" is", b".", b"\xf0\x9f", b"<think>", b"</think>", b"<call>", b'{"a', b"\n"]
+PIECES += [b"\xc3", b"\xa9", b"\xf0"]
 VOCABULARY = Vocabulary(PIECES, [0])
 TOOLS = {"tools": [{}]}
 
@@ -51,6 +53,12 @@ def test_a_message_that_does_not_fit_is_an_error(content):
 
 def test_half_a_character_is_added():
     assert whole([b"Yes", b"\xf0\x9f"], {"content": "Yes"}).message == {"content": "Yes\ufffd"}
+
+
+def test_a_character_that_a_bad_byte_spoiled_is_restored():
+    spoiled = ByteFallback().decode(["<0xC3>", "<0xA9>", "<0xF0>", " it"])
+    assert spoiled == "\ufffd\ufffd\ufffd it"
+    assert whole([b"\xc3", b"\xa9", b"\xf0", b" it"], {"content": spoiled}).message == {"content": "é\ufffd it"}
 
 
 def test_half_a_call_is_added():
