@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import product
 
-from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
@@ -16,7 +16,7 @@ from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import SetupError, UpstreamFault
+from logparity_contract.errors import ApiError, SetupError, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
@@ -87,7 +87,7 @@ class Generic(ServerBackend):
             takes_ids=completes and await self._takes_ids(tokenizer, caller),
             takes_extensions=await self._takes_extensions(caller, by_chat=bool(chat_count)),
             renders_like_us=renders_like_us,
-            continues=await self._continues(caller),
+            continues=bool(chat_count) and await self._continues(caller),
         )
         for length, text in product(_LIST_LENGTHS, _TEXTS):
             driver = replace(driver, listed_at_most=length)
@@ -163,8 +163,14 @@ class Generic(ServerBackend):
     async def _count(self, path: str, fields: Json, caller: Caller) -> int:
         """The prompt's length by the server's count, or 0 if it objects."""
         for draw in _DRAWS:
-            reply = await self.upstream.try_post(path, fields | draw | {"model": caller.model, "max_tokens": 1}, caller)
-            if reply is not None:
+            try:
+                reply = await self.upstream.post(path, fields | draw | {"model": caller.model, "max_tokens": 1}, caller)
+            except ApiError as error:
+                if not is_objection(error):
+                    raise
+                if error.status < 500:
+                    break
+            else:
                 with expected_shape():
                     return int((reply.get("usage") or {}).get("prompt_tokens", 0))
         return 0

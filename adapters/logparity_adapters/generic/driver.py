@@ -59,9 +59,11 @@ class GenericDriver(TokenizingDriver, ServerDriver):
         yield chunk
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
-        if job.fields.get("continue_final_message") and not self.continues:
+        body = self._fields(job.fields)
+        if self.continues:
+            body = continuable(body)
+        elif body.get("continue_final_message") and job.detail is not Detail.TEXT:
             raise unknown_ending()
-        body = continuable(self._fields(job.fields))
         if job.detail is Detail.TEXT:
             async with aclosing(message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)) as chunks:
                 async for chunk in chunks:
