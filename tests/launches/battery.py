@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from tests.support.serving import answers, client_for, proxy_in_process
 from tests.zoo.cases import CASES
 from tests.zoo.refusals import may_be_refused
-from tests.zoo.verifying import Bench
+from tests.zoo.verifying import Bench, without_alternatives
 
 _NAMES = (
     "greedy, twenty alternatives, the server's defaults, sampled, pieces of characters, stop in the answer, "
@@ -34,7 +34,8 @@ def run(bench, *, tolerance=None, model=None, seeded=True, by_spelling=False):
             try:
                 clause, _, found = bench.outcome(request, tolerance)
                 if by_spelling and clause == "V2":
-                    clause, _, found = bench.outcome_without_alternatives(request, tolerance)
+                    request = without_alternatives(request)
+                    clause, _, found = bench.outcome(request, tolerance)
             except AssertionError as error:
                 assert answers(f"{bench.upstream.base_url}".rstrip("/") + "/v1/models"), f"{name} ended the server"
                 clause, found = None, {"error": [str(error)[:300]]}

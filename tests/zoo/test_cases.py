@@ -7,7 +7,7 @@ from tests.support.wire import CHAT, events, reply_of
 from tests.zoo.cases import BOTH, CASES, CHOICES, PIECES, THINKER, WEATHER, assistant, chat
 from tests.zoo.refusals import may_be_refused
 from tests.zoo.scripts import TOOLS
-from tests.zoo.verifying import is_mended, messages_of, without_logprobs
+from tests.zoo.verifying import is_mended, messages_of, without_alternatives, without_logprobs
 
 NAMES = [*BOTH, *THINKER, *PIECES]
 _SERVED_EVERYWHERE = {"greedy", "thinking off", "cut inside a thought", "stop in the answer", "stop token"}
@@ -27,7 +27,8 @@ def test_case(bench, name, stream):
     request = case_for(bench, name, stream)
     clause, reply, wrong = bench.outcome(request)
     if clause == "V2" and may_be_refused(bench.setup, request, clause):
-        clause, reply, wrong = bench.outcome_without_alternatives(request)
+        request = without_alternatives(request)
+        clause, reply, wrong = bench.outcome(request)
     assert wrong == {}
     if clause is not None:
         assert may_be_refused(bench.setup, request, clause)

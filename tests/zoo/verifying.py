@@ -55,11 +55,6 @@ class Bench:
                     yield [*prompt[:at], second, first, *prompt[at + 2 :]]
         yield prompt
 
-    def outcome_without_alternatives(self, request, tolerance=None):
-        """Where alternatives are refused, the rest can still be judged."""
-        request |= {"top_logprobs" if "messages" in request else "logprobs": 0}
-        return self.outcome(request, tolerance)
-
     def chat_prompt(self, request):
         """The template's. Only a server knows how it spells a tool, and whether it shows one that may not be called."""
         asked = {name: request[name] for name in _SHAPING if name in request}
@@ -106,3 +101,8 @@ def is_mended(with_logprobs, without):
     whole, bare = (squeezed(text).replace("\ufffd", "") for text in (thought + content, bare_thought + bare_content))
     is_broken = "\ufffd" in thought + content and (whole == bare or "\ufffd" in bare_thought + bare_content)
     return rest == bare_rest and (is_broken or whole.removeprefix(bare).startswith("<"))
+
+
+def without_alternatives(request):
+    """Where alternatives are refused, the rest can still be judged."""
+    return request | {"top_logprobs" if "messages" in request else "logprobs": 0}
