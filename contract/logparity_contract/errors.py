@@ -18,6 +18,7 @@ class ErrorCode(StrEnum):
     MODEL_NOT_FOUND = auto()
     CONTEXT_LENGTH_EXCEEDED = auto()
     BODY_TOO_LARGE = auto()
+    MEMORY_LIMIT_EXCEEDED = auto()
     UNSUPPORTED_ENCODING = auto()
     UPLOAD_TIMEOUT = auto()
     CLIENT_LEFT = auto()
@@ -44,6 +45,7 @@ class ErrorCode(StrEnum):
 
 class ApiError(Exception):
     is_suspicious = False  # whether the upstream may no longer be what was probed
+    is_transient = False  # whether the same call may well succeed if it is made again
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: ErrorCode | None = None) -> None:
         super().__init__(message)
@@ -56,11 +58,23 @@ class ApiError(Exception):
     def denied(self) -> bool:
         return self.status in (401, 403)
 
+    @property
+    def is_inconclusive(self) -> bool:
+        """Whether it says nothing of what the server does with such a request."""
+        return self.is_transient or self.denied or self.code in _NO_ANSWER
+
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
+_NO_ANSWER = {
+    ErrorCode.UPSTREAM_UNREACHABLE,
+    ErrorCode.UPSTREAM_TIMEOUT,
+    ErrorCode.UPSTREAM_RESTARTED,
+    ErrorCode.WEIGHTS_CHANGED,
+    ErrorCode.OVERLOADED,
+}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -107,6 +121,10 @@ class SetupError(ApiError):
 def over_budget(unit: str, budget: int) -> Unsupported:
     problem = f"The request needs more than its budget of {budget} upstream {unit}"
     return Unsupported(Clause.F2, problem, f"Split it, or raise --max-upstream-{unit}")
+
+
+def overloaded(cause: str) -> ApiError:
+    return ApiError(503, f"The proxy is overloaded: {cause}.", code=ErrorCode.OVERLOADED)
 
 
 def other_prompt(read: int, sent: int) -> ApiError:
