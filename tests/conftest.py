@@ -43,9 +43,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _needs_a_model(item):
-    """Triton's interpreter and compiler count too, since they are as slow as a model."""
+    """Triton's interpreter and compiler count too, and so do the heavy tests, since they are as slow as a model."""
     in_triton = "in_triton" in item.fixturenames or "[triton" in item.name
-    return bool(in_triton or _MODEL_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("model"))
+    is_marked = item.get_closest_marker("model") or item.get_closest_marker("heavy")
+    return bool(in_triton or _MODEL_FIXTURES.intersection(item.fixturenames) or is_marked)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -91,7 +91,9 @@ def _profile(runner: Runner, tokenizer: Tokenizer) -> Profile:
         backend="engine",
         version=version("logparity"),
         context_length=runner.context_length,
-        logprobs=Logprobs(views=tuple(_MEANINGS), max_alternatives=MAX_ALTERNATIVES, clamps_temperature=False),
+        logprobs=Logprobs(
+            views=tuple(_MEANINGS), max_alternatives=MAX_ALTERNATIVES, clamps_temperature=False, depends_on_launch=False
+        ),
         scoring=Scoring(reuses_prefix=batched, batches_prefixes=batched, while_generating=True),
         sampler=Sampler(
             applies_bias=True,

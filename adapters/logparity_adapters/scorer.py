@@ -37,6 +37,11 @@ class Delegating(Backend):
         self._connect = connect
         self._delegate = delegate
         self._model = model
+        self.relays_unprobed = backend.relays_unprobed
+
+    @property
+    def kind(self) -> str:
+        return self._backend.kind
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         model, served = await self._backend.probe(info, caller), await self.list_models(caller)
@@ -74,13 +79,13 @@ class Delegating(Backend):
     async def check_key(self, caller: Caller) -> None:
         await self._backend.check_key(caller)
 
-    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes:
+    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         return await self._backend.forward(path, body, caller)
 
     def forward_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
         return self._backend.forward_stream(path, body, caller)
 
-    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
+    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         return await self._backend.relay(path, body, caller)
 
     def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
@@ -114,6 +119,9 @@ class _DelegatingDriver(Driver):
     ) -> list[Json] | None:
         return await self.upstream.driver.read_calls(fields, text, caller, is_whole=is_whole)
 
+    def cautious(self) -> Driver:
+        return replace(self, upstream=replace(self.upstream, driver=self.upstream.driver.cautious()))
+
     def defuse(self, fields: Json) -> Json:
         return self.upstream.driver.defuse(fields)
 
@@ -146,7 +154,7 @@ class _DelegatingDriver(Driver):
         if caller.model != self.served_name or "lora_path" in caller.identity:
             raise Unsupported(Clause.F6, "The scorer holds only the default model", "Use that one", param="model")
         self.scorer.vocabulary.check(tokens, "prompt")
-        visitor, before = replace(caller, model=self.scorer_name, _weights=None), caller.calls
+        visitor, before = replace(caller, model=self.scorer_name, weights=None), caller.calls
         try:
             yield visitor
         finally:

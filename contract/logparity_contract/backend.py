@@ -5,7 +5,7 @@ a `Driver` that generates and scores on it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Any
@@ -14,6 +14,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.influences import View
+from logparity_contract.memory import Allowance
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
@@ -24,9 +25,11 @@ _VOLATILE = ("created", "permission", "status")
 
 @dataclass(slots=True)
 class Lifetime:
-    """One run of the upstream's process. What was probed holds no longer than that."""
+    """The time in which one model is known to answer. What was probed holds no longer than that."""
 
     is_over: bool = False
+    # Set when the server may have been replaced. It returns once `is_over` says whether it was.
+    settle: Callable[[], Awaitable[None]] | None = None
 
 
 @dataclass(slots=True)
@@ -37,6 +40,7 @@ class Caller:
     model: str = ""
     identity: Mapping[str, Any] = field(default_factory=dict)
     probing: bool = False
+    insists: bool = False  # whether even its first call is made again, if that is turned away
     accepts_inexact: bool = False
     inexact: list[Clause] = field(default_factory=list)  # the clauses that the reply misses
     calls: int = 0
@@ -44,7 +48,8 @@ class Caller:
     request_id: str | None = None
     trace: Mapping[str, str] = field(default_factory=dict)  # headers, passed on
     lifetime: Lifetime | None = None
-    _weights: str | None = None
+    memory: Allowance = field(default_factory=Allowance)
+    weights: str | None = None  # their version, once the server has named it
 
     def check_same_upstream(self) -> None:
         if self.lifetime is not None and self.lifetime.is_over:
@@ -70,12 +75,12 @@ class Caller:
     def saw_weights(self, version: str | None) -> None:
         if version is None:
             return
-        if self._weights not in (None, version):
+        if self.weights not in (None, version):
             raise UpstreamFault(
                 "The upstream's weights changed during this reply (clause F6). Send the request again.",
                 code=ErrorCode.WEIGHTS_CHANGED,
             )
-        self._weights = version
+        self.weights = version
 
 
 class Detail(IntEnum):
@@ -158,6 +163,10 @@ class Driver(ABC):
         """
         raise TypeError("this backend parses no text for us")
 
+    def cautious(self) -> "Driver":
+        """One whose scores are right whatever the values of generated tokens mean."""
+        return self
+
     def defuse(self, fields: Json) -> Json:
         """Fields that mean the same, where the server would reject these or be harmed by them."""
         return fields
@@ -186,6 +195,13 @@ class Model:
 
 
 class Backend(ABC):
+    # The fields of a chat request that need no repair under any launch. Such a request does not wait for a probe.
+    relays_unprobed: frozenset[str] = frozenset()
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
     @abstractmethod
     async def list_models(self, caller: Caller) -> list[ModelInfo]: ...
 
@@ -201,7 +217,7 @@ class Backend(ABC):
     async def check_key(self, caller: Caller) -> None:  # noqa: B027
         """Raise if the caller may not generate. For servers whose model list is open to all."""
 
-    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes:
+    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         """A route that has no logprobs, such as embeddings."""
         raise no_such_route(path)
 
@@ -209,7 +225,7 @@ class Backend(ABC):
         """The data of such a route's events."""
         raise no_such_route(path)
 
-    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
+    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         """The server's own reply. Called, like `relay_stream`, only where the profile allows relaying."""
         raise TypeError("this backend has no routes of its own")
 

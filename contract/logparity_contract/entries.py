@@ -1,6 +1,7 @@
 """The one internal form of a reply. Adapters produce it; repairs and renderers know nothing else."""
 
 import math
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import gt
@@ -120,7 +121,10 @@ def clean_value(value: float | None) -> float | None:
 def measured(token: int, logprob: float | None, alternatives: Iterable[tuple[int, float | None]], count: int) -> Entry:
     """An entry that meets V2 to V4, from alternatives that include the true `count` most likely tokens."""
     given = dict(alternatives)
-    return measured_from_columns(token, logprob, list(given), list(given.values()), count)
+    entry = measured_from_columns(token, logprob, list(given), list(given.values()), count)
+    # Arrays take a third of the room, and hold no objects that must be freed one by one.
+    entry.top = Alternatives(array("l", entry.top.ids), array("d", entry.top.logprobs)) if count else NO_ALTERNATIVES
+    return entry
 
 
 def measured_from_columns(token: int, logprob: float | None, ids: list[int], values: list[Any], count: int) -> Entry:

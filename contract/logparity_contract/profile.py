@@ -24,6 +24,7 @@ class Logprobs:
     views: tuple[View, ...]  # what they can mean; empty where they are not logprobs at all
     max_alternatives: int
     clamps_temperature: Fact = None
+    depends_on_launch: Fact = None  # whether a flag can change their meaning
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -3,15 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from logparity_contract.chat_entries import Openings, shared_openings, write_entries
 from logparity_contract.entries import Chunk, Entry, Json
+from logparity_contract.pieces import array_of
 from logparity_contract.prompt import OffsetCounter, Prompt
 from logparity_contract.requests import GenerationRequest
 from logparity_contract.transcript import text_bytes
 from logparity_contract.vocabulary import Vocabulary
 
 _NOTHING: tuple[object, ...] = (None, "", [])
+# How many entries of each shape are rendered at a time: a few milliseconds' work.
+_MAPS_AT_ONCE, _CHAT_ENTRIES_AT_ONCE, _TOKENS_AT_ONCE = 128, 1024, 4096
 
 
 class ChoiceRenderer(ABC):
@@ -49,10 +53,12 @@ class ChoiceRenderer(ABC):
     def _prompt_fields(self, chunk: Chunk) -> Json:
         fields: Json = {}
         if self._request.return_token_ids and chunk.prompt_ids is not None:
-            fields["prompt_token_ids"] = list(chunk.prompt_ids)
+            fields["prompt_token_ids"] = array_of(chunk.prompt_ids, list, _TOKENS_AT_ONCE)
         count = self._request.prompt_logprobs
         if count is not None and chunk.prompt_entries is not None:
-            fields["prompt_logprobs"] = [self._prompt_map(entry, count) for entry in chunk.prompt_entries]
+            fields["prompt_logprobs"] = _each(
+                chunk.prompt_entries, partial(self._prompt_map, count=count), _MAPS_AT_ONCE
+            )
         return fields
 
     def _prompt_map(self, entry: Entry, count: int) -> Json | None:
@@ -97,7 +103,15 @@ class ChatRenderer(ChoiceRenderer):
     def _logprobs(self, entries: Sequence[Entry]) -> Json | None:
         if self._request.alternatives is None:
             return None
-        return {"content": write_entries(entries, self._openings), "refusal": None}
+        content = array_of(entries, self._write_entries, _CHAT_ENTRIES_AT_ONCE)
+        return {"content": content, "refusal": None}
+
+    def _write_entries(self, entries: Sequence[Entry]) -> object:
+        return write_entries(entries, self._openings)
+
+
+def _each(entries: Sequence[Entry], render: Callable[[Entry], object], step: int) -> Any:
+    return array_of(entries, lambda run: list(map(render, run)), step)
 
 
 def message_as_delta(message: Json) -> Json:
@@ -107,12 +121,15 @@ def message_as_delta(message: Json) -> Json:
 
 
 class CompletionRenderer(ChoiceRenderer):
-    def __init__(self, index: int, request: GenerationRequest, vocabulary: Vocabulary, prompt: Prompt) -> None:
+    def __init__(
+        self, index: int, request: GenerationRequest, vocabulary: Vocabulary, prompt: Prompt, offsets: list[int]
+    ) -> None:
+        """`offsets` are those of the prompt's tokens, if they are shown."""
         super().__init__(index, request, vocabulary, "bytes:")
         self._prompt = prompt
         self._offsets = OffsetCounter(len(prompt.text), prompt.unfinished)
         self._echo_is_due = request.echo
-        self._prompt_offsets = prompt.offsets(vocabulary) if request.echo and request.alternatives is not None else []
+        self._prompt_offsets = offsets
 
     def opening(self) -> Json:
         logprobs = self._arrays([], []) if self._request.alternatives is not None else None
@@ -124,28 +141,32 @@ class CompletionRenderer(ChoiceRenderer):
 
     def whole(self, chunk: Chunk) -> Json:
         text = chunk.text if chunk.message is None else chunk.message.get("content") or ""
-        entries, offsets = chunk.entries, self._place(chunk)
+        entries = chunk.entries
+        places: Sequence[int | Entry] = entries
         if self._echo_is_due:
             self._echo_is_due = False
             text = self._prompt.text + text
             entries = [*(chunk.prompt_entries or ()), *entries]
-            offsets = self._prompt_offsets + offsets
-        logprobs = self._arrays(entries, offsets) if self._request.alternatives is not None else None
+            places = [*self._prompt_offsets, *chunk.entries]
+        logprobs = self._arrays(entries, places) if self._request.alternatives is not None else None
         return self._choice(chunk, {"text": text}, logprobs) | self._prompt_fields(chunk)
 
-    def _place(self, chunk: Chunk) -> list[int]:
+    def _place(self, places: Sequence[int | Entry]) -> list[int]:
+        """A prompt's offsets are known. Those of generated tokens are counted, so these must come in order."""
         shows_special = not self._request.skip_special_tokens
         return [
-            self._offsets.place(text_bytes(entry.id, self._vocabulary, shows_special=shows_special))
-            for entry in chunk.entries
+            place
+            if isinstance(place, int)
+            else self._offsets.place(text_bytes(place.id, self._vocabulary, shows_special=shows_special))
+            for place in places
         ]
 
-    def _arrays(self, entries: Sequence[Entry], offsets: list[int]) -> Json:
+    def _arrays(self, entries: Sequence[Entry], places: Sequence[int | Entry]) -> Json:
         return {
-            "tokens": [self._spell(entry.id) for entry in entries],
+            "tokens": _each(entries, lambda entry: self._spell(entry.id), _TOKENS_AT_ONCE),
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [self._map(entry) for entry in entries],
-            "text_offset": offsets,
+            "top_logprobs": _each(entries, self._map, _MAPS_AT_ONCE),
+            "text_offset": array_of(places, self._place, _TOKENS_AT_ONCE),
         }
 
     def _map(self, entry: Entry) -> dict[str, float] | None:

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
-import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, ErrorCode, InvalidRequest
+from logparity_contract.errors import InvalidRequest
 from logparity_contract.influences import Mode
 from logparity_contract.profile import MAX_ALTERNATIVES
 
@@ -16,7 +15,6 @@ MAX_CHOICES = 128
 MAX_SEQUENCES = 4096
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
-MAX_NESTING = 128
 SMALLEST_TOP_P = 1e-9
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
@@ -36,29 +34,6 @@ class Shape(BaseModel):
             first = error.errors(include_input=False, include_url=False)[0]
             path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
             raise InvalidRequest(path.lstrip("."), first["msg"].removeprefix("Value error, ")) from None
-
-
-def parse_body(body: bytes) -> Json:
-    try:
-        document = orjson.loads(body)
-    except orjson.JSONDecodeError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}", code=ErrorCode.INVALID_JSON) from None
-    if not isinstance(document, dict):
-        raise ApiError(400, "The body must be a JSON object.", code=ErrorCode.INVALID_JSON)
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
-        _check_nesting(document)
-    return document
-
-
-def _check_nesting(document: Json) -> None:
-    for name, value in document.items():
-        level = [value]
-        for _ in range(MAX_NESTING):
-            containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
-            if not (level := [child for container in containers for child in container]):
-                break
-        else:
-            raise InvalidRequest(name, f"is nested more than {MAX_NESTING} deep")
 
 
 class StreamOptions(Shape):

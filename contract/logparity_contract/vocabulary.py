@@ -5,6 +5,7 @@ from functools import cached_property
 
 from logparity_contract.errors import InvalidRequest, stray_token
 
+_IDS_AT_ONCE = 2**16  # other threads get no turn inside `min`
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _SHIFTED = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_SHIFTED)}
@@ -66,8 +67,11 @@ class Vocabulary:
 
     def check(self, ids: Sequence[int], param: str) -> None:
         """An id outside the output layer ends some servers, so none may pass."""
-        if ids and not (min(ids) >= 0 and max(ids) < self.size):
-            stray = next(token for token in ids if not 0 <= token < self.size)
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            part = ids[start : start + _IDS_AT_ONCE]
+            if min(part) >= 0 and max(part) < self.size:
+                continue
+            stray = next(token for token in part if not 0 <= token < self.size)
             raise InvalidRequest(param, f"id {stray} is outside the vocabulary, which has {self.size} tokens")
 
     def is_special(self, token: int) -> bool:

@@ -10,6 +10,8 @@ MAX_HEADER_BYTES = 64 * 1024
 class _GuardedProtocol(HttpToolsProtocol):
     header_seconds: float
     send_seconds: float
+    most_connections: int
+    idle: dict["_GuardedProtocol", None]  # those without a request, the longest idle first
 
     _is_in_headers = True
     _header_bytes = 0
@@ -19,8 +21,15 @@ class _GuardedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._header_timer = self.loop.call_later(self.header_seconds, transport.abort)
+        # Otherwise idle connections could take every file descriptor, and leave none for a probe or the upstream.
+        if len(self.connections) > self.most_connections and self.idle:
+            oldest = next(iter(self.idle))
+            del self.idle[oldest]
+            oldest.transport.close()
+        self.idle[self] = None
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.idle.pop(self, None)
         for timer in filter(None, (self._header_timer, self._send_timer)):
             timer.cancel()
         super().connection_lost(exc)
@@ -41,7 +50,13 @@ class _GuardedProtocol(HttpToolsProtocol):
         if self._header_timer is not None:
             self._header_timer.cancel()
         self._is_in_headers, self._header_bytes, self._header_timer = False, 0, None
+        self.idle.pop(self, None)
         super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        if not (self.pipeline or self.transport.is_closing()):
+            self.idle[self] = None
+        super().on_response_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -60,11 +75,13 @@ class _GuardedProtocol(HttpToolsProtocol):
             self._send_timer = self.loop.call_later(self.send_seconds, self._check_reader, unsent)
 
 
-def guarded_protocol(for_headers: float, for_sending: float) -> type[asyncio.Protocol]:
+def guarded_protocol(for_headers: float, for_sending: float, most: int) -> type[asyncio.Protocol]:
     """uvicorn takes a class, and passes it no arguments of ours."""
 
     class Configured(_GuardedProtocol):
         header_seconds = for_headers
         send_seconds = for_sending
+        most_connections = most
+        idle: dict[_GuardedProtocol, None] = {}  # noqa: RUF012
 
     return Configured

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 import httpx
 from starlette.types import Scope
@@ -17,10 +18,12 @@ from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller, Model, ModelInfo
 from logparity_contract.clauses import Repair
 from logparity_contract.errors import SetupError
+from logparity_contract.profile import Profile
 from logparity_proxy.app import create_app
 from logparity_proxy.config import Config
+from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
-from logparity_proxy.models.registry import Source
+from logparity_proxy.models.source import Source
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.context import find_route
 from logparity_proxy.web.metrics import Metrics
@@ -47,6 +50,7 @@ class Proxy:
             registry.require_engine()
         self._settings = settings
         self._engines: dict[str, Backend] = {}
+        self._profiles: dict[str, Profile] = {}
         self._workers = settings.workers if isinstance(settings, ServeSettings) else 1
 
         metrics = Metrics(metrics_folder)
@@ -55,25 +59,28 @@ class Proxy:
             default_model=settings.model,
             probe_authorization=settings.keys.upstream_authorization,
             on_probed=self._probed,
-            on_forgotten=metrics.reprobed,
+            checks=settings.checks,
+            observer=metrics,
         )
         self._readiness = Readiness(source)
         self.admission = Admission(settings.limits, metrics)
+        self._auditor = Auditor(settings.audit_rate, self.admission.memory, metrics)
         config = Config(policy=settings.policy, limits=settings.limits, keys=settings.keys, metrics_path=metrics_path)
-        self.app = create_app(config, self._readiness, self.admission, metrics)
+        self.app = create_app(config, self._readiness, self.admission, self._auditor, metrics)
 
         self._upstream: Upstream | None = None
         if transport is not None:
             self._upstream = Upstream(httpx.URL(_IN_PROCESS_URL), transport, settings.call_limits)
         elif isinstance(settings, ServeSettings):
-            self._upstream = self._over_sockets(settings.upstream)
-        self._scorer = self._over_sockets(None if settings.scorer == LOCAL_SCORER else settings.scorer)
+            self._upstream = self._over_sockets(settings.upstream, is_scorer=False)
+        self._scorer = self._over_sockets(None if settings.scorer == LOCAL_SCORER else settings.scorer, is_scorer=True)
 
     async def start(self, *, keep_trying: bool = False) -> None:
         await self._readiness.start(keep_trying=keep_trying)
 
     async def aclose(self) -> None:
         await self._readiness.aclose()  # first, or a probe under way would open new connections
+        await self._auditor.aclose()
         for upstream in filter(None, (self._upstream, self._scorer)):
             await upstream.aclose()
 
@@ -81,14 +88,14 @@ class Proxy:
         route, _ = find_route(self.app, scope)
         return route is not None
 
-    def _over_sockets(self, url: str | None) -> Upstream | None:
+    def _over_sockets(self, url: str | None, *, is_scorer: bool) -> Upstream | None:
         if not url:
             return None
         root = base_url(url)
         transport = SocketTransport(
             root,
             connect_seconds=self._settings.connect_timeout,
-            on_restart=self._readiness.restarted,
+            on_restart=partial(self._readiness.restarted, is_scorer=is_scorer),
             authority_file=self._settings.upstream_ca,
         )
         return Upstream(root, transport, self._settings.call_limits)
@@ -97,7 +104,10 @@ class Proxy:
         scoring = model.profile.scoring
         if self._workers > 1 and scoring is not None and scoring.alone:
             raise SetupError("This server scores right only while it is otherwise idle, so leave out --workers.")
-        _log.info("%s", banner(name, model, self._settings.policy))
+        self.admission.note_vocabulary(name, model.vocabulary.size)
+        if self._profiles.get(name) != model.profile:  # a probe that finds nothing new is no news
+            self._profiles[name] = model.profile
+            _log.info("%s", banner(name, model, self._settings.policy))
 
     async def _connect(self, caller: Caller) -> Backend:
         settings = self._settings

@@ -17,9 +17,11 @@ _GROUPS = {
     "Listening": ("host", "port", "workers"),
     "Keys and TLS": ("api_key", "upstream_api_key", "upstream_ca"),
     "Logprobs": ("logprobs_mode", "on_inexact", "sampling_defaults"),
-    "Scoring": ("scoring", "scorer", "scorer_model", "allow_logprob_token_ids"),
+    "Self-checks": ("canary_interval", "audit_rate"),
+    "Scoring": ("scoring", "steering", "scorer", "scorer_model", "allow_logprob_token_ids"),
     "Bundled engine": ("device", "dtype", "cache_tokens"),
     "Limits": (
+        "max_memory",
         "max_in_flight",
         "max_queued",
         "max_body_bytes",
@@ -70,7 +72,8 @@ def _option(name: str, group: str) -> inspect.Parameter:
         show_default=False,
         rich_help_panel=group,
     )
-    kind = Annotated[Optional[setting.annotation], option]  # type: ignore[name-defined]  # noqa: UP045
+    typed = str if setting.title == "SIZE" else setting.annotation  # the settings read its unit
+    kind = Annotated[Optional[typed], option]  # type: ignore[valid-type]  # noqa: UP045
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
 
 

@@ -10,6 +10,7 @@ from contextlib import aclosing, suppress
 
 import uvicorn
 
+from logparity._allocator import return_freed_memory
 from logparity._connections import guarded_protocol
 from logparity._logs import configure_logs
 from logparity._proxy import Proxy
@@ -21,14 +22,21 @@ _LAST_WORDS_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75
 # A long reply is tens of thousands of containers without a cycle, which the default of 700 would scan again and again.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+_TURN_SECONDS = 0.001  # the loop waits this long for a working thread, several times in each request
+_MOST_CONNECTIONS = 2**14
+_SPARE_FILES, _SPARE_CONNECTIONS = 48, 8
 _log = logging.getLogger("logparity")
 
 
 class Server(uvicorn.Server):
-    def __init__(self, proxy: Proxy, settings: ServeSettings) -> None:
+    def __init__(self, proxy: Proxy, settings: ServeSettings, open_files: int = sys.maxsize) -> None:
+        # A request holds two files, and a few connections are kept for the routes that need no slot.
+        possible = max(2 * _SPARE_CONNECTIONS, (open_files - _SPARE_FILES) // 2)
+        present = proxy.admission.most_present = min(proxy.admission.most_present, possible - _SPARE_CONNECTIONS)
+        connections = min(possible, present + _MOST_CONNECTIONS)
         config = uvicorn.Config(
             proxy.app,
-            http=guarded_protocol(settings.upload_timeout, settings.send_timeout),
+            http=guarded_protocol(settings.upload_timeout, settings.send_timeout, connections),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -54,9 +62,12 @@ def run(
 ) -> None:
     """`lifeline` is a file descriptor that becomes readable when the parent process has gone."""
     configure_logs(settings)
-    _allow_many_sockets()
+    open_files = _allow_many_sockets()
     proxy = Proxy(settings, metrics_folder=metrics_folder)
-    server = Server(proxy, settings)
+    if not settings.runs_engine:  # whose own threads need the defaults
+        return_freed_memory(proxy.admission.memory)
+        sys.setswitchinterval(_TURN_SECONDS)
+    server = Server(proxy, settings, open_files)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -93,11 +104,14 @@ def run(
         runner.run(main())
 
 
-def _allow_many_sockets() -> None:
-    """Each stream holds two, and the usual soft limit is 1,024."""
-    if sys.platform != "win32":
-        import resource
+def _allow_many_sockets() -> int:
+    """Each stream holds two, and the usual soft limit is 1,024. Returns how many files may be open."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
 
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft

@@ -3,19 +3,22 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, model_validator
 
+from logparity._memory_limit import default_limit
 from logparity_adapters import registry
 from logparity_adapters.client.upstream import CallLimits
 from logparity_adapters.options import EngineOptions
 from logparity_contract.errors import SetupError, quoted
 from logparity_contract.influences import Mode
-from logparity_proxy.config import Keys, Limits, Policy, fits_header
+from logparity_proxy.config import Checks, Keys, Limits, Policy, fits_header
 
 DEFAULT_ENGINE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOCAL_SCORER = "local"
 _POLICY = Policy()
 _MIB = 2**20
+_LEAST_MEMORY = 256 * _MIB
+_SHARE_BESIDE_A_MODEL = 4  # the engine, or the app around the middleware, has the rest
 
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Count = Annotated[int, Field(ge=1)]
@@ -58,7 +61,14 @@ class Settings(BaseModel):
     on_inexact: Literal["refuse", "mark"] = _setting("refuse", "Refuse a reply that misses a clause, or mark it.")
     sampling_defaults: Literal["server", "openai"] = _setting("server", "Whose defaults apply to fields left out.")
     scoring: bool = _setting(True, "Give values for tokens that a caller chooses or forces.")
+    steering: bool = _setting(True, "Take a bias, penalties, grammars and tools. Off, it turns scoring off too.")
 
+    canary_interval: float = _setting(2.0, "Between checks of the profile under traffic; 0 for none.", "SECONDS", ge=0)
+    audit_rate: float = _setting(0.0, "The share of replies that is scored again afterwards.", "SHARE", ge=0, le=1)
+
+    max_memory: ByteSize | None = _setting(
+        None, "For all workers, as in 1GiB. Left out, the container's limit.", "SIZE"
+    )
     max_upstream_calls: Count = _setting(_POLICY.max_calls, "The budget of one request.")
     max_upstream_tokens: Count = _setting(_POLICY.max_tokens, "The budget of one request.")
     max_body_bytes: Count = _setting(32 * _MIB, "Of a request.")
@@ -102,7 +112,8 @@ class Settings(BaseModel):
             mode=self.logprobs_mode,
             marks_inexact=self.on_inexact == "mark",
             pins_sampling=self.sampling_defaults == "openai",
-            allows_scoring=self.scoring,
+            allows_scoring=self.scoring and self.steering,
+            allows_steering=self.steering,
             max_calls=self.max_upstream_calls,
             max_tokens=self.max_upstream_tokens,
         )
@@ -110,12 +121,21 @@ class Settings(BaseModel):
     @property
     def limits(self) -> Limits:
         return Limits(
+            memory_bytes=self._memory_of_one_process,
             body_bytes=self.max_body_bytes,
             in_flight=self.max_in_flight,
             queued=self.max_queued,
             queue_seconds=self.queue_timeout,
             upload_seconds=self.upload_timeout,
         )
+
+    @property
+    def _memory_of_one_process(self) -> int:
+        return default_limit() // _SHARE_BESIDE_A_MODEL if self.max_memory is None else self.max_memory
+
+    @property
+    def checks(self) -> Checks:
+        return Checks(canary_seconds=self.canary_interval, audit_rate=self.audit_rate)
 
     @property
     def call_limits(self) -> CallLimits:
@@ -151,6 +171,8 @@ class Settings(BaseModel):
             raise SetupError(f"--scorer must be `{LOCAL_SCORER}` or a URL such as http://HOST:PORT.")
         if not self.runs_engine and self.engine != EngineOptions():
             raise SetupError("--device, --dtype and --cache-tokens are for the bundled engine, not for an --upstream.")
+        if self.max_memory is not None and self._memory_of_one_process < _LEAST_MEMORY:
+            raise SetupError("--max-memory must be at least 256MiB for each worker.")
         for name in ("api_key", "upstream_api_key"):
             if (key := getattr(self, name)) is not None and not (key and key == key.strip() and fits_header(key)):
                 raise SetupError(f"{flag_of(name)} is empty, or holds a line break or another character unfit for it.")
@@ -172,6 +194,12 @@ class ServeSettings(Settings):
     @property
     def has_upstream(self) -> bool:
         return bool(self.upstream)
+
+    @property
+    def _memory_of_one_process(self) -> int:
+        if self.runs_engine:
+            return super()._memory_of_one_process
+        return (default_limit() if self.max_memory is None else self.max_memory) // self.workers
 
     @model_validator(mode="after")
     def _one_engine(self) -> Self:

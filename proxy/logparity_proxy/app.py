@@ -7,6 +7,7 @@ from starlette.types import ASGIApp
 
 from logparity_contract import paths
 from logparity_proxy.config import Config
+from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.routes import choices, completions, passthrough, responses, sglang, status, tokenizer
 from logparity_proxy.routes.sglang_select import SentPrompts
@@ -16,7 +17,9 @@ from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.middleware import Admit, Authenticate, Observe, ReportErrors
 
 
-def create_app(config: Config, readiness: Readiness, admission: Admission, metrics: Metrics) -> Starlette:
+def create_app(
+    config: Config, readiness: Readiness, admission: Admission, auditor: Auditor, metrics: Metrics
+) -> Starlette:
     routes = [
         Route(paths.CHAT, completions.chat, methods=["POST"]),
         Route(paths.COMPLETIONS, completions.legacy, methods=["POST"]),
@@ -40,7 +43,7 @@ def create_app(config: Config, readiness: Readiness, admission: Admission, metri
         Middleware(Observe, policy=config.policy, metrics=metrics),
         Middleware(ReportErrors, keys=config.keys, readiness=readiness),
         Middleware(Authenticate, keys=config.keys),
-        Middleware(Admit, limits=config.limits, admission=admission, readiness=readiness),
+        Middleware(Admit, limits=config.limits, admission=admission, readiness=readiness, auditor=auditor),
     ]
     app = _App(routes=routes, middleware=middleware)
     app.router.redirect_slashes = False

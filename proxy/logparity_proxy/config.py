@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from logparity_contract.influences import Mode
 
+_TELLING_LENGTH = 8
+_STRUCK = "[key]"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
@@ -11,17 +14,25 @@ class Policy:
     marks_inexact: bool = False
     pins_sampling: bool = False  # whether sampling fields that are left out get OpenAI's defaults
     allows_scoring: bool = True
+    allows_steering: bool = True
     max_calls: int = 20_000  # upstream, for one request
     max_tokens: int = 4_000_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
+    memory_bytes: int  # of this process
     body_bytes: int
     in_flight: int
     queued: int
     queue_seconds: float
     upload_seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Checks:
+    canary_seconds: float  # 0 for no canary
+    audit_rate: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)
@@ -40,6 +51,21 @@ class Config:
     limits: Limits
     keys: Keys
     metrics_path: str
+
+
+def without_key(text: str, authorization: str | None) -> str:
+    """Servers quote a key whole, cut short or escaped, so any run of its characters is struck out."""
+    key = (authorization or "").rpartition(" ")[2]
+    length = min(len(key), _TELLING_LENGTH)
+    runs = {key[start : start + length] for start in range(len(key) - length + 1)} if key else set()
+    kept, struck_until = [], 0
+    for at, character in enumerate(text):
+        if text[at : at + length] in runs:
+            kept += [_STRUCK] if at >= struck_until else []
+            struck_until = at + length
+        elif at >= struck_until:
+            kept.append(character)
+    return "".join(kept)
 
 
 def fits_header(value: str) -> bool:

@@ -51,7 +51,11 @@ def transcribed(request, tokens, cuts):
 
 def renderer(request):
     chat = isinstance(request, ChatRequest)
-    return ChatRenderer(0, request, VOCABULARY) if chat else CompletionRenderer(0, request, VOCABULARY, PROMPT)
+    return (
+        ChatRenderer(0, request, VOCABULARY)
+        if chat
+        else CompletionRenderer(0, request, VOCABULARY, PROMPT, PROMPT.offsets(VOCABULARY))
+    )
 
 
 def as_sent(choice):

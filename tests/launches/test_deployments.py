@@ -1,20 +1,15 @@
 """Routers, ingresses, old releases and other tokenizer files: the proxy serves what it can prove, and says so."""
 
 import shutil
-from contextlib import contextmanager
 
-import httpx
 import pytest
 import torch
 import transformers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
-from starlette.applications import Starlette
-from starlette.background import BackgroundTask
-from starlette.responses import StreamingResponse
-from starlette.routing import Route
 
 from tests.launches import battery
+from tests.launches.gateway import Gateway
 from tests.live.cases import CASES
 from tests.live.refusals import REFUSALS
 from tests.live.targets import launched
@@ -27,20 +22,8 @@ from tests.zoo.cases import FRANCE, user
 from tests.zoo.servers import Setup, model_folder
 
 
-@contextmanager
 def ingress(upstream):
-    """Exposes `/v1` alone."""
-    client = httpx.AsyncClient(base_url=upstream, timeout=60, trust_env=False)
-
-    async def forward(request):
-        headers = {"content-type": "application/json", "connection": "close"}
-        sent = client.build_request(request.method, request.url.path, content=await request.body(), headers=headers)
-        reply = await client.send(sent, stream=True)
-        kind = reply.headers.get("content-type")
-        return StreamingResponse(reply.aiter_bytes(), reply.status_code, None, kind, BackgroundTask(reply.aclose))
-
-    with in_thread(Starlette(routes=[Route("/v1/{rest:path}", forward, methods=["GET", "POST"])])) as url:
-        yield url
+    return in_thread(Gateway(upstream, "/v1/"))
 
 
 def router(upstream):

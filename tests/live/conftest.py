@@ -25,7 +25,12 @@ def proxy(target, upstream):
         with client_for(upstream, headers={"authorization": f"Bearer {target.key}"}) as client:
             yield client
         return
-    arguments = ["--no-access-log", *target.options, *(("--upstream", upstream) if upstream else ())]
+    arguments = [
+        "--no-access-log",
+        "--audit-rate=0.2",
+        *target.options,
+        *(("--upstream", upstream) if upstream else ()),
+    ]
     with proxy_in_process(*arguments) as url, client_for(url) as client:
         yield client
 

@@ -15,6 +15,8 @@ from tests.support.replaying import BY_ID, LONG_REQUEST
 from tests.support.serving import client_for, proxy_in_thread
 from tests.support.wire import CHAT
 
+_ONE_CANARY = {"canary_interval": 10**6}  # with the probe, and none among the recorded requests
+
 
 def test_record(request, target, oracle):
     if not request.config.getoption("--record"):
@@ -24,7 +26,7 @@ def test_record(request, target, oracle):
     upstream = request.getfixturevalue("upstream")
     shutil.rmtree(captures.FOLDER / target.name, ignore_errors=True)
     recorder = captures.Recorder(upstream)
-    with client_for(upstream) as server, proxy_in_thread(upstream, transport=recorder) as proxy:
+    with client_for(upstream) as server, proxy_in_thread(upstream, transport=recorder, **_ONE_CANARY) as proxy:
         captures.save(target.name, "probe", {"exchanges": recorder.take()})
         for fault in (fault for fault in FAULTS if fault.server == target.name):
             direct = server.post(fault.case.path, json=fault.request(oracle))

@@ -86,8 +86,8 @@ def _running(server, port=0, before=None, after=None):
 
 @contextmanager
 def proxy_in_thread(upstream=None, *, transport=None, **settings):
-    """Yields a client of a proxy that is ready."""
-    settings = ServeSettings(upstream=upstream, **{"drain_timeout": 1} | settings)
+    """Yields a client of a proxy that is ready. It has no canary unless asked, since many tests count calls."""
+    settings = ServeSettings(upstream=upstream, **{"drain_timeout": 1, "canary_interval": 0} | settings)
     proxy = Proxy(settings, transport=transport)
     with _running(Server(proxy, settings), before=proxy.start, after=proxy.aclose) as url, client_for(url) as client:
         yield client

@@ -8,7 +8,10 @@ import orjson
 
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
 
+Data = bytes | bytearray
+
 _CALLERS_FAULTS = {400, 401, 403, 404, 413, 429}
+_TRANSIENT = {429, 502, 503, 504}
 _STATUS_OF_TYPE = {"validation": 400, ErrorCode.OVERLOADED: 429}
 _TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
 _TOO_LONG = re.compile(
@@ -22,12 +25,14 @@ def cut_short() -> UpstreamFault:
 
 def is_objection(error: ApiError) -> bool:
     """Whether the server turned down this very request, as opposed to being away or wanting a key."""
+    if error.is_transient:
+        return False
     return error.status in (400, 404) or (error.status == 502 and error.code == ErrorCode.UPSTREAM_ERROR)
 
 
-def parse_reply(data: bytes) -> Any:
+def parse_reply(data: Data) -> Any:
     try:
-        document = orjson.loads(data)
+        document = orjson.loads(memoryview(data))
     except orjson.JSONDecodeError:
         raise UpstreamFault("The upstream's reply is not JSON.") from None
     return check_reply(document)
@@ -61,16 +66,16 @@ class expected_shape(ContextDecorator):
             raise UpstreamFault(problem, is_suspicious=True) from error
 
 
-def http_error(status: int, data: bytes) -> ApiError:
+def http_error(status: int, data: Data) -> ApiError:
     try:
-        document = orjson.loads(data)
+        document = orjson.loads(memoryview(data))
     except orjson.JSONDecodeError:
         document = data[:200].decode(errors="replace")
     detail = document.get("detail", document) if isinstance(document, dict) else document
-    if stated := _stated_error(document, status):
-        return stated
-    error = _translate(status, str(detail), None)
-    error.is_suspicious = status in (502, 503)  # a gateway's words: the server behind it may be restarting
+    if (error := _stated_error(document, status)) is None:
+        error = _translate(status, str(detail), None)
+        error.is_suspicious = status in (502, 503)  # a gateway's words: the server behind it may be restarting
+    error.is_transient = status in _TRANSIENT
     return error
 
 
@@ -84,7 +89,10 @@ def _stated_error(document: Any, status: int | None = None) -> ApiError | None:
     if not isinstance(error, dict):
         error = {"message": error}
     code = error.get("code") or error.get("http_status_code") or _STATUS_OF_TYPE.get(str(document.get("error_type")))
-    return _translate(status or (code if type(code) is int else 502), str(error.get("message")), error.get("param"))
+    status = status or (code if type(code) is int else None)
+    stated = _translate(status or 502, str(error.get("message")), error.get("param"))
+    stated.is_transient = status in _TRANSIENT
+    return stated
 
 
 def _translate(status: int, message: str, param: Any) -> ApiError:

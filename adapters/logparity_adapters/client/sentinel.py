@@ -5,6 +5,7 @@ replaced before any server would drop it as idle. While that chain is unbroken, 
 """
 
 import asyncio
+import errno
 import logging
 import ssl
 from collections.abc import Callable
@@ -14,6 +15,11 @@ _SHIFT_SECONDS = 2.0
 # A server that goes on answering, yet drops this many in a row within one shift, is not restarting.
 _MOST_EARLY_DROPS = 5
 _log = logging.getLogger("logparity")
+
+
+def is_out_of_files(error: BaseException) -> bool:
+    """That is our own lack, and says nothing of the server."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 class _Line(asyncio.Protocol):
@@ -74,7 +80,9 @@ class Sentinel:
             self._early_drops = 0
             try:
                 self._line = await self._connect()
-            except OSError:
+            except OSError as error:
+                if is_out_of_files(error):
+                    continue
                 self._lost(old)
                 return
             old.transport.close()

@@ -12,8 +12,8 @@ import aiohttp
 import httpx
 from yarl import URL
 
-from logparity_adapters.client.sentinel import Sentinel
-from logparity_contract.errors import SetupError
+from logparity_adapters.client.sentinel import Sentinel, is_out_of_files
+from logparity_contract.errors import SetupError, overloaded
 
 # Below uvicorn's five seconds, so that a request does not meet a connection as it closes.
 _IDLE_SECONDS = 2.0
@@ -35,6 +35,14 @@ def _tls(authority_file: str | None) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=authority_file)
     except OSError as error:
         raise SetupError(f"--upstream-ca is not a readable PEM file: {error.strerror}.") from None
+
+
+def _unconnected(error: Exception) -> Exception:
+    if not is_out_of_files(error):
+        return httpx.ConnectError(type(error).__name__)
+    lack = overloaded("it is out of file descriptors (ulimit -n)")
+    lack.is_transient = True
+    return lack
 
 
 class SocketTransport(httpx.AsyncBaseTransport):
@@ -61,7 +69,7 @@ class SocketTransport(httpx.AsyncBaseTransport):
         try:
             reply = await session.request(request.method, url, headers=headers, data=body, allow_redirects=False)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise httpx.ConnectError(type(error).__name__) from error
+            raise _unconnected(error) from error
         except aiohttp.ClientError as error:
             raise httpx.ReadError(type(error).__name__) from error
         self._sentinel.saw_reply = True
@@ -82,7 +90,7 @@ class SocketTransport(httpx.AsyncBaseTransport):
             problem = f"its certificate was refused: {error.verify_message}; check --upstream-ca"
             raise httpx.ConnectError(problem) from error
         except OSError as error:
-            raise httpx.ConnectError(type(error).__name__) from error
+            raise _unconnected(error) from error
 
     def _session(self, *, closing: bool) -> aiohttp.ClientSession:
         """aiohttp would reuse a connection that it had asked to close, unless the reply said so too."""

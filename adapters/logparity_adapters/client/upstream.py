@@ -5,6 +5,7 @@ not wanted, at a cost as high as the rest of a relay.
 """
 
 import asyncio
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -14,13 +15,22 @@ from typing import Any
 import httpx
 import orjson
 
-from logparity_adapters.client.reading import cut_short, http_error, is_objection, parse_reply
+from logparity_adapters.client.large import parse_any_size
+from logparity_adapters.client.reading import Data, cut_short, http_error, is_objection, parse_reply
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
 from logparity_contract.events import DONE, EventParser, LineParser
+from logparity_contract.memory import Allowance
+from logparity_contract.offload import SMALL
 
-_RETRY_PAUSES = (0.05, 0.2)
+_CONNECT_PAUSES = (0.05, 0.2)
+# After a 429, a gateway's error or a dropped connection. A request's first call is its caller's to repeat, as on the
+# bare server; if the further ones failed it too, it would fail more often than there.
+_LATER_CALL_PAUSES = (0.05, 0.05, 0.1, 0.1, 0.2, 0.2, 0.5, 0.5)
+_PROBE_PAUSES = (*_LATER_CALL_PAUSES, *[1.0] * 12)
+# The memory for each byte of a whole reply, with the entries made of it, and of an event, which is parsed at once.
+_REPLY_COST, _EVENT_COST = 1.5, 12
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +38,20 @@ class CallLimits:
     first_byte_seconds: float
     idle_seconds: float
     max_reply_bytes: int  # of a whole reply, or of one event
+
+
+class _Buffer(bytearray):
+    """Counts against a request's memory for as long as anything refers to it."""
+
+    def charge_to(self, memory: Allowance) -> None:
+        self._memory, self._charged = memory, [0]
+        weakref.finalize(self, lambda charged: memory.free(charged[0]), self._charged)
+
+    async def add(self, part: bytes) -> None:
+        cost = int(_REPLY_COST * len(part))
+        self._charged[0] += cost
+        await self._memory.use(cost)
+        self.extend(part)
 
 
 class _Body:
@@ -61,13 +85,18 @@ class _Body:
         except (httpx.TransportError, TimeoutError) as error:
             raise _failure(error, "--idle-timeout") from error
 
-    async def whole(self) -> bytes:
-        parts, size = [], 0
-        while part := await self.next_part():
-            parts.append(part)
-            size += len(part)
-            self.check_size(size)
-        return b"".join(parts)
+    async def whole(self, memory: Allowance) -> Data:
+        part = await self.next_part()
+        self.check_size(len(part))
+        if self._parts is None and len(part) < SMALL:
+            return part
+        buffer = _Buffer()
+        buffer.charge_to(memory)
+        while part:
+            self.check_size(len(buffer) + len(part))
+            await buffer.add(part)
+            part = await self.next_part()
+        return buffer
 
     def check_size(self, size: int) -> None:
         if size > self._limits.max_reply_bytes:
@@ -86,7 +115,7 @@ class Upstream:
         await self._transport.aclose()
 
     async def get(self, path: str, caller: Caller) -> Any:
-        return parse_reply(await self.read(path, None, caller))
+        return await parse_any_size(await self.read(path, None, caller), caller)
 
     async def find(self, path: str, caller: Caller) -> Any:
         """Like `get`, but None where the server has no such route."""
@@ -98,7 +127,7 @@ class Upstream:
             raise
 
     async def post(self, path: str, body: Json, caller: Caller) -> Any:
-        return parse_reply(await self.read(path, orjson.dumps(body), caller))
+        return await parse_any_size(await self.read(path, orjson.dumps(body), caller), caller)
 
     async def try_post(self, path: str, body: Json, caller: Caller) -> Any:
         """For probes: None where the server objects."""
@@ -109,10 +138,10 @@ class Upstream:
                 return None
             raise
 
-    async def read(self, path: str, body: bytes | None, caller: Caller) -> bytes:
+    async def read(self, path: str, body: bytes | None, caller: Caller) -> Data:
         reply = await self._open(path, body, caller)
         try:
-            return await reply.whole()
+            return await reply.whole(caller.memory)
         finally:
             await reply.aclose()
 
@@ -124,7 +153,7 @@ class Upstream:
         A batch is valid until the next is asked for.
         """
         parser = LineParser() if by_line else EventParser()
-        done, unparsed = False, 0
+        done, unparsed, longest = False, 0, SMALL
         reply = await self._open(path, body, caller, reuse=self.reuses_streams)
         try:
             while part := await reply.next_part():
@@ -132,6 +161,9 @@ class Upstream:
                 events = parser.feed(part)
                 unparsed = 0 if events else unparsed + len(part)
                 reply.check_size(unparsed)
+                if unparsed > longest:
+                    await caller.memory.use(_EVENT_COST * (unparsed - longest))
+                    longest = unparsed
                 for data in events:
                     if done := done or data == DONE:
                         break
@@ -146,6 +178,7 @@ class Upstream:
                 del part, events
                 batch.clear()
         finally:
+            caller.memory.free(_EVENT_COST * (longest - SMALL))
             await reply.aclose()
         if ends_with_done and not done:
             raise cut_short()
@@ -161,6 +194,18 @@ class Upstream:
                     yield parse_reply(data)
 
     async def _open(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool = True) -> _Body:
+        pauses = iter(_PROBE_PAUSES if caller.probing else _LATER_CALL_PAUSES if caller.calls or caller.insists else ())
+        while True:
+            if caller.lifetime is not None and caller.lifetime.settle is not None:
+                await caller.lifetime.settle()
+            try:
+                return await self._open_once(path, body, caller, reuse=reuse)
+            except ApiError as error:
+                if not error.is_transient or (pause := next(pauses, None)) is None:
+                    raise
+            await asyncio.sleep(pause)
+
+    async def _open_once(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool) -> _Body:
         """A reply with status 200 whose first bytes have come. Headers prove nothing: streams send them at once."""
         caller.count_call()
         method, headers = "GET" if body is None else "POST", _headers(caller, has_body=body is not None, reuse=reuse)
@@ -173,7 +218,7 @@ class Upstream:
                 reply = _Body(response, self._limits)
                 await reply.wait_for_first()
             if response.status_code != 200:
-                raise http_error(response.status_code, await reply.whole())
+                raise http_error(response.status_code, await reply.whole(caller.memory))
         except BaseException as error:
             if reply is not None:
                 await reply.aclose()
@@ -184,7 +229,7 @@ class Upstream:
 
     async def _send(self, request: httpx.Request, caller: Caller) -> httpx.Response:
         """Tries again only where no byte of the request has left."""
-        pauses = iter(_RETRY_PAUSES)
+        pauses = iter(_CONNECT_PAUSES)
         while True:
             try:
                 return await self._transport.handle_async_request(request)
@@ -213,7 +258,9 @@ def _headers(caller: Caller, *, has_body: bool, reuse: bool) -> dict[str, str]:
 def _failure(error: Exception, option: str) -> ApiError:
     if isinstance(error, TimeoutError):
         return ApiError(504, f"The upstream was silent for longer than {option}.", code=ErrorCode.UPSTREAM_TIMEOUT)
-    return UpstreamFault(f"The connection to the upstream failed ({error}).", code=ErrorCode.UPSTREAM_UNREACHABLE)
+    fault = UpstreamFault(f"The connection to the upstream failed ({error}).", code=ErrorCode.UPSTREAM_UNREACHABLE)
+    fault.is_transient = True
+    return fault
 
 
 def _error_in(data: bytes) -> ApiError | None:

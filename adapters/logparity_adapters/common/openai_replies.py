@@ -6,16 +6,17 @@ from typing import Any
 
 import orjson
 
+from logparity_adapters.client.large import Parse, parse_any_size
 from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply
 from logparity_adapters.client.upstream import Upstream
 from logparity_contract.backend import Caller, Chunks
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.offload import LARGE, offload
 
 # Makes a chunk of a reply or an event, and its only choice.
 ReadChoice = Callable[[Json, Json], Chunk]
-Parse = Callable[[bytes], Any]
 
 # What a renderer writes itself, or what only our own options asked for. The rest of a reply is passed on.
 _RENDERED = frozenset(
@@ -44,7 +45,9 @@ def withheld() -> Unsupported:
 async def whole_chunk(
     upstream: Upstream, path: str, body: Json, caller: Caller, read: ReadChoice, parse: Parse = parse_reply
 ) -> Chunk:
-    chunk = _chunk_of(parse(await upstream.read(path, orjson.dumps(body), caller)), read)
+    data = await upstream.read(path, orjson.dumps(body), caller)
+    reply = await parse_any_size(data, caller, parse)
+    chunk = _chunk_of(reply, read) if len(data) < LARGE else await offload(len(data), _chunk_of, reply, read)
     if not chunk.finish:
         raise cut_short()
     return chunk

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
 
+from logparity_adapters.client.large import parse_any_size
 from logparity_adapters.client.reading import cut_short, expected_shape, is_objection, parse_reply
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.openai_replies import finish_reason
@@ -12,6 +13,7 @@ from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller, ModelInfo
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest
+from logparity_contract.influences import BOOKKEEPING_FIELDS, PENALTY_FIELDS
 
 # OpenAI's fields that change a reply, and that none of these servers acts on.
 UNIMPLEMENTED_FIELDS = frozenset(
@@ -19,6 +21,11 @@ UNIMPLEMENTED_FIELDS = frozenset(
 )
 # vLLM's and SGLang's additions that steer generation, where a server has nothing like them.
 VENDOR_STEERING_FIELDS = frozenset({"allowed_token_ids", "bad_words", "stop_regex", "lora_path", "chat_template"})
+# A chat request with only these is read alike by every release that can be relayed to, under any flags.
+PLAIN_CHAT_FIELDS = BOOKKEEPING_FIELDS | {
+    *("messages", "max_tokens", "temperature", "top_p", "stop", "seed", *PENALTY_FIELDS),
+    *("tools", "parallel_tool_calls", "response_format", "reasoning_effort", "chat_template_kwargs"),
+}
 
 
 class ServerBackend(Backend):
@@ -60,10 +67,10 @@ class ServerBackend(Backend):
                 for listing in listed["data"]
             ]
 
-    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
+    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         reply = await self.upstream.read(path, body, caller)
         endings: dict[int, bool] = {}
-        _note_endings(parse_reply(reply), endings)
+        _note_endings(await parse_any_size(reply, caller), endings)
         _check_ended(endings)
         return reply
 
@@ -76,9 +83,9 @@ class ServerBackend(Backend):
                 yield batch
         _check_ended(endings)
 
-    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes:
+    async def forward(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         reply = await self.upstream.read(path, body, caller)
-        parse_reply(reply)
+        await parse_any_size(reply, caller)
         return reply
 
     def forward_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:

@@ -18,6 +18,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING
+from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.profile import MAX_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
@@ -113,6 +114,13 @@ class GenericDriver(TokenizingDriver, ServerDriver):
         reply = await self.upstream.post(
             paths.COMPLETIONS, body | {"echo": True, "logprobs": asked, "max_tokens": 1, "temperature": 0}, caller
         )
+        size = size_of_entries(len(tokens), asked)
+        return await offload(size, self._read_echo, reply, tokens, positions, alternatives)
+
+    def _read_echo(
+        self, reply: Json, tokens: Sequence[int], positions: Sequence[int], alternatives: int
+    ) -> list[Entry]:
+        asked = self._asked(alternatives)
         with expected_shape():
             listed = replies.read_listed(reply["choices"][0]["logprobs"], self.vocabulary, asked=asked)
             fits = reply["usage"]["prompt_tokens"] == len(tokens) and len(listed) - len(tokens) in (0, 1)

@@ -132,7 +132,9 @@ class Llamacpp(ServerBackend):
             version=props.get("build_info"),
             context_length=context_length,
             logprobs=Logprobs(
-                views=(View() if is_raw else View(unsure=Influence.ALL),), max_alternatives=MAX_ALTERNATIVES
+                views=(View() if is_raw else View(unsure=Influence.ALL),),
+                max_alternatives=MAX_ALTERNATIVES,
+                depends_on_launch=not is_raw,
             ),
             scoring=Scoring(reuses_prefix=True, steps=True) if is_raw else None,
             sampler=Sampler(

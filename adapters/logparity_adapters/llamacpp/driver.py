@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from logparity_adapters.client.reading import cut_short, expected_shape
@@ -21,6 +21,7 @@ from logparity_adapters.tokenizing.tokenizer import DefaultTokens
 from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import UpstreamFault
+from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
 from logparity_contract.vocabulary import Vocabulary
@@ -53,7 +54,7 @@ class LlamacppDriver(ServerDriver):
     def _chat_calls(self) -> ChatCalls:
         return ChatCalls(self.upstream, self.vocabulary, self.launch)
 
-    @cached_property
+    @property
     def _stepper(self) -> Stepper:
         return Stepper(self._step, self.vocabulary, anchor=self.vocabulary.find(b".") or 0)
 
@@ -111,7 +112,8 @@ class LlamacppDriver(ServerDriver):
                         return
         reply = await self._complete(body, caller)
         with expected_shape():
-            entries = replies.whole_entries(reply, self.vocabulary, job.alternatives)
+            size = size_of_entries(len(reply["tokens"]), job.alternatives)
+            entries = await offload(size, replies.whole_entries, reply, self.vocabulary, job.alternatives)
             if [entry.id for entry in entries[: len(sent)]] != sent:
                 raise UpstreamFault("The upstream's stream lost a token, and a second run went another way.")
             if len(entries) != reply["tokens_predicted"]:
@@ -133,6 +135,8 @@ class LlamacppDriver(ServerDriver):
                         if document["tokens_predicted"] != count:
                             return
                         last = _last_chunk(document, held)
+                        continue
+                    if "prompt_progress" in document:  # asked for with `return_progress`; it holds no token
                         continue
                     (listed,) = document.get("completion_probabilities") or [replies.drafted_entry(document)]
                     missing, count = document["tokens_predicted"] - count - 1, document["tokens_predicted"]

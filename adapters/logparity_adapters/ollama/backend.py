@@ -131,7 +131,9 @@ class Ollama(ServerBackend):
             backend="ollama",
             version=version["version"],
             context_length=driver.context_length,
-            logprobs=Logprobs(views=(View(),) if gives_entries else (), max_alternatives=MAX_ALTERNATIVES),
+            logprobs=Logprobs(
+                views=(View(),) if gives_entries else (), max_alternatives=MAX_ALTERNATIVES, depends_on_launch=False
+            ),
             scoring=_SCORING if gives_entries and knows_prompts else None,
             sampler=Sampler(
                 applies_bias=False,

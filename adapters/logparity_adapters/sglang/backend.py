@@ -8,7 +8,7 @@ from dataclasses import replace
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.common.server import PLAIN_CHAT_FIELDS, UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.sglang.chat_probe import ChatFindings, probe_chat
 from logparity_adapters.sglang.driver import SglangDriver, read_input
@@ -57,7 +57,7 @@ class Sglang(ServerBackend):
         # Its OpenAI routes would answer an adapter's bare name with the base model.
         return replace(info, name=f"{base.name}:{name}") if info and info.listing.get("parent") else info
 
-    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes:
+    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         async with self._gate.shared():
             return await super().relay(path, body, caller)
 
@@ -67,8 +67,10 @@ class Sglang(ServerBackend):
                 yield batch
 
     async def obstacle(self, caller: Caller) -> str | None:
-        if await self._settings(caller) is None:
+        if (settings := await self._settings(caller)) is None:
             return "The upstream does not expose SGLang's information routes, which say what it is safe to send."
+        if not _truncates_prompts(settings):
+            self.relays_unprobed = PLAIN_CHAT_FIELDS - _ignored_fields(_release(settings), settings)
         return None
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
@@ -77,7 +79,7 @@ class Sglang(ServerBackend):
             raise UpstreamFault("The upstream's information routes have gone.")
         if settings.get("dllm_algorithm"):
             raise SetupError("This SGLang runs a diffusion model (--dllm-algorithm), which has no next-token logprobs.")
-        release = tuple(map(int, re.findall(r"\d+", settings.get("version", ""))[:3])) or _OLDEST
+        release = _release(settings)
         self._gate.enforced = release == _OLDEST
         sources = self.tokenizer_sources(settings.get("tokenizer_path"), settings.get("model_path"), info.name)
         tokenizer, files = await Tokenizer.load(sources)
@@ -130,7 +132,7 @@ class Sglang(ServerBackend):
             tokens=Tokens(
                 gives_ids=True,
                 knows_prompts=True,
-                truncates_prompts=release < (0, 4, 2) or bool(settings.get("allow_auto_truncate")),
+                truncates_prompts=_truncates_prompts(settings),
                 longest_prompt=longest_prompt,
             ),
             routes=_routes(chat, release, settings),
@@ -157,6 +159,14 @@ class Sglang(ServerBackend):
         meta = await read_input(self.upstream, self._gate, {"text": text, "logprob_start_len": 0}, caller)
         with expected_shape():
             return [row[1] for row in meta["input_token_logprobs"]]
+
+
+def _release(settings: Json) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", settings.get("version", ""))[:3])) or _OLDEST
+
+
+def _truncates_prompts(settings: Json) -> bool:
+    return _release(settings) < (0, 4, 2) or bool(settings.get("allow_auto_truncate"))
 
 
 async def _vocabulary_size(driver: SglangDriver, caller: Caller) -> int | None:

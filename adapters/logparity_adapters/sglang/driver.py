@@ -23,6 +23,7 @@ from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.profile import MAX_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_media, has_usual_ending
@@ -107,7 +108,11 @@ class SglangDriver(TokenizingDriver, ServerDriver):
                             if not chunk.finish and not (chunk := chunk_of(parse_reply(data))).finish:
                                 yield chunk
             else:
-                chunk = chunk_of(await self.upstream.post(paths.GENERATE, body, caller))
+                reply = await self.upstream.post(paths.GENERATE, body, caller)
+                with expected_shape():
+                    rows = (reply["meta_info"].get(f"{side}_token_logprobs") or () for side in ("input", "output"))
+                    size = size_of_entries(sum(map(len, rows)), listed)
+                chunk = await offload(size, chunk_of, reply)
         if not chunk.finish:
             raise cut_short()
         yield chunk
@@ -197,7 +202,10 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         with expected_shape():
             replies.note_weights(meta, caller)
             replies.check_prompt(meta, tokens)
-            entries = replies.input_entries(meta, tokens[first:], alternatives, self.vocabulary.size)
+            size = size_of_entries(len(tokens) - first, alternatives)
+            entries = await offload(
+                size, replies.input_entries, meta, tokens[first:], alternatives, self.vocabulary.size
+            )
             return [entries[position - first] for position in positions]
 
     async def score_next(

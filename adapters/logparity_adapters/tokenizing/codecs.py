@@ -1,9 +1,11 @@
 """The tokenizer formats, each as a splitter of text and a vocabulary."""
 
+import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import sentencepiece
 import tokenizers
@@ -26,18 +28,27 @@ class Codec(ABC):
         """The character at which each token starts."""
 
 
+# By their files' digests, so that a probe shares the one that the profile before it has.
+_IN_USE: WeakValueDictionary[bytes, Codec] = WeakValueDictionary()
+
+
 def read_codec(path: Path) -> Codec:
     try:
         data = path.read_bytes()
-        if path.name == tekken.FILE_NAME:
-            return JsonCodec(tekken.as_tokenizer_json(json.loads(data)))
-        return JsonCodec(data.decode()) if data.lstrip().startswith(b"{") else SentencePieceCodec(data)
+        digest = hashlib.sha256(data).digest()
+        return _IN_USE.get(digest) or _IN_USE.setdefault(digest, _parse(path.name, data))
     except SetupError:
         raise
     except Exception as error:  # `tokenizers` raises plain Exception
         raise SetupError(
             f"{path.name} is not a tokenizer.json, a tekken.json or a SentencePiece model; check --tokenizer."
         ) from error
+
+
+def _parse(name: str, data: bytes) -> Codec:
+    if name == tekken.FILE_NAME:
+        return JsonCodec(tekken.as_tokenizer_json(json.loads(data)))
+    return JsonCodec(data.decode()) if data.lstrip().startswith(b"{") else SentencePieceCodec(data)
 
 
 class JsonCodec(Codec):
@@ -74,7 +85,7 @@ class JsonCodec(Codec):
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def offsets(self, text: str) -> list[int]:
-        spans = self._tokenizer.encode(text, add_special_tokens=False).offsets
+        spans = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
         # Some tokenizers leave a token's leading space out of its span.
         ends = [0, *(end for _, end in spans)]
         return [min(start, previous_end) for (start, _), previous_end in zip(spans, ends, strict=False)]

@@ -1,7 +1,7 @@
 """A tokenizer that is known to agree with its server."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +15,7 @@ from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest, SetupError, Unsupported
+from logparity_contract.offload import in_thread, offload
 from logparity_contract.prompt import Prompt
 
 # A server's ids for a text, with its default special tokens.
@@ -22,6 +23,10 @@ ServerEncode = Callable[[str, Caller], Awaitable[list[int]]]
 
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _INLINE_CHARACTERS = 2000  # about a millisecond; longer texts leave the event loop
+_MEMORY_PER_BYTE = 310  # while a text is split, if each byte is a word
+_ID_BYTES = 40
+_MESSAGE_SIZE = 1000  # rendering one takes about as long as parsing this much JSON
+_WORKERS = ThreadPoolExecutor(4, "logparity-tokenizer")
 _PLAIN_SAMPLE = "The quick brown fox jumps over extraordinarily lazy dogs"
 # Where two readings of one vocabulary tend to part: spaces, digits, case, marks and scripts.
 _HARD_SAMPLES = (
@@ -83,7 +88,7 @@ class Tokenizer:
             files = find_files(sources)
             return cls(read_codec(files.tokenizer), files.tokenizer_config(), files.source), files
 
-        return await asyncio.to_thread(read)
+        return await in_thread(_WORKERS, read)
 
     def resized(self, size: int) -> Self:
         """For a model whose output layer has this many ids."""
@@ -156,7 +161,7 @@ class Tokenizer:
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         if self.template is None:
             raise InvalidRequest("messages", "this model has no chat template; use /v1/completions")
-        text = self.template.render(fields)
+        text = await offload(_MESSAGE_SIZE * len(fields["messages"]), self.template.render, fields)
         return await self.encode(text, caller, add_special_tokens=bool(fields.get("add_special_tokens")))
 
     async def text_of(self, ids: Sequence[int], caller: Caller, known: str | None = None) -> str | None:
@@ -193,7 +198,7 @@ class Tokenizer:
 
     async def split_all(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
         if self._server_encode is None and sum(map(len, texts)) > _INLINE_CHARACTERS:
-            return await asyncio.to_thread(lambda: [self._codec.ids(text) for text in texts])
+            return await self._split_long(texts, caller)
         return [await self._split(text, caller) for text in texts]
 
     async def _split(self, text: str, caller: Caller) -> list[int]:
@@ -201,7 +206,13 @@ class Tokenizer:
             return self._defaults.strip(await self._server_encode(text, caller))
         if len(text) <= _INLINE_CHARACTERS:
             return self._codec.ids(text)
-        return await asyncio.to_thread(self._codec.ids, text)
+        (ids,) = await self._split_long([text], caller)
+        return ids
+
+    async def _split_long(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+        sizes = [len(text.encode()) for text in texts]
+        async with caller.memory.using(_MEMORY_PER_BYTE * max(sizes) + _ID_BYTES * sum(sizes)):
+            return await in_thread(_WORKERS, lambda: [self._codec.ids(text) for text in texts])
 
     def _disagreement(self, ours: list[int], theirs: list[int]) -> SetupError:
         start = next((i for i, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), 0)

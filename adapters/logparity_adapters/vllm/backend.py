@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.common import marks, probes
-from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.common.server import PLAIN_CHAT_FIELDS, UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_adapters.vllm.driver import VllmDriver
+from logparity_adapters.vllm.driver import WEIGHT_INFO, VllmDriver
 from logparity_adapters.vllm.scoring import Launch, Meaning
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Job, Model, ModelInfo
@@ -56,13 +56,15 @@ _LOGITS_REMEDY = "Launch vLLM without --logprobs-mode, or add --max-logprobs -1 
 
 
 class Vllm(ServerBackend):
+    relays_unprobed = PLAIN_CHAT_FIELDS | {"tool_choice"}
+
     async def obstacle(self, caller: Caller) -> str | None:
         if not (served := await self.list_models(caller)):
             raise ApiError(503, "The upstream lists no model yet.")
         if "max_model_len" not in served[0].listing:
             return "The upstream's model list is not vLLM's own."
         choice = await probes.unless_objected(self._complete("a", replace(caller, model=served[0].name)))
-        if choice is not None and not choice.get("prompt_token_ids"):
+        if choice is not None and not choice.get("token_ids"):
             return "The upstream ignores return_token_ids, which came with vLLM 0.10.2."
         return None
 
@@ -82,6 +84,7 @@ class Vllm(ServerBackend):
             upstream=self.upstream,
             launch=Launch(context_length=context_length),
             tokenizes=tokenizes,
+            names_weights=await self.optional(WEIGHT_INFO, None, caller) is not None,
         )
         takes_min_p = not isinstance(await probes.attempt(driver, {"temperature": 1, "min_p": 0.5}, caller), ApiError)
         speculates, cache = "vllm:spec_decode" in metrics or not takes_min_p, _cache_config(metrics)
@@ -144,7 +147,9 @@ class Vllm(ServerBackend):
     async def _metrics(self, caller: Caller) -> str:
         try:
             return (await self.upstream.read("/metrics", None, caller)).decode(errors="replace")
-        except ApiError:
+        except ApiError as error:
+            if error.is_inconclusive and not error.denied:
+                raise
             return ""
 
 

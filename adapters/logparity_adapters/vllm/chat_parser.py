@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from logparity_adapters.client.reading import check_reply, expected_shape, parse_reply
+from logparity_adapters.client.reading import Data, check_reply, expected_shape, parse_reply
 from logparity_contract.entries import Json
 
 
@@ -30,9 +30,9 @@ class ChatLogprobs(msgspec.Struct):
 
 class ChatParser:
     def __init__(self) -> None:
-        self._decode: Callable[[bytes], Json] | None = None
+        self._decode: Callable[[Data], Json] | None = None
 
-    def parse(self, data: bytes) -> Any:
+    def parse(self, data: Data) -> Any:
         """As `parse_reply`, except that a choice's `logprobs` may be `ChatLogprobs`."""
         if self._decode is not None:
             try:
@@ -45,11 +45,11 @@ class ChatParser:
         return reply
 
 
-def _decoder_for(reply_names: Sequence[str], choice_names: Sequence[str]) -> Callable[[bytes], Json]:
+def _decoder_for(reply_names: Sequence[str], choice_names: Sequence[str]) -> Callable[[Data], Json]:
     choice_type = _struct(choice_names, {"logprobs": ChatLogprobs | None})
     decoder = msgspec.json.Decoder(_struct(reply_names, {"choices": list[choice_type]}))  # type: ignore[valid-type]
 
-    def decode(data: bytes) -> Json:
+    def decode(data: Data) -> Json:
         reply = _as_json(decoder.decode(data), reply_names)
         reply["choices"] = [_as_json(choice, choice_names) for choice in reply["choices"]]
         return reply

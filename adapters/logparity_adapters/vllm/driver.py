@@ -1,8 +1,8 @@
 """Generating and scoring on vLLM."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from logparity_adapters.client.reading import expected_shape, token_ids
@@ -20,6 +20,7 @@ from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS
 from logparity_contract.profile import Scoring
 from logparity_contract.prompt import Prompt
 
+WEIGHT_INFO = "/weight_info"
 _BY_ID = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 # These shape a chat's prompt, and `/tokenize` ignores them, as it does a message's `reasoning_content`.
 _ONLY_IN_CHAT = frozenset({"reasoning_effort", "tool_choice", "documents", "response_format"})
@@ -33,9 +34,10 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     tokenizes: bool = True  # whether `/tokenize` can be reached
     # The CPU build checks a draft with a temperature, top_p and top_k from uninitialised memory. The last can end it.
     garbles_drafts: bool = False
+    names_weights: bool = False  # whether it has the routes that update them, among which one gives their version
     _parser: ChatParser = field(default_factory=ChatParser)
 
-    @cached_property
+    @property
     def _scorer(self) -> Scorer:
         return Scorer(self.step, self.vocabulary.size, self.launch)
 
@@ -50,6 +52,12 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         with expected_shape():
             return Prompt.from_ids(token_ids(reply[key]), self.vocabulary)
 
+    def cautious(self) -> "VllmDriver":
+        """Prompt logprobs are raw in both modes, and normalising logits does no harm to logprobs."""
+        if self.launch.meaning == "logits":
+            return self
+        return replace(self, launch=replace(self.launch, meaning=None, lists_chosen_ids=False))
+
     def defuse(self, fields: Json) -> Json:
         """A caller's `top_k` has been refused by now, but the model may have one among its defaults."""
         return continuable(fields | {"top_k": -1} if self.garbles_drafts else fields)
@@ -62,7 +70,8 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         def read(_reply: Json, choice: Json) -> Chunk:
             return replies.completion_chunk(choice, job, prompt.ids)
 
-        return openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream)
+        chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream)
+        return self._from_one_model(chunks, caller) if self.names_weights and job.detail > Detail.TEXT else chunks
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
         if job.detail is Detail.TEXT:
@@ -77,7 +86,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         def read(reply: Json, choice: Json) -> Chunk:
             return replies.chat_chunk(reply, choice, job)
 
-        return openai_chunks(
+        chunks = openai_chunks(
             self.upstream,
             paths.CHAT,
             body,
@@ -86,6 +95,22 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             stream=job.stream,
             parse_whole=self._parser.parse,
         )
+        return self._from_one_model(chunks, caller) if self.names_weights else chunks
+
+    async def _from_one_model(self, chunks: Chunks, caller: Caller) -> Chunks:
+        """No reply names its weights, so their version is read before a request's first call and after each (F6)."""
+        async with aclosing(chunks):
+            if caller.weights is None:
+                await self._note_weights(caller)
+            async for chunk in chunks:
+                if chunk.finish:
+                    await self._note_weights(caller)
+                yield chunk
+
+    async def _note_weights(self, caller: Caller) -> None:
+        if self.names_weights and not caller.probing and (about := await self.upstream.find(WEIGHT_INFO, caller)):
+            with expected_shape():
+                caller.saw_weights(about["weight_version"])
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
@@ -110,7 +135,10 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     async def step(self, tokens: Sequence[int], options: Mapping[str, Any], caller: Caller) -> Json:
         """One greedy token with nothing to influence it but `options`."""
         job = Job(fields={**NEUTRAL_SAMPLING, **caller.identity, "temperature": 0, "max_tokens": 1, **options})
+        if caller.weights is None:
+            await self._note_weights(caller)
         reply = await self.upstream.post(paths.COMPLETIONS, self._body(job, caller) | {"prompt": tokens}, caller)
+        await self._note_weights(caller)
         with expected_shape():
             return dict(reply["choices"][0])
 

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -39,13 +39,19 @@ def chat_chunk(reply: Json, choice: Json, job: Job) -> Chunk:
     if job.alternatives is None or not ids:
         chunk.entries = [Entry(token) for token in ids or ()]
     else:
-        listed = zip(ids, msgspec.convert(choice["logprobs"], ChatLogprobs).content, strict=True)
+        listed = zip(ids, _chat_entries(choice["logprobs"]), strict=True)
         chunk.entries = [_chat_entry(token, entry, job.alternatives) for token, entry in listed]
     if job.prompt_alternatives is not None:
         chunk.prompt_entries = prompt_entries(
             reply["prompt_logprobs"], reply["prompt_token_ids"], job.prompt_alternatives
         )
     return chunk
+
+
+def _chat_entries(logprobs: ChatLogprobs | Json) -> Iterable[ChatEntry]:
+    if isinstance(logprobs, ChatLogprobs):
+        return logprobs.content
+    return (msgspec.convert(row, ChatEntry) for row in logprobs["content"])
 
 
 def _ending(choice: Json) -> Chunk:
@@ -73,11 +79,16 @@ def _chat_entry(token: int, entry: ChatEntry, alternatives: int) -> Entry:
     return measured(token, entry.logprob, listed, alternatives)
 
 
-def prompt_entries(rows: Sequence[Json | None], tokens: Sequence[int], alternatives: int) -> list[Entry]:
-    entries = [Entry(tokens[0])]
-    for token, row in zip(tokens[1:], rows[1:], strict=True):
-        if row is None:
-            raise ValueError("a prompt position has no values")
+def prompt_entries(rows: Sequence[Json], tokens: Sequence[int], alternatives: int) -> list[Entry]:
+    return [Entry(tokens[0]), *entries_at(range(1, len(tokens)), rows, tokens, alternatives)]
+
+
+def entries_at(positions: Iterable[int], rows: Sequence[Json], tokens: Sequence[int], alternatives: int) -> list[Entry]:
+    if len(rows) != len(tokens):
+        raise ValueError("the prompt's values and tokens differ in number")
+    entries = []
+    for position in positions:
+        row, token = rows[position], tokens[position]
         own = row[str(token)]
         values = ((int(other), value["logprob"]) for other, value in row.items())
         entries.append(measured(token, own["logprob"], values, alternatives))

@@ -10,6 +10,7 @@ from logparity_adapters.common.trie import all_of
 from logparity_adapters.vllm import replies
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry, Json, measured
+from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.profile import MAX_ALTERNATIVES
 
 Values = dict[int, float]
@@ -68,11 +69,13 @@ class Scorer:
         # Scoring generates one token, so the last place in the context cannot be read as a prompt.
         scored = tokens[: min(positions[-1] + 1, self.launch.context_length - 1)]
         choice = await self.step(scored, {"prompt_logprobs": alternatives}, caller)
+        within = positions if positions[-1] < len(scored) else positions[:-1]
         with expected_shape():
-            entries = replies.prompt_entries(choice["prompt_logprobs"], scored, alternatives)
+            size, rows = size_of_entries(len(within), alternatives), choice["prompt_logprobs"]
+            entries = await offload(size, replies.entries_at, within, rows, scored, alternatives)
         if len(scored) <= positions[-1]:
             entries += await self.score_next(scored, [tokens[len(scored)]], alternatives, caller)
-        return [entries[position] for position in positions]
+        return entries
 
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import add
 from typing import Self
 
 from logparity_contract.backend import Caller, Model
@@ -11,6 +12,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.markup import REASONING_MARKS
+from logparity_contract.offload import offload
 from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import prompts
@@ -18,6 +20,8 @@ from logparity_proxy.planning import refusals
 
 # Prompt bytes times options, wherever each option must be rendered or tokenized with the whole prompt.
 MAX_COMBINED_BYTES = 16 * 2**20
+_ID_BYTES, _COPY_BYTES = 40, 16  # for each token of the prompt and each option
+_OPTION_BYTES = 200  # for each character of an option, which becomes part of an entry
 _TAIL = 256
 _ANCHOR = 4  # tokens of the tail that an option must leave as they are
 _WORD_START = re.compile(r"(?<=\S)\s(?=\w)")
@@ -61,15 +65,17 @@ class Split:
 
 
 async def split_text(text: str, endings: Sequence[str], model: Model, caller: Caller) -> Split:
-    _check_known(model, endings, len(text), "prompt")
+    _check_known(model, endings, "prompt")
+    await prompts.check_text(text, model, caller, "prompt")
     prompt = await model.driver.encode(text, caller)
     ids = prompt.ids[: len(prompt.ids) - prompt.closing]
-    return _split(text, ids, await continued(prompt, endings, model, caller), model, "prompt")
+    return await _split(text, ids, await continued(prompt, endings, model, caller), model, "prompt")
 
 
 async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller: Caller) -> Split:
     *earlier, last = messages = fields["messages"]
-    _check_known(model, endings, sum(map(prompts.text_length, messages)), "messages")
+    _check_known(model, endings, "messages")
+    await prompts.check_messages(messages, model, caller)
     if "chat_template_kwargs" in fields.keys() & model.profile.routes.ignored_fields:
         raise refusals.not_honoured("chat_template_kwargs")
     if last["role"] != "assistant":
@@ -95,13 +101,14 @@ async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller:
         spaced = next((ending for ending in endings if ending[0].isspace()), None)
         if spaced is not None and not (await rendered(spaced + _PLACEHOLDER)).text.startswith(text + spaced):
             endings = [ending.lstrip() for ending in endings]
-        return _split(text, prompt.ids, await continued(prompt, endings, model, caller), model, "messages")
+        return await _split(text, prompt.ids, await continued(prompt, endings, model, caller), model, "messages")
 
     # The server's ids are not those of the text that they spell, so it renders each option.
     _check_combined(text, endings)
+    await caller.memory.use(_ID_BYTES * len(marked.ids) * len(endings))
     wholes = [(await rendered(ending)).ids for ending in endings]
     ids = (await rendered("")).ids if begun else marked.ids[: shared_length(marked.ids, (await rendered("a")).ids)]
-    return _split(text, ids, wholes, model, "messages")
+    return await _split(text, ids, wholes, model, "messages")
 
 
 async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller: Caller) -> list[list[int]]:
@@ -111,6 +118,9 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
     it leaves the tail's first tokens as they were.
     """
     text, ids = prompt.text, list(prompt.ids[: len(prompt.ids) - prompt.closing])
+    if len(ids) > model.profile.context_length:
+        prompts.check_fit(ids, 0, model, "prompt")
+    await caller.memory.use(_COPY_BYTES * len(ids) * len(endings) + _OPTION_BYTES * sum(map(len, endings)))
     wholes: dict[str, list[int]] = {}
     cuts = [
         found.start() for found in _WORD_START.finditer(text, max(0, len(text) - 8 * _TAIL), max(0, len(text) - _TAIL))
@@ -121,7 +131,7 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
         junk = len(tail) - same
         for ending, tokens in zip(endings, extended, strict=True):
             if same >= _ANCHOR and tokens[: junk + _ANCHOR] == tail[: junk + _ANCHOR]:
-                wholes[ending] = ids[: len(ids) - same] + tokens[junk:]
+                wholes[ending] = await offload(len(ids), add, ids[: len(ids) - same], tokens[junk:])
     if rest := [ending for ending in endings if ending not in wholes]:
         _check_combined(text, rest)
         for ending, tokens in zip(
@@ -131,18 +141,18 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
     return [wholes[ending] for ending in endings]
 
 
-def _split(text: str, ids: Sequence[int], wholes: Sequence[Sequence[int]], model: Model, param: str) -> Split:
+async def _split(text: str, ids: Sequence[int], wholes: Sequence[Sequence[int]], model: Model, param: str) -> Split:
     start = model.vocabulary.find((model.tokenizer_info.get("bos_token") or "").encode())
-    split = Split.of(text, list(ids), [list(whole) for whole in wholes], start, model.vocabulary)
+    size = 8 * sum(map(len, wholes))
+    split = await offload(size, lambda: Split.of(text, list(ids), list(map(list, wholes)), start, model.vocabulary))
     prompts.check_fit([*split.context, *max(split.branches, key=len)], 0, model, param)
     model.vocabulary.check([token for branch in split.branches for token in branch], "options")
     return split
 
 
-def _check_known(model: Model, endings: Sequence[str], characters: int, param: str) -> None:
+def _check_known(model: Model, endings: Sequence[str], param: str) -> None:
     if not model.profile.tokens.knows_prompts:
         raise refusals.unknown_split(Clause.S2, param)
-    prompts.check_text_length(characters, model, param)
     prompts.check_text_length(max(map(len, endings)), model, "options")
     _check_combined("", endings)
 

@@ -6,10 +6,9 @@ from contextlib import aclosing
 
 from logparity_contract.backend import Chunks
 from logparity_contract.entries import Chunk
+from logparity_contract.offload import take_turn
 from logparity_contract.rendering import merge
-
-# Enough to fill a server's batch, and few enough that one request cannot crowd out the others.
-CONCURRENCY = 32
+from logparity_proxy.planning.memory import CHOICES_AT_ONCE
 
 
 async def collect(choices: Sequence[Chunks]) -> list[Chunk]:
@@ -29,19 +28,20 @@ async def interleave(choices: Sequence[Chunks]) -> AsyncGenerator[tuple[int, Chu
                 yield 0, chunk
         return
 
-    arrivals: asyncio.Queue[tuple[int, Chunk] | Exception] = asyncio.Queue(CONCURRENCY)
+    arrivals: asyncio.Queue[tuple[int, Chunk] | Exception] = asyncio.Queue(CHOICES_AT_ONCE)
     unstarted = iter(enumerate(choices))
 
     async def work() -> None:
         try:
             for index, choice in unstarted:
+                await take_turn()  # each begins by writing its own copy of the request
                 async with aclosing(choice):
                     async for chunk in choice:
                         await arrivals.put((index, chunk))
         except Exception as error:
             await arrivals.put(error)
 
-    workers = [asyncio.create_task(work()) for _ in range(min(CONCURRENCY, len(choices)))]
+    workers = [asyncio.create_task(work()) for _ in range(min(CHOICES_AT_ONCE, len(choices)))]
     try:
         unfinished = len(choices)
         while unfinished:

@@ -4,7 +4,8 @@ import random
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from logparity_contract.accounting import Accountant
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
@@ -12,6 +13,7 @@ from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Chunk, check_entries
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import IDENTITY_FIELDS, View
+from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import merge, message_as_delta
 from logparity_contract.requests import ChatRequest, GenerationRequest
@@ -20,13 +22,16 @@ from logparity_proxy.config import Policy
 from logparity_proxy.generation import prompts
 from logparity_proxy.generation.invariants import check_chunk, check_counts
 from logparity_proxy.generation.messages import MessageWriter
+from logparity_proxy.models.audit import Sample
 from logparity_proxy.models.registry import ModelRegistry
-from logparity_proxy.planning import budget
+from logparity_proxy.planning import budget, doubt, memory
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
 from logparity_proxy.repairs.bias import emulate, shifted_seed
 from logparity_proxy.repairs.prompt_scores import PromptScores, scores_for
 from logparity_proxy.repairs.rescore import Rescorer
+
+_FEW_ENTRIES = 512  # these are read at once
 
 
 class Prepared(NamedTuple):
@@ -37,16 +42,27 @@ class Prepared(NamedTuple):
     model: Model
     caller: Caller
     prompts: Sequence[Prompt]  # empty where the server makes the prompt
+    sample: Sample | None  # gets the first choice, if the reply is to be audited
 
 
-async def prepare(
-    request: GenerationRequest, models: ModelRegistry, policy: Policy, caller: Caller, *, may_relay: bool = True
-) -> Prepared:
-    model = await models.model(request.model, caller)
-    prompts.check_listed_ids(request, model)
-    bias = await prompts.read_bias(request, model, caller)
+class Admitted(Protocol):
+    """What a request has been given by the time that its handler runs."""
 
-    plan = make_plan(request, bias, model.profile, policy, may_relay=may_relay)
+    body: bytes
+    models: ModelRegistry
+    policy: Policy
+    caller: Caller
+    sample: Sample | None
+
+
+async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: bool = True) -> Prepared:
+    models, policy, caller = admitted.models, admitted.policy, admitted.caller
+    watch = await models.watch(request.model, caller)
+    prompts.check_listed_ids(request, watch.model)
+    bias = await prompts.read_bias(request, watch.model, caller)
+
+    plan_for = partial(make_plan, request, bias, policy=policy, may_relay=may_relay)
+    model, plan = await doubt.plan_safely(watch, plan_for, caller, models.source.observer)
     for miss in plan.misses:
         caller.miss(miss)
     for clause in plan.marks:
@@ -57,7 +73,12 @@ async def prepare(
     if not encoded and (room := await prompts.room_after(request, plan, model, caller)) is not None:
         plan = plan._replace(fields={"max_tokens": room, **plan.fields})
     budget.check(request, plan, encoded, model.profile, policy)
-    return Prepared(request, plan, model, caller, encoded)
+    await caller.memory.reserve(memory.foresee(request, plan, encoded, len(admitted.body)))
+
+    sample = admitted.sample if plan.mode == "raw" and not request.has_media else None
+    if sample is not None:
+        sample.watch, sample.was_scored = watch, plan.values is None or plan.values.view is None
+    return Prepared(request, plan, model, caller, encoded, sample)
 
 
 def choices(prepared: Prepared) -> list[Chunks]:
@@ -69,8 +90,8 @@ def choices(prepared: Prepared) -> list[Chunks]:
     encoded: Sequence[Prompt | None] = prepared.prompts or [None]
     scores = scores_for(request, prepared.plan, prepared.model, prepared.caller, encoded)
     return [
-        _Choice(prepared, prompt, prompt_scores, number).chunks()
-        for prompt, prompt_scores in zip(encoded, scores, strict=True)
+        _Choice(prepared, prompt, prompt_scores, number).chunks(None if place or number else prepared.sample)
+        for place, (prompt, prompt_scores) in enumerate(zip(encoded, scores, strict=True))
         for number in range(request.n)
     ]
 
@@ -151,13 +172,22 @@ class _Choice:
             await self._scores.entries(self._prompt.ids)  # before a stream is open: some servers score only when idle
         transcript, has_tokens = self._transcript(), self._plan.detail is not Detail.TEXT
         accountant = Accountant(self._model.vocabulary, self._plan.fields) if has_tokens and not self._prompt else None
-        prompt_ids = None
+
+        def read(given: Chunk) -> Chunk:
+            check_chunk(given, self._model.vocabulary.size)
+            chunk = transcript.advance(given)
+            if accountant is not None:
+                accountant.advance(chunk, is_cut=transcript.cut_short)
+            return chunk
+
+        prompt_ids, values = None, self._plan.values
+        keeps_entries = not self._flows or (values is not None and values.view is None)
         async with aclosing(self._generate()) as generated:
             async for given in generated:
-                check_chunk(given, self._model.vocabulary.size)
-                chunk = transcript.advance(given)
-                if accountant is not None:
-                    accountant.advance(chunk, is_cut=transcript.cut_short)
+                count = len(given.entries)
+                if keeps_entries:
+                    await self._caller.memory.use(memory.cost_of_entries(count, self._request.alternatives))
+                chunk = read(given) if count < _FEW_ENTRIES else await offload(size_of_entries(count, 1), read, given)
                 if prompt_ids is None:
                     prompt_ids = await self._add_prompt(chunk)
                 else:
@@ -222,17 +252,22 @@ class _Choice:
         if self._scores.apart:
             first.prompt_entries = await self._scores.entries(first.prompt_ids)
         elif first.prompt_entries is not None:
-            self._scores.checked(first.prompt_entries)
+            await self._scores.checked(first.prompt_entries)
         return first.prompt_ids
 
-    async def chunks(self) -> Chunks:
+    async def chunks(self, sample: Sample | None) -> Chunks:
         """Repairs the entries that lack values, and checks every one before it leaves."""
         values = self._plan.values
         rescorer = values and Rescorer(self._model, values, self._caller, streams=self._flows)
         async with aclosing(self._write_message() if self._plan.markup else self._transcribe()) as transcribed:
             async for chunk in transcribed:
                 for ready in await rescorer.advance(chunk) if rescorer else [chunk]:
-                    check_entries(ready.entries)
+                    if len(ready.entries) < _FEW_ENTRIES:
+                        check_entries(ready.entries)
+                    else:
+                        await offload(size_of_entries(len(ready.entries), 1), check_entries, ready.entries)
+                    if sample is not None:
+                        sample.add(ready)
                     yield ready
 
 

@@ -6,16 +6,21 @@ from typing import Any
 from logparity_contract.backend import Caller, Model
 from logparity_contract.bias import NotOneToken, not_one_token, resolve_bias
 from logparity_contract.errors import ErrorCode, InvalidRequest
+from logparity_contract.offload import offload, size_of_entries, take_turn
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import CompletionRequest, GenerationRequest
 from logparity_proxy.planning.plan import Plan, Strategy
 
 _BIAS_TEXT_SHOWN = 200
+# A text with more characters than this for each token of the context is first counted, a slice at a time.
+_USUAL_TOKEN_LENGTH, _SLICE = 6, 2**15
+_ID_BYTES, _PROMPTS_AT_ONCE = 40, 8
 
 
 async def read_bias(request: GenerationRequest, model: Model, caller: Caller) -> dict[int, float]:
     try:
-        return resolve_bias(request.logit_bias, model.vocabulary)
+        size = size_of_entries(len(request.logit_bias)) if isinstance(request.logit_bias, dict | list) else 0
+        return await offload(size, resolve_bias, request.logit_bias, model.vocabulary)
     except NotOneToken as error:
         split = await model.driver.encode(error.text[:_BIAS_TEXT_SHOWN], caller, add_special_tokens=False)
         raise not_one_token(error.text, split.ids, model.vocabulary) from None
@@ -50,7 +55,7 @@ async def _read_listed(request: CompletionRequest, model: Model, caller: Caller)
     for given in request.prompt:
         if isinstance(given, str):
             if given not in encoded:
-                check_text_length(len(given), model, "prompt")
+                await check_text(given, model, caller, "prompt")
                 encoded[given] = await model.driver.encode(
                     given, caller, add_special_tokens=request.add_special_tokens is not False
                 )
@@ -58,16 +63,41 @@ async def _read_listed(request: CompletionRequest, model: Model, caller: Caller)
             check_fit(prompt.ids, request.max_tokens, model, "prompt")
         else:
             check_fit(given, request.max_tokens, model, "prompt")
-            prompt = Prompt.from_ids(given, model.vocabulary)
+            prompt = await offload(8 * len(given), Prompt.from_ids, given, model.vocabulary)
         prompts.append(prompt)
+        await caller.memory.use(_ID_BYTES * len(prompt.ids) + 4 * len(prompt.text))
+        if len(prompts) % _PROMPTS_AT_ONCE == 0:
+            await take_turn()
     return prompts
 
 
 async def _read_conversation(fields: Mapping[str, Any], model: Model, caller: Caller) -> Prompt:
-    check_text_length(sum(map(text_length, fields["messages"])), model, "messages")
+    await check_messages(fields["messages"], model, caller)
     prompt = await model.driver.encode_chat(fields, caller)
     check_fit(prompt.ids, fields.get("max_tokens", 1), model, "messages")
     return prompt
+
+
+async def check_messages(messages: Sequence[dict[str, Any]], model: Model, caller: Caller) -> None:
+    """A template may leave out most of an earlier answer, such as its reasoning."""
+    check_text_length(sum(len(_text_of(message)) for message in messages), model, "messages")
+    kept = "".join(_text_of(message) for message in messages if message["role"] != "assistant")
+    await check_text(kept, model, caller, "messages")
+
+
+async def check_text(text: str, model: Model, caller: Caller, param: str) -> None:
+    """Refuse a text that is far past the context before all of it is tokenized."""
+    context = model.profile.context_length
+    check_text_length(len(text), model, param)
+    if len(text) <= max(_USUAL_TOKEN_LENGTH * context, 2 * _SLICE):
+        return
+    least = 0
+    for start in range(0, len(text), _SLICE):
+        (ids,) = await model.driver.split([text[start : start + _SLICE]], caller)
+        least += len(ids) - model.vocabulary.longest  # a cut may split one token into its bytes
+        if least > context:
+            problem = f"has over {least} tokens, and the context holds {context}"
+            raise InvalidRequest(param, problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
 
 
 def check_text_length(characters: int, model: Model, param: str) -> None:
@@ -99,6 +129,6 @@ def check_fit(ids: Sequence[int], max_tokens: int, model: Model, param: str) -> 
     model.vocabulary.check(ids, param)
 
 
-def text_length(message: dict[str, Any]) -> int:
+def _text_of(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
-    return len(content) if isinstance(content, str) else sum(len(p["text"]) for p in content if p["type"] == "text")
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")

@@ -2,26 +2,28 @@
 
 import os
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
-import orjson
-
+from logparity_contract import pieces
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Chunk, Json
+from logparity_contract.offload import LARGE, SMALL, offload, size_of_entries, take_turn
 from logparity_contract.rendering import ChatRenderer, ChoiceRenderer, CompletionRenderer
 from logparity_contract.requests import ChatRequest, CompletionRequest
 from logparity_proxy.generation import pipeline
 from logparity_proxy.generation.fanout import collect, interleave
 
+_CHOICE_TOKENS = 16  # setting up a choice takes about as long as placing so many
+
 
 class ReplyWriter:
-    def __init__(self, prepared: pipeline.Prepared) -> None:
+    def __init__(self, prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> None:
         request, caller = prepared.request, prepared.caller
         self._request = request
         self._caller = caller
         self._choices = pipeline.choices(prepared)
-        self._renderers = _renderers(prepared)
+        self._renderers = _renderers(prepared, offsets)
         self._usage: Json = {}
         if isinstance(request, ChatRequest):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
@@ -34,15 +36,32 @@ class ReplyWriter:
             "model": request.model or caller.model,
         }
 
-    async def whole(self) -> bytes:
+    @classmethod
+    async def open(cls, prepared: pipeline.Prepared) -> "ReplyWriter":
+        request, prompts, vocabulary = prepared.request, prepared.prompts, prepared.model.vocabulary
+        shows_offsets = request.echo and request.alternatives is not None
+
+        def build() -> "ReplyWriter":
+            return cls(prepared, [prompt.offsets(vocabulary) if shows_offsets else [] for prompt in prompts])
+
+        tokens = sum(len(prompt.ids) for prompt in prompts) if request.prompt_alternatives is not None else 0
+        return await offload(size_of_entries(tokens + _CHOICE_TOKENS * request.sequences), build)
+
+    async def whole(self) -> bytes | Iterator[bytes]:
         chunks = await collect(self._choices)
         for index, chunk in enumerate(chunks):
             self._count(index, chunk)
-        choices = [renderer.whole(chunk) for renderer, chunk in zip(self._renderers, chunks, strict=True)]
-        extra = self._renderers[0].reply_fields(chunks[0]) | inexact_field(self._caller)
-        return orjson.dumps(self._head | {"choices": choices, "usage": self._total_usage()} | extra)
+        self._caller.memory.trim()
 
-    async def events(self) -> AsyncGenerator[list[bytes], None]:
+        def render(indices: Sequence[int]) -> list[Json]:
+            return [self._renderers[index].whole(chunks[index]) for index in indices]
+
+        is_large = len(chunks) > 1 and sum(map(self._size, chunks)) >= LARGE
+        choices = pieces.array_of(range(len(chunks)), render, 1 if is_large else len(chunks))
+        extra = self._renderers[0].reply_fields(chunks[0]) | inexact_field(self._caller)
+        return pieces.write(self._head | {"choices": choices, "usage": self._total_usage()} | extra)
+
+    async def events(self) -> AsyncGenerator[list[bytes] | Iterator[bytes], None]:
         """Nothing is sent until the upstream has given a first chunk, so an early fault gets a real status (F4)."""
         unfinished = len(self._choices)
         batch = [self._event([renderer.opening()]) for renderer in self._renderers if self._needs_opening]
@@ -58,9 +77,17 @@ class ReplyWriter:
                     if self._request.include_usage:
                         batch.append(self._event([]) | {"usage": self._total_usage()})
                     batch[-1] |= inexact_field(self._caller)
-                if batch:
-                    yield [orjson.dumps(event) for event in batch]
-                    batch = []
+                for written in _batches(batch):
+                    yield written
+                batch = []
+                if (chunk.prompt_ids or len(chunk.entries) > 1) and self._size(chunk) >= SMALL:
+                    await take_turn()
+
+    def _size(self, chunk: Chunk) -> int:
+        request = self._request
+        shows_prompt = request.echo or request.return_token_ids or request.prompt_alternatives is not None
+        prompt = size_of_entries(len(chunk.prompt_ids or ()), request.prompt_alternatives) if shows_prompt else 0
+        return prompt + size_of_entries(len(chunk.entries), request.alternatives)
 
     @property
     def _needs_opening(self) -> bool:
@@ -77,11 +104,26 @@ class ReplyWriter:
         return self._usage | {"total_tokens": self._usage["prompt_tokens"] + self._usage["completion_tokens"]}
 
 
-def _renderers(prepared: pipeline.Prepared) -> list[ChoiceRenderer]:
+def _batches(events: list[Json]) -> Iterator[list[bytes] | Iterator[bytes]]:
+    """Small events go together, and a large one alone, in its pieces."""
+    small: list[bytes] = []
+    for written in map(pieces.write, events):
+        if isinstance(written, bytes):
+            small.append(written)
+        else:
+            yield from (small, written) if small else (written,)
+            small = []
+    if small:
+        yield small
+
+
+def _renderers(prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> list[ChoiceRenderer]:
     request, vocabulary = prepared.request, prepared.model.vocabulary
     if isinstance(request, CompletionRequest):
         return [
-            CompletionRenderer(index, request, vocabulary, prepared.prompts[index // request.n])
+            CompletionRenderer(
+                index, request, vocabulary, prepared.prompts[index // request.n], offsets[index // request.n]
+            )
             for index in range(request.sequences)
         ]
     return [ChatRenderer(index, request, vocabulary) for index in range(request.n)]

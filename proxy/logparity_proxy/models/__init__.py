@@ -1,5 +1,6 @@
-"""Knows which models the upstream serves, and what each was found to do.
+"""Knows which models the upstream serves, what each was found to do, and whether that still holds.
 
-A `registry` holds that for one run of the upstream's process. `readiness` waits for the first probe, starts a new
-registry when the upstream restarts, and probes again when a reply does not fit the profile.
+`readiness` waits for the first probe, and starts a new `registry` when the upstream has been away. The registry knows
+each key's models. A `watch` keeps one model's profile true while it is in use: it reads a `canary`, and probes again
+in the background. An `audit` scores some replies a second time. The `source` is all that they need from outside.
 """

@@ -1,18 +1,21 @@
-"""Waits for the upstream, and probes it again when it restarts or acts unlike its profile."""
+"""Says whether requests can be served: from the first probe on, for as long as the upstream takes connections."""
 
 import asyncio
 import logging
-import time
+from collections.abc import Coroutine
 from contextlib import suppress
+from typing import Any
 
 from logparity_contract.backend import Caller
 from logparity_contract.errors import ApiError, ErrorCode, SetupError, Unsupported
-from logparity_proxy.models.registry import ModelRegistry, Source
+from logparity_proxy.config import without_key
+from logparity_proxy.models.registry import ModelRegistry
+from logparity_proxy.models.source import Cause, Source
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _PROBE_WAIT_SECONDS = 15
-# One kind of request that always looks suspicious must not keep every other waiting for probes.
-_SECONDS_BETWEEN_REPROBES = 10
+# Each tries three connections. A Service may still send some of them to a replica that has ended.
+_CALLS_TO_BE_AWAY = 4
 _PROBING = "The upstream is being probed."
 _log = logging.getLogger("logparity")
 
@@ -20,11 +23,11 @@ _log = logging.getLogger("logparity")
 class Readiness:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._registry = ModelRegistry(source)
+        self._registry = ModelRegistry(source, self._until_ready)
         self._waiting_for: str | None = _PROBING
         self._attempted = asyncio.Event()
+        self._opened = asyncio.Event()  # set before that, if some requests can be relayed without a probe
         self._is_stale = False
-        self._next_reprobe = 0.0
         self._recovery: asyncio.Task[None] | None = None
 
     async def start(self, *, keep_trying: bool = False) -> None:
@@ -37,6 +40,7 @@ class Readiness:
                 if not self._is_stale:
                     self._waiting_for = None
             except ApiError as error:
+                error.message = without_key(error.message, self._source.probe_authorization)
                 if isinstance(error, SetupError) and not (keep_trying or self._is_stale):
                     raise
                 self._wait_for(error.message)
@@ -45,37 +49,49 @@ class Readiness:
                     raise
                 _log.exception("Probing failed inside the proxy.")
                 self._wait_for("Probing failed inside the proxy; its log has the cause.")
+            self._opened.set()
             self._attempted.set()
             if self._waiting_for is not None:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def aclose(self) -> None:
-        if self._recovery is not None:
-            self._recovery.cancel()
-            await asyncio.wait([self._recovery])
+        tasks = [*filter(None, [self._recovery]), *self._registry.close()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
-    def restarted(self) -> None:
-        """Requests under way may finish their current call, and make no other."""
-        self._registry.lifetime.is_over = True
-        self._registry = ModelRegistry(self._source)
-        self._recover("restart")
+    def restarted(self, *, is_scorer: bool = False) -> None:
+        """For a connection that only the end of a process would have closed."""
+        if self._waiting_for is not None:  # the probe under way would describe two servers
+            self._is_stale = True
+            self._start_over()
+            return
+        _log.warning("Probing the upstream again (%s).", Cause.RESTART)
+        self._source.observer.reprobed(Cause.RESTART)
+        self._registry.restarted(is_scorer=is_scorer)
+        self._recover(self._unless_present(None))
 
-    def reprobe(self, cause: str) -> None:
-        """For a reply that the profile cannot explain."""
-        if self._waiting_for is None and time.monotonic() >= self._next_reprobe:
-            self._next_reprobe = time.monotonic() + _SECONDS_BETWEEN_REPROBES
-            self._registry.forget_models()
-            self._recover(cause)
+    def suspect(self, error: ApiError, caller: Caller) -> None:
+        """For a failure that the profile cannot explain."""
+        if error.code == ErrorCode.UPSTREAM_UNREACHABLE:
+            self._recover(self._unless_present(Cause.UPSTREAM_UNREACHABLE))
+        elif (watch := self._registry.probed(caller.model, caller)) is None:
+            return
+        elif error.code == ErrorCode.UPSTREAM_DRIFT:
+            watch.probe_again(Cause.UPSTREAM_DRIFT)
+        elif error.is_transient:  # a gateway's error, which may be all that shows of a restart behind it
+            watch.probe_again(Cause.UPSTREAM_ERROR)
+        else:
+            watch.check(Cause.UPSTREAM_ERROR)
 
     async def admit(self, caller: Caller) -> ModelRegistry:
-        """The models for one request. Raises unless the upstream is ready and takes the caller's key."""
-        if not self._attempted.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._attempted.wait(), _PROBE_WAIT_SECONDS)
-        self.require_ready()
+        """The models for one request. Raises unless the upstream is there and takes the caller's key."""
+        if self._waiting_for is not None:
+            await _at_most_for_a_probe(self._opened)
+            if not self._registry.relays_unprobed:
+                self.require_ready()
         registry = self._registry
-        caller.lifetime = registry.lifetime
         await registry.admit(caller.authorization)
         return registry
 
@@ -83,14 +99,37 @@ class Readiness:
         if self._waiting_for is not None:
             raise ApiError(503, f"Not ready yet. {self._waiting_for}", code=ErrorCode.NOT_READY)
 
-    def _recover(self, cause: str) -> None:
-        self._is_stale = True
-        if self._waiting_for is None:  # otherwise `start` is still at it
-            _log.warning("Probing the upstream again (%s).", cause)
-            self._source.on_forgotten(cause)
-            self._waiting_for = _PROBING
-            self._attempted.clear()
-            self._recovery = asyncio.create_task(self.start(keep_trying=True))
+    async def _until_ready(self) -> None:
+        await _at_most_for_a_probe(self._attempted)
+        self.require_ready()
+
+    def _recover(self, work: Coroutine[Any, Any, None]) -> None:
+        if self._waiting_for is None and (self._recovery is None or self._recovery.done()):
+            self._recovery = asyncio.create_task(work)
+        else:
+            work.close()
+
+    async def _unless_present(self, cause: Cause | None) -> None:
+        """Any answer shows that the upstream is there, an error too."""
+        for _ in range(_CALLS_TO_BE_AWAY):
+            try:
+                await self._registry.refresh(Caller(self._source.probe_authorization))
+            except ApiError as error:
+                if error.code == ErrorCode.UPSTREAM_UNREACHABLE:
+                    continue
+            return
+        _log.warning("The upstream has gone away.")
+        if cause is not None:
+            self._source.observer.reprobed(cause)
+        self._waiting_for = _PROBING
+        self._opened.clear()
+        self._attempted.clear()
+        self._start_over()
+        await self.start(keep_trying=True)
+
+    def _start_over(self) -> None:
+        self._registry.close()
+        self._registry = ModelRegistry(self._source, self._until_ready)
 
     def _wait_for(self, problem: str) -> None:
         if problem != self._waiting_for:
@@ -99,8 +138,12 @@ class Readiness:
 
     async def _probe_default(self) -> None:
         registry, authorization = self._registry, self._source.probe_authorization
+        caller = Caller(authorization, probing=True)
         try:
-            await registry.model(None, Caller(authorization, lifetime=registry.lifetime))
+            await registry.refresh(caller)
+            if registry.relays_unprobed:
+                self._opened.set()
+            await registry.watch(None, caller, is_first=True)
         except Unsupported as error:  # such as an embedding model, first among several
             _log.warning("The default model cannot be probed: %r", error.message)
         except ApiError as error:
@@ -111,3 +154,9 @@ class Readiness:
             if authorization:
                 raise SetupError("The upstream refused the key in --upstream-api-key.") from error
             _log.info("The upstream wants a key, so the first request that has one will probe it.")
+
+
+async def _at_most_for_a_probe(event: asyncio.Event) -> None:
+    if not event.is_set():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(event.wait(), _PROBE_WAIT_SECONDS)

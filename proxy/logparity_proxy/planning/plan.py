@@ -55,5 +55,9 @@ class Plan(NamedTuple):
     marks: tuple[Clause, ...] = ()  # missed by a reply without logprobs, which is served as the server would serve it
 
     @property
+    def reads_values(self) -> bool:
+        return not (self.values is None and self.prompt_values is None and self.emulated is None)
+
+    @property
     def scores_prompt_apart(self) -> bool:
         return self.prompt_values is not None and self.prompt_values.apart

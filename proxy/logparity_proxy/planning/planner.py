@@ -34,6 +34,14 @@ def make_plan(
     return planner.relay() if may_relay and planner.can_relay() else planner.rebuild()
 
 
+def needs_no_profile(request: ChatRequest, policy: Policy, harmless: frozenset[str]) -> bool:
+    """Whether every profile would have it relayed as it is. `harmless` are the fields that the backend vouches for."""
+    is_plain = request.n == 1 and request.has_usual_ending and not (request.asks_for_tokens or request.echo)
+    has_rules = policy.pins_sampling or not policy.allows_steering
+    is_bare = not (request.logit_bias or request.best_of)
+    return is_plain and is_bare and not has_rules and request.job_fields().keys() <= harmless
+
+
 def plan_choices(profile: Profile, policy: Policy, caller: Caller) -> tuple[Repair, ...]:
     """The repairs for scoring options, or the refusal."""
     scoring = profile.scoring
@@ -68,6 +76,8 @@ class _Planner:
         refusals.check_request(request, profile)
         if not self._policy.allows_scoring:
             refusals.check_not_scoring(request, self._fields)
+        if not self._policy.allows_steering:
+            refusals.check_not_steering(request, self._fields)
         self._misses += refusals.unmet_fields(request, profile)
         self._misses += refusals.drop_fields(self._fields, profile.routes.ignored_fields)
         if bias:

@@ -2,10 +2,11 @@
 
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import Unsupported
+from logparity_contract.errors import Unsupported, quoted
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, Mode, active_influences
 from logparity_contract.profile import Profile
 from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest
+from logparity_proxy.config import Policy
 
 # Server fields that change which tokens are read or listed, behind the entries' back.
 _TOKEN_CHANGING_FIELDS = {
@@ -88,6 +89,29 @@ def check_not_scoring(request: GenerationRequest, fields: Json) -> None:
         raise scoring_is_off(Clause.V3, "logprobs")
 
 
+def check_not_steering(request: GenerationRequest, fields: Json) -> None:
+    """Whatever moves one token against the others shows its value, by the point at which the pick changes."""
+    if request.logit_bias:
+        raise steering_is_off("logit_bias")
+    for name, value in fields.items():
+        if active_influences({name: value}, NEUTRAL_SAMPLING) & (_FORCING | Influence.PENALTIES):
+            raise steering_is_off(name)
+
+
+def check_passed_fields(fields: Json, harmless: frozenset[str], steering: frozenset[str], policy: Policy) -> None:
+    """For a body that is passed on unread. A server may take any field there, such as a bias or `n_probs`."""
+    for name in (name for name, value in fields.items() if value is not None and name not in harmless):
+        if not policy.allows_steering:
+            raise steering_is_off(name)
+        if not (policy.allows_scoring or name in steering):
+            raise scoring_is_off(Clause.V1, name)
+
+
+def steering_is_off(param: str) -> Unsupported:
+    problem = f"This proxy takes no field that could steer the model to a chosen token, such as {quoted(param)}"
+    return Unsupported(Clause.F2, problem, "Leave it out, or start the proxy without --no-steering", param=param)
+
+
 def prompt_clause(request: GenerationRequest) -> tuple[Clause, str]:
     """The clause and the field by which a request asks for its prompt's values."""
     return (Clause.L3, "echo") if request.prompt_logprobs is None else (Clause.C5, "prompt_logprobs")
@@ -103,7 +127,7 @@ def too_many_alternatives(count: int, request: GenerationRequest, profile: Profi
 
 def scoring_is_off(clause: Clause, param: str) -> Unsupported:
     problem = "This proxy gives no values for tokens that the caller chooses or forces"
-    return Unsupported(clause, problem, "Start it without --no-scoring", param=param)
+    return Unsupported(clause, problem, "Start it without --no-scoring and --no-steering", param=param)
 
 
 def no_chat_route(fields: Json, profile: Profile) -> Unsupported:

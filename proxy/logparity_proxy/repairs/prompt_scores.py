@@ -6,8 +6,10 @@ from itertools import pairwise
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.entries import Entry, check_entries
+from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.requests import GenerationRequest
+from logparity_proxy.planning.memory import cost_of_entries
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.refusals import prompt_clause
 from logparity_proxy.repairs import rescore
@@ -43,11 +45,12 @@ class PromptScores:
                     known = (await leader.entries(leader_ids))[:shared]
                 positions = range(len(known), len(ids))
                 scored = await rescore.score(self._model, ids, positions, self._count, self._caller, self._clause)
-                self._entries = self.checked([*known, *scored])
+                self._entries = await self.checked([*known, *scored])
             return self._entries
 
-    def checked(self, entries: list[Entry]) -> list[Entry]:
-        check_entries(entries)
+    async def checked(self, entries: list[Entry]) -> list[Entry]:
+        await self._caller.memory.use(cost_of_entries(len(entries), self._count))
+        await offload(size_of_entries(len(entries), 1), check_entries, entries)
         rescore.check_complete(entries[1:], self._count, self._model, self._caller, self._clause)
         return entries
 

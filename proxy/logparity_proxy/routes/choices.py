@@ -3,24 +3,29 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from logparity_contract import pieces
 from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import ChoicesRequest
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.requests import Conversation, parse_body
+from logparity_contract.requests import Conversation
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.choices import healing, scoring
 from logparity_proxy.generation.writer import inexact_field
+from logparity_proxy.planning import doubt
 from logparity_proxy.planning.planner import plan_choices
 from logparity_proxy.web.context import context_of
-from logparity_proxy.web.responses import JsonResponse, plan_headers
+from logparity_proxy.web.responses import plan_headers, written_response
+
+_TOKENS_AT_ONCE = 32  # of each of up to 1,024 options
 
 
 async def choices(request: Request) -> Response:
     context = context_of(request)
-    asked, caller = ChoicesRequest.from_json(parse_body(context.body)), context.caller
-    model = await context.models.model(asked.model, caller)
+    asked, caller = await context.parse(ChoicesRequest.from_json), context.caller
+    watch = await context.models.watch(asked.model, caller)
+    model = await doubt.model_for_scoring(watch, caller)
     if asked.cache_salt is not None:
         caller.identity = {"cache_salt": asked.cache_salt}
     repairs = plan_choices(model.profile, context.policy, caller)
@@ -28,6 +33,10 @@ async def choices(request: Request) -> Response:
     splits = await _splits(asked, model, caller)
     scored, *baseline = [await scoring.score_split(split, model, caller, context.policy) for split in splits]
     probabilities = scoring.probabilities(asked, splits[0], scored, baseline[0] if baseline else ())
+    if context.sample is not None:
+        best = scored[probabilities.index(max(probabilities))]
+        context.sample.watch, context.sample.was_scored, context.sample.tokens = watch, True, list(splits[0].context)
+        context.sample.extend([*best.healed, *best.own])
 
     options = [
         {
@@ -37,7 +46,9 @@ async def choices(request: Request) -> Response:
             "logprob": option.logprob,
             "healed_logprob": option.healed_logprob,
             "greedy": option.greedy,
-            "tokens": [_token(entry, model.vocabulary) for entry in option.own],
+            "tokens": pieces.array_of(
+                option.own, lambda run: [_token(entry, model.vocabulary) for entry in run], _TOKENS_AT_ONCE
+            ),
         }
         for index, option in enumerate(scored)
     ]
@@ -49,7 +60,7 @@ async def choices(request: Request) -> Response:
         "options": options,
         "usage": {"prompt_tokens": sum(split.prompt_tokens for split in splits), "upstream_calls": caller.calls},
     }
-    return JsonResponse(reply | inexact_field(caller), headers=plan_headers("raw", repairs))
+    return written_response(pieces.write(reply | inexact_field(caller)), plan_headers("raw", repairs))
 
 
 async def _splits(asked: ChoicesRequest, model: Model, caller: Caller) -> list[healing.Split]:

@@ -1,5 +1,6 @@
 """The Responses API, which is passed on as long as it asks for no logprobs."""
 
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import orjson
@@ -12,13 +13,22 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
 from logparity_contract.events import encode_event
-from logparity_contract.requests import Shape, parse_body
+from logparity_contract.influences import BOOKKEEPING_FIELDS
+from logparity_contract.requests import Shape
+from logparity_proxy.config import without_key
 from logparity_proxy.generation.writer import inexact_field
 from logparity_proxy.planning import refusals
 from logparity_proxy.web.context import context_of
-from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, Batches, EventStream, JsonResponse
+from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, Batches, EventStream, written_response
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_FAILURES = ("error", "response.failed")
+# OpenAI's own fields, none of which gives values.
+_STEERING = frozenset({"text", "tools", "tool_choice", "max_tool_calls", "prompt"})
+_HARMLESS = BOOKKEEPING_FIELDS | {
+    *("model", "input", "instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "truncation"),
+    *("previous_response_id", "conversation", "background", "parallel_tool_calls", "stream_options"),
+}
 
 
 class _ResponsesRequest(Shape):
@@ -42,7 +52,8 @@ class _NamedEventStream(EventStream):
 
 async def responses(request: Request) -> Response:
     context = context_of(request)
-    asked, caller = _ResponsesRequest.from_json(parse_body(context.body)), context.caller
+    asked, caller = await context.parse(_ResponsesRequest.from_json), context.caller
+    refusals.check_passed_fields(asked.model_extra or {}, _HARMLESS, _STEERING, context.policy)
     if asked.top_logprobs or "message.output_text.logprobs" in asked.include:
         param = "top_logprobs" if asked.top_logprobs else "include"
         if not context.policy.allows_scoring:
@@ -54,20 +65,26 @@ async def responses(request: Request) -> Response:
     if asked.stream:
         batches = backend.forward_stream(paths.RESPONSES, context.body, caller)
         return await _NamedEventStream.open(_until_the_end(batches, caller), headers)
-    return JsonResponse(_marked(await backend.forward(paths.RESPONSES, context.body, caller), caller), headers=headers)
+    return written_response(_marked(await backend.forward(paths.RESPONSES, context.body, caller), caller), headers)
 
 
-async def _until_the_end(batches: Batches, caller: Caller) -> Batches:
+async def _until_the_end(batches: AsyncGenerator[list[bytes], None], caller: Caller) -> Batches:
     async with aclosing(batches):
-        async for batch in batches:
+        async for given in batches:
+            batch = [_without_key(data, caller) for data in given]
             if _type_of(batch[-1]) in _LAST_EVENTS:
-                yield [*batch[:-1], _marked(batch[-1], caller)]
+                yield [*batch[:-1], bytes(_marked(batch[-1], caller))]
                 return
             yield batch
     raise UpstreamFault("The upstream's stream ended before it was complete.")
 
 
-def _marked(data: bytes, caller: Caller) -> bytes:
+def _without_key(data: bytes, caller: Caller) -> bytes:
+    is_failure = (b"error" in data or b"failed" in data) and _type_of(data) in _FAILURES
+    return without_key(orjson.dumps(_document(data)).decode(), caller.authorization).encode() if is_failure else data
+
+
+def _marked(data: bytes | bytearray, caller: Caller) -> bytes | bytearray:
     return orjson.dumps(_document(data) | inexact_field(caller)) if caller.inexact else data
 
 
@@ -76,8 +93,8 @@ def _type_of(data: bytes) -> str:
     return kind if isinstance(kind, str) and kind.isprintable() else "message"
 
 
-def _document(data: bytes) -> Json:
+def _document(data: bytes | bytearray) -> Json:
     try:
-        return dict(orjson.loads(data))
+        return dict(orjson.loads(memoryview(data)))
     except (ValueError, TypeError):
         raise UpstreamFault("The upstream's reply is not a JSON object.") from None

@@ -9,23 +9,28 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from logparity_contract import pieces
 from logparity_contract.backend import Caller, Chunks
+from logparity_contract.bodies import parse_body
 from logparity_contract.choices import MAX_OPTIONS
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import InvalidRequest
+from logparity_contract.offload import offload
 from logparity_contract.rendering import merge
-from logparity_contract.requests import CompletionRequest, Shape, parse_body
+from logparity_contract.requests import CompletionRequest, Shape
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import pipeline, prompts
 from logparity_proxy.generation.fanout import collect
 from logparity_proxy.generation.writer import inexact_field
-from logparity_proxy.planning import refusals
+from logparity_proxy.planning import doubt, refusals
+from logparity_proxy.planning.memory import cost_of_entries
 from logparity_proxy.routes.sglang_select import SentPrompts, select
 from logparity_proxy.web.context import RequestContext, context_of
-from logparity_proxy.web.responses import Batches, EventStream, JsonResponse, plan_headers
+from logparity_proxy.web.responses import Batches, EventStream, JsonResponse, plan_headers, written_response
 
 _OPENAI_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _DEFAULT_LENGTH = 128
+_ENTRIES_AT_ONCE = 256
 
 
 class _Generate(Shape):
@@ -83,30 +88,36 @@ async def model_info(request: Request) -> Response:
 
 async def generate(request: Request) -> Response:
     context = context_of(request)
-    native, caller = _Generate.from_json(parse_body(context.body)), context.caller
-    asked = native.as_completion()
+    native, caller = await context.parse(_Generate.from_json), context.caller
+    asked = await offload(4 * len(context.body), native.as_completion)
     if native.stream and asked.sequences > 1:
         raise InvalidRequest("stream", "takes one prompt and one choice on this route")
     if asked.max_tokens == 0 and (selected := await _select(native, request.app.state.sent_prompts, context)):
         return JsonResponse([result | inexact_field(caller) for result in selected])
 
-    prepared = await pipeline.prepare(asked, context.models, context.policy, caller, may_relay=False)
+    prepared = await pipeline.prepare(asked, context, may_relay=False)
     choices, vocabulary = pipeline.choices(prepared), prepared.model.vocabulary
     headers = plan_headers(prepared.plan.mode, prepared.plan.repairs)
     if native.stream:
         return await EventStream.open(_cumulative(choices[0], native, vocabulary, caller), headers)
-    results = [_result(chunk, native, vocabulary) | inexact_field(caller) for chunk in await collect(choices)]
-    return JsonResponse(results if asked.n > 1 or native.is_batch else results[0], headers=headers)
+    chunks = await collect(choices)
+
+    def results(run: Sequence[Chunk]) -> list[Json]:
+        return [_result(chunk, native, vocabulary) | inexact_field(caller) for chunk in run]
+
+    document = pieces.array_of(chunks, results, 1) if asked.n > 1 or native.is_batch else results(chunks)[0]
+    return written_response(pieces.write(document), headers)
 
 
 async def _select(native: _Generate, sent: SentPrompts, context: RequestContext) -> list[Json] | None:
     """None unless this call, which generates nothing, is the second of a `select`."""
-    model = await context.models.model(None, context.caller)
+    watch = await context.models.watch(None, context.caller)
     if isinstance(native.text, str):
         sent.remember(native.text, context.caller)
     if not native.may_be_select or native.logprob_start_len is None:
         return None
-    prompts.check_text_length(max(map(len, native.text)), model, "text")
+    model = await doubt.model_for_scoring(watch, context.caller)
+    await prompts.check_text(max(native.text, key=len), model, context.caller, "text")
     return await select(native.text, native.logprob_start_len, sent, model, context)
 
 
@@ -116,9 +127,11 @@ async def _cumulative(chunks: Chunks, native: _Generate, vocabulary: Vocabulary,
     async with aclosing(chunks):
         async for chunk in chunks:
             parts.append(chunk)
+            await caller.memory.use(cost_of_entries(len(chunk.entries), native.top_logprobs_num))
             text += _text(chunk)
             if chunk.finish:
-                yield [orjson.dumps(_result(merge(parts), native, vocabulary) | {"text": text} | inexact_field(caller))]
+                last = pieces.write(_result(merge(parts), native, vocabulary) | {"text": text} | inexact_field(caller))
+                yield [last] if isinstance(last, bytes) else last
             elif _text(chunk):
                 yield [orjson.dumps({"text": text, "meta_info": {"finish_reason": None}})]
 
@@ -134,10 +147,16 @@ def _result(chunk: Chunk, native: _Generate, vocabulary: Vocabulary) -> Json:
     def row(token: int, value: float | None) -> list[Any]:
         return [value, token, vocabulary.spell(token) if native.return_text_in_logprobs else None]
 
+    def own_rows(entries: Sequence[Entry]) -> list[Any]:
+        return [row(entry.id, entry.logprob) for entry in entries]
+
+    def top_rows(entries: Sequence[Entry]) -> list[Any]:
+        return [[row(*pair) for pair in entry.top] or None for entry in entries]
+
     def describe(side: str, entries: Sequence[Entry]) -> None:
-        meta[f"{side}_token_logprobs"] = [row(entry.id, entry.logprob) for entry in entries]
+        meta[f"{side}_token_logprobs"] = pieces.array_of(entries, own_rows, 16 * _ENTRIES_AT_ONCE)
         if native.top_logprobs_num:
-            meta[f"{side}_top_logprobs"] = [[row(*pair) for pair in entry.top] or None for entry in entries]
+            meta[f"{side}_top_logprobs"] = pieces.array_of(entries, top_rows, _ENTRIES_AT_ONCE)
 
     if native.return_logprob:
         listed = (chunk.prompt_entries or [])[native.first_listed :]

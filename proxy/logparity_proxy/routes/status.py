@@ -45,8 +45,9 @@ async def capabilities(request: Request) -> Response:
     context, asked = context_of(request), request.query_params.get("model")
     served = await context.models.refresh(context.caller)
     model = await context.models.model(asked, context.caller)
-    found = {asked: model} if asked else {info.name: context.models.probed(info) for info in served}
-    described = [_describe(name, model, context.policy) for name, model in found.items() if model is not None]
+    watches = {} if asked else {info.name: context.models.probed(info.name, context.caller) for info in served}
+    found = {asked: model} if asked else {name: watch.model for name, watch in watches.items() if watch}
+    described = [_describe(name, model, context.policy) for name, model in found.items()]
     return JsonResponse({"version": _CAPABILITIES_VERSION, "models": described})
 
 

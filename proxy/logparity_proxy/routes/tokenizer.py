@@ -1,6 +1,5 @@
 """The tokenizer over HTTP, so that a caller needs none (B3)."""
 
-import asyncio
 import hashlib
 from weakref import WeakKeyDictionary
 
@@ -8,17 +7,21 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
+from logparity_contract import pieces
 from logparity_contract.backend import Model
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import InvalidRequest, Unsupported
-from logparity_contract.requests import Conversation, Shape, parse_body
+from logparity_contract.offload import LARGE, offload
+from logparity_contract.requests import Conversation, Shape
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.planning import refusals
 from logparity_proxy.web.context import context_of
-from logparity_proxy.web.responses import JsonResponse
+from logparity_proxy.web.responses import JsonResponse, written_response
 
 # A caller may tokenize a text in order to cut it, so the context is no limit here.
 MAX_TEXT_CHARACTERS = 4_000_000
+_TOKENS_AT_ONCE = 4096
+_ID_BYTES, _JOIN_BYTES, _TEXT_COPIES = 50, 90, 8  # of memory, for each token and each byte of text
 
 # Each vocabulary's JSON with its ETag, kept because it takes long to write.
 _LISTINGS: WeakKeyDictionary[Vocabulary, tuple[bytes, str]] = WeakKeyDictionary()
@@ -38,7 +41,7 @@ class _DetokenizeRequest(Shape):
 
 async def tokenize(request: Request) -> Response:
     context = context_of(request)
-    document, caller = parse_body(context.body), context.caller
+    document, caller = await context.parse(dict), context.caller
     asked = _TokenizeRequest.from_json(document)
     if (asked.prompt is None) == (document.get("messages") is None):
         raise InvalidRequest("prompt", "give either `prompt` or `messages`")
@@ -53,23 +56,28 @@ async def tokenize(request: Request) -> Response:
         )
     else:
         _check_size(len(context.body), "messages")
-        conversation = Conversation.from_json(document)
+        conversation = await offload(4 * len(context.body), Conversation.from_json, document)
         if conversation.has_media:
             raise Unsupported(Clause.B3, "Only text has tokens", "Leave out the other parts", param="messages")
         prompt = await model.driver.encode_chat(conversation.model_dump(exclude_unset=True), caller)
 
-    spelled = [model.vocabulary.spell(token) for token in prompt.ids] if asked.return_token_strs else None
-    limit = model.profile.context_length
-    return JsonResponse({"count": len(prompt.ids), "max_model_len": limit, "tokens": prompt.ids, "token_strs": spelled})
+    await caller.memory.use(_ID_BYTES * len(prompt.ids))
+    spelled = pieces.array_of(prompt.ids, lambda run: list(map(model.vocabulary.spell, run)), _TOKENS_AT_ONCE)
+    reply = {"count": len(prompt.ids), "max_model_len": model.profile.context_length, "tokens": prompt.ids}
+    return written_response(pieces.write(reply | {"token_strs": spelled if asked.return_token_strs else None}))
 
 
 async def detokenize(request: Request) -> Response:
     context = context_of(request)
-    asked = _DetokenizeRequest.from_json(parse_body(context.body))
+    asked = await context.parse(_DetokenizeRequest.from_json)
     _check_size(len(asked.tokens), "tokens")
     model = await context.models.model(asked.model, context.caller)
-    model.vocabulary.check(asked.tokens, "tokens")
-    return JsonResponse({"prompt": model.vocabulary.join(asked.tokens).decode(errors="replace")})
+    size, vocabulary = 8 * len(asked.tokens), model.vocabulary
+    await offload(size, vocabulary.check, asked.tokens, "tokens")
+    length = await offload(size, lambda: sum(len(vocabulary.literal(token)) for token in asked.tokens))
+    await context.caller.memory.use(_TEXT_COPIES * length + _JOIN_BYTES * len(asked.tokens))
+    text = await offload(size, lambda: vocabulary.join(asked.tokens).decode(errors="replace"))
+    return written_response(orjson.dumps({"prompt": text}))
 
 
 async def tokenizer_info(request: Request) -> Response:
@@ -78,11 +86,9 @@ async def tokenizer_info(request: Request) -> Response:
 
 async def vocabulary(request: Request) -> Response:
     model = await _model_in_query(request)
-    if model.vocabulary not in _LISTINGS:
-        _LISTINGS[model.vocabulary] = await asyncio.to_thread(_listing, model.vocabulary)
-    body, tag = _LISTINGS[model.vocabulary]
+    body, tag = _LISTINGS.get(model.vocabulary) or await offload(LARGE, _listing, model.vocabulary)
     known = {part.strip().removeprefix("W/") for part in request.headers.get("if-none-match", "").split(",")}
-    return JsonResponse(b"", 304, {"etag": tag}) if known & {tag, "*"} else JsonResponse(body, headers={"etag": tag})
+    return JsonResponse(b"", 304, {"etag": tag}) if known & {tag, "*"} else written_response(body, {"etag": tag})
 
 
 async def _model_in_query(request: Request) -> Model:
@@ -96,14 +102,18 @@ def _check_size(size: int, param: str) -> None:
 
 
 def _listing(vocabulary: Vocabulary) -> tuple[bytes, str]:
-    tokens = [
-        {
+    def describe(token: int) -> dict[str, object]:
+        data, special = vocabulary.own_bytes(token), vocabulary.is_special(token)
+        return {
             "id": token,
             "token": vocabulary.spell(token),
-            "bytes": None if (data := vocabulary.own_bytes(token)) is None else list(data),
-            "special": vocabulary.is_special(token),
+            "bytes": None if data is None else list(data),
+            "special": special,
         }
-        for token in range(vocabulary.size)
-    ]
-    body = orjson.dumps({"size": vocabulary.size, "tokens": tokens})
-    return body, f'"{hashlib.sha256(body).hexdigest()[:32]}"'
+
+    if vocabulary not in _LISTINGS:  # another request may have written it while this one waited
+        tokens = pieces.array_of(range(vocabulary.size), lambda run: list(map(describe, run)), _TOKENS_AT_ONCE)
+        written = pieces.write({"size": vocabulary.size, "tokens": tokens})
+        body = written if isinstance(written, bytes) else b"".join(written)
+        _LISTINGS[vocabulary] = body, f'"{hashlib.sha256(body).hexdigest()[:32]}"'
+    return _LISTINGS[vocabulary]

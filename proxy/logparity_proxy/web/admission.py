@@ -1,11 +1,16 @@
-"""Bounds how many requests are worked on, and how many wait for that."""
+"""Bounds how many requests are worked on, how many wait for that, and the memory that they share."""
 
 import asyncio
 
-from logparity_contract.errors import ApiError, ErrorCode
+from logparity_contract.errors import ApiError, ErrorCode, overloaded
+from logparity_contract.memory import MIB, MemoryBudget
 from logparity_proxy.config import Limits
 from logparity_proxy.web.cancellation import Cancellation
 from logparity_proxy.web.metrics import Metrics
+
+# What is not the requests': the program, each token of a loaded vocabulary, and the allocator's gaps.
+_PROGRAM_BYTES, _VOCABULARY_TOKEN_BYTES, _USABLE_SHARE = 112 * MIB, 1024, 0.75
+_LEAST_FOR_REQUESTS = 32 * MIB
 
 
 class Admission:
@@ -16,10 +21,23 @@ class Admission:
         self._metrics = metrics
         self._slots = asyncio.Semaphore(limits.in_flight)
         self._holds_slot: dict[Cancellation, bool] = {}  # for each request that is present
+        self._vocabulary_sizes: dict[str, int] = {}
+        self.most_present = limits.in_flight + limits.queued
+        self.memory = MemoryBudget(0, limits.queue_seconds, metrics.memory_reserved.set)
+        self._size_budget()
+
+    def note_vocabulary(self, model: str, size: int) -> None:
+        self._vocabulary_sizes[model] = size
+        self._size_budget()
+
+    def _size_budget(self) -> None:
+        fixed = _PROGRAM_BYTES + _VOCABULARY_TOKEN_BYTES * sum(self._vocabulary_sizes.values())
+        self.memory.capacity = max(_LEAST_FOR_REQUESTS, int(_USABLE_SHARE * (self._limits.memory_bytes - fixed)))
+        self._metrics.memory_budget.set(self.memory.capacity)
 
     def enter(self, request: Cancellation) -> None:
-        if len(self._holds_slot) >= self._limits.in_flight + self._limits.queued:
-            raise _overloaded("--max-in-flight and --max-queued are reached")
+        if len(self._holds_slot) >= self.most_present:
+            raise overloaded("--max-in-flight and --max-queued are reached, or the limit on open files")
         self._holds_slot[request] = False
         self._metrics.queued.inc()
 
@@ -48,8 +66,4 @@ class Admission:
             async with asyncio.timeout(self._limits.queue_seconds):
                 await self._slots.acquire()
         except TimeoutError:
-            raise _overloaded("no slot came free within --queue-timeout") from None
-
-
-def _overloaded(cause: str) -> ApiError:
-    return ApiError(503, f"The proxy is overloaded: {cause}.", code=ErrorCode.OVERLOADED)
+            raise overloaded("no slot came free within --queue-timeout") from None

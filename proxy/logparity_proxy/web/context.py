@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -10,9 +11,15 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from logparity_contract.backend import Caller
+from logparity_contract.bodies import parse_body
+from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
+from logparity_contract.offload import offload
 from logparity_proxy.config import Policy, fits_header
+from logparity_proxy.models.audit import Sample
 from logparity_proxy.models.registry import ModelRegistry
+
+T = TypeVar("T")
 
 SCOPE_KEY = "logparity.context"
 
@@ -32,6 +39,7 @@ class RequestContext:
     # Set on admission. The body is read by then, since an upload must not hold a slot.
     body: bytes
     models: ModelRegistry
+    sample: Sample | None = None
 
     def __init__(self, scope: Scope, policy: Policy) -> None:
         self.headers = headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
@@ -56,6 +64,10 @@ class RequestContext:
         self.repairs: str | None = None
         self.error: ApiError | None = None
         self.encode_error: Callable[[ApiError], bytes] | None = None  # for a stream that has begun
+
+    async def parse(self, read: Callable[[Json], T]) -> T:
+        """What `read` makes of the body's JSON."""
+        return await offload(4 * len(self.body), lambda: read(parse_body(self.body)))
 
 
 def context_of(request: Request) -> RequestContext:

@@ -8,11 +8,13 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from logparity_contract.clauses import CLAUSE_OF_REPAIR, Repair
 from logparity_contract.errors import Unsupported
+from logparity_proxy.models.source import Cause, Outcome
 from logparity_proxy.web.cancellation import CLIENT_LEFT_STATUS
 from logparity_proxy.web.context import RequestContext
 from logparity_proxy.web.responses import NO_REPAIRS
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_NATS = (0.0001, 0.001, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _log = logging.getLogger("logparity.access")
 
 
@@ -30,6 +32,8 @@ class Metrics:
 
         self.in_flight = gauge("requests_in_flight", "Requests that hold a slot")
         self.queued = gauge("requests_queued", "Requests that upload their body or wait for a slot")
+        self.memory_budget = gauge("memory_budget_bytes", "The part of --max-memory that requests may have")
+        self.memory_reserved = gauge("memory_reserved_bytes", "The memory that requests have reserved")
         self._requests = counter("requests", "Finished requests", "route", "status")
         self._errors = counter("errors", "Failed requests, also streams that had begun with status 200", "code")
         self._repairs = counter("repairs", "Repairs planned for replies", "repair", "clause")
@@ -38,6 +42,15 @@ class Metrics:
         self._calls = counter("upstream_calls", "Upstream calls made for requests", "route")
         self._extra_calls = counter("extra_upstream_calls", "Upstream calls beyond each request's first", "route")
         self._reprobes = counter("reprobes", "Times that the upstream was probed again", "cause")
+        self._canaries = counter("canaries", "Canary requests, by whether they showed the profile to hold", "outcome")
+        self._audits = counter("audits", "Replies that were drawn to be scored again", "outcome")
+        for outcome in Outcome:  # an alert sees an increase only from a value that it has seen
+            self._canaries(outcome)
+            self._audits(outcome)
+        meaning = "Requests that paid for safety because the profile was in doubt"
+        self._in_doubt = Counter("logparity_requests_in_doubt", meaning, registry=registry)
+        meaning = "An audit's mean difference from the values that were sent, in nats"
+        self._differences = Histogram("logparity_audit_difference", meaning, buckets=_NATS, registry=registry)
         meaning = "From a request's headers to its last byte"
         seconds = Histogram("logparity_request_seconds", meaning, ["route"], buckets=_SECONDS, registry=registry)
         self._seconds = cache(seconds.labels)
@@ -48,8 +61,19 @@ class Metrics:
     def as_text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def reprobed(self, cause: str) -> None:
+    def reprobed(self, cause: Cause) -> None:
         self._reprobes(cause).inc()
+
+    def read_canary(self, outcome: Outcome) -> None:
+        self._canaries(outcome).inc()
+
+    def audited(self, outcome: Outcome, difference: float | None = None) -> None:
+        self._audits(outcome).inc()
+        if difference is not None:
+            self._differences.observe(difference)
+
+    def served_in_doubt(self) -> None:
+        self._in_doubt.inc()
 
     def record(self, context: RequestContext, seconds: float) -> None:
         """Counts a request that has ended, and writes its line of the access log."""

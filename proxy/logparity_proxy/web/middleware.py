@@ -14,7 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, quoted
-from logparity_proxy.config import Keys, Limits, Policy, fits_header
+from logparity_contract.memory import Allowance, cost_of_parsing
+from logparity_contract.offload import offload
+from logparity_proxy.config import Keys, Limits, Policy, fits_header, without_key
+from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.cancellation import Cancellation, client_left
@@ -23,6 +26,9 @@ from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.responses import REPAIRS_HEADER, error_response
 
 _REPAIRS_HEADER = REPAIRS_HEADER.encode()
+# Of memory: what any request takes, and the body that a small one may have within that.
+_REQUEST_BYTES, _SMALL_BODY = 2**17, 2**10
+_CREDIT = 2**15  # spares a small request further visits to the budget
 _log = logging.getLogger("logparity")
 
 
@@ -75,6 +81,8 @@ class ReportErrors:
             error = context.error = ApiError(raised.status_code, problem, code=ErrorCode.UNKNOWN_ROUTE)
         except Exception as raised:
             error = context.error = self._explain(raised, context)
+            # The frames hold the request's data, and would keep it in a cycle long after its memory is given back.
+            raised.__traceback__ = raised.__context__ = raised.__cause__ = None
 
         if error.code == ErrorCode.CLIENT_LEFT:
             return
@@ -90,10 +98,13 @@ class ReportErrors:
             problem = "The request failed inside the proxy; its log has the cause."
             return ApiError(500, problem, code=ErrorCode.INTERNAL_ERROR)
         if error.is_suspicious:
-            self.readiness.reprobe(error.code or ErrorCode.UPSTREAM_ERROR)
+            self.readiness.suspect(error, context.caller)
         # The caller's key was right, and the upstream's words may quote ours.
         if error.denied and self.keys.own is not None and error.code != ErrorCode.INVALID_API_KEY:
             return UpstreamFault("The upstream refused the key in --upstream-api-key.")
+        if self.keys.upstream is not None:
+            error.message = without_key(error.message, self.keys.upstream)
+            error.param = error.param and without_key(error.param, self.keys.upstream)
         return error
 
 
@@ -124,12 +135,13 @@ class Authenticate:
 
 @dataclass(frozen=True, slots=True)
 class Admit:
-    """A handler runs once there is room, the body has come, a slot is free and the upstream is ready."""
+    """A handler runs once there is room, the upstream takes the key, the body has come and a slot is free."""
 
     app: ASGIApp
     limits: Limits
     admission: Admission
     readiness: Readiness
+    auditor: Auditor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context: RequestContext = scope[SCOPE_KEY]
@@ -138,26 +150,42 @@ class Admit:
             return
         with Cancellation(send) as cancellation:
             self.admission.enter(cancellation)
+            memory = context.caller.memory = Allowance(self.admission.memory)
             try:
-                context.body = await self._read_body(context.headers, receive, cancellation)
+                self._check_headers(context.headers)
+                await self.readiness.admit(context.caller)  # first, so that no upload is held without a key
+                await memory.reserve(_REQUEST_BYTES + _CREDIT)
+                await memory.use(_REQUEST_BYTES)
+                context.body = await self._read_body(receive, memory, cancellation)
                 cancellation.watch_client(receive)
                 await self.admission.take_slot(cancellation)
-                context.models = await self.readiness.admit(context.caller)
+                if len(context.body) > _SMALL_BODY:
+                    await memory.use(await offload(len(context.body) // 8, cost_of_parsing, context.body))
+                context.models, context.sample = await self.readiness.admit(context.caller), self.auditor.draw()
                 await self.app(scope, receive, cancellation.send)
             finally:
+                context.body = b""
+                memory.close()
                 self.admission.leave(cancellation)
+        if context.sample is not None:
+            self.auditor.start(context.sample, context.caller)
 
-    async def _read_body(self, headers: Mapping[str, str], receive: Receive, cancellation: Cancellation) -> bytes:
+    def _check_headers(self, headers: Mapping[str, str]) -> None:
         if headers.get("content-encoding") not in (None, "", "identity"):
             raise ApiError(415, "The body must not be compressed.", code=ErrorCode.UNSUPPORTED_ENCODING)
         declared = headers.get("content-length", "")
         self._check_size(int(declared[:20]) if declared.isdecimal() else 0)
+
+    async def _read_body(self, receive: Receive, memory: Allowance, cancellation: Cancellation) -> bytes:
+        """It is charged as it arrives, so a length that is only declared takes nothing from others."""
         body = bytearray()
         deadline = asyncio.get_running_loop().call_later(self.limits.upload_seconds, _end_upload, cancellation)
         try:
             while (message := await receive())["type"] == "http.request":
-                body += message.get("body", b"")
-                self._check_size(len(body))
+                part = message.get("body", b"")
+                self._check_size(len(body) + len(part))
+                await memory.use(2 * len(part))
+                body += part
                 if not message.get("more_body"):
                     return bytes(body)
         finally:

@@ -1,7 +1,8 @@
 """What a handler returns: a JSON document, or a stream of events."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
+from itertools import chain
 from typing import Any, Self
 
 import orjson
@@ -10,10 +11,13 @@ from starlette.types import Receive, Scope, Send
 
 from logparity_contract.errors import ApiError
 from logparity_contract.events import DONE, encode_event
+from logparity_contract.offload import take_turn
 from logparity_proxy.web.context import SCOPE_KEY
 
-# The data of the events that are ready together, which go out in one write.
-Batches = AsyncGenerator[list[bytes], None]
+# The data of the events that are ready together, which go out in one write; or the pieces of one large event.
+Batch = list[bytes] | Iterator[bytes]
+Batches = AsyncGenerator[Batch, None]
+_PIECE_BYTES = 2**18
 
 MODE_HEADER = "x-logparity-mode"
 REPAIRS_HEADER = "x-logparity-repairs"
@@ -36,6 +40,37 @@ class JsonResponse(Response):
         return content if isinstance(content, bytes) else orjson.dumps(content)
 
 
+class _InPieces(Response):
+    media_type = "application/json"
+
+    def __init__(self, pieces: Iterator[bytes], headers: Mapping[str, str] | None) -> None:
+        self.status_code = 200
+        self.init_headers(headers)
+        self._pieces = pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await _send_pieces(self._pieces, send)
+        await send({"type": "http.response.body"})
+
+
+async def _send_pieces(pieces: Iterator[bytes], send: Send) -> None:
+    """Each is rendered only once the client has taken those before it."""
+    for piece in pieces:
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await take_turn()
+
+
+def written_response(data: bytes | bytearray | Iterator[bytes], headers: Mapping[str, str] | None = None) -> Response:
+    """Of JSON that is written already, or that is written as it is sent."""
+    if not isinstance(data, bytes | bytearray):
+        return _InPieces(data, headers)
+    if len(data) <= 4 * _PIECE_BYTES:
+        return JsonResponse(bytes(data), headers=headers)
+    slices = (bytes(data[start : start + _PIECE_BYTES]) for start in range(0, len(data), _PIECE_BYTES))
+    return _InPieces(slices, {"content-length": str(len(data)), **(headers or {})})
+
+
 def error_response(error: ApiError) -> Response:
     return JsonResponse(error.body(), error.status, _ERROR_HEADERS.get(error.status))
 
@@ -54,10 +89,10 @@ class EventStream(Response):
     media_type = "text/event-stream"
     last_event = encode_event(DONE)
 
-    def __init__(self, first: list[bytes], rest: Batches, headers: Mapping[str, str]) -> None:
+    def __init__(self, first: Batch, rest: Batches, headers: Mapping[str, str]) -> None:
         self.status_code = 200
         self.init_headers({"cache-control": "no-cache", **headers})
-        self._first = b"".join(map(self.encode, first))
+        self._first = first
         self._rest = rest
 
     @classmethod
@@ -80,8 +115,13 @@ class EventStream(Response):
         scope[SCOPE_KEY].encode_error = self.encode_error
         async with aclosing(self._rest) as batches:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            await send({"type": "http.response.body", "body": self._first, "more_body": True})
-            async for batch in batches:
-                body = b"".join(map(self.encode, batch))
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+            batch: Batch | None = self._first
+            del self._first
+            while batch is not None:
+                if isinstance(batch, list):
+                    body = b"".join(map(self.encode, batch))
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                else:
+                    await _send_pieces(chain([b"data: "], batch, [b"\n\n"]), send)
+                batch = await anext(batches, None)
         await send({"type": "http.response.body", "body": self.last_event})

@@ -1,0 +1,74 @@
+"""A real server changes behind a gateway that shows nothing of it."""
+
+import shutil
+from contextlib import ExitStack
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+
+from tests.launches.gateway import Gateway
+from tests.live.targets import launched
+from tests.sidecar.probing import metric
+from tests.support.judge import violations
+from tests.support.oracle import SMOL, Oracle
+from tests.support.serving import client_for, in_thread, proxy_in_process, wait_until
+from tests.support.wire import LEGACY, events
+
+PROCESSED = ("--logprobs-mode", "processed_logprobs")
+ASKED = {"prompt": "Once upon a time", "logprobs": 2, "temperature": 0.7, "max_tokens": 4, "seed": 1}
+
+
+@pytest.mark.server("vllm")
+def test_a_change_of_flags(oracle):
+    with ExitStack() as stack:
+        with launched("vllm") as first:
+            gateway = Gateway(first)
+            url = stack.enter_context(in_thread(gateway))
+            url = stack.enter_context(proxy_in_process("--upstream", url, "--audit-rate", 1, "--no-access-log"))
+            proxy = stack.enter_context(client_for(url))
+            before = proxy.post(LEGACY, json=ASKED)
+            assert violations(oracle, ASKED, before.text) == {}
+            assert "rescore" not in before.headers["x-logparity-repairs"]
+            wait_until(lambda: metric(proxy, "audits_total", outcome="agreed") == 1)
+
+        gateway.upstream = stack.enter_context(launched("vllm", PROCESSED))
+        for _ in range(3):
+            assert violations(oracle, ASKED, proxy.post(LEGACY, json=ASKED).text) == {}
+        # Only the new launch has this mode, so it shows that the probe has ended.
+        wait_until(lambda: proxy.post(LEGACY, json=ASKED | {"logprobs_mode": "sampling"}).status_code == 200, 120)
+        assert metric(proxy, "reprobes_total") == metric(proxy, "reprobes_total", cause="canary") == 1
+        assert metric(proxy, "audits_total", outcome="differed") == 0
+
+
+@pytest.mark.server("vllm")
+def test_a_weight_update(tmp_path):
+    files = huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(f"{files}/{name}", tmp_path)
+    weights = safetensors.torch.load_file(f"{files}/model.safetensors")
+    weights["model.norm.weight"] /= 2
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+
+    with (
+        launched("vllm", PROCESSED, variables={"VLLM_SERVER_DEV_MODE": "1"}) as upstream,
+        proxy_in_process("--upstream", upstream) as url,
+        client_for(upstream) as server,
+        client_for(url) as proxy,
+    ):
+        with proxy.stream("POST", LEGACY, json=ASKED | {"stream": True, "max_tokens": 60, "ignore_eos": True}) as reply:
+            parts = reply.iter_text()
+            text = next(parts)
+            update(server, tmp_path)
+            *sent, last = events(text + "".join(parts))
+        assert last["error"]["code"] == "weights_changed"
+        assert not any(event["choices"][0]["logprobs"]["tokens"] for event in sent)
+        assert violations(Oracle(str(tmp_path)), ASKED, proxy.post(LEGACY, json=ASKED).text) == {}
+
+
+def update(server, folder):
+    reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+    server.post("/pause?mode=keep&clear_cache=false").raise_for_status()
+    server.post("/collective_rpc", json=reload).raise_for_status()
+    server.post("/update_weight_version", json={"new_version": "2"}).raise_for_status()
+    server.post("/resume").raise_for_status()
