@@ -9,7 +9,7 @@ import trustme
 from tests.support.serving import ROOT, wait_until
 
 DEPLOY = ROOT / "deploy"
-NEEDED = ("docker-compose", "etcd", "hadolint", "helm", "kube-apiserver", "kubectl", "kustomize")
+NEEDED = ("docker-compose", "etcd", "hadolint", "helm", "kube-apiserver", "kubectl", "kustomize", "promtool")
 
 
 def attempt(*command, variables=None, **options):
