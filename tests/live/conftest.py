@@ -1,6 +1,7 @@
 import pytest
 
 from tests.live.targets import TARGETS, WITHOUT_A_SERVER
+from tests.sidecar.probing import metric
 from tests.support.oracle import oracle_for
 from tests.support.serving import client_for, proxy_in_process
 
@@ -33,6 +34,9 @@ def proxy(target, upstream):
     ]
     with proxy_in_process(*arguments) as url, client_for(url) as client:
         yield client
+        # The server never changed, so any difference was a false alarm.
+        print(*(line for line in client.get("/metrics").text.splitlines() if "_total{outcome" in line), sep="\n")
+        assert [metric(client, f"{check}_total", outcome="differed") for check in ("canaries", "audits")] == [0, 0]
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import pytest
 
 from tests.live.cases import CASES, FRANCE, MIXED_TEXT
 from tests.live.verifying import send, verify, verify_case
-from tests.sidecar.probing import metric
 from tests.support.readme import assert_first_example_prints_what_it_shows
 from tests.support.serving import client_for
 from tests.support.wire import CHAT, LEGACY, reply_of
@@ -66,15 +65,6 @@ def test_the_official_client_reads_a_stream(target, proxy, oracle):
     for choice in choices:
         assert choice.message.role == "assistant"
         assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
-
-
-def test_the_canary_and_the_audits_raised_no_false_alarm(target, proxy):
-    """For after the cases, whose traffic set them off."""
-    if target.key:
-        pytest.skip("the middleware's metrics are elsewhere")
-    print({name: metric(proxy, f"{name}_total", outcome="agreed") for name in ("canaries", "audits")})
-    assert metric(proxy, "canaries_total", outcome="differed") == 0
-    assert metric(proxy, "audits_total", outcome="differed") == 0
 
 
 def test_the_readmes_first_example(target, proxy):

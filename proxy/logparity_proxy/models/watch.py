@@ -23,7 +23,7 @@ from logparity_proxy.models.source import Cause, Outcome, Source
 
 _FIRST_READINGS = 3
 _READINGS_WHILE_SPLIT = 4  # in each interval
-_BUSY_REQUESTS, _BUSY_SPEEDUP = 20, 4  # after so many requests, a canary is due so many times sooner
+_BUSY_REQUESTS, _BUSY_SPEEDUP = 5, 4  # after so many requests, a canary is due so many times sooner
 _CHECK_SECONDS = 30
 # From the start of one probe to the next. One kind of request that always looks suspicious must cost little.
 _SECONDS_BETWEEN_PROBES, _SECONDS_BETWEEN_URGENT_PROBES, _SECONDS_AFTER_GATEWAY_ERRORS = 10, 1, 60
