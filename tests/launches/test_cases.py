@@ -169,6 +169,13 @@ def test_stop_token_ids_end_the_reply(launch):
 
 
 @llamacpp
+def test_progress_events_are_not_taken_for_tokens(launch):
+    with launch("llamacpp") as ask:
+        asked = {"prompt": WATER, "max_tokens": 2, "stream": True}
+        assert ask.choice(**asked, return_progress=True)["text"] == ask.choice(**asked)["text"]
+
+
+@llamacpp
 def test_drafted_tokens_have_their_values(launch):
     asked = {"messages": [user(FRANCE)], "max_tokens": 8, "stream": True}
     with launch(

@@ -19,7 +19,7 @@ from tests.resilience.asking import (
     is_right,
 )
 from tests.sidecar.probing import failure_of, metric
-from tests.support.mock_vllm import MockVllm
+from tests.support.mock_vllm import MockVllm, true_value
 from tests.support.serving import wait_until
 from tests.support.wire import CHAT, LEGACY
 
@@ -49,13 +49,16 @@ def test_a_profile_that_has_aged_refuses_nothing_before_its_canary(start, server
     assert proxy.post(LEGACY, json=SAMPLING).status_code == 200
 
 
-def test_scoring_is_right_after_a_change_of_flags(start, server):
-    proxy, asked = start(server), {"prompt": "a", "options": ["b", "c"]}
-    before = proxy.post("/v1/choices", json=asked).json()["options"]
-    server.processed = True
-    time.sleep(PAST_THE_WINDOW)
-    after = proxy.post("/v1/choices", json=asked).json()["options"]
-    assert [option["logprob"] for option in after] == pytest.approx([option["logprob"] for option in before])
+@pytest.mark.parametrize("changed", [1, 2])
+def test_scoring_is_right_after_a_change_of_flags(start, changed):
+    fleet = Fleet(MockVllm(), MockVllm())
+    proxy = start(fleet)
+    for replica in fleet.replicas[:changed]:
+        replica.processed = True
+    wait_until(lambda: proxy.post(LEGACY, json=GREEDY) and metric(proxy, "canaries_total", outcome="differed") > 4)
+    for _ in range(5):
+        options = proxy.post("/v1/choices", json={"prompt": "a", "options": ["b", "c"]}).json()["options"]
+        assert [option["logprob"] for option in options] == pytest.approx([true_value(ord("b"))] * 2)
 
 
 def test_there_is_no_canary_without_a_request_that_reads_values(start, server):
