@@ -69,7 +69,7 @@ def test_there_is_no_canary_without_a_request_that_reads_values(start, server):
     assert not any(map(is_canary, server.received))
     assert not is_rescored(proxy)
     time.sleep(PAST_THE_WINDOW)
-    assert [call.body["max_tokens"] for call in server.received if is_canary(call)] == [1]
+    assert [call.body["max_tokens"] for call in server.received if is_canary(call)] in ([1], [1, 1])
 
 
 def test_other_weights_are_no_change_of_flags(start, server):
@@ -77,7 +77,8 @@ def test_other_weights_are_no_change_of_flags(start, server):
     for server.steepness in (1.0, 0.4):
         time.sleep(PAST_THE_WINDOW)
         assert "rescore" not in proxy.post(LEGACY, json=TEMPERED).headers["x-logparity-repairs"]
-    assert (metric(proxy, "canaries_total", outcome="agreed"), metric(proxy, "reprobes_total")) == (2, 0)
+    assert 2 <= metric(proxy, "canaries_total", outcome="agreed") <= 4  # two checks
+    assert metric(proxy, "reprobes_total") == 0
 
 
 @pytest.mark.parametrize("is_mixed_from_the_start", [False, True])
@@ -91,6 +92,20 @@ def test_replicas_that_disagree_are_paid_for_until_they_agree(start, is_mixed_fr
 
     odd.processed = False
     wait_until(lambda: not is_rescored(proxy))
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+def test_the_canary_does_not_stay_in_step_with_replicas_that_take_turns(start, changed):
+    fleet = Fleet(MockVllm(), MockVllm())
+    proxy = start(fleet)
+    fleet.replicas[changed].processed = True
+
+    def is_seen_after_a_lone_request():
+        time.sleep(0.15)
+        proxy.post(LEGACY, json=GREEDY)
+        return metric(proxy, "canaries_total", outcome="differed") > 0
+
+    wait_until(is_seen_after_a_lone_request)
 
 
 def test_a_request_that_cannot_pay_for_safety_is_told_that_replicas_disagree(start):

@@ -7,6 +7,7 @@ get the `cautious` model, whose plans pay for safety. Probes run in the backgrou
 import asyncio
 import logging
 import math
+import random
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -196,6 +197,8 @@ class Watch:
 
     async def _check(self, canary: Canary) -> None:
         agreement, readings = self._agreement, 0
+        # Where replicas take turns, one canary for each request or two would meet the same one every time.
+        fewest = random.choice((1, 2))
         while reading := await self._read(canary):
             readings += 1
             was_settled = not agreement.changes
@@ -204,6 +207,8 @@ class Watch:
                 self._source.observer.read_canary(Outcome.AGREED)
                 if self._is_scorer_known:
                     self._trust()
+                if readings < fewest:
+                    continue
                 break
             self._source.observer.read_canary(Outcome.DIFFERED)
             self._distrust()
