@@ -45,6 +45,13 @@ def test_a_long_array_is_left_unparsed():
     )
 
 
+@pytest.mark.parametrize(("count", "kind"), [(100_000, list), (300_000, large.Rows)])
+def test_only_a_very_long_reply_pays_for_being_divided(count, kind):
+    data = orjson.dumps({"prompt_logprobs": [{"1": -1}] * count})
+    rows = asyncio.run(large.read_any_size(data, Caller(), lambda reply: reply["prompt_logprobs"]))
+    assert (type(rows), len(rows), rows[-1]) == (kind, count, {"1": -1})
+
+
 def test_a_reply_that_is_cut_among_its_rows_is_an_error():
     with pytest.raises(UpstreamFault):
         parsed(b'{"prompt_logprobs": [null, {"1": {"logprob": -1}}, {"2"')

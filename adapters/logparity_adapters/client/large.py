@@ -7,7 +7,7 @@ long arrays are only divided into rows, and a row is parsed when it is read.
 import re
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
@@ -16,6 +16,7 @@ from logparity_contract.backend import Caller
 from logparity_contract.memory import cost_of_parsing
 from logparity_contract.offload import LARGE, offload
 
+T = TypeVar("T")
 Parse = Callable[[Data], Any]
 
 # Where servers list something for each token or input. No string can match, since its quotes would be escaped.
@@ -24,6 +25,8 @@ _ROWS = re.compile(
     rb'|logprobs"\s*:\s*\{\s*"content)"\s*:\s*(?=\[)'
 )
 _LONG = 2**16  # bytes
+# Dividing into rows takes three times as long as parsing, so up to this size a reply is parsed whole if it can be.
+_WHOLE = 2**21
 _PLACE = "\0rows"
 
 
@@ -53,9 +56,16 @@ class Rows(Sequence[Any]):
         return orjson.loads(self._data[self._starts[place] : self._ends[place]])
 
 
-async def parse_any_size(data: Data, caller: Caller, parse_small: Parse = parse_reply) -> Any:
+async def read_any_size(data: Data, caller: Caller, read: Callable[[Any], T], parse_whole: Parse = parse_reply) -> T:
+    """What `read` makes of the reply. Both steps are one job, so that parsed replies cannot pile up between them."""
+    if len(data) < _WHOLE:
+        return await offload(len(data) // 2, lambda: read(parse_whole(data)))  # twice as fast as the usual job
+    return await offload(len(data), read, await parse_any_size(data, caller))
+
+
+async def parse_any_size(data: Data, caller: Caller) -> Any:
     if len(data) < LARGE:
-        return await offload(len(data), parse_small, data)
+        return await offload(len(data), parse_reply, data)
     rest, arrays = await offload(len(data), _take_out_rows, data)
     async with caller.memory.using(await offload(len(rest), cost_of_parsing, rest)):
         return await offload(len(rest), lambda: _put_back(parse_reply(rest), arrays) if arrays else parse_reply(rest))

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
+from itertools import filterfalse
 from typing import Any
 
 import orjson
 
-from logparity_adapters.client.large import Parse, parse_any_size
+from logparity_adapters.client.large import Parse, read_any_size
 from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply
 from logparity_adapters.client.upstream import Upstream
 from logparity_contract.backend import Caller, Chunks
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
-from logparity_contract.offload import LARGE, offload
 
 # Makes a chunk of a reply or an event, and its only choice.
 ReadChoice = Callable[[Json, Json], Chunk]
@@ -33,7 +33,7 @@ def finish_reason(choice: Mapping[str, Any]) -> str | None:
 
 
 def _extra_fields(part: Mapping[str, Any]) -> Json:
-    return {name: value for name, value in part.items() if value is not None and name not in _RENDERED}
+    return {name: part[name] for name in filterfalse(_RENDERED.__contains__, part) if part[name] is not None}
 
 
 def withheld() -> Unsupported:
@@ -46,8 +46,7 @@ async def whole_chunk(
     upstream: Upstream, path: str, body: Json, caller: Caller, read: ReadChoice, parse: Parse = parse_reply
 ) -> Chunk:
     data = await upstream.read(path, orjson.dumps(body), caller)
-    reply = await parse_any_size(data, caller, parse)
-    chunk = _chunk_of(reply, read) if len(data) < LARGE else await offload(len(data), _chunk_of, reply, read)
+    chunk = await read_any_size(data, caller, lambda reply: _chunk_of(reply, read), parse)
     if not chunk.finish:
         raise cut_short()
     return chunk

@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from logparity_adapters.client.large import read_any_size
 from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
@@ -108,11 +109,9 @@ class SglangDriver(TokenizingDriver, ServerDriver):
                             if not chunk.finish and not (chunk := chunk_of(parse_reply(data))).finish:
                                 yield chunk
             else:
-                reply = await self.upstream.post(paths.GENERATE, body, caller)
-                with expected_shape():
-                    rows = (reply["meta_info"].get(f"{side}_token_logprobs") or () for side in ("input", "output"))
-                    size = size_of_entries(sum(map(len, rows)), listed)
-                chunk = await offload(size, chunk_of, reply)
+                whole = await self.upstream.read(paths.GENERATE, orjson.dumps(body), caller)
+                chunk = await read_any_size(whole, caller, chunk_of)
+                del whole  # it counts against the request's memory while it is held
         if not chunk.finish:
             raise cut_short()
         yield chunk
