@@ -4,6 +4,8 @@ import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from logparity._joined_writes import JoinedWrites
+
 MAX_HEADER_BYTES = 64 * 1024
 
 
@@ -20,6 +22,7 @@ class _GuardedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._writes = JoinedWrites(transport, self.loop)
         self._header_timer = self.loop.call_later(self.header_seconds, transport.abort)
         # Otherwise idle connections could take every file descriptor, and leave none for a probe or the upstream.
         if len(self.connections) > self.most_connections and self.idle:
@@ -52,8 +55,10 @@ class _GuardedProtocol(HttpToolsProtocol):
         self._is_in_headers, self._header_bytes, self._header_timer = False, 0, None
         self.idle.pop(self, None)
         super().on_headers_complete()
+        self.cycle.transport = self._writes
 
     def on_response_complete(self) -> None:
+        self._writes.flush()  # from now on the connection may be closed as idle
         if not (self.pipeline or self.transport.is_closing()):
             self.idle[self] = None
         super().on_response_complete()

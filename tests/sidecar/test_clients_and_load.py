@@ -38,6 +38,22 @@ def test_leaving_during_the_upload(start, server):
     assert metric(proxy, "requests_total", status="499") == 1
 
 
+def test_a_client_that_waits_for_leave_to_upload_gets_it(start, server):
+    head, body = wire_form(REBUILT).split(b"\r\n\r\n")
+    with connect(start(), head + b"\r\nexpect: 100-continue\r\nconnection: close\r\n\r\n") as client:
+        assert client.recv(4096).startswith(b"HTTP/1.1 100 ")
+        client.sendall(body)
+        assert_right(REBUILT, client.makefile("rb").read().partition(b"\r\n\r\n")[2].decode())
+
+
+def test_pipelined_requests_are_answered_in_order(start, server):
+    last = b"GET /nowhere HTTP/1.1\r\nhost: x\r\nconnection: close\r\n\r\n"
+    with connect(start(), wire_form(REBUILT) + b"HEAD /healthz HTTP/1.1\r\nhost: x\r\n\r\n" + last) as client:
+        _, chat, health, unknown = client.makefile("rb").read().split(b"HTTP/1.1 ")
+    assert [reply[:3] for reply in (chat, health, unknown)] == [b"200", b"200", b"404"]
+    assert_right(REBUILT, chat.partition(b"\r\n\r\n")[2].decode())
+
+
 def test_leaving_the_queue(start, server):
     proxy, server.script = start(max_in_flight=1), silence
     with connect(proxy, wire_form(REBUILT)):
