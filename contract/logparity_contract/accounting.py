@@ -63,11 +63,12 @@ class Accountant:
 
     def _note(self, chunk: Chunk, given: Json) -> None:
         self._unplaced += chunk.text
-        for token in self._vocabulary.special_among([entry.id for entry in chunk.entries]):
+        ids = [entry.id for entry in chunk.entries]
+        for token in self._vocabulary.special_among(ids):
             self._specials.add(self._vocabulary.spell(token))
-        if any(self._vocabulary.is_padding(entry.id) for entry in chunk.entries):
+        if self._vocabulary.any_padding(ids):
             self._has_padding = True
-        thought = next((name for name in REASONING_FIELDS if given.get(name)), None)  # some servers repeat it in both
+        thought = next(filter(given.get, REASONING_FIELDS), None)  # some servers repeat it in both
         self._is_parsed = self._is_parsed or thought is not None or bool(self._specials) or self._has_padding
         for name in (thought, "content"):
             if name is not None and given.get(name) and isinstance(given[name], str):

@@ -31,18 +31,18 @@ class _Waiter:
 
 
 class MemoryBudget:
-    """`capacity` may be changed at any time. `on_change` is told how much is reserved."""
+    """`capacity` may be changed at any time. `on_change` is called whenever `reserved` changes."""
 
-    def __init__(self, capacity: int, queue_seconds: float, on_change: Callable[[int], None]) -> None:
+    def __init__(self, capacity: int, queue_seconds: float, on_change: Callable[[], None]) -> None:
         self.capacity = capacity
         self.on_release: Callable[[int], None] = lambda amount: None
         self._queue_seconds = queue_seconds
         self._on_change = on_change
-        self._reserved = 0
+        self.reserved = 0
         self._waiters: list[_Waiter] = []
 
     def take_if_free(self, allowance: "Allowance", amount: int) -> bool:
-        if self._reserved + amount > self.capacity:
+        if self.reserved + amount > self.capacity:
             return False
         self._move(allowance, amount)
         return True
@@ -77,9 +77,9 @@ class MemoryBudget:
         self.give_back(allowance, allowance.reserved)
 
     def _move(self, allowance: "Allowance", amount: int) -> None:
-        self._reserved += amount
+        self.reserved += amount
         allowance.reserved += amount
-        self._on_change(self._reserved)
+        self._on_change()
 
     def _wake(self) -> None:
         waiting = []

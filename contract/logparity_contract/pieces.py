@@ -27,8 +27,10 @@ def array_of(items: Sequence[T], render: Callable[[Sequence[T]], Any], step: int
 
 def write(document: Any) -> bytes | Iterator[bytes]:
     """In pieces if it holds a `LongArray`."""
-    data, arrays = _outline(document)
-    return _filled(data, arrays) if arrays else data
+    try:
+        return orjson.dumps(document, None, orjson.OPT_PASSTHROUGH_DATACLASS)
+    except orjson.JSONEncodeError:
+        return _filled(*_outline(document))
 
 
 def _outline(document: Any) -> tuple[bytes, list[LongArray]]:

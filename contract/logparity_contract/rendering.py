@@ -103,11 +103,8 @@ class ChatRenderer(ChoiceRenderer):
     def _logprobs(self, entries: Sequence[Entry]) -> Json | None:
         if self._request.alternatives is None:
             return None
-        content = array_of(entries, self._write_entries, _CHAT_ENTRIES_AT_ONCE)
-        return {"content": content, "refusal": None}
-
-    def _write_entries(self, entries: Sequence[Entry]) -> object:
-        return write_entries(entries, self._openings)
+        render = partial(write_entries, openings=self._openings)
+        return {"content": array_of(entries, render, _CHAT_ENTRIES_AT_ONCE), "refusal": None}
 
 
 def _each(entries: Sequence[Entry], render: Callable[[Entry], object], step: int) -> Any:

@@ -147,19 +147,20 @@ class GenerationRequest(Shape):
 
     def job_fields(self) -> Json:
         """The fields that say something, for the server to act on."""
-        values = self.__dict__
-        said = {name: values[name] for name, default in _job_defaults(type(self)) if values[name] != default}
+        values, defaults = self.__dict__, _job_defaults(type(self))
+        given = filter(self.model_fields_set.__contains__, defaults)
+        said = {name: values[name] for name in given if values[name] != defaults[name]}
         if self.max_tokens is not None:
             said["max_tokens"] = self.max_tokens
         return said | {name: value for name, value in (self.model_extra or {}).items() if name not in self._OWN_FIELDS}
 
 
 @cache
-def _job_defaults(kind: type[GenerationRequest]) -> list[tuple[str, Any]]:
+def _job_defaults(kind: type[GenerationRequest]) -> Json:
     fields = kind.model_fields.items()
-    return [
-        (name, field.get_default(call_default_factory=True)) for name, field in fields if name not in kind._OWN_FIELDS
-    ]
+    return {
+        name: field.get_default(call_default_factory=True) for name, field in fields if name not in kind._OWN_FIELDS
+    }
 
 
 class Conversation(Shape):
@@ -198,8 +199,10 @@ class Conversation(Shape):
 
 
 def has_media(messages: list[Json]) -> bool:
-    contents = (message.get("content") for message in messages)
-    return any(part["type"] != "text" for parts in contents if isinstance(parts, list) for part in parts)
+    for message in messages:
+        if isinstance(parts := message.get("content"), list) and any(part["type"] != "text" for part in parts):
+            return True
+    return False
 
 
 def has_usual_ending(fields: Mapping[str, Any]) -> bool:

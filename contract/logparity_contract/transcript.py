@@ -79,7 +79,9 @@ class Transcript:
         self.generated += len(chunk.entries)
         written = chunk.entries[:-1] if chunk.finish is not None and chunk.end_token else chunk.entries
         chunk.entries = chunk.entries if self._every_token else written
-        data = b"".join([self._bytes_of(entry.id) for entry in written])
+        ids = [entry.id for entry in written]
+        is_plain = not (self._shows_special or self._shown or self.drops_first_space)
+        data = b"".join(filter(None, map(self._vocabulary.own_bytes if is_plain else self._bytes_of, ids)))
         chunk.text = self._decoder.decode(data, final=chunk.finish is not None)
         return chunk
 

@@ -80,6 +80,9 @@ class Vocabulary:
     def is_padding(self, token: int) -> bool:
         return self._piece(token) is None
 
+    def any_padding(self, tokens: Iterable[int]) -> bool:
+        return None in map(self._piece, tokens)
+
     def special_among(self, tokens: Iterable[int]) -> frozenset[int]:
         return self._special.intersection(tokens)
 

@@ -131,7 +131,7 @@ def test_a_prompt_far_past_the_context_is_not_all_tokenized(start, server, monke
 
 @pytest.mark.anyio
 async def test_requests_that_wait_for_each_others_memory_do_not_all_time_out():
-    budget = MemoryBudget(100, 1000, lambda reserved: None)
+    budget = MemoryBudget(100, 1000, lambda: None)
 
     async def grow(allowance):
         try:

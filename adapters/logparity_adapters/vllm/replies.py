@@ -51,6 +51,8 @@ def chat_chunk(reply: Json, choice: Json, job: Job) -> Chunk:
 def _chat_entries(logprobs: ChatLogprobs | Json) -> Iterable[ChatEntry]:
     if isinstance(logprobs, ChatLogprobs):
         return logprobs.content
+    if isinstance(logprobs["content"], list):
+        return msgspec.convert(logprobs, ChatLogprobs).content
     return (msgspec.convert(row, ChatEntry) for row in logprobs["content"])
 
 

@@ -12,9 +12,10 @@ def check_chunk(chunk: Chunk, vocabulary_size: int) -> None:
     """Adapters copy these fields from a reply without reading them, and what follows relies on their types."""
     if chunk.prompt_ids is not None and not isinstance(chunk.prompt_ids, Sequence):
         raise _misshapen("prompt")
-    for token in [entry.id for entry in chunk.entries] + list(chunk.prompt_ids or ()):
-        if type(token) is not int or not 0 <= token < vocabulary_size:
-            raise stray_token()
+    ids = [entry.id for entry in chunk.entries]
+    ids += chunk.prompt_ids or ()
+    if ids and not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocabulary_size):
+        raise stray_token()
     if chunk.finish is not None and not isinstance(chunk.finish, str):
         raise _misshapen("finish reason")
     if chunk.message is not None:

@@ -59,7 +59,7 @@ async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: 
     models, policy, caller = admitted.models, admitted.policy, admitted.caller
     watch = await models.watch(request.model, caller)
     prompts.check_listed_ids(request, watch.model)
-    bias = await prompts.read_bias(request, watch.model, caller)
+    bias = {} if request.logit_bias is None else await prompts.read_bias(request, watch.model, caller)
 
     plan_for = partial(make_plan, request, bias, policy=policy, may_relay=may_relay)
     model, plan = await doubt.plan_safely(watch, plan_for, caller, models.source.observer)
@@ -75,7 +75,7 @@ async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: 
     budget.check(request, plan, encoded, model.profile, policy)
     await caller.memory.reserve(memory.foresee(request, plan, encoded, len(admitted.body)))
 
-    sample = admitted.sample if plan.mode == "raw" and not request.has_media else None
+    sample = admitted.sample if admitted.sample and plan.mode == "raw" and not request.has_media else None
     if sample is not None:
         sample.watch, sample.was_scored = watch, plan.values is None or plan.values.view is None
     return Prepared(request, plan, model, caller, encoded, sample)

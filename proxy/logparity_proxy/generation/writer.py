@@ -77,8 +77,8 @@ class ReplyWriter:
                     if self._request.include_usage:
                         batch.append(self._event([]) | {"usage": self._total_usage()})
                     batch[-1] |= inexact_field(self._caller)
-                for written in _batches(batch):
-                    yield written
+                for written in map(pieces.write, batch):
+                    yield [written] if isinstance(written, bytes) else written
                 batch = []
                 if (chunk.prompt_ids or len(chunk.entries) > 1) and self._size(chunk) >= SMALL:
                     await take_turn()
@@ -102,19 +102,6 @@ class ReplyWriter:
 
     def _total_usage(self) -> Json:
         return self._usage | {"total_tokens": self._usage["prompt_tokens"] + self._usage["completion_tokens"]}
-
-
-def _batches(events: list[Json]) -> Iterator[list[bytes] | Iterator[bytes]]:
-    """Small events go together, and a large one alone, in its pieces."""
-    small: list[bytes] = []
-    for written in map(pieces.write, events):
-        if isinstance(written, bytes):
-            small.append(written)
-        else:
-            yield from (small, written) if small else (written,)
-            small = []
-    if small:
-        yield small
 
 
 def _renderers(prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> list[ChoiceRenderer]:

@@ -31,6 +31,7 @@ class _ModelId(NamedTuple):
 @dataclass(slots=True)
 class _Tenant:
     served: list[ModelInfo] = field(default_factory=list)
+    by_name: dict[str, ModelInfo] = field(default_factory=dict)
     ids: dict[str, _ModelId] = field(default_factory=dict)
     admitted_until: float | None = None
 
@@ -153,7 +154,9 @@ class ModelRegistry:
 
     def _resolve(self, name: str | None, tenant: _Tenant) -> ModelInfo | None:
         assert self._backend is not None
-        return tenant.served[0] if name is None else self._backend.resolve(name, tenant.served)
+        if name is None:
+            return tenant.served[0]
+        return tenant.by_name.get(name) or self._backend.resolve(name, tenant.served)
 
     async def _list(self, caller: Caller) -> _Tenant:
         if self._backend is None:
@@ -168,6 +171,7 @@ class ModelRegistry:
             del self._tenants[next(iter(self._tenants))]
         before = tenant.ids
         tenant.served, tenant.ids = served, {info.name: _id_of(info) for info in served}
+        tenant.by_name = {info.name: info for info in reversed(served)}
         if tenant.ids != before:
             self._drop_unlisted({old for name, old in before.items() if tenant.ids.get(name, old) != old})
         return tenant

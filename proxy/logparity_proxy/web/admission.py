@@ -21,9 +21,10 @@ class Admission:
         self._metrics = metrics
         self._slots = asyncio.Semaphore(limits.in_flight)
         self._holds_slot: dict[Cancellation, bool] = {}  # for each request that is present
+        self._is_report_due = False
         self._vocabulary_sizes: dict[str, int] = {}
         self.most_present = limits.in_flight + limits.queued
-        self.memory = MemoryBudget(0, limits.queue_seconds, metrics.memory_reserved.set)
+        self.memory = MemoryBudget(0, limits.queue_seconds, self._note_change)
         self._size_budget()
 
     def note_vocabulary(self, model: str, size: int) -> None:
@@ -39,7 +40,7 @@ class Admission:
         if len(self._holds_slot) >= self.most_present:
             raise overloaded("--max-in-flight and --max-queued are reached, or the limit on open files")
         self._holds_slot[request] = False
-        self._metrics.queued.inc()
+        self._note_change()
 
     async def take_slot(self, request: Cancellation) -> None:
         if self._slots.locked():
@@ -47,19 +48,29 @@ class Admission:
         else:  # the usual case, which needs no timer
             await self._slots.acquire()
         self._holds_slot[request] = True
-        self._metrics.queued.dec()
-        self._metrics.in_flight.inc()
+        self._note_change()
 
     def leave(self, request: Cancellation) -> None:
         if self._holds_slot.pop(request):
             self._slots.release()
-            self._metrics.in_flight.dec()
-        else:
-            self._metrics.queued.dec()
+        self._note_change()
 
     def cancel_all(self) -> None:
         for request in self._holds_slot:
             request.cancel(ApiError(503, "The proxy is shutting down. Send it again.", code=ErrorCode.SHUTTING_DOWN))
+
+    def _note_change(self) -> None:
+        """The gauges are set once in a turn of the loop, which under load serves many requests."""
+        if not self._is_report_due:
+            self._is_report_due = True
+            asyncio.get_running_loop().call_soon(self._report)
+
+    def _report(self) -> None:
+        self._is_report_due = False
+        in_flight = sum(self._holds_slot.values())
+        self._metrics.in_flight.set(in_flight)
+        self._metrics.queued.set(len(self._holds_slot) - in_flight)
+        self._metrics.memory_reserved.set(self.memory.reserved)
 
     async def _wait_for_slot(self) -> None:
         try:
