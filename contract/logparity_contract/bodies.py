@@ -11,7 +11,7 @@ from logparity_contract.errors import ApiError, ErrorCode, InvalidRequest
 from logparity_contract.memory import count_marks
 
 MAX_NESTING = 128
-_PART = 2**20  # bytes, which take about 10 ms
+_PART = 2**18  # bytes, about 4 ms, for which the loop may wait ten times to answer one request
 _LEVELS = 3  # that are divided: the body, a list of prompts, and one prompt
 _NUMBERS = re.compile(rb'\[[^][{"]*\]')
 

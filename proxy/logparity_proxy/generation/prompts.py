@@ -59,8 +59,8 @@ async def _read_listed(request: CompletionRequest, model: Model, caller: Caller)
                 encoded[given] = await model.driver.encode(
                     given, caller, add_special_tokens=request.add_special_tokens is not False
                 )
+                check_fit(encoded[given].ids, request.max_tokens, model, "prompt")
             prompt = encoded[given]
-            check_fit(prompt.ids, request.max_tokens, model, "prompt")
         else:
             check_fit(given, request.max_tokens, model, "prompt")
             prompt = await offload(8 * len(given), Prompt.from_ids, given, model.vocabulary)
