@@ -3,7 +3,7 @@
 import pytest
 
 from logparity_adapters.llamacpp.replies import skipped_tokens
-from logparity_adapters.ollama.replies import greedy_end_token, picked_tokens
+from logparity_adapters.ollama.replies import cut_at_stop, greedy_end_token, picked_tokens
 from logparity_contract.vocabulary import Vocabulary
 
 PIECES = [
@@ -42,6 +42,12 @@ def test_skipped_tokens_are_given_only_if_one_reading_fits(text, count, expected
 )
 def test_the_text_gives_fragments_their_bytes(spelled, text, expected):
     assert picked_tokens([{"token": token} for token in spelled], text, VOCABULARY) == expected
+
+
+def test_a_missed_stop_string_ends_the_message():
+    message = {"thinking": "Hm.", "content": "one, two<b>"}
+    assert not cut_at_stop(message, ["<a>"])
+    assert (cut_at_stop(message, ["<b>", "o<"]), message) == (True, {"thinking": "Hm.", "content": "one, tw"})
 
 
 def test_an_end_token_is_named_only_if_no_other_can_have_won():

@@ -217,6 +217,32 @@ def test_the_repeat_limit_is_named(launch):
             assert "repeat limit" in ask.error(**asked, logprobs=logprobs)["message"]
 
 
+@contextmanager
+def thinker_on_ollama():
+    with (
+        Setup("ollama", "thinker").upstream() as upstream,
+        proxy_in_process("--no-access-log", "--upstream", upstream, "--model", "thinker") as url,
+        client_for(url) as proxy,
+    ):
+        yield proxy
+
+
+@ollama
+def test_an_ending_in_the_last_token_allowed_is_seen():
+    def ending(**fields):
+        request = {"temperature": 0} | fields
+        (choice,) = reply_of(request, proxy.post(LEGACY, json=request).text)["choices"]
+        return choice["text"], choice["finish_reason"]
+
+    with thinker_on_ollama() as proxy:
+        for way in ({}, {"stream": True}, {"logprobs": 0}, {"logprobs": 0, "stream": True}):
+            # What follows is <|im_start|>, which the Modelfile makes a stop.
+            assert ending(prompt="<|im_start|>user\nHello<|im_end|>\n", max_tokens=1, **way) == ("", "stop"), way
+            asked = {"prompt": "<|im_start|>user\nWhat is the", "max_tokens": 2} | way
+            text, _ = ending(**asked)
+            assert ending(**asked, stop=[text[-3:]]) == (text[:-3], "stop"), way
+
+
 @ollama
 def test_replies_that_are_given_up_do_not_hang_the_server():
     def asking(text, **fields):
@@ -228,9 +254,5 @@ def test_replies_that_are_given_up_do_not_hang_the_server():
         asking(OCTOPUS, logprobs=0, stream=True),
         asking("Hello", max_tokens=2, temperature=0.7, top_p=0.8, seed=3),
     ]
-    with (
-        Setup("ollama", "thinker").upstream() as upstream,
-        proxy_in_process("--no-access-log", "--upstream", upstream, "--model", "thinker") as url,
-        client_for(url) as proxy,
-    ):
+    with thinker_on_ollama() as proxy:
         assert {proxy.post(LEGACY, json=request, timeout=6).status_code for request in requests * 30} <= {200, 400}

@@ -75,7 +75,8 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
                 if is_whole := is_whole and entries is not None:
                     ids += [entry.id for entry in entries or ()]
                     unsent += entries or ()
-                if "stop_token_ids" not in fields:  # or the reader could leave before that count
+                # With stop tokens, the reader could leave before that count.
+                if "stop_token_ids" not in fields and not self._has_ended(ids):
                     yield Chunk(unsent)
                     unsent = []
         with expected_shape():
@@ -92,10 +93,16 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
             else:
                 unsent, ids = unsent + every[len(ids) :], [entry.id for entry in every]
                 last.end_token = len(every) < count
-        last.entries = unsent + (
-            await self._end_entry([*prompt.ids, *ids], fields, job, caller) if last.end_token else []
-        )
+        last.entries = unsent
+        if self._has_ended(ids):
+            last.finish, last.end_token = "stop", True
+        elif last.end_token:
+            last.entries += await self._end_entry([*prompt.ids, *ids], fields, job, caller)
         yield last
+
+    def _has_ended(self, ids: Sequence[int]) -> bool:
+        """The server's own engine sees no stop string in the last token that it may generate, and lists that token."""
+        return bool(ids) and ids[-1] in self.end_tokens
 
     async def _again(self, text: str, fields: Json, count: int, job: Job, caller: Caller) -> list[Entry] | None:
         """The server lists no token of a stop string or an unfinished character, so it runs again, and past them."""
@@ -110,7 +117,7 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
 
     async def _end_entry(self, context: list[int], fields: Json, job: Job, caller: Caller) -> list[Entry]:
         if job.detail is not Detail.EVERY_TOKEN:
-            return [Entry(0)]
+            return [Entry(min(self.end_tokens, default=0))]  # any will do that no penalty can have met
         text = await self.tokenizer.text_of(context, caller)
         if text is not None and fields.get("temperature") == 0 and "response_format" not in fields:
             row = await self._draw_row(text, len(context), caller)
@@ -132,15 +139,19 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
                 yield chunk
 
     async def _messages(self, path: str, body: Json, job: Job, caller: Caller) -> Chunks:
-        calls, chunk = 0, Chunk()
+        calls, chunk, is_cut = 0, Chunk(), False
+        # Where there are entries, the transcript ends the text at the caller's stop strings.
+        stops = self._end_spellings if body.get("logprobs") else body["options"]["stop"]
         async with aclosing(streams.documents(self.upstream, path, body | {"stream": job.stream}, caller)) as stream:
             async for document in stream:
                 with expected_shape():
                     native = document.get("message") or {"content": document.get("response", "")}
+                    is_cut |= replies.cut_at_stop(native, stops)
                     chunk = Chunk(message=parameters.openai_message(native, calls if job.stream else None))
                     calls += len(native.get("tool_calls") or ())
                     if document["done"]:
-                        chunk.finish, chunk.usage = "tool_calls" if calls else document["done_reason"], _usage(document)
+                        chunk.finish = "tool_calls" if calls else "stop" if is_cut else document["done_reason"]
+                        chunk.usage = _usage(document)
                         if body.get("logprobs"):
                             self._add_entries(chunk, document, job, caller)
                 if not chunk.finish:
@@ -151,6 +162,9 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         if (entries := self._entries(reply, None, job.alternatives)) is None:
             raise _hidden_fragment()
         last.entries, last.unlisted = entries, int(reply["done_reason"] == "stop")
+        if self._has_ended([entry.id for entry in entries[-1:]]):
+            last.unlisted += 1
+            entries.pop()
         if len(entries) + last.unlisted != reply["eval_count"]:
             raise Unsupported(
                 Clause.C3, "The server's chat route left out tokens", "Leave out tools, or turn reasoning off"
@@ -217,10 +231,13 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
     def _asking(self, text: str, fields: Json, alternatives: int | None) -> Json:
         return self._body(fields) | _raw(text) | {"logprobs": True, "top_logprobs": alternatives or 0}
 
+    @property
+    def _end_spellings(self) -> list[str]:
+        return sorted(self.vocabulary.spell(token) for token in self.end_tokens)
+
     def _body(self, fields: Mapping[str, Any]) -> Json:
         """The server's own engine may know only one of the end tokens, and would write the others out."""
-        ends = sorted(self.vocabulary.spell(token) for token in self.end_tokens)
-        return parameters.request_body({**fields, "stop": [*fields.get("stop", ()), *ends]})
+        return parameters.request_body({**fields, "stop": [*fields.get("stop", ()), *self._end_spellings]})
 
     async def _whole(self, body: Json, caller: Caller) -> Json:
         (reply,) = [document async for document in self._documents(body | {"stream": False}, caller)]

@@ -62,6 +62,16 @@ def _fragments(vocabulary: Vocabulary) -> dict[str, int | None]:
     return found
 
 
+def cut_at_stop(message: Json, stops: Sequence[str]) -> bool:
+    """Ends a native message at a stop string that the server has missed, as it does one in the last token allowed."""
+    for name in ("thinking", "content"):
+        text = message.get(name) or ""
+        if starts := [text.index(stop) for stop in stops if stop and stop in text]:
+            message[name] = text[: min(starts)]
+            return True
+    return False
+
+
 def greedy_end_token(row: Row, lowered: Sequence[int], vocabulary: Vocabulary) -> int | None:
     """Which token ended a greedy run, if only one can have. A penalty may have passed over those in `lowered`."""
     candidates = []
