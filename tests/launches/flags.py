@@ -22,6 +22,7 @@ class Launch:
     base: str = "thinker"  # Ollama runs that on its own engine, which takes no adapter, and `pieces` on llama.cpp's
     model: str | None = None  # the name to ask for, if it is another
     seeded: bool = True  # a seed ends vLLM's CPU build when a prompt is read in several chunks
+    needs_avx512: bool = False
     prefix: str = ""  # of every route
     error: str | None = None  # part of the message, where the proxy does not start
 
@@ -68,7 +69,11 @@ VLLM = {
         model="tuned",
     ),
     "8-bit cache": Launch(
-        "--dtype bfloat16 --kv-cache-dtype fp8", changes=(files.round_cache,), tolerance=_EIGHT_BITS, has_truth=False
+        "--dtype bfloat16 --kv-cache-dtype fp8",
+        changes=(files.round_cache,),
+        tolerance=_EIGHT_BITS,
+        has_truth=False,
+        needs_avx512=True,
     ),
     "no tokenizer": Launch("--skip-tokenizer-init --tokens-only --reasoning-parser ''", error="--skip-tokenizer-init"),
 }

@@ -5,6 +5,7 @@ import subprocess
 from string import Template
 
 import pytest
+import torch
 
 from tests.launches import battery
 from tests.launches.flags import LAUNCHES
@@ -23,6 +24,8 @@ def test_a_launch(server, launch, folder):
     def filled(text):
         return Template(text).substitute(F=folder, M=model_folder(launch.base))
 
+    if launch.needs_avx512 and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("the server needs AVX-512 for these flags")
     setup = Setup(server, launch.base)
     oracle = setup.oracle()
     for change in launch.changes:

@@ -35,12 +35,13 @@ def fold(chunks):
 
 def _append(whole, part):
     for name, value in part.items():
-        if whole.get(name) is None or name in ("index", "role", "type", "finish_reason"):
+        if name == "tool_calls" and value:  # a busy vLLM puts several parts of one call in one delta
+            calls = whole[name] = whole.get(name) or []
+            for call in value:
+                calls += [{} for _ in range(call["index"] + 1 - len(calls))]
+                _append(calls[call["index"]], call)
+        elif whole.get(name) is None or name in ("index", "role", "type", "finish_reason"):
             whole[name] = json.loads(json.dumps(value)) if value is not None else whole.get(name)
-        elif name == "tool_calls":
-            for call in value or ():
-                whole[name] += [{}] * (call["index"] + 1 - len(whole[name]))
-                _append(whole[name][call["index"]], call)
         elif isinstance(value, dict):
             _append(whole[name], value)
         elif isinstance(value, str | list):
