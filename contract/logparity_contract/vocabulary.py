@@ -1,10 +1,12 @@
 """What each token id stands for, and how it is spelled in a reply (T1, T2)."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from logparity_contract.errors import InvalidRequest, stray_token
 
+_ABOVE_CHANCE = 20
 _IDS_AT_ONCE = 2**16  # other threads get no turn inside `min`
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _SHIFTED = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -86,9 +88,12 @@ class Vocabulary:
     def special_among(self, tokens: Iterable[int]) -> frozenset[int]:
         return self._special.intersection(tokens)
 
-    def has_twin(self, token: int) -> bool:
-        """Whether a byte fallback and an ordinary token are both spelled like this one."""
-        return self.literal(token) in self._spelled_twice
+    def may_be_its_twin(self, token: int, logprob: float | None) -> bool:
+        """Whether a token that is known only by its spelling could be the byte fallback that is spelled alike.
+
+        That is never trained for, so it cannot rise far above chance.
+        """
+        return self.literal(token) in self._spelled_twice and (logprob or 0) < math.log(_ABOVE_CHANCE / self.size)
 
     def literal(self, token: int) -> bytes:
         """The token's bytes, or a special token's literal text; empty for padding."""

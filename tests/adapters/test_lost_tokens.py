@@ -1,9 +1,14 @@
 """Finding the tokens that llama.cpp leaves out and that Ollama garbles."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 from logparity_adapters.llamacpp.replies import skipped_tokens
+from logparity_adapters.ollama.driver import OllamaDriver
 from logparity_adapters.ollama.replies import cut_at_stop, greedy_end_token, picked_tokens
+from logparity_contract.backend import Caller, Detail, Job
 from logparity_contract.vocabulary import Vocabulary
 
 PIECES = [
@@ -48,6 +53,11 @@ def test_a_missed_stop_string_ends_the_message():
     message = {"thinking": "Hm.", "content": "one, two<b>"}
     assert not cut_at_stop(message, ["<a>"])
     assert (cut_at_stop(message, ["<b>", "o<"]), message) == (True, {"thinking": "Hm.", "content": "one, tw"})
+
+
+def test_an_unnamed_end_token_does_not_stand_in_as_an_ordinary_one():
+    driver, job = SimpleNamespace(end_tokens={7}), Job(fields={}, detail=Detail.TOKENS)
+    assert [entry.id for entry in asyncio.run(OllamaDriver._end_entry(driver, [], {}, job, Caller()))] == [7]
 
 
 def test_an_end_token_is_named_only_if_no_other_can_have_won():

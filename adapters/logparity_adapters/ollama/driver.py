@@ -1,6 +1,5 @@
 """Generating and scoring on Ollama's native routes, the only ones that can turn off its hidden settings."""
 
-import math
 import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -30,7 +29,6 @@ from logparity_contract.vocabulary import Vocabulary
 _TO_FINISH_A_CHARACTER = 3
 _RUN = 4
 _DRAWS = 6
-_ABOVE_CHANCE = 20
 _GREEDY = {**NEUTRAL_SAMPLING, "temperature": 0}
 # The server lists nothing where it picks an end token, so another is drawn; any will do, as the list is the same.
 _ANY_LIKELY_TOKEN = {**NEUTRAL_SAMPLING, "temperature": 100, "top_k": MAX_ALTERNATIVES}
@@ -188,9 +186,8 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         return [self._scored(rows.get(position, ()), tokens[position], alternatives) for position in positions]
 
     def _scored(self, row: Row, token: int, alternatives: int) -> Entry:
-        """A byte fallback that is spelled like this token is never trained for, so it cannot rise far above chance."""
         entry = entry_in(row, token, alternatives)
-        if self.vocabulary.has_twin(token) and (entry.logprob or 0) < math.log(_ABOVE_CHANCE / self.vocabulary.size):
+        if self.vocabulary.may_be_its_twin(token, entry.logprob):
             entry.logprob = None
         return entry
 

@@ -35,6 +35,10 @@ async def emulate(model: Model, prompt: Prompt, job: Job, adjustments: Adjustmen
                 return
 
 
+def _hidden_token() -> Unsupported:
+    return Unsupported(Clause.T1, "The backend hid a token that emulation needs", "Leave out the bias or penalty")
+
+
 class _Emulator:
     def __init__(self, model: Model, prompt: Prompt, job: Job, adjustments: Adjustments, caller: Caller) -> None:
         self._model = model
@@ -46,6 +50,7 @@ class _Emulator:
         self._left = job.fields.get("max_tokens", model.profile.context_length - len(prompt.ids))
         self._length = _SHORTEST_RUN
         self._runs = 0
+        self._knows_ids = True  # of all that has been generated, from which the next run must start
         self._random = random.Random(job.fields.get("seed"))
         self._greedy = not model.profile.sampler.applies_bias and job.fields["temperature"] == 0
 
@@ -65,6 +70,8 @@ class _Emulator:
 
     async def _propose(self) -> tuple[list[Entry], bool]:
         profile = self._model.profile
+        if not self._knows_ids:
+            self._caller.miss(_hidden_token())
         fields = {name: value for name, value in self._job.fields.items() if name != "stop"}
         fields["max_tokens"] = min(self._length, self._left)
         if profile.sampler.applies_bias:  # the penalties go in as a bias, which changes with every token
@@ -88,9 +95,7 @@ class _Emulator:
             chunks = [chunk async for chunk in source]
         entries = [entry for chunk in chunks for entry in chunk.entries]
         if not entries:
-            raise Unsupported(
-                Clause.T1, "The backend hid a token that emulation needs", "Leave out the bias or penalty"
-            )
+            raise _hidden_token()
         return entries, chunks[-1].end_token
 
     async def _decide(self, proposed: Entry) -> Entry | None:
@@ -102,6 +107,8 @@ class _Emulator:
             return await self._best(proposed, added)
         # Rejection sampling: exact, because nothing is truncated and no logit is raised.
         keeps = self._random.random() < math.exp(added.get(proposed.id, 0.0) / self._job.fields["temperature"])
+        if keeps and not self._model.profile.tokens.gives_ids:
+            self._knows_ids &= not self._model.vocabulary.may_be_its_twin(proposed.id, proposed.logprob)
         return proposed if keeps else None
 
     async def _best(self, proposed: Entry, added: Mapping[int, float]) -> Entry:
