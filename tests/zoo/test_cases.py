@@ -3,6 +3,7 @@
 import pytest
 
 from tests.live.verifying import refused_clause
+from tests.support.serving import client_for, proxy_in_process
 from tests.support.wire import CHAT, events, reply_of
 from tests.zoo.cases import BOTH, CASES, CHOICES, PIECES, THINKER, WEATHER, assistant, chat
 from tests.zoo.refusals import may_be_refused
@@ -92,11 +93,13 @@ def test_a_reply_with_tools_takes_at_most_two_calls_on_vllm(bench):
         return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:request_success_total"))
 
     long_talk = [assistant("Hi. " * 600), {"role": "user", "content": WEATHER}]
-    for choice, most in (("auto", 1), ("required", 2)):
-        before = finished()
-        request = bench.request(chat("Hello", *long_talk, tools=TOOLS, tool_choice=choice, max_tokens=6))
-        assert bench.send(request).status_code == 200
-        assert 1 <= finished() - before <= most
+    without_canary = ["--upstream", str(bench.upstream.base_url), "--canary-interval", 0]  # the server would count it
+    with proxy_in_process(*without_canary, seconds=60) as url, client_for(url) as proxy:
+        for choice, most in (("auto", 1), ("required", 2)):
+            before = finished()
+            request = bench.request(chat("Hello", *long_talk, tools=TOOLS, tool_choice=choice, max_tokens=6))
+            assert proxy.post(CHAT, json=request).status_code == 200
+            assert 1 <= finished() - before <= most
 
 
 @pytest.mark.parametrize("name", CHOICES)
