@@ -1,12 +1,13 @@
 """Holds the message that a server's own parser wrote against the text that the entries spell (C2, C3).
 
 Each part of the message must be found in that text, in order. What is left over at the end was cut short, such as
-half a tool call or half a character, and is added to the message. So are words that a parser drops before a thought.
+half a tool call or half a character, and is added to the message. So are words that a parser drops before a thought,
+and a call that it gives up on. From a broken character on, a field is spelled as the entries spell it.
 """
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from logparity_contract.entries import Chunk, Json
@@ -38,7 +39,9 @@ class Accountant:
         # Whether a parser may have taken words out of the text.
         self._is_parsed = self._has_tools or not GRAMMAR_FIELDS.isdisjoint(fields)
         self._has_calls = False
+        self._has_calls_by_now = False  # with those of the chunk at hand
         self._has_padding = False
+        self._broken_field: str | None = None
         self._specials: set[str] = set()
         self._unplaced = ""
         self._waiting: deque[tuple[str, str]] = deque()  # each a field's name and a part of its text
@@ -48,10 +51,11 @@ class Accountant:
         """Changes the chunk's message. `is_cut` says that the choice has ended where the server went on."""
         given = chunk.message or {}
         self._note(chunk, given)
-        placed = self._place_waiting(is_last=chunk.finish is not None)
         if is_cut:
             given = {name: value for name, value in given.items() if name not in _CALL_FIELDS}
-        self._has_calls = self._has_calls or any(map(given.get, _CALL_FIELDS))
+        self._has_calls_by_now = self._has_calls or any(map(given.get, _CALL_FIELDS))
+        placed = self._place_waiting(is_last=chunk.finish is not None)
+        self._has_calls = self._has_calls_by_now
         if chunk.finish and self._waiting and not is_cut:
             self._place_out_of_order(chunk.text, placed)
         elif chunk.finish:
@@ -86,13 +90,23 @@ class Accountant:
         while self._waiting:
             field, given = self._waiting[0]
             may_grow = not is_last and len(self._waiting) == 1 and _ends_broken(given)
-            if may_grow or (text := self._place(given)) is None:
+            text = None if may_grow else self._place(field, given)
+            if text is None and is_last and (before := self._before_cut_special(given)) is not None:
+                text = self._place(field, before)
+            if text is None:
                 break
             self._field, _ = self._waiting.popleft()
             placed[field] += text
         return placed
 
-    def _place(self, text: str) -> str | None:
+    def _before_cut_special(self, text: str) -> str | None:
+        """A server that writes special tokens out may find a stop string in one's spelling, even the end token's."""
+        spellings = map(self._vocabulary.spell, self._vocabulary.special)
+        begun = {spelled.partition(stop)[0] for spelled in spellings for stop in self._stops if stop in spelled}
+        longest = max(filter(text.endswith, begun), key=len, default="")
+        return text.removesuffix(longest) if longest else None
+
+    def _place(self, field: str, text: str) -> str | None:
         """The text as the entries spell it, or None if they do not hold it yet."""
         unplaced = self._unplaced
         if unplaced.startswith(text) and not text.endswith(_BROKEN):  # as most do
@@ -102,13 +116,17 @@ class Accountant:
         if span is None:
             return None
         skipped, own, self._unplaced = unplaced[: span[0]], unplaced[span[0] : span[1]], unplaced[span[1] :]
-        may_skip_words = self._is_parsed or _starts_broken(text)
-        if not may_skip_words and _WORD.search(_TAG.sub("", skipped)):
+        if _BROKEN in text + skipped + own + _MARK.split(self._unplaced, maxsplit=1)[0]:
+            self._broken_field = field
+        is_broken = field == self._broken_field
+        if not (self._is_parsed or is_broken) and _WORD.search(_TAG.sub("", skipped)):
             raise _disagreement()
         has_specials = any(special in text and special not in own for special in self._specials)
-        if self._has_calls or not (self._has_padding or has_specials or _BROKEN in text + skipped + own):
-            return self._dropped_before_thought(skipped) + text
-        return self._dropped_before_thought(skipped) + _MARK.split(skipped)[-1] + own
+        dropped, between = self._dropped_before_thought(skipped), _MARK.split(skipped)[-1]
+        skips_call = self._has_tools and _PART_OF_A_CALL.search(between) and _WORD.search(_TAG.sub("", between))
+        if self._has_calls or (skips_call and self._has_calls_by_now):
+            return dropped + text
+        return dropped + (between + own if skips_call or is_broken or has_specials or self._has_padding else text)
 
     def _dropped_before_thought(self, skipped: str) -> str:
         """Nothing if those words may be a call, or if the message has them further on."""
@@ -125,20 +143,19 @@ class Accountant:
             unplaced = _MARK.sub(lambda mark: "\0" * len(mark[0]), unplaced)
         if self._has_padding:  # it has no text, and some servers write the first token's for it
             text = text.replace(self._vocabulary.spell(0), " ")
-        if _BROKEN not in text and (start := unplaced.find(text)) >= 0:
+        start = -1 if _BROKEN in text else unplaced.find(text)
+        if start >= 0 and _BROKEN not in unplaced[:start] and self._broken_field is None:
             return start, start + len(text)
         plain = text
         for special in self._specials:  # they have no bytes, though a server may write them out
             plain = plain if special in unplaced else plain.replace(special, " ")
-        first, end = None, 0
-        for word in _WORD.findall(plain):
-            if (start := unplaced.find(word, end)) < 0:
-                return None
-            first, end = start if first is None else first, start + len(word)
-        if _ends_broken(text):
-            skipped = len(unplaced) - len(unplaced.lstrip("\0")) if first is None else end
-            end = (unplaced + "\0").index("\0", skipped)
-        return end if first is None else first, end
+        words = _WORD.findall(plain)
+        span = _find_across_broken(words, unplaced) or _find_in_order(words, unplaced)
+        if span is None or not _ends_broken(text):
+            return span
+        skipped = span[1] if words else len(unplaced) - len(unplaced.lstrip("\0"))
+        end = (unplaced + "\0").index("\0", skipped)
+        return span[0] if words else end, end
 
     def _place_out_of_order(self, whole: str, placed: _Parts) -> None:
         """A parser may find a thought in the middle of the content."""
@@ -174,20 +191,31 @@ class Accountant:
         for stop in () if is_cut else self._stops:
             tail = "" if stop.startswith(tail) else tail.partition(stop)[0]
         is_plain = not (self._is_parsed or before)
-        if is_plain and _WORD.search(_TAG.sub("", tail)) and not (is_cut or _BROKEN in tail):
+        is_broken = _BROKEN in tail or field == self._broken_field
+        if is_plain and _WORD.search(_TAG.sub("", tail)) and not (is_cut or is_broken):
             raise _disagreement()
         begun_call = self._has_tools and _PART_OF_A_CALL.search(tail)
-        if tail and (is_cut or self._has_padding or begun_call or _BROKEN in tail or (is_plain and not tail.strip())):
+        if tail and (is_cut or self._has_padding or begun_call or is_broken or (is_plain and not tail.strip())):
             placed[field] += tail
 
 
-def _starts_broken(text: str) -> bool:
-    """Such a start may stand for whole characters too: one bad byte spoils a run of byte fallbacks."""
-    return text.lstrip().startswith(_BROKEN)
+def _find_in_order(parts: Iterable[str], text: str) -> tuple[int, int] | None:
+    first, end = None, 0
+    for part in parts:
+        if (start := text.find(part, end)) < 0:
+            return None
+        first, end = start if first is None else first, start + len(part)
+    return first or 0, end
+
+
+def _find_across_broken(words: Iterable[str], text: str) -> tuple[int, int] | None:
+    """A server may lose a broken character with its neighbours, and so join two words."""
+    span = _find_in_order("".join(words), text) if _BROKEN in text else None
+    return span if span and "\0" not in text[span[0] : span[1]] else None
 
 
 def _ends_broken(text: str) -> bool:
-    """See `_starts_broken`."""
+    """Such an end may stand for whole characters too: one bad byte spoils a run of byte fallbacks."""
     return _BROKEN in text[len(text.rstrip(f"{_BROKEN} \n")) :]
 
 

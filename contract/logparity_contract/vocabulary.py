@@ -76,6 +76,11 @@ class Vocabulary:
             stray = next(token for token in part if not 0 <= token < self.size)
             raise InvalidRequest(param, f"id {stray} is outside the vocabulary, which has {self.size} tokens")
 
+    @property
+    def special(self) -> frozenset[int]:
+        """Without padding."""
+        return self._special
+
     def is_special(self, token: int) -> bool:
         return token in self._special or self._piece(token) is None
 

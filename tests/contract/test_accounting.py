@@ -1,13 +1,15 @@
 """A server's message against its entries: the same, mended where it was cut short, or an error."""
 
 import pytest
-from tokenizers.decoders import ByteFallback
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from logparity_contract.accounting import Accountant
 from logparity_contract.entries import Chunk, Entry
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.transcript import Transcript
-from logparity_contract.vocabulary import Vocabulary
+from logparity_contract.vocabulary import Vocabulary, sentencepiece_bytes
 
 PIECES = [b"<end>", b"Yes", b" it", b" is", b".", b"\xf0\x9f", b"<think>", b"</think>", b"<call>", b'{"a', b"\n"]
 PIECES += [b"\xc3", b"\xa9", b"\xf0"]
@@ -19,11 +21,11 @@ def entries(*pieces):
     return [Entry(PIECES.index(piece)) for piece in pieces]
 
 
-def follow(chunks, fields=None, **options):
-    transcript = Transcript(VOCABULARY, fields or {}, every_token=False, **options)
-    accountant = Accountant(VOCABULARY, fields or {})
-    for given in chunks:
-        chunk = transcript.advance(given)
+def follow(chunks, fields=None, vocabulary=VOCABULARY, **options):
+    transcript = Transcript(vocabulary, fields or {}, every_token=False, **options)
+    accountant = Accountant(vocabulary, fields or {})
+    for sent in chunks:
+        chunk = transcript.advance(sent)
         accountant.advance(chunk, is_cut=transcript.cut_short)
         yield chunk
 
@@ -56,7 +58,7 @@ def test_half_a_character_is_added():
 
 
 def test_a_character_that_a_bad_byte_spoiled_is_restored():
-    spoiled = ByteFallback().decode(["<0xC3>", "<0xA9>", "<0xF0>", " it"])
+    spoiled = decoders.ByteFallback().decode(["<0xC3>", "<0xA9>", "<0xF0>", " it"])
     assert spoiled == "\ufffd\ufffd\ufffd it"
     assert whole([b"\xc3", b"\xa9", b"\xf0", b" it"], {"content": spoiled}).message == {"content": "é\ufffd it"}
 
@@ -67,19 +69,40 @@ def test_half_a_call_is_added():
 
 
 @pytest.mark.parametrize(
-    ("thought", "given", "mended"),
+    ("thought", "message", "mended"),
     [
         ([b" it"], {"reasoning": " it", "content": ""}, {"reasoning": "Yes it", "content": ""}),
         ([], {"content": ""}, {"reasoning_content": "Yes", "content": ""}),
         ([b" it"], {"reasoning": " it", "content": "Yes"}, {"reasoning": " it", "content": "Yes"}),
     ],
 )
-def test_words_before_a_thought_are_not_lost(thought, given, mended):
-    assert whole([b"Yes", b"<think>", *thought], given).message == mended
+def test_words_before_a_thought_are_not_lost(thought, message, mended):
+    assert whole([b"Yes", b"<think>", *thought], message).message == mended
 
 
 def test_the_rest_of_a_call_is_added_where_the_server_leaked_its_start():
     assert whole([b"<call>", b'{"a'], {"content": "<ca"}, TOOLS).message == {"content": '<call>{"a'}
+
+
+def test_the_start_of_a_call_is_added_where_the_parser_gave_up_on_it():
+    chunks = [
+        Chunk(entries(b"<call>", b'{"a'), message={}),
+        Chunk(entries(b" is"), message={"content": " is"}, finish="length"),
+    ]
+    assert [chunk.message for chunk in follow(chunks, TOOLS)] == [{}, {"content": '<call>{"a is'}]
+
+
+@pytest.mark.parametrize(("piece", "content"), [(b" is", " is"), (b"\xf0", "\ufffd")])
+def test_a_call_that_was_parsed_stays_out_of_the_words_after_it(piece, content):
+    message = {"content": f"Yes{content}", "tool_calls": [{"id": "1"}]}
+    assert whole([b"<call>", b'{"a', b"Yes", piece], dict(message), TOOLS).message == message
+
+
+@pytest.mark.parametrize(("pieces", "written"), [([], "<e"), ([b"Yes"], "Yes<e")])
+def test_a_stop_string_inside_the_end_tokens_spelling_leaves_nothing_of_it(pieces, written):
+    last = Chunk(entries(*pieces, b"<end>"), message={"content": written}, finish="stop", end_token=True)
+    (chunk,) = follow([last], TOOLS | {"stop": ["nd"]})
+    assert chunk.message == {"content": b"".join(pieces).decode()}
 
 
 def test_a_delta_waits_for_its_entries():
@@ -121,3 +144,43 @@ def test_a_mark_that_the_server_left_in_the_content_stays_there_when_a_stop_cuts
 def test_a_stop_token_ends_the_message_and_has_no_entry():
     chunk = whole([b"Yes", b" it", b" is"], {"content": "Yes it is"}, {"stop_token_ids": [2]}, knows_no_stops=True)
     assert (chunk.message["content"], chunk.finish, len(chunk.entries)) == ("Yes", "stop", 1)
+
+
+NAMES = ["▁Yes", "▁it", "no", ".", "▁", "<0xC3>", "<0xA9>", "<0xF0>", "<0x0A>"]
+WITH_FALLBACKS = Vocabulary(list(map(sentencepiece_bytes, NAMES)), [])
+TOKENIZER = Tokenizer(models.BPE({name: token for token, name in enumerate(NAMES)}, []))
+TOKENIZER.decoder = decoders.Sequence(
+    [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+)
+
+
+def texts_as_vllm_decodes(ids):
+    """The text after each token. Where a bad byte spoils what was sent, vLLM starts anew and loses what it held."""
+    stream, text = decoders.DecodeStream(), ""
+    for token in ids:
+        try:
+            text += stream.step(TOKENIZER, token) or ""
+        except Exception:  # the library has no narrower one
+            stream = decoders.DecodeStream()
+            text += stream.step(TOKENIZER, token) or ""
+        yield text
+
+
+@settings(max_examples=600)
+@given(
+    st.lists(st.sampled_from([*([name] for name in NAMES), ["<0xC3>", "<0xA9>"]]), max_size=10),
+    st.integers(0, 5),
+    st.sampled_from([1, 2, 3, 100]),
+)
+@example([["<0xC3>", "<0xA9>"], ["<0xF0>"], ["▁it"], ["▁Yes"]], 0, 100)
+def test_broken_characters_are_mended_however_the_deltas_are_cut(groups, held_back, tokens_per_chunk):
+    ids = [NAMES.index(name) for group in [["no"], *groups] for name in group]
+    texts, chunks, sent = list(texts_as_vllm_decodes(ids)), [], 0
+    for start in range(0, len(ids), tokens_per_chunk):
+        part = ids[start : start + tokens_per_chunk]
+        text, is_last = texts[start + len(part) - 1], start + len(part) == len(ids)
+        delta = text[sent : len(text) if is_last else max(0, len(text) - held_back)]
+        chunks.append(Chunk(list(map(Entry, part)), message={"content": delta}, finish="length" if is_last else None))
+        sent += len(delta)
+    content = "".join(chunk.message["content"] for chunk in follow(chunks, vocabulary=WITH_FALLBACKS))
+    assert content == WITH_FALLBACKS.join(ids).decode(errors="replace")
