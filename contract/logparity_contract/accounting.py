@@ -26,6 +26,7 @@ _MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark
 _OPENING_MARK = re.compile("|".join(re.escape(opening) for opening, _ in REASONING_MARKS))
 _CLOSING_MARKS = tuple(closing for _, closing in REASONING_MARKS)
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")
+_PADDING_NAME = re.compile(r"\[PAD\d+\]")
 _PART_OF_A_CALL = re.compile(r"[<>\[{]")
 
 
@@ -35,6 +36,7 @@ class Accountant:
     def __init__(self, vocabulary: Vocabulary, fields: Mapping[str, Any]) -> None:
         self._vocabulary = vocabulary
         self._stops: Collection[str] = fields.get("stop", ())
+        self._defers_stops = bool(fields.get("min_tokens"))  # so that the text may hold one
         self._has_tools = not TOOL_FIELDS.isdisjoint(fields)
         # Whether a parser may have taken words out of the text.
         self._is_parsed = self._has_tools or not GRAMMAR_FIELDS.isdisjoint(fields)
@@ -141,8 +143,8 @@ class Accountant:
         unplaced = self._unplaced
         if not _MARK.search(text):  # or a letter could be found inside a mark
             unplaced = _MARK.sub(lambda mark: "\0" * len(mark[0]), unplaced)
-        if self._has_padding:  # it has no text, and some servers write the first token's for it
-            text = text.replace(self._vocabulary.spell(0), " ")
+        if self._has_padding:  # it has no text, but servers write the first token's for it, or its name in a GGUF
+            text = _PADDING_NAME.sub(" ", text.replace(self._vocabulary.spell(0), " "))
         start = -1 if _BROKEN in text else unplaced.find(text)
         if start >= 0 and _BROKEN not in unplaced[:start] and self._broken_field is None:
             return start, start + len(text)
@@ -188,7 +190,7 @@ class Accountant:
             field, tail = REASONING_FIELDS[0] if field == "content" else field, tail.lstrip()
         if dropped := self._dropped_before_thought(self._unplaced):
             placed[field] += dropped
-        for stop in () if is_cut else self._stops:
+        for stop in () if is_cut or self._defers_stops else self._stops:
             tail = "" if stop.startswith(tail) else tail.partition(stop)[0]
         is_plain = not (self._is_parsed or before)
         is_broken = _BROKEN in tail or field == self._broken_field

@@ -48,6 +48,8 @@ class Transcript:
         self._structured = False
         self._decoder = utf8_decoder()
         self._decoder.decode(unfinished)
+        self._lookahead = utf8_decoder()  # reads the pending bytes too
+        self._has_bad_byte = False
         self._released = 0
         self._pending = bytearray()
         self._held: deque[tuple[int, Entry]] = deque()  # each with the offset of its first byte
@@ -67,7 +69,10 @@ class Transcript:
             self._held.append((self._released + searched, entry))
             self._pending += self._bytes_of(entry.id)
             self._look_for_marks(self._pending[searched:])
-            may_stop = self.generated > self._min_tokens and (chunk.message is None or self._knows_no_stops or last)
+            # A bad byte spoils the characters around it in a server's text, where it then misses a stop string.
+            self._has_bad_byte |= "\ufffd" in self._lookahead.decode(self._pending[searched:])
+            finds_stops = chunk.message is None or self._knows_no_stops or self._has_bad_byte
+            may_stop = self.generated > self._min_tokens and (finds_stops or last)
             if may_stop and (cut := self._find_stop(searched)) is not None:
                 self.cut_short = self._knows_no_stops or not last or chunk.finish == "length"
                 return self._release(chunk, cut, "stop" if self.cut_short else chunk.finish, stopped=True)

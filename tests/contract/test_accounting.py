@@ -129,10 +129,29 @@ def test_text_may_be_held_back_behind_a_broken_character():
     assert "".join(chunk.message["content"] for chunk in follow(chunks)) == "Yes\ufffd it is."
 
 
+@pytest.mark.parametrize("written", ["<end>", "[PAD20]"])
+def test_what_a_server_writes_for_padding_is_taken_out(written):
+    last = Chunk([Entry(1), Entry(20), Entry(2)], message={"content": f"Yes{written} it"}, finish="length")
+    (chunk,) = follow([last], vocabulary=VOCABULARY.resized(32))
+    assert chunk.message == {"content": "Yes it"}
+
+
 def test_a_stop_waits_for_min_tokens_and_cuts_the_servers_message():
     fields = {"stop": [" i"], "min_tokens": 2}
     chunk = whole([b"Yes", b" it", b" is", b"."], {"content": "Yes it is."}, fields, knows_no_stops=True)
     assert (chunk.message["content"], chunk.finish, len(chunk.entries)) == ("Yes it", "stop", 2)
+
+
+def test_a_stop_that_came_before_min_tokens_does_not_cut_what_is_added():
+    fields = TOOLS | {"stop": ["."], "min_tokens": 3}
+    chunk = whole([b"<call>", b".", b'{"a'], {"content": None}, fields, knows_no_stops=True)
+    assert chunk.message == {"content": '<call>.{"a'}
+
+
+def test_a_stop_that_a_bad_byte_hid_from_the_server_still_ends_the_reply():
+    pieces = [b"Yes", b"\xf0", b"\xc3", b"\xa9", b" it"]
+    chunk = whole(pieces, {"content": "Yes\ufffd\ufffd\ufffd it"}, {"stop": ["é"]})
+    assert (chunk.message, chunk.finish) == ({"content": "Yes\ufffd"}, "stop")
 
 
 def test_a_mark_that_the_server_left_in_the_content_stays_there_when_a_stop_cuts_it():
