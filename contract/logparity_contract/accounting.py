@@ -92,7 +92,8 @@ class Accountant:
         while self._waiting:
             field, given = self._waiting[0]
             may_grow = not is_last and len(self._waiting) == 1 and _ends_broken(given)
-            text = None if may_grow else self._place(field, given)
+            is_ahead = not is_last and given != self._unplaced and given.startswith(self._unplaced)
+            text = None if may_grow or is_ahead else self._place(field, given)
             if text is None and is_last and (before := self._before_cut_special(given)) is not None:
                 text = self._place(field, before)
             if text is None:

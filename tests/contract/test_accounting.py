@@ -111,6 +111,15 @@ def test_a_delta_waits_for_its_entries():
     assert [chunk.message for chunk in follow([early, late])] == [{"content": ""}, {"content": "Yes it"}]
 
 
+def test_a_space_waits_for_its_entry_too():
+    chunks = [
+        Chunk(entries(b"Yes"), message={"content": "Yes"}),
+        Chunk([], message={"content": "\n"}),
+        Chunk(entries(b"\n", b"\xf0"), message={"content": "\ufffd"}, finish="length"),
+    ]
+    assert "".join(chunk.message["content"] for chunk in follow(chunks)) == "Yes\n\ufffd"
+
+
 def test_a_special_token_may_be_written_out_across_deltas():
     chunks = [
         Chunk(entries(b"Yes", b"<end>"), message={"content": "Yes<e"}),

@@ -260,3 +260,16 @@ def test_outcome_under_a_policy(policy, profile, body, expected):
 )
 def test_the_fields_that_reach_the_server(profile, body, sent):
     assert plan_for(profile, body).fields == sent | {"max_tokens": 16}
+
+
+@pytest.mark.parametrize(
+    ("fields", "own_stops"),
+    [
+        ({"logprobs": True, "stream": True, "tools": TOOLS}, True),
+        ({"logprobs": True, "stream": True}, False),
+        ({"logprobs": True, "tools": TOOLS}, False),
+        ({"stream": True, "tools": TOOLS}, False),
+    ],
+)
+def test_a_stop_string_is_kept_from_a_server_that_would_garble_a_call(fields, own_stops):
+    assert plan_for("stops garble calls", chat(stop=["a"], **fields)).own_stops is own_stops

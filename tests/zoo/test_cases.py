@@ -39,7 +39,18 @@ def test_case(bench, name, stream):
     for asked, bare in zip(messages_of(reply), messages_of(reply_of(plain, bench.send(plain).text)), strict=True):
         is_seeded = request.get("temperature") == 0 or bench.setup.server != "sglang-0.5.20"
         misspells_padding = name == "padding id" and bench.setup.family == "sglang"  # as "!", when it is relayed
-        assert asked == bare or is_mended(asked, bare) or not is_seeded or misspells_padding
+        garbles_call = name == "tool call, stop" and stream and bench.setup.family == "vllm"  # when it is relayed
+        assert asked == bare or is_mended(asked, bare) or not is_seeded or misspells_padding or garbles_call
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "none"])
+def test_a_stop_that_never_comes_does_not_change_a_streamed_call(bench, tool_choice):
+    if bench.setup.model != "thinker" or bench.setup.server == "ollama":
+        pytest.skip("only where a call has logprobs")
+    request = bench.request(chat(WEATHER, tools=TOOLS, tool_choice=tool_choice), stream=True)
+    _, reply, wrong = bench.outcome(request | {"stop": ["zzzzzz"]})
+    assert wrong == {}
+    assert messages_of(reply) == messages_of(reply_of(request, bench.send(request).text))
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])

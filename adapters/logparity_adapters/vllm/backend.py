@@ -183,6 +183,7 @@ def _routes(leaves_tools_free: Fact, unusable: dict[str, bool]) -> Routes:
             gives_values=True,
             streams_entries=True,
             keeps_stop_entries=True,
+            stops_garble_calls=True,
             scores_prompt=True,
             leaves_tools_free=leaves_tools_free,
         ),

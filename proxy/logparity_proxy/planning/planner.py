@@ -185,7 +185,8 @@ class _Planner:
         if routing.server_misses_stops(self._fields, self._profile.sampler):
             self._detail = max(self._detail, Detail.TOKENS)
             return True
-        return self._detail is not Detail.TEXT and routing.stops_lose_entries(self._fields, chat_route)
+        is_spoiled = routing.stops_spoil_reply(self._fields, chat_route, stream=self._request.stream)
+        return is_spoiled and self._detail is not Detail.TEXT
 
     def _plan_streaming(self, chat_route: ChatRoute | None, own_stops: bool) -> bool:
         """A stream can be closed at a stop that the server does not know of."""

@@ -44,5 +44,7 @@ def server_misses_stops(fields: Fields, sampler: Sampler) -> bool:
     return are_combined and not sampler.combines_stops
 
 
-def stops_lose_entries(fields: Fields, chat_route: ChatRoute | None) -> bool:
-    return "stop" in fields and chat_route is not None and not chat_route.keeps_stop_entries
+def stops_spoil_reply(fields: Fields, chat_route: ChatRoute | None, *, stream: bool) -> bool:
+    if "stop" not in fields or chat_route is None:
+        return False
+    return not chat_route.keeps_stop_entries or (stream and "tools" in fields and chat_route.stops_garble_calls)
