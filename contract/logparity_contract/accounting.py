@@ -2,7 +2,7 @@
 
 Each part of the message must be found in that text, in order. What is left over at the end was cut short, such as
 half a tool call or half a character, and is added to the message. So are words that a parser drops before a thought,
-and a call that it gives up on. From a broken character on, a field is spelled as the entries spell it.
+and a call that it gives up on. From such a call or a broken character on, a field is spelled as the entries spell it.
 """
 
 import re
@@ -43,7 +43,7 @@ class Accountant:
         self._has_calls = False
         self._has_calls_by_now = False  # with those of the chunk at hand
         self._has_padding = False
-        self._broken_field: str | None = None
+        self._respelled_field: str | None = None
         self._specials: set[str] = set()
         self._unplaced = ""
         self._waiting: deque[tuple[str, str]] = deque()  # each a field's name and a part of its text
@@ -94,13 +94,23 @@ class Accountant:
             may_grow = not is_last and len(self._waiting) == 1 and _ends_broken(given)
             is_ahead = not is_last and given != self._unplaced and given.startswith(self._unplaced)
             text = None if may_grow or is_ahead else self._place(field, given)
-            if text is None and is_last and (before := self._before_cut_special(given)) is not None:
-                text = self._place(field, before)
+            if text is None and is_last:
+                text = self._place_odd(field, given)
             if text is None:
                 break
             self._field, _ = self._waiting.popleft()
             placed[field] += text
         return placed
+
+    def _place_odd(self, field: str, given: str) -> str | None:
+        if (before := self._before_cut_special(given)) is not None and (text := self._place(field, before)) is not None:
+            return text
+        # A parser may take a stray mark out of the middle of a word.
+        marked, self._unplaced = self._unplaced, _MARK.sub("", self._unplaced)
+        if self._unplaced.lstrip().startswith(given.strip()):
+            return self._place(field, given)
+        self._unplaced = marked
+        return None
 
     def _before_cut_special(self, text: str) -> str | None:
         """A server that writes special tokens out may find a stop string in one's spelling, even the end token's."""
@@ -119,17 +129,17 @@ class Accountant:
         if span is None:
             return None
         skipped, own, self._unplaced = unplaced[: span[0]], unplaced[span[0] : span[1]], unplaced[span[1] :]
-        if _BROKEN in text + skipped + own + _MARK.split(self._unplaced, maxsplit=1)[0]:
-            self._broken_field = field
-        is_broken = field == self._broken_field
-        if not (self._is_parsed or is_broken) and _WORD.search(_TAG.sub("", skipped)):
-            raise _disagreement()
-        has_specials = any(special in text and special not in own for special in self._specials)
         dropped, between = self._dropped_before_thought(skipped), _MARK.split(skipped)[-1]
         skips_call = self._has_tools and _PART_OF_A_CALL.search(between) and _WORD.search(_TAG.sub("", between))
         if self._has_calls or (skips_call and self._has_calls_by_now):
             return dropped + text
-        return dropped + (between + own if skips_call or is_broken or has_specials or self._has_padding else text)
+        if skips_call or _BROKEN in text + skipped + own + _MARK.split(self._unplaced, maxsplit=1)[0]:
+            self._respelled_field = field
+        is_respelled = field == self._respelled_field
+        if not (self._is_parsed or is_respelled) and _WORD.search(_TAG.sub("", skipped)):
+            raise _disagreement()
+        has_specials = any(special in text and special not in own for special in self._specials)
+        return dropped + (between + own if is_respelled or has_specials or self._has_padding else text)
 
     def _dropped_before_thought(self, skipped: str) -> str:
         """Nothing if those words may be a call, or if the message has them further on."""
@@ -147,7 +157,7 @@ class Accountant:
         if self._has_padding:  # it has no text, but servers write the first token's for it, or its name in a GGUF
             text = _PADDING_NAME.sub(" ", text.replace(self._vocabulary.spell(0), " "))
         start = -1 if _BROKEN in text else unplaced.find(text)
-        if start >= 0 and _BROKEN not in unplaced[:start] and self._broken_field is None:
+        if start >= 0 and _BROKEN not in unplaced[:start] and self._respelled_field is None:
             return start, start + len(text)
         plain = text
         for special in self._specials:  # they have no bytes, though a server may write them out
@@ -194,11 +204,11 @@ class Accountant:
         for stop in () if is_cut or self._defers_stops else self._stops:
             tail = "" if stop.startswith(tail) else tail.partition(stop)[0]
         is_plain = not (self._is_parsed or before)
-        is_broken = _BROKEN in tail or field == self._broken_field
-        if is_plain and _WORD.search(_TAG.sub("", tail)) and not (is_cut or is_broken):
+        is_respelled = _BROKEN in tail or field == self._respelled_field
+        if is_plain and _WORD.search(_TAG.sub("", tail)) and not (is_cut or is_respelled):
             raise _disagreement()
         begun_call = self._has_tools and _PART_OF_A_CALL.search(tail)
-        if tail and (is_cut or self._has_padding or begun_call or is_broken or (is_plain and not tail.strip())):
+        if tail and (is_cut or self._has_padding or begun_call or is_respelled or (is_plain and not tail.strip())):
             placed[field] += tail
 
 

@@ -73,6 +73,7 @@ class ChatRoute:
     gives_values: Fact = None  # otherwise its tokens must be rescored
     streams_entries: Fact = None
     keeps_stop_entries: Fact = None  # whether the tokens of a stop string are listed
+    may_miss_stops: bool = False  # whether it means to stop at a string anywhere, but can overlook one
     stops_garble_calls: bool = False  # whether text that a stream holds back for a stop string misleads its parser
     scores_prompt: Fact = None
     leaves_tools_free: Fact = None  # whether no grammar binds tools that are neither forced nor strict

@@ -16,8 +16,9 @@ _STRUCTURED_KEYS = ("tool_calls", "function_call", *REASONING_FIELDS)
 class Transcript:
     """Follows one choice. Text that may begin a stop string is held back, and its entries with it.
 
-    Where chunks carry the server's own message, the server has ended the text, unless it `knows_no_stops`.
-    `marks` in the text show that the reply has reasoning or tool calls, and `shown` are their special tokens.
+    Where chunks carry the server's own message, the server has ended the text, unless it `knows_no_stops` or
+    `may_miss_stops`. `marks` in the text show that the reply has reasoning or tool calls, and `shown` are their
+    special tokens.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Transcript:
         every_token: bool,
         unfinished: bytes = b"",
         knows_no_stops: bool = False,
+        may_miss_stops: bool = False,
         shown: Collection[int] = (),
         marks: Collection[str] = (),
     ) -> None:
@@ -37,6 +39,7 @@ class Transcript:
         self._vocabulary = vocabulary
         self._every_token = every_token
         self._knows_no_stops = knows_no_stops
+        self._finds_stops = knows_no_stops or may_miss_stops
         self._stops = [stop.encode() for stop in fields.get("stop", ())]
         self._stop_tokens = frozenset(fields.get("stop_token_ids", ()))
         self._min_tokens = fields.get("min_tokens", 0)
@@ -48,8 +51,6 @@ class Transcript:
         self._structured = False
         self._decoder = utf8_decoder()
         self._decoder.decode(unfinished)
-        self._lookahead = utf8_decoder()  # reads the pending bytes too
-        self._has_bad_byte = False
         self._released = 0
         self._pending = bytearray()
         self._held: deque[tuple[int, Entry]] = deque()  # each with the offset of its first byte
@@ -69,10 +70,7 @@ class Transcript:
             self._held.append((self._released + searched, entry))
             self._pending += self._bytes_of(entry.id)
             self._look_for_marks(self._pending[searched:])
-            # A bad byte spoils the characters around it in a server's text, where it then misses a stop string.
-            self._has_bad_byte |= "\ufffd" in self._lookahead.decode(self._pending[searched:])
-            finds_stops = chunk.message is None or self._knows_no_stops or self._has_bad_byte
-            may_stop = self.generated > self._min_tokens and (finds_stops or last)
+            may_stop = self.generated > self._min_tokens and (chunk.message is None or self._finds_stops or last)
             if may_stop and (cut := self._find_stop(searched)) is not None:
                 self.cut_short = self._knows_no_stops or not last or chunk.finish == "length"
                 return self._release(chunk, cut, "stop" if self.cut_short else chunk.finish, stopped=True)

@@ -40,6 +40,7 @@ def whole(pieces, message, fields=None, **options):
     [
         ([b"Yes", b"."], {"content": "Yes."}),
         ([b"<think>", b"\n", b"Yes", b"</think>", b"\n", b"."], {"reasoning": "Yes", "content": "."}),
+        ([b"<think>", b"Yes", b"</think>", b".", b"</think>", b"Yes"], {"reasoning": "Yes", "content": ".Yes"}),
         ([b"<call>", b'{"a'], {"content": None, "tool_calls": [{"id": "1"}]}),
     ],
 )
@@ -86,10 +87,11 @@ def test_the_rest_of_a_call_is_added_where_the_server_leaked_its_start():
 
 def test_the_start_of_a_call_is_added_where_the_parser_gave_up_on_it():
     chunks = [
-        Chunk(entries(b"<call>", b'{"a'), message={}),
-        Chunk(entries(b" is"), message={"content": " is"}, finish="length"),
+        Chunk(entries(b"<call>", b'{"a', b" is", b" it"), message={}),
+        Chunk(entries(b" is"), message={"content": " is"}),
+        Chunk(entries(b"."), message={"content": "."}, finish="length"),
     ]
-    assert [chunk.message for chunk in follow(chunks, TOOLS)] == [{}, {"content": '<call>{"a is'}]
+    assert "".join(chunk.message.get("content", "") for chunk in follow(chunks, TOOLS)) == '<call>{"a is it is.'
 
 
 @pytest.mark.parametrize(("piece", "content"), [(b" is", " is"), (b"\xf0", "\ufffd")])
@@ -159,7 +161,7 @@ def test_a_stop_that_came_before_min_tokens_does_not_cut_what_is_added():
 
 def test_a_stop_that_a_bad_byte_hid_from_the_server_still_ends_the_reply():
     pieces = [b"Yes", b"\xf0", b"\xc3", b"\xa9", b" it"]
-    chunk = whole(pieces, {"content": "Yes\ufffd\ufffd\ufffd it"}, {"stop": ["é"]})
+    chunk = whole(pieces, {"content": "Yes\ufffd\ufffd\ufffd it"}, {"stop": ["é"]}, may_miss_stops=True)
     assert (chunk.message, chunk.finish) == ({"content": "Yes\ufffd"}, "stop")
 
 

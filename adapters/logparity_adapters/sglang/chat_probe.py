@@ -31,7 +31,7 @@ async def probe_chat(
     asked = {"logprobs": True, "return_meta_info": True, "return_prompt_token_ids": True, **ASK_FOR_IDS}
     reply = await driver.upstream.try_post(paths.CHAT, short | asked, caller)
     if reply is None:
-        return ChatFindings(driver, ChatRoute(gives_tokens=True), None)
+        return ChatFindings(driver, ChatRoute(gives_tokens=True, may_miss_stops=True), None)
     with expected_shape():
         choice, count = reply["choices"][0], reply["usage"]["prompt_tokens"]
         gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
@@ -53,6 +53,7 @@ async def probe_chat(
     has_parser = bool(settings.get("reasoning_parser") or settings.get("tool_call_parser"))
     names_tokens = release >= _SOUND_STREAMS_SINCE and not driver.vocabulary.dummy_space
     route = ChatRoute(
+        may_miss_stops=True,  # it searches about as many tokens as the string usually takes
         gives_tokens=True,
         gives_values=gives_ids,
         streams_entries=has_parser and names_tokens and ends_with_ids and driver.tokenizes_chat,

@@ -183,6 +183,7 @@ def _routes(leaves_tools_free: Fact, unusable: dict[str, bool]) -> Routes:
             gives_values=True,
             streams_entries=True,
             keeps_stop_entries=True,
+            may_miss_stops=True,  # a bad byte spoils the byte fallbacks around it in the text that it searches
             stops_garble_calls=True,
             scores_prompt=True,
             leaves_tools_free=leaves_tools_free,

@@ -151,13 +151,14 @@ class _Choice:
         return max(1, scoring.longest - len(self._prompt.ids)) if scoring and scoring.longest else None
 
     def _transcript(self) -> Transcript:
-        plan = self._plan
+        plan, chat_route = self._plan, self._model.profile.routes.chat
         transcript = Transcript(
             self._model.vocabulary,
             plan.fields,
             every_token=plan.detail is Detail.EVERY_TOKEN,
             unfinished=self._prompt.unfinished if self._prompt else b"",
             knows_no_stops=plan.own_stops,
+            may_miss_stops=chat_route is not None and chat_route.may_miss_stops,
             shown=plan.markup.special_tokens if plan.markup else (),
             marks=plan.markup.marks if plan.markup else (),
         )
