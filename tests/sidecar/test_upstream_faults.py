@@ -17,6 +17,7 @@ from tests.sidecar.probing import (
 )
 from tests.support.judge import violations
 from tests.support.replaying import END, LONG_REQUEST, STREAM_HEAD, framed, whole
+from tests.support.serving import wait_until
 from tests.support.wire import CHAT
 
 
@@ -143,4 +144,4 @@ def test_values_that_no_distribution_has_fail_and_set_off_a_probe(start, server,
     assert (failure_of(response), clause in response.text) == ("upstream_drift", True)
     assert_nothing_is_held(proxy, server)
     assert metric(proxy, "reprobes_total", cause="upstream_drift") == 1
-    assert "/version" in [call.path for call in server.received]
+    wait_until(lambda: "/version" in [call.path for call in server.received])  # the probe runs in the background
