@@ -8,19 +8,22 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
-from typing import Any
+from typing import Any, Protocol
 
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault, no_such_route, over_budget
+from logparity_contract.headers import ReplyHeaders
 from logparity_contract.influences import View
 from logparity_contract.memory import Allowance
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
+from logparity_contract.weights import WeightUpdates
 
 Chunks = AsyncGenerator[Chunk, None]
 _VOLATILE = ("created", "permission", "status")
+_NO_UPDATES = WeightUpdates()
 
 
 @dataclass(slots=True)
@@ -46,10 +49,13 @@ class Caller:
     calls: int = 0
     call_budget: int | None = None
     request_id: str | None = None
-    trace: Mapping[str, str] = field(default_factory=dict)  # headers, passed on
+    headers: Mapping[str, str] = field(default_factory=dict)  # the client's, passed on
+    reply_headers: dict[bytes, list[bytes]] = field(default_factory=dict)  # the upstream's; of each name the latest
     lifetime: Lifetime | None = None
     memory: Allowance = field(default_factory=Allowance)
     weights: str | None = None  # their version, once the server has named it
+    updates: WeightUpdates = _NO_UPDATES
+    updates_before: int = 0
 
     def check_same_upstream(self) -> None:
         if self.lifetime is not None and self.lifetime.is_over:
@@ -76,11 +82,41 @@ class Caller:
         if version is None:
             return
         if self.weights not in (None, version):
+            self._miss_one_model()
+        self.weights = version
+
+    async def wait_for_weights(self) -> None:
+        """Before the first call whose values count."""
+        self.updates_before = await self.updates.settled()
+
+    def check_same_weights(self) -> None:
+        """Before values leave."""
+        if self.updates.count != self.updates_before:
+            self._miss_one_model()
+
+    def _miss_one_model(self) -> None:
+        if not self.accepts_inexact:
             raise UpstreamFault(
                 "The upstream's weights changed during this reply (clause F6). Send the request again.",
                 code=ErrorCode.WEIGHTS_CHANGED,
             )
-        self.weights = version
+        self.mark(Clause.F6)
+
+
+class Forwarded(Protocol):
+    """A server's reply to a request that was passed on unread. It must be closed."""
+
+    status: int
+    headers: ReplyHeaders
+
+    async def next_part(self) -> bytes:
+        """Empty at the body's proper end."""
+
+    async def aclose(self) -> None: ...
+
+
+# Takes a method, a path with its query, and a body.
+Forward = Callable[[str, str, bytes, Caller], Awaitable[Forwarded]]
 
 
 class Detail(IntEnum):

@@ -1,10 +1,13 @@
 """Every failure that a caller can see, in OpenAI's shape (F4)."""
 
+from collections.abc import Mapping
 from enum import StrEnum, auto
+from types import MappingProxyType
 from typing import Any
 
 from logparity_contract import paths
 from logparity_contract.clauses import Clause
+from logparity_contract.headers import ReplyHeaders
 
 
 class ErrorCode(StrEnum):
@@ -46,6 +49,9 @@ class ErrorCode(StrEnum):
 class ApiError(Exception):
     is_suspicious = False  # whether the upstream may no longer be what was probed
     is_transient = False  # whether the same call may well succeed if it is made again
+    # What the upstream said with it: its headers, and its own `type` and `code`, by which clients decide on a retry.
+    headers: ReplyHeaders = MappingProxyType({})
+    stated: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: ErrorCode | None = None) -> None:
         super().__init__(message)
@@ -65,7 +71,7 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code, **self.stated}}
 
 
 _NO_ANSWER = {

@@ -11,10 +11,19 @@ MODELS = "/v1/models"
 TOKENIZE = "/tokenize"
 DETOKENIZE = "/detokenize"
 TOKENIZER_INFO = "/tokenizer_info"
+INFERENCE = "/inference/v1/generate"
+SERVER_HEALTH = "/health"
+VERSION = "/version"
 
 # SGLang's
 GENERATE = "/generate"
 MODEL_INFO = "/get_model_info"
+SCORE = "/v1/score"
+
+# Relayed as they are
+MESSAGES = ("/v1/messages", "/v1/messages/count_tokens")
+RERANK = ("/rerank", "/v1/rerank", "/v2/rerank")
+INFORMATION = ("/load", "/api/version", "/api/tags", "/api/ps")
 
 # Our own
 CHOICES = "/v1/choices"
@@ -23,4 +32,7 @@ CAPABILITIES = "/capabilities"
 HEALTH = "/healthz"
 READINESS = "/readyz"
 METRICS = "/metrics"
-MIDDLEWARE_METRICS = "/logparity/metrics"  # the wrapped app has its own /metrics
+OWN_METRICS = "/logparity/metrics"  # also where /metrics is the server's
+
+# The contract holds on these, and orchestrators rely on them, so no option hands one to the server.
+RESERVED = (CHAT, COMPLETIONS, RESPONSES, CHOICES, GENERATE, SCORE, INFERENCE, HEALTH, READINESS, OWN_METRICS)

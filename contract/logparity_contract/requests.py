@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -17,6 +17,7 @@ MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
 SMALLEST_TOP_P = 1e-9
 
+Timing = Literal["auto", "with-text", "trailing"]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -48,7 +49,7 @@ class GenerationRequest(Shape):
     _OWN_FIELDS: ClassVar[frozenset[str]] = frozenset(
         {"model", "n", "stream", "stream_options", "prompt", "echo", "logprobs", "top_logprobs", "prompt_logprobs"}
         | {"return_token_ids", "return_tokens_as_token_ids", "logit_bias", "max_completion_tokens", "best_of"}
-        | {"logprobs_mode"}
+        | {"logprobs_mode", "logprobs_timing"}
     )
 
     model: str | None = None
@@ -78,6 +79,7 @@ class GenerationRequest(Shape):
     add_special_tokens: bool | None = None
     response_format: Json | None = None
     logprobs_mode: Mode | None = None
+    logprobs_timing: Timing | None = None
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

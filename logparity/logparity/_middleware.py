@@ -1,12 +1,14 @@
 """The proxy as ASGI middleware."""
 
 import asyncio
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from logparity_contract import paths
 from logparity_contract.errors import SetupError
+from logparity_contract.weights import updates_weights
 
 
 class Middleware:
@@ -26,9 +28,7 @@ class Middleware:
         self._transport = InProcessTransport(app)
         self._starting: asyncio.Task[None] | None = None
         try:
-            self._proxy = Proxy(
-                Settings.load(**settings), transport=self._transport, metrics_path=paths.MIDDLEWARE_METRICS
-            )
+            self._proxy = Proxy(Settings.load(**settings), transport=self._transport, is_embedded=True)
         except SetupError as error:
             raise ValueError(error.message) from None
 
@@ -38,8 +38,28 @@ class Middleware:
         elif scope["type"] == "http" and scope["method"] != "OPTIONS" and self._proxy.has_route(scope):
             self._start(scope)  # where the server runs no lifespan
             await self._proxy.app(dict(scope), receive, send)  # Starlette would replace the outer app's entries
+        elif scope["type"] == "http" and updates_weights(scope["method"], scope["path"]):
+            await self._update_weights(scope, receive, send)
         else:
             await self._app(scope, receive, send)
+
+    async def _update_weights(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """It counts once the app reads or accepts it. One that the app turns away at the door fails no reply."""
+        with ExitStack() as stack:
+            count = cache(lambda: stack.enter_context(self._proxy.updates.passing()))
+
+            async def receiving() -> Message:
+                message = await receive()
+                if not message.get("more_body"):
+                    count()
+                return message
+
+            async def sending(message: Message) -> None:
+                if message["type"] == "http.response.start" and message["status"] < 400:
+                    count()
+                await send(message)
+
+            await self._app(scope, receiving, sending)
 
     async def _follow_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def receiving() -> Message:

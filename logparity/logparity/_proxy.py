@@ -14,11 +14,11 @@ from logparity_adapters.client.sockets import SocketTransport, base_url
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.scorer import Delegating
-from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller, Model, ModelInfo
 from logparity_contract.clauses import Repair
 from logparity_contract.errors import SetupError
 from logparity_contract.profile import Profile
+from logparity_contract.weights import WeightUpdates
 from logparity_proxy.app import create_app
 from logparity_proxy.config import Config
 from logparity_proxy.models.audit import Auditor
@@ -43,7 +43,7 @@ class Proxy:
         settings: Settings,
         *,
         transport: httpx.AsyncBaseTransport | None = None,
-        metrics_path: str = paths.METRICS,
+        is_embedded: bool = False,
         metrics_folder: str | None = None,
     ) -> None:
         if settings.runs_engine:
@@ -57,6 +57,7 @@ class Proxy:
         source = Source(
             connect=self._connect,
             default_model=settings.model,
+            aliases=settings.aliases,
             probe_authorization=settings.keys.upstream_authorization,
             on_probed=self._probed,
             checks=settings.checks,
@@ -65,8 +66,6 @@ class Proxy:
         self._readiness = Readiness(source)
         self.admission = Admission(settings.limits, metrics)
         self._auditor = Auditor(settings.audit_rate, self.admission.memory, metrics)
-        config = Config(policy=settings.policy, limits=settings.limits, keys=settings.keys, metrics_path=metrics_path)
-        self.app = create_app(config, self._readiness, self.admission, self._auditor, metrics)
 
         self._upstream: Upstream | None = None
         if transport is not None:
@@ -74,6 +73,17 @@ class Proxy:
         elif isinstance(settings, ServeSettings):
             self._upstream = self._over_sockets(settings.upstream, is_scorer=False)
         self._scorer = self._over_sockets(None if settings.scorer == LOCAL_SCORER else settings.scorer, is_scorer=True)
+
+        config = Config(
+            policy=settings.policy,
+            limits=settings.limits,
+            keys=settings.keys,
+            pass_through=tuple(settings.pass_through or ()),
+            is_embedded=is_embedded,
+        )
+        forward = self._upstream.forward if self._upstream else None
+        self.updates = WeightUpdates()
+        self.app = create_app(config, self._readiness, self.admission, self._auditor, metrics, forward, self.updates)
 
     async def start(self, *, keep_trying: bool = False) -> None:
         await self._readiness.start(keep_trying=keep_trying)

@@ -13,12 +13,20 @@ from logparity_contract.errors import SetupError
 _BACKLOG = 4096
 # The headings of --help, each with its settings.
 _GROUPS = {
-    "Upstream": ("upstream", "backend", "model", "tokenizer"),
+    "Upstream": ("upstream", "backend", "model", "tokenizer", "alias", "pass_through"),
     "Listening": ("host", "port", "workers"),
     "Keys and TLS": ("api_key", "upstream_api_key", "upstream_ca"),
-    "Logprobs": ("logprobs_mode", "on_inexact", "sampling_defaults"),
+    "Logprobs": (
+        "preset",
+        "logprobs_mode",
+        "on_inexact",
+        "sampling_defaults",
+        "logprobs_timing",
+        "return_token_ids",
+        "return_weight_version",
+    ),
     "Self-checks": ("canary_interval", "audit_rate"),
-    "Scoring": ("scoring", "steering", "scorer", "scorer_model", "allow_logprob_token_ids"),
+    "Scoring": ("scoring", "steering", "find_ranks", "scorer", "scorer_model", "allow_logprob_token_ids"),
     "Bundled engine": ("device", "dtype", "cache_tokens"),
     "Limits": (
         "max_memory",

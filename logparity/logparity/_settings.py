@@ -3,15 +3,20 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from logparity._memory_limit import default_limit
 from logparity_adapters import registry
 from logparity_adapters.client.upstream import CallLimits
 from logparity_adapters.options import EngineOptions
+from logparity_contract import paths
 from logparity_contract.errors import SetupError, quoted
+from logparity_contract.headers import fits_header
 from logparity_contract.influences import Mode
-from logparity_proxy.config import Checks, Keys, Limits, Policy, fits_header
+from logparity_contract.requests import Timing
+from logparity_contract.weights import UPDATING_PATHS, updates_weights
+from logparity_proxy.config import Checks, Keys, Limits, Policy
+from logparity_proxy.web.passing import is_plain, matcher
 
 DEFAULT_ENGINE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOCAL_SCORER = "local"
@@ -19,6 +24,12 @@ _POLICY = Policy()
 _MIB = 2**20
 _LEAST_MEMORY = 256 * _MIB
 _SHARE_BESIDE_A_MODEL = 4  # the engine, or the app around the middleware, has the rest
+_RL_PRESET = {
+    "logprobs_mode": "temperature",
+    "sampling_defaults": "openai",
+    "return_token_ids": True,
+    "return_weight_version": True,
+}
 
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Count = Annotated[int, Field(ge=1)]
@@ -44,6 +55,10 @@ class Settings(BaseModel):
     backend: str = _setting(registry.AUTO, f"One of: {', '.join(registry.BACKEND_NAMES)}.", "NAME")
     model: str | None = _setting(None, "The upstream's default model, or the one that the engine loads.", "NAME")
     tokenizer: str | None = _setting(None, "Where the model's name does not lead to one.", "NAME_OR_PATH")
+    alias: list[str] | None = _setting(None, "Another name for a model. May be repeated.", "NAME=MODEL")
+    pass_through: list[str] | None = _setting(
+        None, "A further route to forward untouched; * matches any text. May be repeated.", "PATH"
+    )
     api_key: str | None = _setting(
         None, "Callers must show this key, and their requests carry --upstream-api-key instead.", "KEY", repr=False
     )
@@ -57,9 +72,14 @@ class Settings(BaseModel):
         False, "Faster choices on vLLM. Its V1 runner then corrupts other requests."
     )
 
+    preset: Literal["rl"] | None = _setting(None, "Other defaults, for trainers; an option that is given wins.")
     logprobs_mode: Mode = _setting("raw", "For requests that set no logprobs_mode.")
     on_inexact: Literal["refuse", "mark"] = _setting("refuse", "Refuse a reply that misses a clause, or mark it.")
     sampling_defaults: Literal["server", "openai"] = _setting("server", "Whose defaults apply to fields left out.")
+    logprobs_timing: Timing = _setting("auto", "Whether a stream's text waits for values that are measured again.")
+    return_token_ids: bool = _setting(False, "For requests that do not set return_token_ids.")
+    return_weight_version: bool = _setting(False, "Name the weights in each reply that has ids or values.")
+    find_ranks: bool = _setting(True, "Spend calls on the ranks of prompt tokens that are not listed.")
     scoring: bool = _setting(True, "Give values for tokens that a caller chooses or forces.")
     steering: bool = _setting(True, "Take a bias, penalties, grammars and tools. Off, it turns scoring off too.")
 
@@ -102,6 +122,37 @@ class Settings(BaseModel):
             source = variable_of(name) if name in values and given.get(name) is None else flag_of(name)
             raise SetupError(f"{source}: {first['msg']}.") from None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return _RL_PRESET | given if given.get("preset") == "rl" else given
+
+    @field_validator("alias", "pass_through", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        """A variable holds several, with commas between them."""
+        items = [given] if isinstance(given, str) else given
+        if not (isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)):
+            return given
+        return [part.strip() for item in items for part in item.split(",") if part.strip()]
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        aliases: dict[str, str] = {}
+        for given in self.alias or ():
+            name, _, model = map(str.strip, given.partition("="))
+            if not (name and model):
+                raise SetupError(f"--alias is {quoted(given)}; write it as NAME=MODEL.")
+            if aliases.setdefault(name, model) != model:
+                raise SetupError(f"--alias gives {quoted(name)} two models.")
+        return aliases
+
+    @property
+    def passes_weights(self) -> bool:
+        patterns = self.pass_through or []
+        is_named = any(updates_weights("POST", pattern) for pattern in patterns)
+        return is_named or any(map(matcher(patterns), UPDATING_PATHS))
+
     @property
     def engine(self) -> EngineOptions:
         return EngineOptions(device=self.device, dtype=self.dtype, cache_tokens=self.cache_tokens)
@@ -112,6 +163,10 @@ class Settings(BaseModel):
             mode=self.logprobs_mode,
             marks_inexact=self.on_inexact == "mark",
             pins_sampling=self.sampling_defaults == "openai",
+            timing=self.logprobs_timing,
+            returns_ids=self.return_token_ids,
+            names_weights=self.return_weight_version,
+            finds_ranks=self.find_ranks,
             allows_scoring=self.scoring and self.steering,
             allows_steering=self.steering,
             max_calls=self.max_upstream_calls,
@@ -178,6 +233,22 @@ class Settings(BaseModel):
                 raise SetupError(f"{flag_of(name)} is empty, or holds a line break or another character unfit for it.")
         return self
 
+    @model_validator(mode="after")
+    def _names_and_routes_fit(self) -> Self:
+        aliases = self.aliases
+        if chained := next((model for model in aliases.values() if aliases.get(model, model) != model), None):
+            raise SetupError(f"--alias uses {quoted(chained)} both as a name and as a model.")
+        for pattern in self.pass_through or ():
+            if not (pattern in ("*", "/") or is_plain(pattern.replace("*", "x"))):
+                raise SetupError(f"--pass-through is {quoted(pattern)}; give a path such as /pause or /update_*.")
+            if pattern in paths.RESERVED:
+                raise SetupError(f"--pass-through cannot name {pattern}, which the proxy must answer itself.")
+        if self.pass_through and not self.has_upstream:
+            raise SetupError("--pass-through needs --upstream URL; the bundled engine has no further routes.")
+        if self.passes_weights and self.scorer:
+            raise SetupError("--pass-through lets weights change, and --scorer would keep the old ones. Leave out one.")
+        return self
+
 
 class ServeSettings(Settings):
     """With those of a process of its own."""
@@ -202,7 +273,9 @@ class ServeSettings(Settings):
         return (default_limit() if self.max_memory is None else self.max_memory) // self.workers
 
     @model_validator(mode="after")
-    def _one_engine(self) -> Self:
+    def _workers_fit(self) -> Self:
         if self.workers > 1 and self.runs_engine:
             raise SetupError("--workers would load the bundled engine once in each. Leave it out.")
+        if self.workers > 1 and self.passes_weights:
+            raise SetupError("--pass-through lets weights change, and only one of --workers would know. Leave out one.")
         return self

@@ -6,25 +6,57 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from logparity_contract import paths
+from logparity_contract.backend import Forward
+from logparity_contract.weights import WeightUpdates
 from logparity_proxy.config import Config
 from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
-from logparity_proxy.routes import choices, completions, passthrough, responses, sglang, status, tokenizer
+from logparity_proxy.routes import choices, completions, embeddings, passthrough, responses, sglang, status, tokenizer
 from logparity_proxy.routes.sglang_select import SentPrompts
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.context import OpenRoute
+from logparity_proxy.web.headers import PassHeaders
 from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.middleware import Admit, Authenticate, Observe, ReportErrors
+from logparity_proxy.web.passing import PassedRoute
 
 
 def create_app(
-    config: Config, readiness: Readiness, admission: Admission, auditor: Auditor, metrics: Metrics
+    config: Config,
+    readiness: Readiness,
+    admission: Admission,
+    auditor: Auditor,
+    metrics: Metrics,
+    forward: Forward | None,
+    updates: WeightUpdates,
 ) -> Starlette:
-    routes = [
+    """`forward` is None where there is no server."""
+    middleware = [
+        Middleware(Observe, config=config, updates=updates, metrics=metrics),
+        Middleware(PassHeaders, keys=config.keys, forward=forward),
+        Middleware(ReportErrors, keys=config.keys, readiness=readiness),
+        Middleware(Authenticate, keys=config.keys),
+        Middleware(Admit, limits=config.limits, admission=admission, readiness=readiness, auditor=auditor),
+    ]
+    routes = _own_routes() if config.is_embedded else _own_routes() + _servers_routes()
+    routes = [route for route in routes if route.path not in config.pass_through]
+    if config.pass_through:
+        routes.append(PassedRoute(config.pass_through, passthrough.untouched, own=routes))
+    app = _App(routes=routes, middleware=middleware)
+    app.router.redirect_slashes = False
+    app.state.readiness = readiness
+    app.state.metrics = metrics
+    app.state.forward = forward
+    app.state.sent_prompts = SentPrompts()
+    return app
+
+
+def _own_routes() -> list[Route]:
+    return [
         Route(paths.CHAT, completions.chat, methods=["POST"]),
         Route(paths.COMPLETIONS, completions.legacy, methods=["POST"]),
         Route(paths.CHOICES, choices.choices, methods=["POST"]),
-        Route(paths.EMBEDDINGS, passthrough.embeddings, methods=["POST"]),
+        Route(paths.EMBEDDINGS, embeddings.embeddings, methods=["POST"]),
         Route(paths.RESPONSES, responses.responses, methods=["POST"]),
         Route(paths.GENERATE, sglang.generate, methods=["POST"]),
         Route(paths.MODEL_INFO, sglang.model_info),
@@ -37,20 +69,24 @@ def create_app(
         Route(paths.CAPABILITIES, status.capabilities),
         OpenRoute(paths.HEALTH, status.health),
         OpenRoute(paths.READINESS, status.readiness),
-        OpenRoute(config.metrics_path, status.metrics),
+        OpenRoute(paths.OWN_METRICS, status.metrics),
     ]
-    middleware = [
-        Middleware(Observe, policy=config.policy, metrics=metrics),
-        Middleware(ReportErrors, keys=config.keys, readiness=readiness),
-        Middleware(Authenticate, keys=config.keys),
-        Middleware(Admit, limits=config.limits, admission=admission, readiness=readiness, auditor=auditor),
+
+
+def _servers_routes() -> list[Route]:
+    """What a bare server answers besides. An app around which we are middleware still does."""
+    stored = paths.RESPONSES + "/{id}"
+    return [
+        OpenRoute(paths.METRICS, status.metrics),
+        OpenRoute(paths.SERVER_HEALTH, status.readiness),
+        Route(paths.VERSION, status.version),
+        *(Route(path, passthrough.messages, methods=["POST"]) for path in paths.MESSAGES),
+        *(Route(path, passthrough.rerank, methods=["POST"]) for path in paths.RERANK),
+        *(Route(path, passthrough.untouched) for path in paths.INFORMATION),
+        Route(stored, passthrough.stored_response, methods=["GET", "DELETE"]),
+        Route(stored + "/input_items", passthrough.stored_response),
+        Route(stored + "/cancel", passthrough.stored_response, methods=["POST"]),
     ]
-    app = _App(routes=routes, middleware=middleware)
-    app.router.redirect_slashes = False
-    app.state.readiness = readiness
-    app.state.metrics = metrics
-    app.state.sent_prompts = SentPrompts()
-    return app
 
 
 class _App(Starlette):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from logparity_contract.influences import Mode
+from logparity_contract.requests import Timing
 
 _TELLING_LENGTH = 8
 _STRUCK = "[key]"
@@ -13,6 +14,10 @@ class Policy:
     mode: Mode = "raw"
     marks_inexact: bool = False
     pins_sampling: bool = False  # whether sampling fields that are left out get OpenAI's defaults
+    timing: Timing = "auto"
+    returns_ids: bool = False  # for requests that do not say
+    names_weights: bool = False
+    finds_ranks: bool = True
     allows_scoring: bool = True
     allows_steering: bool = True
     max_calls: int = 20_000  # upstream, for one request
@@ -50,7 +55,8 @@ class Config:
     policy: Policy
     limits: Limits
     keys: Keys
-    metrics_path: str
+    pass_through: tuple[str, ...]
+    is_embedded: bool  # as middleware, around an app that answers its other routes itself
 
 
 def without_key(text: str, authorization: str | None) -> str:
@@ -66,7 +72,3 @@ def without_key(text: str, authorization: str | None) -> str:
         elif at >= struck_until:
             kept.append(character)
     return "".join(kept)
-
-
-def fits_header(value: str) -> bool:
-    return value.isascii() and value.isprintable()

@@ -48,7 +48,7 @@ class InProcessTransport(httpx.AsyncBaseTransport):
         except BaseException:
             await exchange.aclose()
             raise
-        return httpx.Response(start["status"], stream=exchange)
+        return httpx.Response(start["status"], headers=list(start.get("headers", ())), stream=exchange)
 
     async def aclose(self) -> None:
         for task in self._running:

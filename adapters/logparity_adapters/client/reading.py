@@ -7,12 +7,15 @@ from typing import Any
 import orjson
 
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
+from logparity_contract.headers import ReplyHeaders
 
 Data = bytes | bytearray
 
-_CALLERS_FAULTS = {400, 401, 403, 404, 413, 429}
+_CALLERS_FAULTS = range(400, 499)
+_NOT_OF_THE_REQUEST = {401, 402, 403, 408, 413, 429}
 _TRANSIENT = {429, 502, 503, 504}
 _STATUS_OF_TYPE = {"validation": 400, ErrorCode.OVERLOADED: 429}
+_NAME = re.compile("[a-z_]{1,64}")
 _TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
 _TOO_LONG = re.compile(
     r"context (length|size|window)|maximum allowed length|max_model_len|`inputs` (tokens|must have)", re.IGNORECASE
@@ -25,9 +28,9 @@ def cut_short() -> UpstreamFault:
 
 def is_objection(error: ApiError) -> bool:
     """Whether the server turned down this very request, as opposed to being away or wanting a key."""
-    if error.is_transient:
+    if error.is_transient or error.status in _NOT_OF_THE_REQUEST:
         return False
-    return error.status in (400, 404) or (error.status == 502 and error.code == ErrorCode.UPSTREAM_ERROR)
+    return error.status in _CALLERS_FAULTS or (error.status == 502 and error.code == ErrorCode.UPSTREAM_ERROR)
 
 
 def parse_reply(data: Data) -> Any:
@@ -66,7 +69,7 @@ class expected_shape(ContextDecorator):
             raise UpstreamFault(problem, is_suspicious=True) from error
 
 
-def http_error(status: int, data: Data) -> ApiError:
+def http_error(status: int, data: Data, headers: ReplyHeaders) -> ApiError:
     try:
         document = orjson.loads(memoryview(data))
     except orjson.JSONDecodeError:
@@ -75,7 +78,7 @@ def http_error(status: int, data: Data) -> ApiError:
     if (error := _stated_error(document, status)) is None:
         error = _translate(status, str(detail), None)
         error.is_suspicious = status in (502, 503)  # a gateway's words: the server behind it may be restarting
-    error.is_transient = status in _TRANSIENT
+    error.is_transient, error.headers = status in _TRANSIENT, headers
     return error
 
 
@@ -92,7 +95,13 @@ def _stated_error(document: Any, status: int | None = None) -> ApiError | None:
     status = status or (code if type(code) is int else None)
     stated = _translate(status or 502, str(error.get("message")), error.get("param"))
     stated.is_transient = status in _TRANSIENT
+    if stated.code is None and _is_name(code):
+        stated.stated = {name: error[name] for name in ("type", "code") if _is_name(error.get(name))}
     return stated
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and _NAME.fullmatch(value) is not None
 
 
 def _translate(status: int, message: str, param: Any) -> ApiError:

@@ -65,7 +65,8 @@ class SocketTransport(httpx.AsyncBaseTransport):
         headers = {name.decode(): value.decode() for name, value in request.headers.raw}
         session, url = self._session(closing="connection" in headers), self._locate(request.url.raw_path)
         assert isinstance(request.stream, httpx.ByteStream)
-        body = aiohttp.BytesPayload(b"".join(request.stream)) if request.method == "POST" else None
+        content = b"".join(request.stream)
+        body = aiohttp.BytesPayload(content) if content or request.method == "POST" else None
         try:
             reply = await session.request(request.method, url, headers=headers, data=body, allow_redirects=False)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -73,10 +74,10 @@ class SocketTransport(httpx.AsyncBaseTransport):
         except aiohttp.ClientError as error:
             raise httpx.ReadError(type(error).__name__) from error
         self._sentinel.saw_reply = True
-        # A short reply comes whole with its headers. Those are left out, since nothing reads them.
+        # A short reply comes whole with its headers.
         is_whole = reply.content.is_eof() and reply.content.exception() is None
         stream = httpx.ByteStream(reply.content.read_nowait()) if is_whole else _Body(reply)
-        return httpx.Response(reply.status, stream=stream)
+        return httpx.Response(reply.status, headers=reply.raw_headers, stream=stream)
 
     async def aclose(self) -> None:
         self._sentinel.close()

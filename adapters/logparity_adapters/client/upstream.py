@@ -17,10 +17,11 @@ import orjson
 
 from logparity_adapters.client.large import parse_any_size
 from logparity_adapters.client.reading import Data, cut_short, http_error, is_objection, parse_reply
-from logparity_contract.backend import Caller
+from logparity_contract.backend import Caller, Forwarded
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
 from logparity_contract.events import DONE, EventParser, LineParser
+from logparity_contract.headers import coming_back
 from logparity_contract.memory import Allowance
 from logparity_contract.offload import SMALL
 
@@ -54,16 +55,20 @@ class _Buffer(bytearray):
         self.extend(part)
 
 
-class _Body:
-    """A response's body, read part by part."""
+class _Reply:
+    """A response, whose body is read part by part."""
 
-    def __init__(self, response: httpx.Response, limits: CallLimits) -> None:
+    def __init__(self, response: httpx.Response, limits: CallLimits, *, same_body: bool) -> None:
         assert isinstance(response.stream, httpx.AsyncByteStream)
-        self.aclose = response.stream.aclose
+        self.status = response.status_code
+        self.headers = coming_back(response.headers.raw, same_body=same_body)
         self._stream = response.stream
         self._parts: AsyncIterator[bytes] | None = None
         self._limits = limits
         self._first: bytes | None = None
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
     async def wait_for_first(self) -> None:
         if isinstance(self._stream, httpx.ByteStream):  # it has come whole, so nothing is left to wait for
@@ -138,6 +143,11 @@ class Upstream:
                 return None
             raise
 
+    async def forward(self, method: str, target: str, body: bytes, caller: Caller) -> Forwarded:
+        """Whatever its status."""
+        caller.count_call()
+        return await self._exchange(method, target, body, _headers(caller), caller, same_body=True)
+
     async def read(self, path: str, body: bytes | None, caller: Caller) -> Data:
         reply = await self._open(path, body, caller)
         try:
@@ -193,7 +203,7 @@ class Upstream:
                 for data in batch:
                     yield parse_reply(data)
 
-    async def _open(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool = True) -> _Body:
+    async def _open(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool = True) -> _Reply:
         pauses = iter(_PROBE_PAUSES if caller.probing else _LATER_CALL_PAUSES if caller.calls or caller.insists else ())
         while True:
             if caller.lifetime is not None and caller.lifetime.settle is not None:
@@ -205,20 +215,33 @@ class Upstream:
                     raise
             await asyncio.sleep(pause)
 
-    async def _open_once(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool) -> _Body:
-        """A reply with status 200 whose first bytes have come. Headers prove nothing: streams send them at once."""
+    async def _open_once(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool) -> _Reply:
+        """A reply with status 200."""
         caller.count_call()
-        method, headers = "GET" if body is None else "POST", _headers(caller, has_body=body is not None, reuse=reuse)
+        headers = _headers(caller)
+        if body is not None:
+            headers["content-type"] = "application/json"
+        # A probe may provoke a 500, after which a server drops the connection unannounced.
+        if caller.probing or not reuse:
+            headers["connection"] = "close"
+        reply = await self._exchange("GET" if body is None else "POST", path, body or b"", headers, caller)
+        if reply.status != 200:
+            async with aclosing(reply):
+                raise http_error(reply.status, await reply.whole(caller.memory), reply.headers)
+        caller.reply_headers.update(reply.headers)
+        return reply
+
+    async def _exchange(
+        self, method: str, target: str, body: bytes, headers: dict[str, str], caller: Caller, *, same_body: bool = False
+    ) -> _Reply:
+        """A reply whose first bytes have come. Headers prove nothing: streams send them at once."""
         # Given as a stream, the body gets its `host` and `content-length` from the transport, at half the cost.
-        request = httpx.Request(method, self._url_of(path), headers=headers, stream=httpx.ByteStream(body or b""))
+        request = httpx.Request(method, self._url_of(target), headers=headers, stream=httpx.ByteStream(body))
         reply = None
         try:
             async with asyncio.timeout(self._limits.first_byte_seconds):
-                response = await self._send(request, caller)
-                reply = _Body(response, self._limits)
+                reply = _Reply(await self._send(request, caller), self._limits, same_body=same_body)
                 await reply.wait_for_first()
-            if response.status_code != 200:
-                raise http_error(response.status_code, await reply.whole(caller.memory))
         except BaseException as error:
             if reply is not None:
                 await reply.aclose()
@@ -241,17 +264,16 @@ class Upstream:
             caller.check_same_upstream()
 
 
-def _headers(caller: Caller, *, has_body: bool, reuse: bool) -> dict[str, str]:
-    headers = dict(caller.trace)
-    if has_body:
-        headers["content-type"] = "application/json"
+def _headers(caller: Caller) -> dict[str, str]:
+    headers = dict(caller.headers)
     if caller.authorization:
         headers["authorization"] = caller.authorization
-    if caller.request_id:  # vLLM names its sequences by it, so no two calls may share one
-        headers["x-request-id"] = caller.request_id if caller.calls == 1 else f"{caller.request_id}.{caller.calls}"
-    # A probe may provoke a 500, after which a server drops the connection unannounced.
-    if caller.probing or not reuse:
-        headers["connection"] = "close"
+    if caller.request_id:
+        headers["x-request-id"] = caller.request_id
+    # vLLM names its sequences by the first, and a gateway answers the second from its store, so each call has its own.
+    for name in ("x-request-id", "idempotency-key") if caller.calls > 1 else ():
+        if name in headers:
+            headers[name] += f".{caller.calls}"
     return headers
 
 

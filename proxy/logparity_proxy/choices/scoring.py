@@ -47,6 +47,7 @@ async def score_split(split: Split, model: Model, caller: Caller, policy: Policy
             Clause.S1, f"The backend scores at most {scoring.longest} tokens", "Shorten it", param="prompt"
         )
     branches = await model.driver.score_branches(split.context, split.branches, 1, caller)
+    caller.check_same_weights()
     for index, entries in enumerate(branches):
         check_entries(entries)
         # No reply is near enough to be marked: without one option's value, no probability is known.

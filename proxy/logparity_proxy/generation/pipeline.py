@@ -75,6 +75,8 @@ async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: 
     budget.check(request, plan, encoded, model.profile, policy)
     await caller.memory.reserve(memory.foresee(request, plan, encoded, len(admitted.body)))
 
+    if request.asks_for_tokens:
+        await caller.wait_for_weights()
     sample = admitted.sample if admitted.sample and plan.mode == "raw" and not request.has_media else None
     if sample is not None:
         sample.watch, sample.was_scored = watch, plan.values is None or plan.values.view is None
@@ -267,6 +269,8 @@ class _Choice:
                         check_entries(ready.entries)
                     else:
                         await offload(size_of_entries(len(ready.entries), 1), check_entries, ready.entries)
+                    if self._request.asks_for_tokens:
+                        self._caller.check_same_weights()
                     if sample is not None:
                         sample.add(ready)
                     yield ready

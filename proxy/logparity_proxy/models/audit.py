@@ -82,9 +82,10 @@ class Auditor:
     async def _audit(self, sample: Sample, watch: Watch, caller: Caller) -> None:
         try:
             gaps = await _differences(sample, watch, caller)
+            caller.check_same_weights()
         except ApiError:
             gaps = []
-        if not gaps:
+        if not gaps or caller.inexact:
             self._observer.audited(Outcome.UNANSWERED)
             return
         difference, noise = statistics.fmean(gaps), self._noise.setdefault(watch, deque(maxlen=_AUDITS_REMEMBERED))

@@ -93,9 +93,13 @@ class ModelRegistry:
 
     def probed(self, name: str | None, caller: Caller) -> Watch | None:
         """Makes no call."""
+        info = self.known(name, caller)
+        return self._watches.get(self._tenants[caller.authorization].id_of(info)) if info else None
+
+    def known(self, name: str | None, caller: Caller) -> ModelInfo | None:
+        """Makes no call."""
         tenant = self._tenants.get(caller.authorization)
-        info = tenant and self._resolve(name or self.source.default_model, tenant)
-        return self._watches.get(tenant.id_of(info)) if tenant and info else None
+        return self._resolve(self._meant_by(name), tenant) if tenant else None
 
     async def refresh(self, caller: Caller) -> list[ModelInfo]:
         return (await self._list(caller)).served
@@ -139,7 +143,7 @@ class ModelRegistry:
             known.admitted_until = time.monotonic() + _GRACE_SECONDS
 
     async def _find(self, name: str | None, caller: Caller) -> tuple[_Tenant, ModelInfo]:
-        name = name or self.source.default_model
+        name = self._meant_by(name)
         tenant = self._tenants.get(caller.authorization)
         if tenant is not None and (info := self._resolve(name, tenant)):
             return tenant, info
@@ -151,6 +155,10 @@ class ModelRegistry:
             problem = f"The model {quoted(name or '')} is not served; the upstream has {names}."
             raise ApiError(404, problem, param="model", code=ErrorCode.MODEL_NOT_FOUND)
         return tenant, info
+
+    def _meant_by(self, name: str | None) -> str | None:
+        name = name or self.source.default_model
+        return name and self.source.aliases.get(name, name)
 
     def _resolve(self, name: str | None, tenant: _Tenant) -> ModelInfo | None:
         assert self._backend is not None

@@ -1,6 +1,6 @@
 """Where models come from, and who is told what becomes of them."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Protocol
@@ -43,6 +43,7 @@ class Observer(Protocol):
 class Source:
     connect: Callable[[Caller], Awaitable[Backend]]
     default_model: str | None
+    aliases: Mapping[str, str]
     probe_authorization: str | None
     checks: Checks
     on_probed: Callable[[str, Model], None]

@@ -35,6 +35,7 @@ async def plan_safely(
 
 
 async def model_for_scoring(watch: Watch, caller: Caller) -> Model:
+    await caller.wait_for_weights()
     if watch.model.profile.scoring is not None and not watch.is_trusted():
         await watch.wait_for_trust(_BRIEF_WAIT if watch.cautious.profile.scoring else _LONG_WAIT)
         watch.use(caller)

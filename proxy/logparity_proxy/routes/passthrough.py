@@ -1,39 +1,108 @@
-"""Routes without logprobs, which are passed on as they are."""
+"""Routes without logprobs, whose requests and replies pass byte for byte."""
 
+from contextlib import aclosing, nullcontext
+from dataclasses import replace
+from string import punctuation
+from urllib.parse import quote
+
+import orjson
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from logparity_contract import paths
-from logparity_contract.errors import InvalidRequest
-from logparity_contract.offload import offload
-from logparity_contract.requests import Shape
+from logparity_contract.backend import Forwarded
+from logparity_contract.errors import ApiError, InvalidRequest, no_such_route
+from logparity_contract.headers import going_up
+from logparity_contract.weights import updates_weights
+from logparity_proxy.config import without_key
 from logparity_proxy.planning import refusals
-from logparity_proxy.web.context import context_of
-from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, written_response
+from logparity_proxy.web.context import RequestContext, context_of
+from logparity_proxy.web.passing import is_plain
+from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER
 
-_EMPTY: tuple[object, ...] = ("", [])
-_HARMLESS = frozenset({"encoding_format", "dimensions", "user"})
+_MESSAGE_FIELDS = frozenset(
+    {"model", "messages", "system", "max_tokens", "stop_sequences", "temperature", "top_p", "top_k", "stream"}
+    | {"metadata", "thinking", "service_tier", "chat_template_kwargs"}
+)
+_RERANK_FIELDS = frozenset({"model", "query", "documents", "texts", "top_n", "return_documents", "user"})
+_STEERING = frozenset({"tools", "tool_choice", "output_config", "output_format"})
+_IN_A_QUERY = punctuation.replace("#", "")
+_ERROR_BYTES = 2**16
 
 
-class _EmbeddingsRequest(Shape):
-    model: str | None = None
-    input: object
+async def messages(request: Request) -> Response:
+    return await with_known_fields(request, _MESSAGE_FIELDS)
 
 
-async def embeddings(request: Request) -> Response:
+async def rerank(request: Request) -> Response:
+    return await with_known_fields(request, _RERANK_FIELDS)
+
+
+async def with_known_fields(request: Request, harmless: frozenset[str]) -> Response:
     context = context_of(request)
-    asked, caller = await context.parse(_EmbeddingsRequest.from_json), context.caller
-    if not context.policy.allows_steering:
-        refusals.check_passed_fields(asked.model_extra or {}, _HARMLESS, frozenset(), context.policy)
-    items = asked.input if isinstance(asked.input, list) else []
-    if asked.input in _EMPTY or any(item in _EMPTY for item in items):
-        raise InvalidRequest("input", "must not be empty")
-    if ids := await offload(len(context.body), _ids_in, items):  # one outside the vocabulary ends some servers
-        model = await context.models.model(asked.model, caller)
-        await offload(len(ids), model.vocabulary.check, ids, "input")
-    reply = await context.models.backend_for(caller).forward(paths.EMBEDDINGS, context.body, caller)
-    return written_response(reply, {REPAIRS_HEADER: NO_REPAIRS})
+    refusals.check_passed_fields(await context.parse(dict), harmless, _STEERING, context.policy)
+    return await _forward(request, await body_for_upstream(context))
 
 
-def _ids_in(items: list[object]) -> list[int]:
-    return [token for item in items for token in (item if isinstance(item, list) else [item]) if type(token) is int]
+async def stored_response(request: Request) -> Response:
+    if not is_plain(request.scope["path"]):
+        raise InvalidRequest("id", f"is not one that {paths.RESPONSES} gives")
+    return await untouched(request)
+
+
+async def untouched(request: Request) -> Response:
+    return await _forward(request, context_of(request).body)
+
+
+async def body_for_upstream(context: RequestContext) -> bytes:
+    """The body as it came, unless it names its model by an alias."""
+    if not (aliases := context.models.source.aliases):
+        return context.body
+    document = await context.parse(dict)
+    name = document.get("model")
+    return orjson.dumps(document | {"model": aliases[name]}) if type(name) is str and name in aliases else context.body
+
+
+async def _forward(request: Request, body: bytes) -> Response:
+    context, path, query = context_of(request), request.scope["path"], request.scope["query_string"]
+    if (forward := request.app.state.forward) is None:
+        raise no_such_route(path)
+    caller = replace(
+        context.caller, headers=context.without_own_key(going_up(request.scope["headers"], same_body=True))
+    )
+    target = quote(path, "/@:=+") + (f"?{quote(query, _IN_A_QUERY)}" if query else "")
+    context.caller.count_call()
+    with context.caller.updates.passing() if updates_weights(request.method, path) else nullcontext():
+        reply: Forwarded = await forward(request.method, target, body, caller)
+    if reply.status >= 400 and context.keys.upstream is not None:
+        return await _error_without_key(reply, context)
+    context.caller.reply_headers = dict(reply.headers)
+    return _Passed(reply)
+
+
+async def _error_without_key(reply: Forwarded, context: RequestContext) -> Response:
+    body = b""
+    async with aclosing(reply):
+        while len(body) < _ERROR_BYTES and (part := await reply.next_part()):
+            body += part
+    if reply.status in (401, 403) and context.keys.own is not None:
+        raise ApiError(reply.status, "The upstream refused the key.")
+    context.caller.reply_headers = {name: said for name, said in reply.headers.items() if name != b"content-length"}
+    text = without_key(body[:_ERROR_BYTES].decode("latin-1"), context.keys.upstream)
+    return Response(text.encode("latin-1"), reply.status)
+
+
+class _Passed(Response):
+    """A reply that breaks off ends its connection, which is all that tells a client so in an unknown format."""
+
+    def __init__(self, reply: Forwarded) -> None:
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [(REPAIRS_HEADER.encode(), NO_REPAIRS.encode())]
+        async with aclosing(self._reply) as reply:
+            await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+            while part := await reply.next_part():
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+        await send({"type": "http.response.body"})

@@ -18,6 +18,7 @@ from logparity_contract.requests import Shape
 from logparity_proxy.config import without_key
 from logparity_proxy.generation.writer import inexact_field
 from logparity_proxy.planning import refusals
+from logparity_proxy.routes.passthrough import body_for_upstream
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, Batches, EventStream, written_response
 
@@ -61,11 +62,12 @@ async def responses(request: Request) -> Response:
         problem = "Logprobs in the Responses API are the server's own, and cannot be vouched for"
         caller.miss(Unsupported(Clause.V1, problem, f"Use {paths.CHAT}, or --on-inexact mark", param=param))
 
+    body = await body_for_upstream(context)
     backend, headers = context.models.backend_for(caller), {REPAIRS_HEADER: NO_REPAIRS}
     if asked.stream:
-        batches = backend.forward_stream(paths.RESPONSES, context.body, caller)
+        batches = backend.forward_stream(paths.RESPONSES, body, caller)
         return await _NamedEventStream.open(_until_the_end(batches, caller), headers)
-    return written_response(_marked(await backend.forward(paths.RESPONSES, context.body, caller), caller), headers)
+    return written_response(_marked(await backend.forward(paths.RESPONSES, body, caller), caller), headers)
 
 
 async def _until_the_end(batches: AsyncGenerator[list[bytes], None], caller: Caller) -> Batches:

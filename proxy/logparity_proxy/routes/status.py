@@ -1,5 +1,6 @@
 """What the proxy says of itself and of the models behind it."""
 
+import importlib.metadata
 from dataclasses import asdict
 
 from starlette.requests import Request
@@ -9,6 +10,7 @@ from logparity_contract.backend import Model
 from logparity_contract.entries import Json
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.capabilities import find_capabilities
+from logparity_proxy.routes import passthrough
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import JsonResponse
 
@@ -24,6 +26,12 @@ async def readiness(request: Request) -> Response:
     return JsonResponse({"status": "ready"})
 
 
+async def version(request: Request) -> Response:
+    if request.app.state.forward is None:
+        return JsonResponse({"version": importlib.metadata.version("logparity")})
+    return await passthrough.untouched(request)
+
+
 async def metrics(request: Request) -> Response:
     return Response(request.app.state.metrics.as_text(), media_type="text/plain; version=0.0.4")
 
@@ -31,13 +39,19 @@ async def metrics(request: Request) -> Response:
 async def list_models(request: Request) -> Response:
     context = context_of(request)
     served = await context.models.refresh(context.caller)
-    return JsonResponse({"object": "list", "data": [info.listing for info in served]})
+    aliases = context.models.source.aliases
+    listings = [info.listing for info in served if info.name not in aliases]
+    listings += [
+        info.listing | {"id": name} for name in aliases if (info := context.models.known(name, context.caller))
+    ]
+    return JsonResponse({"object": "list", "data": listings})
 
 
 async def one_model(request: Request) -> Response:
     context = context_of(request)
-    info = await context.models.info(request.path_params["name"], context.caller)
-    return JsonResponse(info.listing)
+    name = request.path_params["name"]
+    info = await context.models.info(name, context.caller)
+    return JsonResponse(info.listing | {"id": name} if name in context.models.source.aliases else info.listing)
 
 
 async def capabilities(request: Request) -> Response:

@@ -14,8 +14,10 @@ from logparity_contract.backend import Caller
 from logparity_contract.bodies import parse_body
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
+from logparity_contract.headers import going_up
 from logparity_contract.offload import offload
-from logparity_proxy.config import Policy, fits_header
+from logparity_contract.weights import WeightUpdates
+from logparity_proxy.config import Config
 from logparity_proxy.models.audit import Sample
 from logparity_proxy.models.registry import ModelRegistry
 
@@ -23,11 +25,7 @@ T = TypeVar("T")
 
 SCOPE_KEY = "logparity.context"
 
-# Besides the key and the request id, no other header crosses the proxy, in either direction.
-_TRACE_HEADERS = frozenset(
-    {"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-amzn-trace-id", "x-cloud-trace-context"}
-    | {"x-b3-traceid", "x-b3-spanid", "x-b3-parentspanid", "x-b3-sampled", "x-b3-flags"}
-)
+_KEY_HEADERS = ("x-api-key", "api-key")  # where Anthropic's and Azure's clients put the key
 _REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
 
@@ -41,17 +39,19 @@ class RequestContext:
     models: ModelRegistry
     sample: Sample | None = None
 
-    def __init__(self, scope: Scope, policy: Policy) -> None:
+    def __init__(self, scope: Scope, config: Config, updates: WeightUpdates) -> None:
         self.headers = headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         given_id = headers.get("x-request-id", "")
         self.id = given_id if _REQUEST_ID.fullmatch(given_id) else os.urandom(12).hex()
-        self.policy = policy
+        self.policy = policy = config.policy
+        self.keys = config.keys
         self.caller = Caller(
-            headers.get("authorization"),
+            headers.get("authorization") or _bearer_of(headers),
             accepts_inexact=policy.marks_inexact,
             call_budget=policy.max_calls,
             request_id=self.id,
-            trace={name: headers[name] for name in _TRACE_HEADERS.intersection(headers) if fits_header(headers[name])},
+            headers=self.without_own_key(going_up(scope["headers"])),
+            updates=updates,
         )
 
         # Middleware runs before the router, and must know where the request is going.
@@ -65,9 +65,17 @@ class RequestContext:
         self.error: ApiError | None = None
         self.encode_error: Callable[[ApiError], bytes] | None = None  # for a stream that has begun
 
+    def without_own_key(self, headers: dict[str, str]) -> dict[str, str]:
+        own = self.keys.own
+        return headers if own is None else {name: value for name, value in headers.items() if own not in value.split()}
+
     async def parse(self, read: Callable[[Json], T]) -> T:
         """What `read` makes of the body's JSON."""
         return await offload(4 * len(self.body), lambda: read(parse_body(self.body)))
+
+
+def _bearer_of(headers: dict[str, str]) -> str | None:
+    return next((f"Bearer {headers[name]}" for name in _KEY_HEADERS if headers.get(name)), None)
 
 
 def context_of(request: Request) -> RequestContext:

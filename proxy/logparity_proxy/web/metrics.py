@@ -11,6 +11,7 @@ from logparity_contract.errors import Unsupported
 from logparity_proxy.models.source import Cause, Outcome
 from logparity_proxy.web.cancellation import CLIENT_LEFT_STATUS
 from logparity_proxy.web.context import RequestContext
+from logparity_proxy.web.passing import PassedRoute
 from logparity_proxy.web.responses import NO_REPAIRS
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -78,6 +79,7 @@ class Metrics:
     def record(self, context: RequestContext, seconds: float) -> None:
         """Counts a request that has ended, and writes its line of the access log."""
         route = "other" if context.route is None else context.route.path.partition("{")[0]
+        route = "pass-through" if isinstance(context.route, PassedRoute) else route
         status, calls = context.status or CLIENT_LEFT_STATUS, context.caller.calls
         self._requests(route, status).inc()
         self._seconds(route).observe(seconds)

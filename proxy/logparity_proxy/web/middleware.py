@@ -14,15 +14,18 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, quoted
+from logparity_contract.headers import fits_header
 from logparity_contract.memory import Allowance, cost_of_parsing
 from logparity_contract.offload import offload
-from logparity_proxy.config import Keys, Limits, Policy, fits_header, without_key
+from logparity_contract.weights import WeightUpdates, updates_weights
+from logparity_proxy.config import Config, Keys, Limits, without_key
 from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.cancellation import Cancellation, client_left
 from logparity_proxy.web.context import SCOPE_KEY, RequestContext
 from logparity_proxy.web.metrics import Metrics
+from logparity_proxy.web.passing import PassedRoute
 from logparity_proxy.web.responses import REPAIRS_HEADER, error_response
 
 _REPAIRS_HEADER = REPAIRS_HEADER.encode()
@@ -37,7 +40,8 @@ class Observe:
     """Gives a request its context and its id, and records how it ended."""
 
     app: ASGIApp
-    policy: Policy
+    config: Config
+    updates: WeightUpdates
     metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,7 +49,7 @@ class Observe:
             await scope["app"].router(scope, receive, send)  # the other middleware is for requests alone
             return
         started = time.perf_counter()
-        context = scope[SCOPE_KEY] = RequestContext(scope, self.policy)
+        context = scope[SCOPE_KEY] = RequestContext(scope, self.config, self.updates)
 
         async def send_observed(message: Message) -> None:
             if message["type"] != "http.response.start":
@@ -104,6 +108,7 @@ class ReportErrors:
             return UpstreamFault("The upstream refused the key in --upstream-api-key.")
         if self.keys.upstream is not None:
             error.message = without_key(error.message, self.keys.upstream)
+            error.stated = {name: without_key(said, self.keys.upstream) for name, said in error.stated.items()}
             error.param = error.param and without_key(error.param, self.keys.upstream)
         return error
 
@@ -148,6 +153,9 @@ class Admit:
         if not context.is_guarded:
             await self.app(scope, receive, send)
             return
+        if isinstance(context.route, PassedRoute) and _is_small(context.headers):
+            await self._serve_at_once(scope, receive, send)
+            return
         with Cancellation(send) as cancellation:
             self.admission.enter(cancellation)
             memory = context.caller.memory = Allowance(self.admission.memory)
@@ -157,7 +165,7 @@ class Admit:
                 await memory.reserve(_REQUEST_BYTES + _CREDIT)
                 await memory.use(_REQUEST_BYTES)
                 context.body = await self._read_body(receive, memory, cancellation)
-                cancellation.watch_client(receive)
+                _watch_client(scope, receive, cancellation)
                 await self.admission.take_slot(cancellation)
                 if len(context.body) > _SMALL_BODY:
                     await memory.use(await offload(len(context.body) // 8, cost_of_parsing, context.body))
@@ -169,6 +177,15 @@ class Admit:
                 self.admission.leave(cancellation)
         if context.sample is not None:
             self.auditor.start(context.sample, context.caller)
+
+    async def _serve_at_once(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Requests to a paused server may hold every slot, and the one that resumes it must not wait for them."""
+        context: RequestContext = scope[SCOPE_KEY]
+        with Cancellation(send) as cancellation:
+            context.models = await self.readiness.admit(context.caller)
+            context.body = await self._read_body(receive, context.caller.memory, cancellation)
+            _watch_client(scope, receive, cancellation)
+            await self.app(scope, receive, cancellation.send)
 
     def _check_headers(self, headers: Mapping[str, str]) -> None:
         if headers.get("content-encoding") not in (None, "", "identity"):
@@ -197,6 +214,17 @@ class Admit:
         if size > self.limits.body_bytes:
             problem = f"The body is larger than --max-body-bytes ({self.limits.body_bytes})."
             raise ApiError(413, problem, code=ErrorCode.BODY_TOO_LARGE)
+
+
+def _is_small(headers: Mapping[str, str]) -> bool:
+    declared = headers.get("content-length", "0")
+    return "transfer-encoding" not in headers and declared.isdecimal() and int(declared[:20]) <= _SMALL_BODY
+
+
+def _watch_client(scope: Scope, receive: Receive, cancellation: Cancellation) -> None:
+    """A server goes on with a weight update whose client has left, and we must see its end."""
+    if not updates_weights(scope["method"], scope["path"]):
+        cancellation.watch_client(receive)
 
 
 def _end_upload(cancellation: Cancellation) -> None:

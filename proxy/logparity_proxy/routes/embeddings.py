@@ -1,0 +1,40 @@
+"""Embeddings, which are passed on once their input is known to be safe."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from logparity_contract import paths
+from logparity_contract.errors import InvalidRequest
+from logparity_contract.offload import offload
+from logparity_contract.requests import Shape
+from logparity_proxy.planning import refusals
+from logparity_proxy.routes.passthrough import body_for_upstream
+from logparity_proxy.web.context import context_of
+from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, written_response
+
+_EMPTY: tuple[object, ...] = ("", [])
+_HARMLESS = frozenset({"encoding_format", "dimensions", "user"})
+
+
+class _EmbeddingsRequest(Shape):
+    model: str | None = None
+    input: object
+
+
+async def embeddings(request: Request) -> Response:
+    context = context_of(request)
+    asked, caller = await context.parse(_EmbeddingsRequest.from_json), context.caller
+    if not context.policy.allows_steering:
+        refusals.check_passed_fields(asked.model_extra or {}, _HARMLESS, frozenset(), context.policy)
+    items = asked.input if isinstance(asked.input, list) else []
+    if asked.input in _EMPTY or any(item in _EMPTY for item in items):
+        raise InvalidRequest("input", "must not be empty")
+    if ids := await offload(len(context.body), _ids_in, items):  # one outside the vocabulary ends some servers
+        model = await context.models.model(asked.model, caller)
+        await offload(len(ids), model.vocabulary.check, ids, "input")
+    reply = await context.models.backend_for(caller).forward(paths.EMBEDDINGS, await body_for_upstream(context), caller)
+    return written_response(reply, {REPAIRS_HEADER: NO_REPAIRS})
+
+
+def _ids_in(items: list[object]) -> list[int]:
+    return [token for item in items for token in (item if isinstance(item, list) else [item]) if type(token) is int]
