@@ -17,13 +17,14 @@ from logparity_contract.backend import Backend, Caller, Chunks, Job, Model, Mode
 from logparity_contract.entries import Entry
 from logparity_contract.errors import InvalidRequest, SetupError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
-from logparity_contract.profile import MAX_ALTERNATIVES, Logprobs, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_contract.profile import Logprobs, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 from logparity_contract.prompt import Prompt
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammars
 from logparity_engine.loading import Limits, end_tokens, load, prepare
 from logparity_engine.sampling import Meaning, Sampling
 from logparity_engine.tasks import Origin, Runner
+from logparity_kernels.head import MAX_TOP
 
 _MEANINGS: dict[View, Meaning] = {
     View(): "raw",
@@ -92,9 +93,14 @@ def _profile(runner: Runner, tokenizer: Tokenizer) -> Profile:
         version=version("logparity"),
         context_length=runner.context_length,
         logprobs=Logprobs(
-            views=tuple(_MEANINGS), max_alternatives=MAX_ALTERNATIVES, clamps_temperature=False, depends_on_launch=False
+            views=tuple(_MEANINGS),
+            max_alternatives=min(MAX_TOP, runner.vocabulary_size),
+            clamps_temperature=False,
+            depends_on_launch=False,
         ),
-        scoring=Scoring(reuses_prefix=batched, batches_prefixes=batched, while_generating=True),
+        scoring=Scoring(
+            reuses_prefix=batched, batches_prefixes=batched, while_generating=True, gives_ranks=True, tempers=True
+        ),
         sampler=Sampler(
             applies_bias=True,
             applies_penalties=True,

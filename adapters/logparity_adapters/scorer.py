@@ -9,7 +9,7 @@ from typing import Any
 from logparity_adapters.common import probes
 from logparity_contract.backend import Backend, Caller, Chunks, Driver, Job, Model, ModelInfo
 from logparity_contract.clauses import Clause, Repair
-from logparity_contract.entries import Entry, Json
+from logparity_contract.entries import Alternatives, Entry, Json
 from logparity_contract.errors import SetupError, Unsupported
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt
@@ -141,6 +141,19 @@ class _DelegatingDriver(Driver):
         with self._visiting(caller, tokens) as visitor:
             count = min(alternatives, self.scorer.profile.logprobs.max_alternatives)
             return await self.scorer.driver.rescore(tokens, positions, count, visitor)
+
+    async def score_with_ranks(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        with self._visiting(caller, tokens) as visitor:
+            count = min(alternatives, self.scorer.profile.logprobs.max_alternatives)
+            return await self.scorer.driver.score_with_ranks(tokens, positions, count, visitor)
+
+    async def next_best(
+        self, prefix: Sequence[int], count: int, temperature: float | None, caller: Caller
+    ) -> Alternatives:
+        with self._visiting(caller, prefix) as visitor:
+            return await self.scorer.driver.next_best(prefix, count, temperature, visitor)
 
     async def score_branches(
         self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller

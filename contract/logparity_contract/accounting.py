@@ -13,7 +13,14 @@ from typing import Any
 from logparity_contract.entries import Chunk, Json
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS
-from logparity_contract.markup import REASONING_FIELDS, REASONING_MARKS, begun_length
+from logparity_contract.markup import (
+    MARK,
+    REASONING_FIELDS,
+    REASONING_MARKS,
+    begun_length,
+    find_in_order,
+    without_marks,
+)
 from logparity_contract.vocabulary import Vocabulary
 
 _Parts = defaultdict[str, str]  # the message's text by field
@@ -22,7 +29,6 @@ _TEXT_FIELDS = (*REASONING_FIELDS, "content")
 _CALL_FIELDS = ("tool_calls", "function_call")
 _BROKEN = "\ufffd"  # servers differ in how many of these they write for bytes that are not UTF-8
 _WORD = re.compile(rf"[^\s{_BROKEN}]+")
-_MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark in pair))
 _OPENING_MARK = re.compile("|".join(re.escape(opening) for opening, _ in REASONING_MARKS))
 _CLOSING_MARKS = tuple(closing for _, closing in REASONING_MARKS)
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")
@@ -106,7 +112,7 @@ class Accountant:
         if (before := self._before_cut_special(given)) is not None and (text := self._place(field, before)) is not None:
             return text
         # A parser may take a stray mark out of the middle of a word.
-        marked, self._unplaced = self._unplaced, _MARK.sub("", self._unplaced)
+        marked, self._unplaced = self._unplaced, MARK.sub("", self._unplaced)
         if self._unplaced.lstrip().startswith(given.strip()):
             return self._place(field, given)
         self._unplaced = marked
@@ -129,11 +135,11 @@ class Accountant:
         if span is None:
             return None
         skipped, own, self._unplaced = unplaced[: span[0]], unplaced[span[0] : span[1]], unplaced[span[1] :]
-        dropped, between = self._dropped_before_thought(skipped), _MARK.split(skipped)[-1]
+        dropped, between = self._dropped_before_thought(skipped), MARK.split(skipped)[-1]
         skips_call = self._has_tools and _PART_OF_A_CALL.search(between) and _WORD.search(_TAG.sub("", between))
         if self._has_calls or (skips_call and self._has_calls_by_now):
             return dropped + text
-        if skips_call or _BROKEN in text + skipped + own + _MARK.split(self._unplaced, maxsplit=1)[0]:
+        if skips_call or _BROKEN in text + skipped + own + MARK.split(self._unplaced, maxsplit=1)[0]:
             self._respelled_field = field
         is_respelled = field == self._respelled_field
         if not (self._is_parsed or is_respelled) and _WORD.search(_TAG.sub("", skipped)):
@@ -144,16 +150,14 @@ class Accountant:
     def _dropped_before_thought(self, skipped: str) -> str:
         """Nothing if those words may be a call, or if the message has them further on."""
         before, *thought = _OPENING_MARK.split(skipped, maxsplit=1)
-        before = _MARK.sub("", before)
+        before = MARK.sub("", before)
         word = _WORD.search(before)
         if not thought or word is None or (self._has_tools and _PART_OF_A_CALL.search(before)):
             return ""
         return "" if any(word[0] in text for name, text in self._waiting if name == "content") else before
 
     def _find(self, text: str) -> tuple[int, int] | None:
-        unplaced = self._unplaced
-        if not _MARK.search(text):  # or a letter could be found inside a mark
-            unplaced = _MARK.sub(lambda mark: "\0" * len(mark[0]), unplaced)
+        unplaced = without_marks(self._unplaced, unless_in=text)
         if self._has_padding:  # it has no text, but servers write the first token's for it, or its name in a GGUF
             text = _PADDING_NAME.sub(" ", text.replace(self._vocabulary.spell(0), " "))
         start = -1 if _BROKEN in text else unplaced.find(text)
@@ -163,7 +167,7 @@ class Accountant:
         for special in self._specials:  # they have no bytes, though a server may write them out
             plain = plain if special in unplaced else plain.replace(special, " ")
         words = _WORD.findall(plain)
-        span = _find_across_broken(words, unplaced) or _find_in_order(words, unplaced)
+        span = _find_across_broken(words, unplaced) or find_in_order(words, unplaced)
         if span is None or not _ends_broken(text):
             return span
         skipped = span[1] if words else len(unplaced) - len(unplaced.lstrip("\0"))
@@ -180,9 +184,9 @@ class Accountant:
 
     def _kept_with_marks(self, text: str) -> str:
         """The start of a text that was cut short, if the parser took the marks in it for plain text."""
-        for start in (0, *(mark.end() for mark in _MARK.finditer(self._unplaced))):
+        for start in (0, *(mark.end() for mark in MARK.finditer(self._unplaced))):
             rest = self._unplaced[start:].lstrip()
-            if _MARK.search(rest) and text.lstrip().startswith(rest):
+            if MARK.search(rest) and text.lstrip().startswith(rest):
                 return text[: text.index(rest) + len(rest)]
         return ""
 
@@ -192,8 +196,8 @@ class Accountant:
         if self._waiting and (kept := self._kept_with_marks(self._waiting[0][1])):
             placed[self._waiting[0][0]] += kept
             return
-        *before, tail = _MARK.split(self._unplaced)
-        marks = _MARK.findall(self._unplaced)
+        *before, tail = MARK.split(self._unplaced)
+        marks = MARK.findall(self._unplaced)
         field = self._waiting[0][0] if self._waiting else self._field
         if marks and marks[-1] in _CLOSING_MARKS:
             field, tail = "content", tail.lstrip()
@@ -212,18 +216,9 @@ class Accountant:
             placed[field] += tail
 
 
-def _find_in_order(parts: Iterable[str], text: str) -> tuple[int, int] | None:
-    first, end = None, 0
-    for part in parts:
-        if (start := text.find(part, end)) < 0:
-            return None
-        first, end = start if first is None else first, start + len(part)
-    return first or 0, end
-
-
 def _find_across_broken(words: Iterable[str], text: str) -> tuple[int, int] | None:
     """A server may lose a broken character with its neighbours, and so join two words."""
-    span = _find_in_order("".join(words), text) if _BROKEN in text else None
+    span = find_in_order("".join(words), text) if _BROKEN in text else None
     return span if span and "\0" not in text[span[0] : span[1]] else None
 
 

@@ -11,7 +11,7 @@ from enum import IntEnum, auto
 from typing import Any, Protocol
 
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Chunk, Entry, Json
+from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.headers import ReplyHeaders
 from logparity_contract.influences import View
@@ -189,6 +189,18 @@ class Driver(ABC):
     ) -> list[Entry]:
         """As `score`, for a reply that is waiting, so in as few calls as can be."""
         return await self.score(tokens, positions, alternatives, caller)
+
+    async def score_with_ranks(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        """As `score`, by a way that gives ranks if the server has one."""
+        return await self.score(tokens, positions, alternatives, caller)
+
+    @abstractmethod
+    async def next_best(
+        self, prefix: Sequence[int], count: int, temperature: float | None, caller: Caller
+    ) -> Alternatives:
+        """The best tokens after `prefix`, raw or at a temperature. Empty if the server does not show them."""
 
     async def read_calls(
         self, fields: Mapping[str, Any], text: str, caller: Caller, *, is_whole: bool

@@ -1,43 +1,56 @@
-"""Writes chat's `logprobs.content` as JSON, from a kept fragment for each token.
+"""Writes the entries of a chat or a response as JSON, from a kept fragment for each token.
 
 A long reply lists thousands of alternatives, and a dictionary for each would cost more than all other work together.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from enum import Enum, auto
 from weakref import WeakKeyDictionary, proxy
 
 import orjson
 
-from logparity_contract.entries import Entry
+from logparity_contract.entries import Entry, Json
 from logparity_contract.vocabulary import Vocabulary
 
 _MOST_KEPT = 2**16
 _NEXT = b"},"
 
 
+class Form(Enum):
+    """What stands for the bytes of a token that has none."""
+
+    CHAT = auto()  # null
+    RESPONSE = auto()  # an empty list
+    EVENT = auto()  # of a response; no token has `bytes` there
+
+
 class Openings(dict[int, bytes]):
     """For each token, the end of the object before it, and its own object up to the value."""
 
-    def __init__(self, vocabulary: Vocabulary, spell: Callable[[int], str] | None = None) -> None:
+    def __init__(self, vocabulary: Vocabulary, form: Form, *, by_id: bool) -> None:
         self._vocabulary = vocabulary
-        self._spell = spell
+        self._form = form
+        self._by_id = by_id
 
     def __missing__(self, token: int) -> bytes:
         spelled, data = self._vocabulary.spell(token), self._vocabulary.own_bytes(token)
-        known = {"token": self._spell(token) if self._spell else spelled, "bytes": None if data is None else list(data)}
+        known: Json = {"token": f"token_id:{token}" if self._by_id else spelled}
+        if self._form is not Form.EVENT:
+            known["bytes"] = None if data is None and self._form is Form.CHAT else list(data or b"")
         if len(self) >= _MOST_KEPT:
             self.clear()
         opening = self[token] = _NEXT + orjson.dumps(known)[:-1] + b',"logprob":'
         return opening
 
 
-_SHARED: WeakKeyDictionary[Vocabulary, Openings] = WeakKeyDictionary()
+_SHARED: WeakKeyDictionary[Vocabulary, dict[tuple[Form, bool], Openings]] = WeakKeyDictionary()
 
 
-def shared_openings(vocabulary: Vocabulary) -> Openings:
-    if vocabulary not in _SHARED:
-        _SHARED[vocabulary] = Openings(proxy(vocabulary))
-    return _SHARED[vocabulary]
+def openings_for(vocabulary: Vocabulary, form: Form, *, by_id: bool) -> Openings:
+    kept = _SHARED.setdefault(vocabulary, {})
+    if (form, by_id) not in kept:
+        kept[form, by_id] = Openings(proxy(vocabulary), form, by_id=by_id)
+    return kept[form, by_id]
 
 
 def write_entries(entries: Sequence[Entry], openings: Openings) -> orjson.Fragment:

@@ -12,6 +12,8 @@ class Clause(StrEnum):
     V5 = "V5"  # streamed equals unstreamed
     V6 = "V6"  # independent of other requests
     V7 = "V7"  # logprobs_mode
+    V8 = "V8"  # entries travel with their text
+    V9 = "V9"  # logprob_token_ids
 
     T1 = "T1"  # one entry, one token, its own bytes
     T2 = "T2"  # the spelling of a piece of a character
@@ -31,6 +33,11 @@ class Clause(StrEnum):
     L4 = "L4"  # forms of prompt
     L5 = "L5"  # text_offset
 
+    R1 = "R1"  # a Responses request means its chat request
+    R2 = "R2"  # the entries of a response
+    R3 = "R3"  # its events
+    R4 = "R4"  # stored state
+
     B1 = "B1"  # logit_bias takes effect
     B2 = "B2"  # text keys and dense lists in logit_bias
     B3 = "B3"  # tokenizer routes
@@ -47,6 +54,7 @@ class Clause(StrEnum):
     S3 = "S3"  # an option's logprob
     S4 = "S4"  # an option's tokens
     S5 = "S5"  # the options' probabilities
+    S6 = "S6"  # SGLang's /v1/score
 
 
 class Repair(StrEnum):
@@ -56,6 +64,9 @@ class Repair(StrEnum):
     RESCORE = "rescore"
     SCORE_PROMPT = "score-prompt"
     SCORE_OPTIONS = "score-options"
+    SCORE_TOKENS = "score-tokens"
+    TEMPER = "temper"
+    FIND_RANKS = "find-ranks"
     FAN_OUT = "fan-out"
     REPLAY_STREAM = "replay-stream"
     REWRITE_BIAS = "rewrite-bias"
@@ -71,6 +82,9 @@ CLAUSE_OF_REPAIR: Mapping[Repair, Clause] = {
     Repair.RESCORE: Clause.V1,
     Repair.SCORE_PROMPT: Clause.L3,
     Repair.SCORE_OPTIONS: Clause.S3,
+    Repair.SCORE_TOKENS: Clause.V9,
+    Repair.TEMPER: Clause.V7,
+    Repair.FIND_RANKS: Clause.C5,
     Repair.FAN_OUT: Clause.C4,
     Repair.REPLAY_STREAM: Clause.V5,
     Repair.REWRITE_BIAS: Clause.B2,

@@ -23,6 +23,7 @@ NOISE = 1.0
 _MOST_MASS = 1.1
 # Twenty such values add up to 0.05.
 _NEGLIGIBLE = -6.0
+_HALF = math.log(0.5)
 
 
 class Alternatives:
@@ -80,6 +81,13 @@ class Entry:
     top: Alternatives = NO_ALTERNATIVES
     rank: int | None = None
     margin: float | None = None  # how far the raw value is below the best token's, where only that is known
+
+    @property
+    def known_rank(self) -> int | None:
+        """1 for the most likely token."""
+        if self.id in self.top.ids:
+            return self.top.ids.index(self.id) + 1
+        return 1 if self.rank is None and self.logprob is not None and self.logprob > _HALF else self.rank
 
     def is_complete(self, alternatives: int) -> bool:
         return self.logprob is not None and len(self.top.ids) >= alternatives

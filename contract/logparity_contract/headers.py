@@ -16,7 +16,9 @@ _OF_A_BODY = frozenset(
 )
 # The proxy or its transport writes these anew.
 _WRITTEN_UP = frozenset({b"host", b"content-length", b"accept-encoding", b"expect", b"authorization", b"x-request-id"})
-_WRITTEN_BACK = frozenset({b"date", b"server", b"x-request-id", b"x-logparity-mode", b"x-logparity-repairs"})
+_WRITTEN_BACK = frozenset(
+    {b"date", b"server", b"x-request-id", b"x-logparity-mode", b"x-logparity-repairs", b"x-logparity-timing"}
+)
 
 # By whether the body passes untouched.
 _HELD_UP = {True: _HOP_BY_HOP | _WRITTEN_UP, False: _HOP_BY_HOP | _WRITTEN_UP | _OF_A_BODY}

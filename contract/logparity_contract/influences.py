@@ -44,6 +44,10 @@ class View:
         """The active influences that keep these values from showing exactly `wanted`."""
         return active & ((self.shows ^ wanted) | self.unsure)
 
+    @property
+    def shows_temperature(self) -> bool:
+        return not self.mismatch(Influence.TEMPERATURE, Influence.TEMPERATURE)
+
 
 # Each sampling field, with its influence and the value at which it has none.
 SAMPLING_FIELDS: Mapping[str, tuple[Influence, float]] = {

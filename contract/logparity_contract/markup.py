@@ -5,6 +5,7 @@ finds the marks and what the server does with the white space around them, and c
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -20,6 +21,7 @@ REASONING_MARKS = (
 )
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 ANY_SPACE = r"\s*"
+MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark in pair))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -144,6 +146,20 @@ class MessageReader:
             end -= begun_length(self._pending, self._call)
         self.content += self._pending[:end]
         self._pending = self._pending[end:]
+
+
+def without_marks(spelled: str, *, unless_in: str) -> str:
+    """With each mark blanked out, or a letter of a text could be found inside one."""
+    return spelled if MARK.search(unless_in) else MARK.sub(lambda mark: "\0" * len(mark[0]), spelled)
+
+
+def find_in_order(parts: Iterable[str], text: str) -> tuple[int, int] | None:
+    first, end = None, 0
+    for part in parts:
+        if (start := text.find(part, end)) < 0:
+            return None
+        first, end = start if first is None else first, start + len(part)
+    return first or 0, end
 
 
 def begun_length(text: str, mark: str) -> int:

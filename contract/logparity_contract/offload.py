@@ -1,9 +1,9 @@
-"""Keeps long computations from stalling the event loop, which also answers the orchestrator's probes."""
+"""Keeps long computations and crowds of calls from stalling the loop, which also answers the orchestrator's probes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
@@ -35,6 +35,28 @@ async def take_turn() -> None:
     """Lets one task go on in each turn of the loop, so that many middling jobs do not add up to one long stall."""
     async with _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(0)
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T]:
+    """The results in order. The first failure cancels the rest, and is raised as it is."""
+    items = list(work)
+    results: dict[int, T] = {}
+    unstarted = iter(enumerate(items))
+
+    async def drain() -> None:
+        for index, item in unstarted:
+            results[index] = await item
+
+    workers = [asyncio.create_task(drain()) for _ in range(min(at_once, len(items)))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
+        for item in items:
+            item.close()
+    return [results[index] for index in range(len(items))]
 
 
 async def in_thread(workers: Executor, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:

@@ -12,7 +12,8 @@ from logparity_contract.clauses import Clause, Repair
 from logparity_contract.influences import View
 from logparity_contract.markup import Markup
 
-MAX_ALTERNATIVES = 20
+USUAL_ALTERNATIVES = 20  # OpenAI's limit, and most servers' default
+MAX_ALTERNATIVES = 1000
 
 Fact = bool | None
 
@@ -26,6 +27,10 @@ class Logprobs:
     clamps_temperature: Fact = None
     depends_on_launch: Fact = None  # whether a flag can change their meaning
 
+    @property
+    def usual_alternatives(self) -> int:
+        return min(self.max_alternatives, USUAL_ALTERNATIVES)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scoring:
@@ -37,9 +42,17 @@ class Scoring:
     longest: int | None = None  # the longest sequence, where that is less than the context
     steps: bool = False  # whether it takes up to one call for each token
     alone: bool = False  # whether scores are right only while the server has nothing else in flight
+    gives_ranks: bool = False
+    lists_all: bool = False  # whether `next_best` can list the whole vocabulary
+    tempers: bool = False  # whether `next_best` takes a temperature
     limit: str | None = None  # which tokens it cannot score, if any
     delegate: Repair | None = None  # the other model that scores, as named in the repairs header
     exact: bool = True  # whether that model's values are the upstream's, within the upstream's own noise
+
+    @property
+    def finds_ranks(self) -> bool:
+        """Whether those that it does not give can be read from long lists, without reading a prefix again."""
+        return not self.gives_ranks and self.lists_all and self.reuses_prefix
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -115,6 +128,7 @@ class Notes:
     faults: Mapping[Clause, str] = field(default_factory=dict)  # what the server's own routes get wrong
     limits: Mapping[Clause, str] = field(default_factory=dict)  # the cases that are still refused
     remedies: Mapping[Clause, str] = field(default_factory=dict)  # what would mend a refusal
+    longer_lists: str | None = None  # what would allow `{count}` alternatives
     fallback: str | None = None  # why the server's own adapter is not in use
 
 
@@ -129,6 +143,11 @@ class Profile:
     tokens: Tokens = field(default_factory=Tokens)
     routes: Routes = field(default_factory=Routes)
     notes: Notes = field(default_factory=Notes)
+
+    @property
+    def can_temper(self) -> bool:
+        """Whether values at a temperature can be worked out from raw ones."""
+        return self.scoring is not None and self.scoring.exact and (self.scoring.tempers or self.scoring.lists_all)
 
     def remedy(self, clause: Clause) -> str:
         return self.notes.remedies.get(clause, "Use a backend that has it; GET /capabilities lists what this one does")

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from logparity_contract.chat_entries import Openings, shared_openings, write_entries
+from logparity_contract.chat_entries import Form, openings_for, write_entries
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.pieces import array_of
+from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import OffsetCounter, Prompt
 from logparity_contract.requests import GenerationRequest
 from logparity_contract.transcript import text_bytes
@@ -15,7 +16,7 @@ from logparity_contract.vocabulary import Vocabulary
 
 _NOTHING: tuple[object, ...] = (None, "", [])
 # How many entries of each shape are rendered at a time: a few milliseconds' work.
-_MAPS_AT_ONCE, _CHAT_ENTRIES_AT_ONCE, _TOKENS_AT_ONCE = 128, 1024, 4096
+_MAPS_AT_ONCE, ENTRIES_AT_ONCE, _TOKENS_AT_ONCE = 128, 1024, 4096
 
 
 class ChoiceRenderer(ABC):
@@ -56,19 +57,18 @@ class ChoiceRenderer(ABC):
             fields["prompt_token_ids"] = array_of(chunk.prompt_ids, list, _TOKENS_AT_ONCE)
         count = self._request.prompt_logprobs
         if count is not None and chunk.prompt_entries is not None:
-            fields["prompt_logprobs"] = _each(
-                chunk.prompt_entries, partial(self._prompt_map, count=count), _MAPS_AT_ONCE
-            )
+            render = partial(self._prompt_map, count=count)
+            fields["prompt_logprobs"] = _each(chunk.prompt_entries, render, at_once(_MAPS_AT_ONCE, count))
         return fields
 
     def _prompt_map(self, entry: Entry, count: int) -> Json | None:
-        """C5. A rank is null where the server does not give it and the token is not among the alternatives."""
+        """C5."""
         if entry.logprob is None:
             return None
-        ranks = {token: rank for rank, (token, _) in enumerate(entry.top, 1)}
+        ranks = {token: rank for rank, (token, _) in enumerate(entry.top, 1)} | {entry.id: entry.known_rank}
         values = {entry.id: entry.logprob} | dict(entry.top[:count])
         return {
-            str(token): {"logprob": value, "rank": ranks.get(token, entry.rank), "decoded_token": self._spell(token)}
+            str(token): {"logprob": value, "rank": ranks[token], "decoded_token": self._spell(token)}
             for token, value in values.items()
         }
 
@@ -76,8 +76,7 @@ class ChoiceRenderer(ABC):
 class ChatRenderer(ChoiceRenderer):
     def __init__(self, index: int, request: GenerationRequest, vocabulary: Vocabulary) -> None:
         super().__init__(index, request, vocabulary, "")
-        by_id = request.return_tokens_as_token_ids
-        self._openings = Openings(vocabulary, self._spell) if by_id else shared_openings(vocabulary)
+        self._openings = openings_for(vocabulary, Form.CHAT, by_id=request.return_tokens_as_token_ids)
 
     def opening(self) -> Json:
         delta = {"role": "assistant", "content": ""}
@@ -104,7 +103,12 @@ class ChatRenderer(ChoiceRenderer):
         if self._request.alternatives is None:
             return None
         render = partial(write_entries, openings=self._openings)
-        return {"content": array_of(entries, render, _CHAT_ENTRIES_AT_ONCE), "refusal": None}
+        return {"content": array_of(entries, render, at_once(ENTRIES_AT_ONCE, self._request.listed)), "refusal": None}
+
+
+def at_once(usual: int, alternatives: int | None) -> int:
+    """How many entries take as long to render as so many usual ones."""
+    return max(1, usual * USUAL_ALTERNATIVES // max(alternatives or 0, USUAL_ALTERNATIVES))
 
 
 def _each(entries: Sequence[Entry], render: Callable[[Entry], object], step: int) -> Any:
@@ -162,7 +166,7 @@ class CompletionRenderer(ChoiceRenderer):
         return {
             "tokens": _each(entries, lambda entry: self._spell(entry.id), _TOKENS_AT_ONCE),
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": _each(entries, self._map, _MAPS_AT_ONCE),
+            "top_logprobs": _each(entries, self._map, at_once(_MAPS_AT_ONCE, self._request.listed)),
             "text_offset": array_of(places, self._place, _TOKENS_AT_ONCE),
         }
 
@@ -171,7 +175,7 @@ class CompletionRenderer(ChoiceRenderer):
             return None
         values: dict[str, float] = {}
         # Most likely first, so where two tokens are spelled alike the higher value stands (T2).
-        for token, value in (*entry.top[: self._request.alternatives], (entry.id, entry.logprob)):
+        for token, value in (*entry.top[: self._request.listed], (entry.id, entry.logprob)):
             if value is not None:
                 values.setdefault(self._spell(token), value)
         return values

@@ -14,6 +14,7 @@ from logparity_contract.profile import MAX_ALTERNATIVES
 MAX_CHOICES = 128
 MAX_SEQUENCES = 4096
 MAX_STOPS = 32
+MAX_CHOSEN_IDS = 128
 MAX_STOP_LENGTH = 1024
 SMALLEST_TOP_P = 1e-9
 
@@ -49,7 +50,7 @@ class GenerationRequest(Shape):
     _OWN_FIELDS: ClassVar[frozenset[str]] = frozenset(
         {"model", "n", "stream", "stream_options", "prompt", "echo", "logprobs", "top_logprobs", "prompt_logprobs"}
         | {"return_token_ids", "return_tokens_as_token_ids", "logit_bias", "max_completion_tokens", "best_of"}
-        | {"logprobs_mode", "logprobs_timing"}
+        | {"logprobs_mode", "logprobs_timing", "logprob_token_ids"}
     )
 
     model: str | None = None
@@ -80,6 +81,7 @@ class GenerationRequest(Shape):
     response_format: Json | None = None
     logprobs_mode: Mode | None = None
     logprobs_timing: Timing | None = None
+    logprob_token_ids: list[int] = Field(default_factory=list, max_length=MAX_CHOSEN_IDS)
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -120,12 +122,21 @@ class GenerationRequest(Shape):
             raise InvalidRequest("prompt_logprobs", "has no streamed form; leave out `stream`, or use `echo`")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens", "is more than max_tokens")
+        if self.logprob_token_ids and self.alternatives is None:
+            raise InvalidRequest("logprob_token_ids", "needs `logprobs`")
+        if self.logprob_token_ids and self.echo:
+            raise InvalidRequest("logprob_token_ids", "cannot go with `echo`; use `prompt_logprobs`")
         return self
 
     @property
     def alternatives(self) -> int | None:
         """How many alternatives each entry has, or None if logprobs are off."""
         raise NotImplementedError
+
+    @property
+    def listed(self) -> int | None:
+        """As `alternatives`, but with chosen ids in their place if there are any (V9)."""
+        return len(self.logprob_token_ids) + 1 if self.logprob_token_ids else self.alternatives
 
     @property
     def prompt_alternatives(self) -> int | None:
@@ -258,8 +269,8 @@ class CompletionRequest(GenerationRequest):
     @field_validator("prompt", mode="before")
     @classmethod
     def _prompt_as_list(cls, prompt: Any) -> list[Any]:
-        prompts = prompt if isinstance(prompt, list) and prompt and not _is_id_list(prompt) else [prompt]
-        if not (all(isinstance(item, str) for item in prompts) or all(map(_is_id_list, prompts))):
+        prompts = prompt if isinstance(prompt, list) and prompt and not is_id_list(prompt) else [prompt]
+        if not (all(isinstance(item, str) for item in prompts) or all(map(is_id_list, prompts))):
             raise ValueError("must be a string, a list of strings, a list of ids or a list of id lists")
         if not all(prompts):
             raise ValueError("must not be empty")
@@ -285,5 +296,5 @@ class CompletionRequest(GenerationRequest):
         return max(wanted, default=None)
 
 
-def _is_id_list(value: Any) -> bool:
+def is_id_list(value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)

@@ -10,7 +10,7 @@ from torch import Tensor
 from logparity_kernels.memory import large_empty
 from logparity_kernels.topk import GROUP, grouped, top_k
 
-MAX_TOP = 20
+MAX_TOP = 128
 # A tile is tall enough to repay the matrix product's packing of the weights, and wide enough to repay its top k.
 TILE_ROWS = 512
 TILE_COLUMNS = 25_600

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from logparity_kernels.head import MAX_TOP, Head, Reading, read_head
+from logparity_kernels.head import Head, Reading, read_head
 from logparity_kernels.rules import Draw, Rule, Sparse
 from logparity_kernels.sampler import sample
 
@@ -18,6 +18,7 @@ ReadHead = Callable[[Head, Tensor, Tensor, int], Reading]
 Sample = Callable[[Tensor, Sequence[Rule]], Draw]
 F = TypeVar("F", ReadHead, Sample)
 
+_TRIED_TOP = 20
 _log = logging.getLogger("logparity.kernels")
 _agree = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-5)
 
@@ -57,7 +58,7 @@ def _check_head(head: Head, kernel: ReadHead) -> None:
     random = torch.Generator().manual_seed(0)
     hidden = torch.randn(70, width, generator=random).to(head.weight)
     targets = torch.randint(size, (70,), generator=random).to(hidden.device)
-    ours, twins = kernel(head, hidden, targets, MAX_TOP), read_head(head, hidden, targets, MAX_TOP)
+    ours, twins = kernel(head, hidden, targets, _TRIED_TOP), read_head(head, hidden, targets, _TRIED_TOP)
     for name in ("log_sum_exp", "logprob", "top_logprobs"):
         _agree(getattr(ours, name), getattr(twins, name))
     # Rounding may swap near ties, so ids and ranks are judged by the logits that they point to.

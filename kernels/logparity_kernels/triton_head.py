@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logparity_kernels.head import Head, Reading, check_arguments
+from logparity_kernels.head import MAX_TOP, Head, Reading, check_arguments
 from logparity_kernels.triton_order import NO_KEY, from_key, to_key
 
 ROWS = 64
@@ -21,6 +21,7 @@ SPLIT = 4096  # the columns that one program sweeps
 OPTIONS = {"num_warps": 8, "num_stages": 3, "enable_fp_fusion": False}
 # Rows per launch, which bounds the partial results.
 LAUNCH_ROWS = 4096
+USUALLY_KEPT = 32
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
@@ -143,11 +144,11 @@ def merge_splits(
             tl.store(top_ids + row * k + place, token)
 
 
-def constants(size: int, width: int, dtype: torch.dtype) -> dict[str, int]:
-    """What the kernels are compiled for."""
-    splits = triton.cdiv(size, SPLIT)
+def constants(size: int, width: int, dtype: torch.dtype, k: int) -> dict[str, int]:
+    """What the kernels are compiled for. Long lists take more registers, so they have a build of their own."""
+    splits, kept = triton.cdiv(size, SPLIT), USUALLY_KEPT if k <= USUALLY_KEPT else MAX_TOP
     shape = {"SIZE": size, "WIDTH": width, "SPLITS": splits, "LANES": triton.next_power_of_2(splits)}
-    return shape | {"STEP": 128 // dtype.itemsize, "ROWS": ROWS, "COLUMNS": COLUMNS, "SPLIT": SPLIT, "KEPT": 32}
+    return shape | {"STEP": 128 // dtype.itemsize, "ROWS": ROWS, "COLUMNS": COLUMNS, "SPLIT": SPLIT, "KEPT": kept}
 
 
 def read_head(head: Head, hidden: Tensor, targets: Tensor, k: int) -> Reading:
@@ -160,7 +161,7 @@ def read_head(head: Head, hidden: Tensor, targets: Tensor, k: int) -> Reading:
 
 def _launch(head: Head, hidden: Tensor, targets: Tensor, k: int) -> Reading:
     count = len(hidden)
-    fixed = constants(len(head.weight), hidden.shape[1], hidden.dtype)
+    fixed = constants(len(head.weight), hidden.shape[1], hidden.dtype, k)
     blocks, splits = triton.cdiv(count, ROWS), fixed["SPLITS"]
 
     def empty(dtype: torch.dtype, *shape: int) -> Tensor:

@@ -11,7 +11,18 @@ from logparity_contract.weights import WeightUpdates
 from logparity_proxy.config import Config
 from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
-from logparity_proxy.routes import choices, completions, embeddings, passthrough, responses, sglang, status, tokenizer
+from logparity_proxy.routes import (
+    choices,
+    completions,
+    embeddings,
+    passthrough,
+    responses,
+    sglang,
+    sglang_score,
+    status,
+    tokenizer,
+    vllm,
+)
 from logparity_proxy.routes.sglang_select import SentPrompts
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.context import OpenRoute
@@ -59,6 +70,8 @@ def _own_routes() -> list[Route]:
         Route(paths.EMBEDDINGS, embeddings.embeddings, methods=["POST"]),
         Route(paths.RESPONSES, responses.responses, methods=["POST"]),
         Route(paths.GENERATE, sglang.generate, methods=["POST"]),
+        Route(paths.SCORE, sglang_score.score, methods=["POST"]),
+        Route(paths.INFERENCE, vllm.generate, methods=["POST"]),
         Route(paths.MODEL_INFO, sglang.model_info),
         Route(paths.TOKENIZE, tokenizer.tokenize, methods=["POST"]),
         Route(paths.DETOKENIZE, tokenizer.detokenize, methods=["POST"]),

@@ -41,10 +41,14 @@ def compile_kernel(kernel, capability, constants, options, weights="*fp32"):
 def compile_all(capability):
     results = {}
     for dtype, weights, absent in ((torch.bfloat16, "*bf16", ()), (torch.float32, "*fp32", ("bias", "cap"))):
-        constants = triton_head.constants(SIZE, WIDTH, dtype) | dict.fromkeys(absent)
+        constants = triton_head.constants(SIZE, WIDTH, dtype, 20) | dict.fromkeys(absent)
         for kernel in (triton_head.target_logits, triton_head.sweep_split, triton_head.merge_splits):
             name = f"{kernel.__name__} {weights[1:]}"
             results[name] = compile_kernel(kernel, capability, constants, triton_head.OPTIONS, weights)
+    constants = triton_head.constants(SIZE, WIDTH, torch.bfloat16, 128)
+    for kernel in (triton_head.sweep_split, triton_head.merge_splits):
+        name = f"{kernel.__name__} bf16, long lists"
+        results[name] = compile_kernel(kernel, capability, constants, triton_head.OPTIONS, "*bf16")
     constants = {"SIZE": SIZE, "LANES": triton_sampler.LANES}
     results["sample_rows"] = compile_kernel(triton_sampler.sample_rows, capability, constants, triton_sampler.OPTIONS)
     return results

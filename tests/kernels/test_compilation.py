@@ -17,7 +17,7 @@ def test_every_kernel_compiles(capability, tmp_path):
     process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
-    assert len(kernels) == 7
+    assert len(kernels) == 9
     assert all(kernel["binary"] and kernel["shared"] <= SMALLEST_SHARED_MEMORY for kernel in kernels.values())
     # Tensor cores would round float32 inputs to ten bits.
     assert kernels["sweep_split bf16"]["tensor_cores"]

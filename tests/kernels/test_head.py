@@ -50,7 +50,15 @@ def check(reading, logits, targets, k):
 
 @pytest.mark.parametrize(
     ("rows", "size", "width", "k"),
-    [(1, 1, 1, 1), (3, 7, 5, 20), (65, 513, 33, 5), (130, 600, 16, 0), (2, 1536, 70, 20), (5, 1029, 8, 1)],
+    [
+        (1, 1, 1, 1),
+        (3, 7, 5, 20),
+        (65, 513, 33, 5),
+        (130, 600, 16, 0),
+        (2, 1536, 70, 20),
+        (5, 1029, 8, 1),
+        (3, 700, 8, 100),
+    ],
 )
 def test_ragged_sizes(read_head, device, rows, size, width, k):
     hidden, weight, targets = random_case(device, rows, size, width)
@@ -151,7 +159,7 @@ def test_top_k_is_a_stable_sort(device, levels, width):
 
 @pytest.mark.parametrize(
     ("width", "target", "k", "message"),
-    [(4, 0, 21, "from 0 to 20"), (5, 0, 1, "do not fit"), (4, 9, 1, "has 9 tokens"), (4, -1, 1, "has 9 tokens")],
+    [(4, 0, 129, "from 0 to 128"), (5, 0, 1, "do not fit"), (4, 9, 1, "has 9 tokens"), (4, -1, 1, "has 9 tokens")],
 )
 def test_bad_arguments_are_named(read_head, device, width, target, k, message):
     head = Head(torch.zeros(9, 4, device=device))

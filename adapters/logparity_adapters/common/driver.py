@@ -2,14 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from logparity_adapters.common.trie import Walker
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller, Driver, Model
-from logparity_contract.entries import Entry, measured
+from logparity_contract.backend import Caller, Detail, Driver, Job, Model
+from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, Entry, measured
+from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
@@ -79,3 +81,14 @@ class TokenizingDriver(Driver):
 
     async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
         return await self.tokenizer.split_all(texts, caller)
+
+    async def next_best(
+        self, prefix: Sequence[int], count: int, temperature: float | None, caller: Caller
+    ) -> Alternatives:
+        """From one generated token. Values are raw at temperature 0, whatever else they would show."""
+        fields = {**NEUTRAL_SAMPLING, **caller.identity, "temperature": temperature or 0, "max_tokens": 1}
+        view = View(Influence.TEMPERATURE) if temperature else View()
+        job = Job(fields=fields, alternatives=count, detail=Detail.TOKENS, view=view)
+        async with aclosing(self.generate(Prompt.from_ids(prefix, self.vocabulary), job, caller)) as chunks:
+            entries = [entry async for chunk in chunks for entry in chunk.entries]
+        return entries[0].top if entries else NO_ALTERNATIVES

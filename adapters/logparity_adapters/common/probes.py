@@ -12,7 +12,7 @@ from logparity_contract.backend import Caller, Detail, Driver, Job
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS, Influence, View
-from logparity_contract.profile import MAX_ALTERNATIVES, Fact
+from logparity_contract.profile import USUAL_ALTERNATIVES, Fact
 from logparity_contract.prompt import Prompt
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ async def probe_view(
     """
     if alternatives < _FEWEST_ALTERNATIVES:
         return View(unsure=Influence.ALL)
-    trial = _Trial(driver, await driver.encode(PROBE_TEXT, caller), min(alternatives, MAX_ALTERNATIVES), caller)
+    trial = _Trial(driver, await driver.encode(PROBE_TEXT, caller), min(alternatives, USUAL_ALTERNATIVES), caller)
     tests = {influence: partial(trial.shows_truncation, fields) for influence, fields in _TRUNCATIONS.items()}
     tests[Influence.TEMPERATURE] = partial(trial.shows_temperature)
     if with_bias:

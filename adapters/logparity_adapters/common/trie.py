@@ -1,37 +1,12 @@
 """Scores many continuations of one context: siblings from one distribution, and each chain in one call."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from logparity_contract.entries import Entry
+from logparity_contract.offload import all_of
 from logparity_contract.prompt import shared_length
-
-T = TypeVar("T")
-
-
-async def all_of(work: Iterable[Coroutine[Any, Any, T]], at_once: int) -> list[T]:
-    """The results in order. The first failure cancels the rest, and is raised as it is."""
-    items = list(work)
-    results: dict[int, T] = {}
-    unstarted = iter(enumerate(items))
-
-    async def drain() -> None:
-        for index, item in unstarted:
-            results[index] = await item
-
-    workers = [asyncio.create_task(drain()) for _ in range(min(at_once, len(items)))]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)
-        for item in items:
-            item.close()
-    return [results[index] for index in range(len(items))]
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING, View
 from logparity_contract.profile import (
-    MAX_ALTERNATIVES,
+    USUAL_ALTERNATIVES,
     ChatRoute,
     Logprobs,
     Notes,
@@ -32,7 +32,7 @@ from logparity_contract.profile import (
 
 _PLACEHOLDER = "unknown"  # as sglang-router lists a vLLM
 _UNSTATED_CONTEXT = 2**20  # the server then has the last word
-_LIST_LENGTHS = (MAX_ALTERNATIVES + 1, MAX_ALTERNATIVES, 10, 5, 0)
+_LIST_LENGTHS = (USUAL_ALTERNATIVES + 1, USUAL_ALTERNATIVES, 10, 5, 0)
 _TEXTS = (probes.PROBE_TEXT, "The capital of", "1, 2, 3,")  # a reply with a piece of a character shows nothing
 # llama.cpp fails a reply that is a piece of a character, which says nothing of the request.
 _DRAWS: tuple[Json, ...] = ({}, *({"temperature": 1, "seed": seed} for seed in range(3)))

@@ -19,7 +19,7 @@ from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.offload import offload, size_of_entries
-from logparity_contract.profile import MAX_ALTERNATIVES
+from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
 
@@ -34,11 +34,11 @@ class GenericDriver(TokenizingDriver, ServerDriver):
     takes_extensions: bool
     renders_like_us: bool
     continues: bool
-    listed_at_most: int = MAX_ALTERNATIVES
+    listed_at_most: int = USUAL_ALTERNATIVES
 
     @property
     def max_alternatives(self) -> int:
-        return min(self.listed_at_most, MAX_ALTERNATIVES)
+        return min(self.listed_at_most, USUAL_ALTERNATIVES)
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = self._fields(job.fields) | {"prompt": await self._as_taken(prompt.ids, caller, prompt.text)}

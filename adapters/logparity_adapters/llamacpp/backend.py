@@ -133,10 +133,10 @@ class Llamacpp(ServerBackend):
             context_length=context_length,
             logprobs=Logprobs(
                 views=(View() if is_raw else View(unsure=Influence.ALL),),
-                max_alternatives=MAX_ALTERNATIVES,
+                max_alternatives=min(MAX_ALTERNATIVES, vocabulary.size),
                 depends_on_launch=not is_raw,
             ),
-            scoring=Scoring(reuses_prefix=True, steps=True) if is_raw else None,
+            scoring=Scoring(reuses_prefix=True, steps=True, lists_all=True, tempers=True) if is_raw else None,
             sampler=Sampler(
                 applies_bias=True,
                 applies_penalties=False,

@@ -19,7 +19,7 @@ from logparity_adapters.tokenizing.endings import miss_ending, render_ending
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
 from logparity_contract.backend import Caller, Chunks, Detail, Job
-from logparity_contract.entries import Chunk, Entry, Json
+from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
@@ -181,6 +181,13 @@ class LlamacppDriver(ServerDriver):
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         return await self._stepper.score_siblings(prefix, tokens, alternatives, caller)
+
+    async def next_best(
+        self, prefix: Sequence[int], count: int, temperature: float | None, caller: Caller
+    ) -> Alternatives:
+        if temperature is None:
+            return await self._stepper.best(prefix, count, caller)
+        return await self._stepper.tempered_best(prefix, count, temperature, caller)
 
     async def _step(self, body: Json, caller: Caller) -> Json:
         return await self._complete(body | self.launch.unconstrained, caller)

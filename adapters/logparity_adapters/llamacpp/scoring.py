@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.llamacpp.replies import ends_unfinished, read_entry
 from logparity_contract.backend import Caller
-from logparity_contract.entries import Entry, Json, measured
+from logparity_contract.entries import Alternatives, Entry, Json, measured
 from logparity_contract.errors import UpstreamFault
+from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.vocabulary import Vocabulary
 
 Complete = Callable[[Json, Caller], Awaitable[Json]]
@@ -40,19 +41,34 @@ class Stepper:
     async def score_siblings(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        top = (await self.force(prefix, self._anchor, _LONG_LIST, caller)).top
+        top = await self.best(prefix, _LONG_LIST, caller)
         if len(set(tokens) - dict(top).keys()) > _STEPS_PER_WHOLE_LIST:
-            top = (await self.force(prefix, self._anchor, self._vocabulary.size, caller)).top
+            top = await self.best(prefix, self._vocabulary.size, caller)
         values: dict[int, float | None] = dict(top)
         for token in tokens:
             if token not in values:
                 values[token] = (await self.score(prefix, token, 0, caller)).logprob
         return [measured(token, values[token], top[:alternatives], alternatives) for token in tokens]
 
+    async def best(self, prefix: Sequence[int], count: int, caller: Caller) -> Alternatives:
+        return (await self.force(prefix, self._anchor, count, caller)).top
+
+    async def tempered_best(
+        self, prefix: Sequence[int], count: int, temperature: float, caller: Caller
+    ) -> Alternatives:
+        """From the sampler itself. Empty if it picks a piece of a character, which gets no entry."""
+        options = {"temperature": temperature, "dynatemp_range": 0, "n_probs": count, "post_sampling_probs": True}
+        step = {"prompt": prefix, "max_tokens": 1, "samplers": ["temperature"], "mirostat": 0}
+        reply = await self._complete(step | options | {"logit_bias": [[self._anchor, 0]]}, caller)  # not the launch's
+        with expected_shape():
+            rows = [listed["top_probs"] for listed in reply.get("completion_probabilities") or ()]
+            return Alternatives.of([(other["id"], math.log(other["prob"])) for row in rows for other in row])
+
     async def force(self, prefix: Sequence[int], token: int, alternatives: int, caller: Caller) -> Entry:
         options = {"temperature": 0, "n_probs": max(alternatives, 1), "logit_bias": [[token, _FORCE]]}
         with expected_shape():
-            return read_entry(await self._step(prefix, token, options, caller), alternatives)
+            listed = await self._step(prefix, token, options, caller)
+            return await offload(size_of_entries(1, alternatives) // 8, read_entry, listed, alternatives)
 
     async def _by_odds(self, prefix: Sequence[int], token: int, anchor_value: float, caller: Caller) -> float | None:
         """A piece of a character gets no entry, so its odds against the anchor are read from the sampler."""

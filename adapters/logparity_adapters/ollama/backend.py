@@ -22,7 +22,7 @@ from logparity_contract.errors import SetupError, Unsupported, UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, View
 from logparity_contract.markup import ANY_SPACE, Markup, ReasoningBlock
 from logparity_contract.profile import (
-    MAX_ALTERNATIVES,
+    USUAL_ALTERNATIVES,
     ChatRoute,
     Logprobs,
     Notes,
@@ -132,7 +132,7 @@ class Ollama(ServerBackend):
             version=version["version"],
             context_length=driver.context_length,
             logprobs=Logprobs(
-                views=(View(),) if gives_entries else (), max_alternatives=MAX_ALTERNATIVES, depends_on_launch=False
+                views=(View(),) if gives_entries else (), max_alternatives=USUAL_ALTERNATIVES, depends_on_launch=False
             ),
             scoring=_SCORING if gives_entries and knows_prompts else None,
             sampler=Sampler(

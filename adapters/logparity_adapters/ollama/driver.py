@@ -20,7 +20,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import NEUTRAL_SAMPLING
-from logparity_contract.profile import MAX_ALTERNATIVES
+from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
 from logparity_contract.vocabulary import Vocabulary
@@ -31,7 +31,7 @@ _RUN = 4
 _DRAWS = 6
 _GREEDY = {**NEUTRAL_SAMPLING, "temperature": 0}
 # The server lists nothing where it picks an end token, so another is drawn; any will do, as the list is the same.
-_ANY_LIKELY_TOKEN = {**NEUTRAL_SAMPLING, "temperature": 100, "top_k": MAX_ALTERNATIVES}
+_ANY_LIKELY_TOKEN = {**NEUTRAL_SAMPLING, "temperature": 100, "top_k": USUAL_ALTERNATIVES}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,7 +216,7 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         return ()
 
     async def _rows(self, text: str, length: int, fields: Json, caller: Caller) -> list[tuple[int, Row]]:
-        reply = await self._whole(self._asking(text, fields, MAX_ALTERNATIVES), caller)
+        reply = await self._whole(self._asking(text, fields, USUAL_ALTERNATIVES), caller)
         with expected_shape():
             if reply["prompt_eval_count"] != length:
                 raise _other_split()

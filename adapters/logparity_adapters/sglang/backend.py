@@ -25,6 +25,7 @@ from logparity_contract.errors import ApiError, SetupError, UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
+    USUAL_ALTERNATIVES,
     Logprobs,
     Notes,
     Profile,
@@ -112,7 +113,7 @@ class Sglang(ServerBackend):
             context_length=context_length,
             logprobs=Logprobs(
                 views=() if driver.steers_all else (view,),
-                max_alternatives=MAX_ALTERNATIVES,
+                max_alternatives=min(MAX_ALTERNATIVES, size),
                 clamps_temperature=True,
             ),
             scoring=Scoring(
@@ -120,6 +121,8 @@ class Sglang(ServerBackend):
                 while_generating=not self._gate.enforced,
                 alone=self._gate.enforced,
                 longest=longest_prompt - 1,
+                lists_all=not driver.steers_all,
+                tempers=view.shows_temperature and not driver.steers_all,
             ),
             sampler=Sampler(
                 applies_bias=applies_bias,
@@ -178,7 +181,9 @@ async def _vocabulary_size(driver: SglangDriver, caller: Caller) -> int | None:
 
 async def _view(driver: SglangDriver, caller: Caller, *, with_bias: bool) -> View:
     harmful = Influence.MIN_P if driver.min_p_is_fatal else Influence.NONE
-    view = await probes.probe_view(driver, caller, alternatives=MAX_ALTERNATIVES, with_bias=with_bias, harmful=harmful)
+    view = await probes.probe_view(
+        driver, caller, alternatives=USUAL_ALTERNATIVES, with_bias=with_bias, harmful=harmful
+    )
     if view.shows & Influence.PENALTIES:  # a grammar's mask is applied to the logits along with them
         return View(view.shows | Influence.GRAMMAR, view.unsure & ~Influence.GRAMMAR)
     return view

@@ -25,7 +25,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.offload import offload, size_of_entries
-from logparity_contract.profile import MAX_ALTERNATIVES
+from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_media, has_usual_ending
 
@@ -212,7 +212,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
     ) -> list[Entry]:
         """Greedy values are raw in every release. Old ones cannot list chosen ids, but list any number of the best."""
         if self.steers_all:
-            return await self.score_each_next(prefix, tokens, alternatives, caller, listed=MAX_ALTERNATIVES)
+            return await self.score_each_next(prefix, tokens, alternatives, caller, listed=USUAL_ALTERNATIVES)
         sampling = {"temperature": 0, "max_new_tokens": 1}
         body = {**caller.identity, **self._adapter(caller), "input_ids": prefix, "sampling_params": sampling}
         asks: list[Json] = [{"top_logprobs_num": min(count, self.vocabulary.size)} for count in (_LONG_LIST, 2**31)]

@@ -21,6 +21,7 @@ from logparity_contract.errors import ApiError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
+    USUAL_ALTERNATIVES,
     ChatRoute,
     Logprobs,
     Notes,
@@ -127,7 +128,9 @@ class Tgi(ServerBackend):
             version=launch["version"],
             context_length=total,
             logprobs=Logprobs(views=(view,), max_alternatives=listed_at_most, clamps_temperature=False),
-            scoring=Scoring(reuses_prefix=release >= (2, 3), steps=True, limit=limit, longest=inputs + 1),
+            scoring=Scoring(
+                reuses_prefix=release >= (2, 3), steps=True, tempers=lists_processed, limit=limit, longest=inputs + 1
+            ),
             sampler=Sampler(
                 applies_bias=False,
                 applies_penalties=False,
@@ -204,12 +207,13 @@ def _end_tokens(tokenizer: Tokenizer, files: ModelFiles) -> frozenset[int]:
 def _notes(driver: TgiDriver, limit: str) -> Notes:
     """`limit` says which tokens cannot be scored."""
     remedy = "Start the proxy with --scorer"
-    if not driver.prefills or driver.listed_at_most < MAX_ALTERNATIVES:
-        remedy += f", or launch TGI with --max-top-n-tokens {MAX_ALTERNATIVES}"
+    if not driver.prefills or driver.listed_at_most < USUAL_ALTERNATIVES:
+        remedy += f", or launch TGI with --max-top-n-tokens {USUAL_ALTERNATIVES}"
         remedy += " --enable-prefill-logprobs" if driver.has_rounds else ""
     scored = (Clause.L3, Clause.C5, Clause.B1, Clause.S1)
     return Notes(
         faults=_FAULTS,
         limits={Clause.V2: _UNSPELLABLE, Clause.L4: "ids that no text gives"} | dict.fromkeys(scored, limit),
-        remedies=dict.fromkeys((Clause.V2, Clause.V3, Clause.C1, Clause.L1, *scored), remedy),
+        remedies=dict.fromkeys((Clause.V2, Clause.V3, *scored), remedy),
+        longer_lists="launch TGI with --max-top-n-tokens {count}",
     )

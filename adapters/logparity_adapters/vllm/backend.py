@@ -17,7 +17,7 @@ from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError
 from logparity_contract.influences import Influence, View
 from logparity_contract.profile import (
-    MAX_ALTERNATIVES,
+    USUAL_ALTERNATIVES,
     ChatRoute,
     Fact,
     Logprobs,
@@ -49,9 +49,8 @@ _FAULTS = {
 }
 _MEANINGS: dict[View, Meaning] = {View(Influence.GRAMMAR): "raw", View(Influence.ALL): "processed"}
 _ABSURD = 2**31 - 1
-_REMEDIES = dict.fromkeys(
-    (Clause.C1, Clause.L1, Clause.C5), f"Launch vLLM with --max-logprobs {MAX_ALTERNATIVES} or more"
-)
+_MORE_ALTERNATIVES = "launch vLLM with --max-logprobs {count}"
+_PROCESSED = "Launch vLLM with --logprobs-mode processed_logprobs"
 _LOGITS_REMEDY = "Launch vLLM without --logprobs-mode, or add --max-logprobs -1 so that logits can be normalised"
 
 
@@ -220,7 +219,7 @@ async def _limits(driver: VllmDriver, caller: Caller) -> Launch:
     """vLLM states its longest list when it refuses a longer one."""
     result = await probes.attempt(driver, {"logprobs": _ABSURD}, caller)
     stated = re.search(r"max allowed: (\d+)", result.message) if isinstance(result, ApiError) else None
-    longest = int(stated[1]) if stated else MAX_ALTERNATIVES
+    longest = int(stated[1]) if stated else USUAL_ALTERNATIVES
     scored = await probes.attempt(driver, {"prompt_logprobs": min(longest, 1)}, caller)
     return replace(driver.launch, listed_at_most=longest, scores_prompts=not isinstance(scored, ApiError))
 
@@ -250,16 +249,19 @@ async def _view(driver: VllmDriver, caller: Caller, *, with_bias: bool) -> View:
 
 
 def _scoring(launch: Launch, vocabulary_size: int) -> Scoring | None:
-    if launch.meaning != "logits":
-        stepping = Scoring(reuses_prefix=True, steps=True)
-        return Scoring(reuses_prefix=False, while_generating=True) if launch.scores_prompts else stepping
-    # Logits become logprobs only where the whole vocabulary can be listed.
-    return Scoring(reuses_prefix=True, steps=True) if launch.listed_at_most >= vocabulary_size else None
+    lists_all = launch.listed_at_most >= vocabulary_size
+    tempers = launch.meaning == "processed" and launch.listed_at_most > 0
+    stepping = Scoring(reuses_prefix=True, steps=True, lists_all=lists_all, tempers=tempers)
+    if launch.meaning == "logits":  # they become logprobs only where the whole vocabulary can be listed
+        return stepping if lists_all else None
+    if not launch.scores_prompts:
+        return stepping
+    return replace(stepping, reuses_prefix=False, steps=False, while_generating=True, gives_ranks=True)
 
 
 def _notes(view: View | None, *, applies_bias: bool) -> Notes:
     """Without a view, the server reports logits."""
-    faults, remedies = dict(_FAULTS), dict(_REMEDIES)
+    faults, remedies = dict(_FAULTS), {Clause.V7: _PROCESSED}
     if view is None:
         faults |= dict.fromkeys((Clause.V1, Clause.V3, Clause.V4), "values are logits (--logprobs-mode)")
         remedies |= dict.fromkeys((Clause.V1, Clause.L3, Clause.C5, Clause.S1), _LOGITS_REMEDY)
@@ -267,4 +269,4 @@ def _notes(view: View | None, *, applies_bias: bool) -> Notes:
         faults |= dict.fromkeys((Clause.V1, Clause.V3), "sampling settings change values (--logprobs-mode)")
     if not applies_bias:
         faults[Clause.B1] = "logit_bias is rejected, as under speculative decoding; emulated at temperature 0"
-    return Notes(faults=faults, remedies=remedies)
+    return Notes(faults=faults, remedies=remedies, longer_lists=_MORE_ALTERNATIVES)

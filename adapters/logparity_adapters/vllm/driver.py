@@ -15,9 +15,9 @@ from logparity_adapters.vllm.chat_parser import ChatParser
 from logparity_adapters.vllm.scoring import Launch, Scorer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
-from logparity_contract.entries import Chunk, Entry, Json
+from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS
-from logparity_contract.profile import Scoring
+from logparity_contract.profile import USUAL_ALTERNATIVES, Scoring
 from logparity_contract.prompt import Prompt
 
 WEIGHT_INFO = "/weight_info"
@@ -122,11 +122,25 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     ) -> list[Entry]:
         return await self._scorer.score(tokens, positions, alternatives, caller, may_step=len(positions) == 1)
 
+    async def score_with_ranks(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        return await self._scorer.score(tokens, positions, alternatives, caller, may_step=False)
+
+    async def next_best(
+        self, prefix: Sequence[int], count: int, temperature: float | None, caller: Caller
+    ) -> Alternatives:
+        if self.launch.meaning != "logits":
+            return await super().next_best(prefix, count, temperature, caller)
+        (entry,) = await self._scorer.score_next(prefix, prefix[-1:], count, caller)
+        return entry.top
+
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         if self.launch.meaning is None:
-            return await self.score_each_next(prefix, tokens, alternatives, caller, listed=self.launch.max_alternatives)
+            listed = min(self.launch.listed_at_most, USUAL_ALTERNATIVES)
+            return await self.score_each_next(prefix, tokens, alternatives, caller, listed=listed)
         return await self._scorer.score_next(prefix, tokens, alternatives, caller)
 
     def scoring_cost(self, length: int, first: int, scoring: Scoring) -> int:

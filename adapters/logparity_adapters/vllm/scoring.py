@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from logparity_adapters.client.reading import expected_shape
-from logparity_adapters.common.trie import all_of
 from logparity_adapters.vllm import replies
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry, Json, measured
-from logparity_contract.offload import offload, size_of_entries
-from logparity_contract.profile import MAX_ALTERNATIVES
+from logparity_contract.offload import all_of, offload, size_of_entries
+from logparity_contract.profile import MAX_ALTERNATIVES, USUAL_ALTERNATIVES
 
 Values = dict[int, float]
 Meaning = Literal["raw", "processed", "logits"]
@@ -27,7 +26,7 @@ class Launch:
     """What the probes found of the server's flags."""
 
     context_length: int
-    listed_at_most: int = MAX_ALTERNATIVES
+    listed_at_most: int = USUAL_ALTERNATIVES
     meaning: Meaning | None = None  # of generated values, if the probes could tell
     cache_block: int | None = None  # None without a prefix cache
     lists_chosen_ids: bool = False

@@ -1,13 +1,14 @@
 """The path of a request, in reading order: prepare it, and then for each choice generate, transcribe, repair, check."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from logparity_contract.accounting import Accountant
+from logparity_contract.alignment import Aligner
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Chunk, check_entries
@@ -29,7 +30,10 @@ from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
 from logparity_proxy.repairs.bias import emulate, shifted_seed
 from logparity_proxy.repairs.prompt_scores import PromptScores, scores_for
+from logparity_proxy.repairs.refine import Refiner
 from logparity_proxy.repairs.rescore import Rescorer
+
+T = TypeVar("T")
 
 _FEW_ENTRIES = 512  # these are read at once
 
@@ -43,6 +47,7 @@ class Prepared(NamedTuple):
     caller: Caller
     prompts: Sequence[Prompt]  # empty where the server makes the prompt
     sample: Sample | None  # gets the first choice, if the reply is to be audited
+    names_weights: bool
 
 
 class Admitted(Protocol):
@@ -80,10 +85,10 @@ async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: 
     sample = admitted.sample if admitted.sample and plan.mode == "raw" and not request.has_media else None
     if sample is not None:
         sample.watch, sample.was_scored = watch, plan.values is None or plan.values.view is None
-    return Prepared(request, plan, model, caller, encoded, sample)
+    return Prepared(request, plan, model, caller, encoded, sample, policy.names_weights and request.asks_for_tokens)
 
 
-def choices(prepared: Prepared) -> list[Chunks]:
+def choices(prepared: Prepared, *, may_trail: bool = True) -> list[Chunks]:
     """The chunks of every choice, in the reply's order. Nothing is generated until they are read.
 
     A choice's first chunk has the prompt's ids and entries, and its last has the usage.
@@ -92,7 +97,9 @@ def choices(prepared: Prepared) -> list[Chunks]:
     encoded: Sequence[Prompt | None] = prepared.prompts or [None]
     scores = scores_for(request, prepared.plan, prepared.model, prepared.caller, encoded)
     return [
-        _Choice(prepared, prompt, prompt_scores, number).chunks(None if place or number else prepared.sample)
+        _Choice(prepared, prompt, prompt_scores, number).chunks(
+            None if place or number else prepared.sample, may_trail=may_trail
+        )
         for place, (prompt, prompt_scores) in enumerate(zip(encoded, scores, strict=True))
         for number in range(request.n)
     ]
@@ -185,12 +192,12 @@ class _Choice:
 
         prompt_ids, values = None, self._plan.values
         keeps_entries = not self._flows or (values is not None and values.view is None)
+        alternatives = values.alternatives if values else None
         async with aclosing(self._generate()) as generated:
             async for given in generated:
-                count = len(given.entries)
                 if keeps_entries:
-                    await self._caller.memory.use(memory.cost_of_entries(count, self._request.alternatives))
-                chunk = read(given) if count < _FEW_ENTRIES else await offload(size_of_entries(count, 1), read, given)
+                    await self._caller.memory.use(memory.cost_of_entries(len(given.entries), alternatives))
+                chunk = await _in_time(read, given)
                 if prompt_ids is None:
                     prompt_ids = await self._add_prompt(chunk)
                 else:
@@ -258,22 +265,38 @@ class _Choice:
             await self._scores.checked(first.prompt_entries)
         return first.prompt_ids
 
-    async def chunks(self, sample: Sample | None) -> Chunks:
-        """Repairs the entries that lack values, and checks every one before it leaves."""
-        values = self._plan.values
-        rescorer = values and Rescorer(self._model, values, self._caller, streams=self._flows)
+    async def chunks(self, sample: Sample | None, *, may_trail: bool) -> Chunks:
+        """Puts entries with their text, repairs those that lack values, and checks every one before it leaves."""
+        request, values, model, caller = self._request, self._plan.values, self._model, self._caller
+        aligner = None
+        if request.stream and request.asks_for_tokens:
+            unfinished = self._prompt.unfinished if self._prompt else b""
+            aligner = Aligner(model.vocabulary, shows_special=not request.skip_special_tokens, unfinished=unfinished)
+        timing = self._plan.timing if self._flows else None
+        rescorer = values and Rescorer(model, values, caller, timing=timing, may_trail=may_trail)
+        refiner = Refiner(model, values.refinement, caller) if values and values.refinement else None
+
         async with aclosing(self._write_message() if self._plan.markup else self._transcribe()) as transcribed:
-            async for chunk in transcribed:
-                for ready in await rescorer.advance(chunk) if rescorer else [chunk]:
-                    if len(ready.entries) < _FEW_ENTRIES:
-                        check_entries(ready.entries)
-                    else:
-                        await offload(size_of_entries(len(ready.entries), 1), check_entries, ready.entries)
-                    if self._request.asks_for_tokens:
-                        self._caller.check_same_weights()
-                    if sample is not None:
-                        sample.add(ready)
-                    yield ready
+            async for given in transcribed:
+                for chunk in await _in_time(aligner.advance, given) if aligner else [given]:
+                    for ready in await rescorer.advance(chunk) if rescorer else [chunk]:
+                        await _in_time(_check, ready)
+                        if refiner is not None:
+                            await refiner.advance(ready)
+                        if request.asks_for_tokens:
+                            caller.check_same_weights()
+                        if sample is not None:
+                            sample.add(ready)
+                        yield ready
+
+
+async def _in_time(step: Callable[[Chunk], T], chunk: Chunk) -> T:
+    count = len(chunk.entries)
+    return step(chunk) if count < _FEW_ENTRIES else await offload(size_of_entries(count, 1), step, chunk)
+
+
+def _check(chunk: Chunk) -> None:
+    check_entries(chunk.entries)
 
 
 async def _nothing() -> Chunks:

@@ -29,6 +29,7 @@ async def read_bias(request: GenerationRequest, model: Model, caller: Caller) ->
 def check_listed_ids(request: GenerationRequest, model: Model) -> None:
     model.vocabulary.check(request.stop_token_ids, "stop_token_ids")
     model.vocabulary.check(request.allowed_token_ids or (), "allowed_token_ids")
+    model.vocabulary.check(request.logprob_token_ids, "logprob_token_ids")
 
 
 async def read_prompts(request: GenerationRequest, plan: Plan, model: Model, caller: Caller) -> list[Prompt]:

@@ -25,6 +25,7 @@ class ReplyWriter:
         self._choices = pipeline.choices(prepared)
         self._renderers = _renderers(prepared, offsets)
         self._usage: Json = {}
+        self._names_weights = prepared.names_weights
         if isinstance(request, ChatRequest):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
         else:
@@ -58,7 +59,7 @@ class ReplyWriter:
 
         is_large = len(chunks) > 1 and sum(map(self._size, chunks)) >= LARGE
         choices = pieces.array_of(range(len(chunks)), render, 1 if is_large else len(chunks))
-        extra = self._renderers[0].reply_fields(chunks[0]) | inexact_field(self._caller)
+        extra = self._renderers[0].reply_fields(chunks[0]) | closing_fields(self._caller, self._names_weights)
         return pieces.write(self._head | {"choices": choices, "usage": self._total_usage()} | extra)
 
     async def events(self) -> AsyncGenerator[list[bytes] | Iterator[bytes], None]:
@@ -76,7 +77,7 @@ class ReplyWriter:
                 if not unfinished:
                     if self._request.include_usage:
                         batch.append(self._event([]) | {"usage": self._total_usage()})
-                    batch[-1] |= inexact_field(self._caller)
+                    batch[-1] |= closing_fields(self._caller, self._names_weights)
                 for written in map(pieces.write, batch):
                     yield [written] if isinstance(written, bytes) else written
                 batch = []
@@ -87,7 +88,7 @@ class ReplyWriter:
         request = self._request
         shows_prompt = request.echo or request.return_token_ids or request.prompt_alternatives is not None
         prompt = size_of_entries(len(chunk.prompt_ids or ()), request.prompt_alternatives) if shows_prompt else 0
-        return prompt + size_of_entries(len(chunk.entries), request.alternatives)
+        return prompt + size_of_entries(len(chunk.entries), request.listed)
 
     @property
     def _needs_opening(self) -> bool:
@@ -114,6 +115,11 @@ def _renderers(prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> lis
             for index in range(request.sequences)
         ]
     return [ChatRenderer(index, request, vocabulary) for index in range(request.n)]
+
+
+def closing_fields(caller: Caller, names_weights: bool) -> Json:
+    """What is known of a reply only at its end."""
+    return ({"weight_version": caller.weights} if names_weights else {}) | inexact_field(caller)
 
 
 def inexact_field(caller: Caller) -> Json:

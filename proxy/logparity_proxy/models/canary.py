@@ -120,7 +120,7 @@ class Agreement:
 async def next_alternatives(model: Model, prompt: Prompt, sampling: dict[str, float], caller: Caller) -> Alternatives:
     """Those of one generated token."""
     fields = {**NEUTRAL_SAMPLING, **caller.identity, **sampling, "max_tokens": 1}
-    job = Job(fields=fields, alternatives=model.profile.logprobs.max_alternatives, detail=Detail.TOKENS)
+    job = Job(fields=fields, alternatives=model.profile.logprobs.usual_alternatives, detail=Detail.TOKENS)
     async with aclosing(model.driver.generate(prompt, job, caller)) as chunks:
         entries = [entry async for chunk in chunks for entry in chunk.entries]
     check_entries(entries)

@@ -284,4 +284,6 @@ class Watch:
 def _cautious(model: Model) -> Model:
     logprobs = model.profile.logprobs
     unsure = replace(logprobs, views=(View(unsure=Influence.ALL),) if logprobs.views else ())
-    return replace(model, driver=model.driver.cautious(), profile=replace(model.profile, logprobs=unsure))
+    scoring = model.profile.scoring and replace(model.profile.scoring, tempers=False)
+    profile = replace(model.profile, logprobs=unsure, scoring=scoring)
+    return replace(model, driver=model.driver.cautious(), profile=profile)

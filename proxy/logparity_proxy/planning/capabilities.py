@@ -10,7 +10,7 @@ from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.profile import MAX_ALTERNATIVES, Profile
+from logparity_contract.profile import USUAL_ALTERNATIVES, Profile
 from logparity_contract.requests import ChatRequest, CompletionRequest
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.planner import make_plan, plan_choices
@@ -27,20 +27,25 @@ _NEEDS: dict[Clause, Json | None] = {
     Clause.V5: _LEGACY | {"stream": True},
     Clause.V6: None,
     Clause.V7: _LEGACY | {"logprobs_mode": "temperature", "top_p": 1},
+    Clause.V8: _LEGACY | {"stream": True},
+    Clause.V9: _LEGACY | {"logprob_token_ids": [0]},
     **dict.fromkeys((Clause.T1, Clause.T2), _LEGACY),
     Clause.T3: _LEGACY | {"return_token_ids": True},
     Clause.T4: None,
-    Clause.C1: _CHAT | {"top_logprobs": MAX_ALTERNATIVES},
+    Clause.C1: _CHAT | {"top_logprobs": USUAL_ALTERNATIVES},
     Clause.C2: _CHAT,
     Clause.C3: _CHAT | {"tools": _TOOLS},
     Clause.C4: _CHAT | {"n": 2},
     Clause.C5: _LEGACY | {"prompt_logprobs": 1},
     Clause.C6: _CHAT | {"messages": [*_CONVERSATION, {"role": "assistant", "content": "Hi"}]},
-    Clause.L1: _LEGACY | {"logprobs": MAX_ALTERNATIVES},
+    Clause.L1: _LEGACY | {"logprobs": USUAL_ALTERNATIVES},
     Clause.L2: _LEGACY,
     Clause.L3: _LEGACY | {"echo": True},
     Clause.L4: None,
     Clause.L5: _LEGACY,
+    **dict.fromkeys((Clause.R1, Clause.R2), _CHAT),
+    Clause.R3: _CHAT | {"stream": True},
+    Clause.R4: None,
     **dict.fromkeys((Clause.B1, Clause.B2), _BIASED),
     Clause.B3: None,
     **dict.fromkeys((Clause.F1, Clause.F2, Clause.F3, Clause.F4, Clause.F5, Clause.F6)),
@@ -53,6 +58,9 @@ _HARDER: dict[str, Json] = {
     "the temperature mode with truncation": _LEGACY | {"logprobs_mode": "temperature"},
     "the temperature mode with a bias": _BIASED | _LEGACY | {"logprobs_mode": "temperature", "top_p": 1},
     "the sampling mode with truncation": _LEGACY | {"logprobs_mode": "sampling"},
+    "100 top_logprobs": _CHAT | {"top_logprobs": 100},
+    "100 logprobs": _LEGACY | {"logprobs": 100},
+    "100 prompt_logprobs": _LEGACY | {"prompt_logprobs": 100},
     "sampling several tokens": _LEGACY | {"max_tokens": 2},
     "a bias above temperature 0": _BIASED | {"temperature": 1},
     "a bias with a grammar": _BIASED | _JSON,
@@ -73,13 +81,25 @@ _COSTLY_REPAIRS = dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.V4), Re
     Clause.C5: Repair.SCORE_PROMPT,
     Clause.L3: Repair.SCORE_PROMPT,
     Clause.B1: Repair.EMULATE_BIAS,
+    Clause.V7: Repair.TEMPER,
+    Clause.V9: Repair.SCORE_TOKENS,
 }
+_STEPPING = "up to 1 call for each token"
 _COSTS = {
     Repair.RESCORE: "1 more call",
     Repair.SCORE_PROMPT: "1 more call",
     Repair.EMULATE_BIAS: "1 call for each changed pick",
+    Repair.TEMPER: _STEPPING,
+    Repair.SCORE_TOKENS: _STEPPING,
 }
-_STEPPING = "up to 1 call for each token"
+# What the proxy does in front of every server, and what it does wherever a plan has that repair.
+_WRITTEN_BY_US = dict.fromkeys(
+    (Clause.R1, Clause.R2, Clause.R3), "a response with logprobs is written from chat's entries"
+) | {Clause.V8: "text waits for the entries that spell it"}
+_WORKED_OUT = {
+    Repair.TEMPER: "tempered values are worked out from raw ones",
+    Repair.SCORE_TOKENS: "chosen tokens that are not listed are scored",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +116,8 @@ def find_capabilities(profile: Profile, policy: Policy) -> dict[Clause, Capabili
     found = {
         clause: _capability(clause, sample, limits.get(clause), profile, policy) for clause, sample in _NEEDS.items()
     }
-    return found | dict.fromkeys((Clause.S1, Clause.S2, Clause.S3, Clause.S4, Clause.S5), _choices(profile, policy))
+    scored = (Clause.S1, Clause.S2, Clause.S3, Clause.S4, Clause.S5, Clause.S6)
+    return found | dict.fromkeys(scored, _choices(profile, policy))
 
 
 def _try(sample: Json, profile: Profile, policy: Policy) -> tuple[tuple[Repair, ...], tuple[Unsupported, ...]]:
@@ -122,9 +143,15 @@ def _capability(clause: Clause, sample: Json | None, limit: str | None, profile:
     repairs, refusals = ((), ()) if sample is None else _try(sample, profile, policy)
     if refusals:
         return Capability("refused", refusals[0].message)
+    repair = _COSTLY_REPAIRS.get(clause)
+    if clause is Clause.V9 and profile.scoring is not None:
+        limit = profile.scoring.limit
+    if repair in repairs and repair in _WORKED_OUT and profile.notes.faults:
+        return Capability("repaired", _WORKED_OUT[repair], _COSTS[repair], limit)
+    if clause in _WRITTEN_BY_US and profile.notes.faults:
+        return Capability("repaired", _WRITTEN_BY_US[clause], limit=limit)
     if clause not in profile.notes.faults:
         return Capability("native", limit=limit)
-    repair = _COSTLY_REPAIRS.get(clause)
     if repair is None or repair not in repairs:
         return Capability("repaired", profile.notes.faults[clause], limit=limit)
     steps = repair != Repair.EMULATE_BIAS and profile.scoring is not None and profile.scoring.steps

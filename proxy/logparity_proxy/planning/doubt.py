@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from logparity_contract.backend import Caller, Model
+from logparity_contract.clauses import Repair
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported
 from logparity_contract.profile import Profile
 from logparity_proxy.models.source import Observer
@@ -20,7 +21,8 @@ async def plan_safely(
     if not usual.reads_values or watch.is_trusted():
         return watch.model, usual
     safe = _safe_plan(watch, plan_for, usual)
-    if safe is not None and safe.repairs == usual.repairs and not safe.misses:  # safety costs it no further call
+    is_free = safe is not None and safe.repairs == usual.repairs and Repair.TEMPER not in safe.repairs
+    if safe is not None and is_free and not safe.misses:  # safety costs it no further call
         return watch.cautious, safe
 
     await watch.wait_for_trust(_LONG_WAIT if safe is None else _BRIEF_WAIT)

@@ -29,12 +29,14 @@ def foresee(request: GenerationRequest, plan: Plan, prompts: Sequence[Prompt], b
     sent = 2 * (8 * lengths[0] if lengths else body_bytes)  # each call's own body
     cost = _CHOICE * request.sequences + _PROMPT_TOKEN * sum(lengths) + (at_once - 1) * (_CALL + sent)
 
-    if (count := request.prompt_alternatives) is not None:
+    if plan.prompt_values is not None:
+        count = plan.prompt_values.alternatives
         replies = size_of_entries(sum(lengths[:CHOICES_AT_ONCE]), count)
         cost += cost_of_entries(sum(lengths), count) + 3 * replies // 2
     if not (plan.streams and request.stream):
         longest = request.max_tokens if request.max_tokens is not None else _USUAL_LENGTH
         length = longest if request.ignore_eos else min(longest, max(request.min_tokens, _USUAL_LENGTH))
-        replies = size_of_entries(at_once * length, request.alternatives)
-        cost += cost_of_entries(request.sequences * length, request.alternatives) + 3 * replies // 2
+        count = plan.values.alternatives if plan.values else 0
+        replies = size_of_entries(at_once * length, count)
+        cost += cost_of_entries(request.sequences * length, count) + 3 * replies // 2
     return cost

@@ -10,6 +10,7 @@ from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import Mode, View
 from logparity_contract.markup import Markup
+from logparity_contract.requests import Timing
 from logparity_proxy.planning.emulation import Adjustments
 
 
@@ -20,13 +21,23 @@ class Strategy(Enum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Refinement:
+    """What is made of raw entries, at further calls."""
+
+    alternatives: int
+    chosen: tuple[int, ...] = ()  # listed in their place
+    temperature: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class GeneratedValues:
     """How the generated tokens get their values."""
 
-    alternatives: int
+    alternatives: int  # asked of the server
+    fewest: int = 0  # that an entry must have
     view: View | None = None  # the meaning asked of the generating pass; None where its values are of no use
     can_rescore: bool = False  # whether entries that arrive without all their values can be measured again
-    full_lists: bool = True  # whether an entry must have all its alternatives
+    refinement: Refinement | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +46,7 @@ class PromptValues:
 
     alternatives: int
     apart: bool  # in calls of their own, as opposed to in the generating pass
+    ranked: bool = False  # whether ranks are worth calls
 
 
 class Plan(NamedTuple):
@@ -50,6 +62,7 @@ class Plan(NamedTuple):
     emulated: Adjustments | None = None  # what the proxy applies itself, token by token
     values: GeneratedValues | None = None  # None where the request asks for none
     prompt_values: PromptValues | None = None
+    timing: Timing = "with-text"  # `auto` only where entries may come to trail
     repairs: tuple[Repair, ...] = ()
     misses: tuple[Unsupported, ...] = ()  # each refuses the request, unless inexact replies are accepted
     marks: tuple[Clause, ...] = ()  # missed by a reply without logprobs, which is served as the server would serve it

@@ -8,21 +8,17 @@ from logparity_contract.errors import Unsupported
 from logparity_contract.influences import (
     NEUTRAL_SAMPLING,
     PENALTY_FIELDS,
-    SHOWN_IN_MODE,
     TOOL_FIELDS,
     Influence,
-    View,
     active_influences,
     asks_for_tool_grammar,
 )
 from logparity_contract.profile import ChatRoute, Profile
-from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, GenerationRequest
+from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, GenerationRequest, Timing
 from logparity_proxy.config import Policy
 from logparity_proxy.planning import emulation, refusals, routing
-from logparity_proxy.planning.plan import GeneratedValues, Plan, PromptValues, Strategy
-
-# Below this, servers raise the temperature or go greedy, and do not say so.
-_LOWEST_SHOWN_TEMPERATURE = 0.01
+from logparity_proxy.planning.plan import GeneratedValues, Plan, Strategy
+from logparity_proxy.planning.values import ValuePlanner
 
 
 def make_plan(
@@ -42,16 +38,17 @@ def needs_no_profile(request: ChatRequest, policy: Policy, harmless: frozenset[s
     return is_plain and is_bare and not has_rules and request.job_fields().keys() <= harmless
 
 
-def plan_choices(profile: Profile, policy: Policy, caller: Caller) -> tuple[Repair, ...]:
+def plan_choices(
+    profile: Profile, policy: Policy, caller: Caller, *, clause: Clause = Clause.S1, param: str = "options"
+) -> tuple[Repair, ...]:
     """The repairs for scoring options, or the refusal."""
     scoring = profile.scoring
     if not policy.allows_scoring:
-        raise refusals.scoring_is_off(Clause.S1, "options")
+        raise refusals.scoring_is_off(clause, param)
     if scoring is None:
-        problem = "The backend cannot score given tokens"
-        raise Unsupported(Clause.S1, problem, profile.remedy(Clause.S1), param="options")
+        raise refusals.cannot_score(clause, param, profile, has_media=False)
     if not scoring.exact:
-        caller.miss(refusals.inexact_scorer(Clause.S3, "options"))
+        caller.miss(refusals.inexact_scorer(Clause.S3 if clause is Clause.S1 else clause, param))
     return (Repair.SCORE_OPTIONS, scoring.delegate) if scoring.delegate else (Repair.SCORE_OPTIONS,)
 
 
@@ -119,8 +116,12 @@ class _Planner:
         own_stops = self._plan_stops(chat_route)
         streams = self._plan_streaming(chat_route, own_stops)
         emulated = self._plan_emulation(asked, chat_route)
-        values = self._plan_values(chat_route, emulated)
-        prompt_values = self._plan_prompt_values(chat_route, emulated is not None or streams)
+        sources = ValuePlanner(self._request, self._profile, chat_route, self._repairs, self._misses)
+        values = None
+        if self._request.alternatives is not None:
+            active = self._active_influences(chat_route, emulated)
+            values = sources.for_generated(self._mode, active, self._fields.get("temperature"))
+        prompt_values = sources.for_prompt(self._policy, is_piecemeal=emulated is not None or streams)
         reads_text = chat_route is None and isinstance(self._request, ChatRequest)
 
         scoring = self._profile.scoring
@@ -138,6 +139,7 @@ class _Planner:
             emulated=emulated,
             values=values,
             prompt_values=prompt_values,
+            timing=self._plan_timing(values, streams),
             repairs=tuple(self._repairs),
             misses=tuple(self._misses),
             marks=tuple(self._marks),
@@ -223,30 +225,6 @@ class _Planner:
         self._fields, adjustments = emulation.split_off(fields)
         return adjustments
 
-    def _plan_values(
-        self, chat_route: ChatRoute | None, emulated: emulation.Adjustments | None
-    ) -> GeneratedValues | None:
-        request, profile = self._request, self._profile
-        if request.alternatives is None:
-            return None
-        count = self._capped(request.alternatives)
-        if request.max_tokens == 0:
-            return GeneratedValues(alternatives=count)
-
-        active, wanted = self._active_influences(chat_route, emulated), SHOWN_IN_MODE[self._mode]
-        is_raw = not active & wanted
-        if not is_raw:
-            self._check_temperature()
-        can_rescore = is_raw and profile.scoring is not None and profile.scoring.exact and not request.has_media
-        views = profile.logprobs.views if chat_route is None or chat_route.gives_values else ()
-        view = next((view for view in views if not view.mismatch(active, wanted)), None)
-
-        if view is None and not can_rescore:
-            return self._nearest_values(count, views, active, wanted)
-        if view is None:
-            self._repairs.append(Repair.RESCORE)
-        return GeneratedValues(alternatives=count, view=view, can_rescore=can_rescore, full_lists=is_raw)
-
     def _active_influences(self, chat_route: ChatRoute | None, emulated: emulation.Adjustments | None) -> Influence:
         if self._mode != "raw" and self._fields.get("top_k") == 1:  # the same pick; some servers take it as T = 0
             self._fields |= {"top_k": -1, "top_p": SMALLEST_TOP_P}
@@ -258,52 +236,11 @@ class _Planner:
             active |= Influence.BIAS
         return active
 
-    def _check_temperature(self) -> None:
-        is_tiny = 0 < self._fields.get("temperature", 1) < _LOWEST_SHOWN_TEMPERATURE
-        if is_tiny and self._profile.logprobs.clamps_temperature is not False:
-            problem = f"The backend's values are not exact at a temperature below {_LOWEST_SHOWN_TEMPERATURE}"
-            self._misses.append(Unsupported(Clause.V7, problem, "Raise it, or set it to 0", param="temperature"))
-
-    def _nearest_values(
-        self, count: int, views: tuple[View, ...], active: Influence, wanted: Influence
-    ) -> GeneratedValues:
-        """The right values cannot be had. Any that the server gives are a miss; none at all is a refusal."""
-        distorted = views[0].mismatch(active, wanted) if views else Influence.NONE
-        miss = refusals.no_values(self._mode if active & wanted else "raw", distorted, self._request, self._profile)
-        if not views:
-            raise miss
-        self._misses.append(miss)
-        return GeneratedValues(alternatives=count, view=views[0], full_lists=False)
-
-    def _plan_prompt_values(self, chat_route: ChatRoute | None, is_piecemeal: bool) -> PromptValues | None:
-        request, scoring = self._request, self._profile.scoring
-        if request.prompt_alternatives is None:
-            return None
-        count = self._capped(request.prompt_alternatives)
-        clause, param = refusals.prompt_clause(request)
-        if scoring is None:
-            raise Unsupported(clause, "The backend cannot score a prompt", self._profile.remedy(clause), param=param)
-        if not scoring.exact:
-            self._misses.append(refusals.inexact_scorer(clause, param))
-
-        in_one_pass = (
-            scoring.while_generating
-            and (chat_route is None or chat_route.scores_prompt)
-            and request.max_tokens != 0
-            and not (request.stream or is_piecemeal)
-            and (request.n == 1 or request.has_media)
-        )
-        if not in_one_pass:
-            if request.has_media:
-                raise Unsupported(clause, "A prompt with media cannot be scored from its ids", "Send text", param=param)
-            self._repairs.append(Repair.SCORE_PROMPT)
-        return PromptValues(alternatives=count, apart=not in_one_pass)
-
-    def _capped(self, count: int) -> int:
-        most = self._profile.logprobs.max_alternatives
-        if count > most:
-            self._misses.append(refusals.too_many_alternatives(count, self._request, self._profile))
-        return min(count, most)
+    def _plan_timing(self, values: GeneratedValues | None, streams: bool) -> Timing:
+        scoring, asked = self._profile.scoring, self._request.logprobs_timing or self._policy.timing
+        if not (streams and values and values.can_rescore and scoring):
+            return "with-text"
+        return "with-text" if asked == "auto" and scoring.reuses_prefix else asked
 
 
 def _detail_needed(request: GenerationRequest) -> Detail:

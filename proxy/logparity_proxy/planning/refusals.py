@@ -10,12 +10,12 @@ from logparity_proxy.config import Policy
 
 # Server fields that change which tokens are read or listed, behind the entries' back.
 _TOKEN_CHANGING_FIELDS = {
-    "logprob_token_ids": "Use POST /v1/choices to score given tokens",
     "truncate_prompt_tokens": "Shorten the prompt; POST /tokenize gives its ids",
     "use_beam_search": "Leave it out",
     "prompt_embeds": "Send text or token ids",
 }
 _FORCING = Influence.BIAS | Influence.GRAMMAR | Influence.OTHER
+_OTHER_WEIGHTS = "The scorer's values differ from the upstream's by more than its noise, as with quantized weights"
 
 
 def check_request(request: GenerationRequest, profile: Profile) -> None:
@@ -77,14 +77,15 @@ def not_emulated(name: str, obstacle: str) -> Unsupported:
 
 
 def inexact_scorer(clause: Clause, param: str) -> Unsupported:
-    problem = "The scorer's values differ from the upstream's by more than its noise, as with quantized weights"
-    return Unsupported(clause, problem, "Give --scorer the same weights, or use --on-inexact mark", param=param)
+    return Unsupported(clause, _OTHER_WEIGHTS, "Give --scorer the same weights, or use --on-inexact mark", param=param)
 
 
 def check_not_scoring(request: GenerationRequest, fields: Json) -> None:
     """Forcing a token and reading its value is scoring too."""
     if request.prompt_alternatives is not None:
         raise scoring_is_off(*prompt_clause(request))
+    if request.logprob_token_ids:
+        raise scoring_is_off(Clause.V9, "logprob_token_ids")
     if request.alternatives is not None and (request.logit_bias or active_influences(fields, {}) & _FORCING):
         raise scoring_is_off(Clause.V3, "logprobs")
 
@@ -121,8 +122,9 @@ def too_many_alternatives(count: int, request: GenerationRequest, profile: Profi
     clause, param = (Clause.C1, "top_logprobs") if isinstance(request, ChatRequest) else (Clause.L1, "logprobs")
     if count != request.alternatives:
         clause, param = Clause.C5, "prompt_logprobs"
-    problem = f"The backend lists at most {profile.logprobs.max_alternatives} alternatives"
-    return Unsupported(clause, problem, profile.remedy(clause), param=param)
+    most, launch = profile.logprobs.max_alternatives, profile.notes.longer_lists
+    remedy = f"Ask for {most} or fewer" + (f", or {launch.format(count=count)}" if launch else "")
+    return Unsupported(clause, f"The backend lists at most {most} alternatives", remedy, param=param)
 
 
 def scoring_is_off(clause: Clause, param: str) -> Unsupported:
@@ -141,18 +143,37 @@ def no_chat_route(fields: Json, profile: Profile) -> Unsupported:
     )
 
 
-def no_values(mode: Mode, distorted: Influence, request: GenerationRequest, profile: Profile) -> Unsupported:
-    if mode != "raw":
-        problem = f"The backend cannot give {mode} values" + (f" under {distorted.describe()}" if distorted else "")
+def cannot_score(clause: Clause, param: str, profile: Profile, has_media: bool) -> Unsupported:
+    if profile.scoring is None:
+        return Unsupported(clause, "The backend cannot score given tokens", profile.remedy(Clause.S1), param=param)
+    if has_media:
+        return Unsupported(clause, "A prompt with media cannot be scored from its ids", "Send text", param=param)
+    return Unsupported(clause, _OTHER_WEIGHTS, "Give --scorer the same weights", param=param)
+
+
+def no_values_in(
+    mode: Mode, distorted: Influence, temperature: float | None, request: GenerationRequest, profile: Profile
+) -> Unsupported:
+    problem = f"The backend cannot give {mode} values" + (f" under {distorted.describe()}" if distorted else "")
+    shows_temperature = any(view.shows_temperature for view in profile.logprobs.views)
+    is_at_hand = shows_temperature or (profile.can_temper and not request.has_media)
+    if mode == "temperature" and temperature is None and is_at_hand:
+        remedy = "Set temperature, or start the proxy with --sampling-defaults openai"
+    elif distorted and is_at_hand:
+        remedy = f"Use no {(distorted & ~Influence.TEMPERATURE).describe()}, not by the server's defaults either"
+    elif Clause.V7 in profile.notes.remedies and not request.has_media:
         remedy = profile.remedy(Clause.V7)
-        if distorted and any(view.shows & Influence.TEMPERATURE for view in profile.logprobs.views):
-            remedy = "Set them to neutral values; --sampling-defaults openai does so for those left out"
-        return Unsupported(Clause.V7, problem, remedy, param="logprobs_mode")
+    else:
+        remedy = "Set logprobs_mode to raw"
+    return Unsupported(Clause.V7, problem, remedy, param="logprobs_mode")
+
+
+def no_raw_values(distorted: Influence, request: GenerationRequest, profile: Profile) -> Unsupported:
     problem = (
         f"The backend's values change with {distorted.describe()}" if distorted else "The backend gives no raw logprobs"
     )
-    if request.has_media:
-        remedy = "Use temperature 0 or 1 with no bias, penalty or grammar"
+    if request.has_media and distorted:
+        remedy = "Use temperature 0 with no bias, penalty or grammar"
         return Unsupported(
             Clause.V1, f"{problem}, and a prompt with media cannot be rescored", remedy, param="logprobs"
         )

@@ -86,7 +86,7 @@ class _Emulator:
         if self._greedy:
             job = replace(
                 job,
-                alternatives=profile.logprobs.max_alternatives,
+                alternatives=profile.logprobs.usual_alternatives,
                 detail=Detail.EVERY_TOKEN,
                 view=profile.logprobs.views[0],
             )

@@ -12,7 +12,7 @@ from logparity_contract.requests import GenerationRequest
 from logparity_proxy.planning.memory import cost_of_entries
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.refusals import prompt_clause
-from logparity_proxy.repairs import rescore
+from logparity_proxy.repairs import lists, rescore
 
 _LONGEST_LINE = 32  # of prompts that each wait for the one before
 
@@ -25,6 +25,8 @@ class PromptScores:
         self.depth = 0
         self._clause, _ = prompt_clause(request)
         self._count = plan.prompt_values.alternatives if plan.prompt_values else 0
+        self._fewest = min(self._count, request.prompt_alternatives or 0)
+        self._is_ranked = plan.prompt_values is not None and plan.prompt_values.ranked
         self._model = model
         self._caller = caller
         self._leader: tuple[PromptScores, Sequence[int], int] | None = None
@@ -43,15 +45,23 @@ class PromptScores:
                 if self._leader is not None:
                     leader, leader_ids, shared = self._leader
                     known = (await leader.entries(leader_ids))[:shared]
-                positions = range(len(known), len(ids))
-                scored = await rescore.score(self._model, ids, positions, self._count, self._caller, self._clause)
-                self._entries = await self.checked([*known, *scored])
+                self._entries = await self.checked([*known, *await self._score(ids, range(len(known), len(ids)))])
             return self._entries
+
+    async def _score(self, ids: Sequence[int], positions: range) -> list[Entry]:
+        if not positions:
+            return []
+        rescore.check_length(self._model, positions, self._clause)
+        score = self._model.driver.score_with_ranks if self._is_ranked else self._model.driver.score
+        return await score(ids, positions, self._count, self._caller)
 
     async def checked(self, entries: list[Entry]) -> list[Entry]:
         await self._caller.memory.use(cost_of_entries(len(entries), self._count))
         await offload(size_of_entries(len(entries), 1), check_entries, entries)
-        rescore.check_complete(entries[1:], self._count, self._model, self._caller, self._clause)
+        rescore.check_complete(entries[1:], self._fewest, self._model, self._caller, self._clause)
+        scoring = self._model.profile.scoring
+        if self._is_ranked and scoring is not None and scoring.finds_ranks:
+            await lists.find_ranks(self._model, [entry.id for entry in entries], entries, self._caller)
         return entries
 
 
@@ -61,6 +71,8 @@ def scores_for(
     scores = [PromptScores(request, plan, model, caller) for _ in prompts]
     scoring = model.profile.scoring
     if plan.prompt_values is None or len(prompts) < 2 or scoring is None or scoring.batches_prefixes:
+        return scores
+    if plan.prompt_values.ranked and not scoring.reuses_prefix:  # the steps that would save tokens give no ranks
         return scores
     ids = [list(prompt.ids) if prompt else [] for prompt in prompts]
     order = sorted(range(len(ids)), key=ids.__getitem__)

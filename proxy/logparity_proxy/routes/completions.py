@@ -13,17 +13,24 @@ from logparity_proxy.generation.writer import ReplyWriter
 from logparity_proxy.planning.plan import Strategy
 from logparity_proxy.planning.planner import needs_no_profile
 from logparity_proxy.web.context import RequestContext, context_of
-from logparity_proxy.web.responses import EventStream, plan_headers, written_response
+from logparity_proxy.web.responses import TIMING_HEADER, EventStream, plan_headers, written_response
 
 
 async def chat(request: Request) -> Response:
     context = context_of(request)
-    return await _complete(await context.parse(ChatRequest.from_json), context)
+    return await _complete(await _parse(ChatRequest, context), context)
 
 
 async def legacy(request: Request) -> Response:
     context = context_of(request)
-    return await _complete(await context.parse(CompletionRequest.from_json), context)
+    return await _complete(await _parse(CompletionRequest, context), context)
+
+
+async def _parse(kind: type[GenerationRequest], context: RequestContext) -> GenerationRequest:
+    asked = await context.parse(kind.from_json)
+    if context.policy.returns_ids and "return_token_ids" not in asked.model_fields_set:
+        asked.return_token_ids = True
+    return asked
 
 
 async def _complete(asked: GenerationRequest, context: RequestContext) -> Response:
@@ -38,7 +45,7 @@ async def _complete(asked: GenerationRequest, context: RequestContext) -> Respon
             return await _relay(asked, _relayed_fields(prepared), context, headers)
         writer = await ReplyWriter.open(prepared)
         if asked.stream:
-            return await EventStream.open(writer.events(), headers)
+            return await EventStream.open(writer.events(), headers | {TIMING_HEADER: prepared.plan.timing})
         return written_response(await writer.whole(), headers)
     except ApiError as error:
         if error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED:

@@ -1,4 +1,4 @@
-"""Routes without logprobs, whose requests and replies pass byte for byte."""
+"""Requests that the server answers alone. Without logprobs, they and their replies pass byte for byte."""
 
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
@@ -11,15 +11,18 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from logparity_contract import paths
-from logparity_contract.backend import Forwarded
-from logparity_contract.errors import ApiError, InvalidRequest, no_such_route
+from logparity_contract.backend import Caller, Forwarded
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
+from logparity_contract.errors import ApiError, InvalidRequest, Unsupported, UpstreamFault, no_such_route, quoted
 from logparity_contract.headers import going_up
 from logparity_contract.weights import updates_weights
 from logparity_proxy.config import without_key
+from logparity_proxy.generation.writer import inexact_field
 from logparity_proxy.planning import refusals
 from logparity_proxy.web.context import RequestContext, context_of
 from logparity_proxy.web.passing import is_plain
-from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER
+from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, written_response
 
 _MESSAGE_FIELDS = frozenset(
     {"model", "messages", "system", "max_tokens", "stop_sequences", "temperature", "top_p", "top_k", "stream"}
@@ -62,6 +65,29 @@ async def body_for_upstream(context: RequestContext) -> bytes:
     document = await context.parse(dict)
     name = document.get("model")
     return orjson.dumps(document | {"model": aliases[name]}) if type(name) is str and name in aliases else context.body
+
+
+async def as_inexact(context: RequestContext, path: str, field: str) -> Response:
+    """For a request with logprobs that only the server's own route can answer (F2)."""
+    if not context.policy.allows_scoring:
+        raise refusals.scoring_is_off(Clause.V1, field)
+    problem = f"Only the server can answer {quoted(field)}, and its logprobs cannot be vouched for"
+    context.caller.miss(Unsupported(Clause.V1, problem, "Leave it out", param=field))
+    reply = await context.models.backend_for(context.caller).forward(
+        path, await body_for_upstream(context), context.caller
+    )
+    return written_response(marked(reply, context.caller), {REPAIRS_HEADER: NO_REPAIRS})
+
+
+def marked(data: bytes | bytearray, caller: Caller) -> bytes | bytearray:
+    return orjson.dumps(document_of(data) | inexact_field(caller)) if caller.inexact else data
+
+
+def document_of(data: bytes | bytearray) -> Json:
+    try:
+        return dict(orjson.loads(memoryview(data)))
+    except (ValueError, TypeError):
+        raise UpstreamFault("The upstream's reply is not a JSON object.") from None
 
 
 async def _forward(request: Request, body: bytes) -> Response:

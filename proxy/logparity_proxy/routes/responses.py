@@ -1,29 +1,45 @@
-"""The Responses API, which is passed on as long as it asks for no logprobs."""
+"""The Responses API: relayed where the server can answer, and otherwise written from a chat's chunks."""
 
-from collections.abc import AsyncGenerator
+import re
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from itertools import chain
 
 import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract import paths
+from logparity_contract import paths, pieces
+from logparity_contract.alignment import Aligner
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
+from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault
 from logparity_contract.events import encode_event
 from logparity_contract.influences import BOOKKEEPING_FIELDS
-from logparity_contract.requests import Shape
+from logparity_contract.offload import offload, size_of_entries
+from logparity_contract.responses.rendering import ResponseRenderer
+from logparity_contract.responses.request import ResponsesHead, ResponsesRequest, in_own_terms
 from logparity_proxy.config import without_key
-from logparity_proxy.generation.writer import inexact_field
+from logparity_proxy.generation import pipeline
+from logparity_proxy.generation.fanout import collect
+from logparity_proxy.generation.writer import closing_fields
 from logparity_proxy.planning import refusals
-from logparity_proxy.routes.passthrough import body_for_upstream
-from logparity_proxy.web.context import context_of
-from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, Batches, EventStream, written_response
+from logparity_proxy.planning.memory import cost_of_entries
+from logparity_proxy.routes.passthrough import body_for_upstream, document_of, marked
+from logparity_proxy.web.context import RequestContext, context_of
+from logparity_proxy.web.responses import (
+    NO_REPAIRS,
+    REPAIRS_HEADER,
+    TIMING_HEADER,
+    Batches,
+    EventStream,
+    plan_headers,
+    written_response,
+)
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _FAILURES = ("error", "response.failed")
+_LEADING_TYPE = re.compile(rb'\{"type":"([\w.]+)"')
 # OpenAI's own fields, none of which gives values.
 _STEERING = frozenset({"text", "tools", "tool_choice", "max_tool_calls", "prompt"})
 _HARMLESS = BOOKKEEPING_FIELDS | {
@@ -32,42 +48,102 @@ _HARMLESS = BOOKKEEPING_FIELDS | {
 }
 
 
-class _ResponsesRequest(Shape):
-    stream: bool = False
-    include: list[str] = []  # noqa: RUF012
-    top_logprobs: int = 0
-
-
 class _NamedEventStream(EventStream):
-    """This API names each event, and has no `[DONE]`."""
+    """This API names and numbers each event, and has no `[DONE]`."""
 
     last_event = b""
+    _count = 0
 
-    @staticmethod
-    def encode(data: bytes) -> bytes:
-        return b"event: %s\n%s" % (_type_of(data).encode(), encode_event(data))
+    def encode(self, data: bytes) -> bytes:
+        return self._name(data) + encode_event(data)
+
+    def encode_pieces(self, parts: Iterator[bytes]) -> Iterator[bytes]:
+        first = next(parts)
+        return chain([self._name(first)], super().encode_pieces(chain([first], parts)))
 
     def encode_error(self, error: ApiError) -> bytes:
-        return self.encode(orjson.dumps(error.body()["error"] | error.body() | {"type": "error"}))
+        body = error.body()
+        return self.encode(orjson.dumps(body["error"] | body | {"type": "error", "sequence_number": self._count}))
+
+    def _name(self, data: bytes) -> bytes:
+        self._count += 1
+        return b"event: %s\n" % _type_of(data).encode()
 
 
 async def responses(request: Request) -> Response:
     context = context_of(request)
-    asked, caller = await context.parse(_ResponsesRequest.from_json), context.caller
-    refusals.check_passed_fields(asked.model_extra or {}, _HARMLESS, _STEERING, context.policy)
-    if asked.top_logprobs or "message.output_text.logprobs" in asked.include:
-        param = "top_logprobs" if asked.top_logprobs else "include"
-        if not context.policy.allows_scoring:
-            raise refusals.scoring_is_off(Clause.V1, param)
-        problem = "Logprobs in the Responses API are the server's own, and cannot be vouched for"
-        caller.miss(Unsupported(Clause.V1, problem, f"Use {paths.CHAT}, or --on-inexact mark", param=param))
+    head = await context.parse(ResponsesHead.from_json)
+    if head.logprobs_param is None and request.app.state.forward is not None:
+        try:
+            return await _relay(head, context)
+        except ApiError as error:
+            if error.status != 404 or (await context.parse(ResponsesRequest.from_json)).needs_server:
+                raise
 
-    body = await body_for_upstream(context)
-    backend, headers = context.models.backend_for(caller), {REPAIRS_HEADER: NO_REPAIRS}
-    if asked.stream:
+    asked = await context.parse(ResponsesRequest.from_json)
+    if (stored := asked.needs_server) is not None:
+        if request.app.state.forward is None:
+            problem = f"The bundled engine has no store, files or tools of its own, which {stored} needs"
+            raise Unsupported(Clause.R4, problem, "Leave it out, and send the whole conversation", param=stored)
+        if not context.policy.allows_scoring:
+            raise refusals.scoring_is_off(Clause.V1, head.logprobs_param or "include")
+        problem = f"Only the server can answer {stored}, and its logprobs cannot be vouched for"
+        remedy = "Leave it out and send the whole conversation, or ask for no logprobs"
+        context.caller.miss(Unsupported(Clause.R4, problem, remedy, param=stored))
+        return await _relay(head, context)
+    try:
+        return await _write(asked, context)
+    except ApiError as error:
+        error.param = error.param or ("input" if error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED else None)
+        in_own_terms(error)
+        raise
+
+
+async def _write(asked: ResponsesRequest, context: RequestContext) -> Response:
+    chat = await offload(4 * len(context.body), asked.as_chat)
+    if chat.logprobs and context.policy.returns_ids and "return_token_ids" not in chat.model_fields_set:
+        chat.return_token_ids = True
+    prepared = await pipeline.prepare(chat, context, may_relay=False)
+    vocabulary, caller = prepared.model.vocabulary, prepared.caller
+    renderer = ResponseRenderer(asked, chat, vocabulary, chat.model or caller.model)
+    headers = plan_headers(prepared.plan.mode, prepared.plan.repairs)
+    if chat.stream:
+        return await _NamedEventStream.open(_events(prepared, renderer), headers | {TIMING_HEADER: "with-text"})
+
+    (whole,) = await collect(pipeline.choices(prepared))
+
+    def render() -> None:
+        aligner = Aligner(vocabulary, shows_special=not chat.skip_special_tokens)
+        for chunk in aligner.advance(whole) if chat.logprobs else [whole]:
+            renderer.advance(chunk)
+        renderer.finish(whole, closing_fields(caller, prepared.names_weights))
+
+    await offload(size_of_entries(len(whole.entries), 1), render)
+    return written_response(pieces.write(renderer.response()), headers)
+
+
+async def _events(prepared: pipeline.Prepared, renderer: ResponseRenderer) -> Batches:
+    """An item's last events repeat its entries, so all are kept, and none may trail its text."""
+    caller = prepared.caller
+    (choice,) = pipeline.choices(prepared, may_trail=False)
+    async with aclosing(choice):
+        async for chunk in choice:
+            await caller.memory.use(cost_of_entries(len(chunk.entries), prepared.request.listed))
+            renderer.advance(chunk)
+            if chunk.finish:
+                renderer.finish(chunk, closing_fields(caller, prepared.names_weights))
+            for written in map(pieces.write, renderer.take_events()):
+                yield [written] if isinstance(written, bytes) else written
+
+
+async def _relay(head: ResponsesHead, context: RequestContext) -> Response:
+    caller, headers = context.caller, {REPAIRS_HEADER: NO_REPAIRS}
+    refusals.check_passed_fields(head.model_extra or {}, _HARMLESS, _STEERING, context.policy)
+    backend, body = context.models.backend_for(caller), await body_for_upstream(context)
+    if head.stream:
         batches = backend.forward_stream(paths.RESPONSES, body, caller)
         return await _NamedEventStream.open(_until_the_end(batches, caller), headers)
-    return written_response(_marked(await backend.forward(paths.RESPONSES, body, caller), caller), headers)
+    return written_response(marked(await backend.forward(paths.RESPONSES, body, caller), caller), headers)
 
 
 async def _until_the_end(batches: AsyncGenerator[list[bytes], None], caller: Caller) -> Batches:
@@ -75,7 +151,7 @@ async def _until_the_end(batches: AsyncGenerator[list[bytes], None], caller: Cal
         async for given in batches:
             batch = [_without_key(data, caller) for data in given]
             if _type_of(batch[-1]) in _LAST_EVENTS:
-                yield [*batch[:-1], bytes(_marked(batch[-1], caller))]
+                yield [*batch[:-1], bytes(marked(batch[-1], caller))]
                 return
             yield batch
     raise UpstreamFault("The upstream's stream ended before it was complete.")
@@ -83,20 +159,11 @@ async def _until_the_end(batches: AsyncGenerator[list[bytes], None], caller: Cal
 
 def _without_key(data: bytes, caller: Caller) -> bytes:
     is_failure = (b"error" in data or b"failed" in data) and _type_of(data) in _FAILURES
-    return without_key(orjson.dumps(_document(data)).decode(), caller.authorization).encode() if is_failure else data
-
-
-def _marked(data: bytes | bytearray, caller: Caller) -> bytes | bytearray:
-    return orjson.dumps(_document(data) | inexact_field(caller)) if caller.inexact else data
+    return without_key(orjson.dumps(document_of(data)).decode(), caller.authorization).encode() if is_failure else data
 
 
 def _type_of(data: bytes) -> str:
-    kind = _document(data).get("type")
+    if leading := _LEADING_TYPE.match(data):
+        return leading[1].decode()
+    kind = document_of(data).get("type")
     return kind if isinstance(kind, str) and kind.isprintable() else "message"
-
-
-def _document(data: bytes | bytearray) -> Json:
-    try:
-        return dict(orjson.loads(memoryview(data)))
-    except (ValueError, TypeError):
-        raise UpstreamFault("The upstream's reply is not a JSON object.") from None

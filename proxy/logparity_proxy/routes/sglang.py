@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from logparity_contract import pieces
-from logparity_contract.backend import Caller, Chunks
+from logparity_contract.backend import Chunks
 from logparity_contract.bodies import parse_body
 from logparity_contract.choices import MAX_OPTIONS
 from logparity_contract.entries import Chunk, Entry, Json
@@ -18,7 +18,6 @@ from logparity_contract.errors import InvalidRequest
 from logparity_contract.offload import offload
 from logparity_contract.rendering import merge
 from logparity_contract.requests import CompletionRequest, Shape
-from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import pipeline, prompts
 from logparity_proxy.generation.fanout import collect
 from logparity_proxy.generation.writer import inexact_field
@@ -95,15 +94,19 @@ async def generate(request: Request) -> Response:
     if asked.max_tokens == 0 and (selected := await _select(native, request.app.state.sent_prompts, context)):
         return JsonResponse([result | inexact_field(caller) for result in selected])
 
+    profile = (await context.models.model(None, caller)).profile
+    # This API always gives ids. So do we, wherever asking for them could not get a request refused.
+    are_at_hand = native.return_logprob or (profile.routes.streams_entries and not profile.sampler.garbles_drafts)
+    asked.return_token_ids = context.policy.returns_ids or bool(profile.tokens.gives_ids and are_at_hand)
     prepared = await pipeline.prepare(asked, context, may_relay=False)
-    choices, vocabulary = pipeline.choices(prepared), prepared.model.vocabulary
+    choices = pipeline.choices(prepared)
     headers = plan_headers(prepared.plan.mode, prepared.plan.repairs)
     if native.stream:
-        return await EventStream.open(_cumulative(choices[0], native, vocabulary, caller), headers)
+        return await EventStream.open(_cumulative(choices[0], native, prepared), headers)
     chunks = await collect(choices)
 
     def results(run: Sequence[Chunk]) -> list[Json]:
-        return [_result(chunk, native, vocabulary) | inexact_field(caller) for chunk in run]
+        return [_result(chunk, native, prepared) for chunk in run]
 
     document = pieces.array_of(chunks, results, 1) if asked.n > 1 or native.is_batch else results(chunks)[0]
     return written_response(pieces.write(document), headers)
@@ -121,16 +124,16 @@ async def _select(native: _Generate, sent: SentPrompts, context: RequestContext)
     return await select(native.text, native.logprob_start_len, sent, model, context)
 
 
-async def _cumulative(chunks: Chunks, native: _Generate, vocabulary: Vocabulary, caller: Caller) -> Batches:
+async def _cumulative(chunks: Chunks, native: _Generate, prepared: pipeline.Prepared) -> Batches:
     """In this API each event holds all the text so far. Values come once, at the end, or the cost were quadratic."""
     parts, text = [], ""
     async with aclosing(chunks):
         async for chunk in chunks:
             parts.append(chunk)
-            await caller.memory.use(cost_of_entries(len(chunk.entries), native.top_logprobs_num))
+            await prepared.caller.memory.use(cost_of_entries(len(chunk.entries), native.top_logprobs_num))
             text += _text(chunk)
             if chunk.finish:
-                last = pieces.write(_result(merge(parts), native, vocabulary) | {"text": text} | inexact_field(caller))
+                last = pieces.write(_result(merge(parts), native, prepared) | {"text": text})
                 yield [last] if isinstance(last, bytes) else last
             elif _text(chunk):
                 yield [orjson.dumps({"text": text, "meta_info": {"finish_reason": None}})]
@@ -140,9 +143,12 @@ def _text(chunk: Chunk) -> str:
     return chunk.text if chunk.message is None else chunk.message.get("content") or ""
 
 
-def _result(chunk: Chunk, native: _Generate, vocabulary: Vocabulary) -> Json:
+def _result(chunk: Chunk, native: _Generate, prepared: pipeline.Prepared) -> Json:
+    vocabulary, caller = prepared.model.vocabulary, prepared.caller
     meta: Json = {name: chunk.usage[name] for name in ("prompt_tokens", "completion_tokens")}
     meta["finish_reason"] = {"type": chunk.finish}
+    if caller.weights is not None or prepared.names_weights:
+        meta["weight_version"] = caller.weights
 
     def row(token: int, value: float | None) -> list[Any]:
         return [value, token, vocabulary.spell(token) if native.return_text_in_logprobs else None]
@@ -162,4 +168,5 @@ def _result(chunk: Chunk, native: _Generate, vocabulary: Vocabulary) -> Json:
         listed = (chunk.prompt_entries or [])[native.first_listed :]
         describe("input", [Entry(listed[0].id), *listed[1:]] if listed else [])
         describe("output", chunk.entries)
-    return {"text": _text(chunk), "meta_info": meta}
+    ids = {"output_ids": [entry.id for entry in chunk.entries]} if prepared.request.return_token_ids else {}
+    return {"text": _text(chunk), **ids, "meta_info": meta} | inexact_field(caller)

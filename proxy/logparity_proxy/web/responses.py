@@ -21,6 +21,7 @@ _PIECE_BYTES = 2**18
 
 MODE_HEADER = "x-logparity-mode"
 REPAIRS_HEADER = "x-logparity-repairs"
+TIMING_HEADER = "x-logparity-timing"
 NO_REPAIRS = "none"
 
 _ERROR_HEADERS = {
@@ -104,9 +105,11 @@ class EventStream(Response):
             await batches.aclose()
             raise
 
-    @staticmethod
-    def encode(data: bytes) -> bytes:
+    def encode(self, data: bytes) -> bytes:
         return encode_event(data)
+
+    def encode_pieces(self, parts: Iterator[bytes]) -> Iterator[bytes]:
+        return chain([b"data: "], parts, [b"\n\n"])
 
     def encode_error(self, error: ApiError) -> bytes:
         return self.encode(orjson.dumps(error.body()))
@@ -122,6 +125,6 @@ class EventStream(Response):
                     body = b"".join(map(self.encode, batch))
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 else:
-                    await _send_pieces(chain([b"data: "], batch, [b"\n\n"]), send)
+                    await _send_pieces(self.encode_pieces(batch), send)
                 batch = await anext(batches, None)
         await send({"type": "http.response.body", "body": self.last_event})
