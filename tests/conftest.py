@@ -27,8 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """These need a real server, and have no engine to stand in for one."""
-    return (collection_path.name in ("zoo", "launches") and config.getoption("--live") is None) or None
+    """These need a real server, or install other projects."""
+    return (collection_path.name in ("zoo", "launches", "clients") and config.getoption("--live") is None) or None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -61,6 +61,10 @@ def bias(text, value):
     return lambda oracle: {str(oracle.token(text)): value}
 
 
+def tokens(*texts):
+    return lambda oracle: list(map(oracle.token, texts))
+
+
 def _dense_ban(oracle):
     values = [0] * len(oracle.pieces)
     values[oracle.token(" Paris")] = values[oracle.token(" the")] = -100
@@ -78,6 +82,8 @@ CASES = {
     "chat greedy": chat(),
     "chat no alternatives": chat(top_logprobs=0, max_tokens=2),
     "chat twenty alternatives": chat(top_logprobs=20, temperature=1.5, top_k=200, seed=3),
+    "chat a hundred alternatives": chat(top_logprobs=100, max_tokens=2),
+    "chat chosen tokens": chat(logprob_token_ids=tokens("The", " dog", "Paris"), temperature=0.7, seed=1, max_tokens=3),
     "chat several turns": chat(messages=_TURNS, max_tokens=None, max_completion_tokens=3),
     "chat to the end token": chat(max_tokens=30),
     "chat temperature": chat(temperature=0.5, seed=1),
@@ -112,6 +118,8 @@ CASES = {
     "legacy two prompts twice": legacy(prompt=[FRANCE, "1, 2, 3,"], n=2, temperature=0.6, seed=4, max_tokens=2),
     "legacy ids": legacy(prompt=lambda oracle: oracle.encode(FRANCE), return_token_ids=True),
     "legacy prompt_logprobs": legacy(prompt_logprobs=2, max_tokens=1),
+    "legacy a hundred prompt_logprobs": legacy(prompt="The fox sang opera", prompt_logprobs=100, max_tokens=1),
+    "legacy chosen tokens": legacy(logprob_token_ids=tokens(" Paris", " dog"), logprobs=0, max_tokens=2),
     "echo": legacy(echo=True, max_tokens=2),
     "echo sampled": legacy(echo=True, max_tokens=2, temperature=0.5, seed=1),
     "echo only": legacy(prompt=MIXED_TEXT, echo=True, max_tokens=0),
@@ -128,6 +136,13 @@ CASES = {
     "mode temperature": legacy(logprobs_mode="temperature", temperature=0.6, seed=1),
     "mode temperature with top_p": legacy(logprobs_mode="temperature", temperature=0.6, top_p=0.8, seed=1),
     "mode temperature with top_k 1": legacy(logprobs_mode="temperature", temperature=0.6, top_k=1),
+    "mode temperature above 1": legacy(logprobs_mode="temperature", temperature=1.4, top_k=5, seed=1, max_tokens=2),
+    "mode temperature with a bias": legacy(
+        logprobs_mode="temperature", temperature=0.6, seed=1, logit_bias=bias(" Paris", -5), max_tokens=2
+    ),
+    "mode temperature, chosen tokens": legacy(
+        logprobs_mode="temperature", temperature=0.6, seed=1, logprob_token_ids=tokens(" dog"), max_tokens=2
+    ),
     "mode temperature at zero": legacy(logprobs_mode="temperature"),
     "mode sampling": legacy(logprobs_mode="sampling", temperature=0.7, top_p=0.6, seed=1),
 }

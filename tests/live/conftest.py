@@ -40,11 +40,5 @@ def proxy(target, upstream):
 
 
 @pytest.fixture
-def clients(request):
-    if not request.config.getoption("--clients"):
-        pytest.skip("needs --clients")
-
-
-@pytest.fixture
 def oracle(target):
     return oracle_for(target.model)

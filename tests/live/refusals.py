@@ -5,8 +5,10 @@ A new refusal fails the suite, and so does one that has gone. A case is refused 
 
 from tests.live.cases import CASES, CHOICES
 
-_TEMPERED_AND_TRUNCATED = dict.fromkeys(("mode temperature with top_p", "mode temperature with top_k 1"), "V7")
-_TEMPERED = {"mode temperature": "V7"} | _TEMPERED_AND_TRUNCATED
+_TEMPERED = {name: "V7" for name in CASES if name.startswith("mode temperature") and "zero" not in name}
+_TEMPERED["mode temperature, chosen tokens"] = "V9"
+_HUNDRED = {"chat a hundred alternatives": "C1", "legacy a hundred prompt_logprobs": "C5"}
+_CHOSEN = dict.fromkeys(("chat chosen tokens", "legacy chosen tokens"), "V9")
 _SAMPLING = {"mode sampling": "V7"}
 _MODES = _TEMPERED | _SAMPLING
 _TOOLS = {"chat forced tool call": "F1"}
@@ -14,13 +16,18 @@ _SAMPLED_BIAS = {"legacy sampled bias": "B1"}
 
 # Ollama shows only its 20 best tokens, and no ids.
 _OLLAMA = {
-    **_MODES,
+    **_SAMPLING,
+    **_HUNDRED,
     **_TOOLS,
     **_SAMPLED_BIAS,
+    "mode temperature with a bias": "B1",
     "chat ids": "T3",
     "legacy ids": "T3",
 }
 _OLLAMA_WITHOUT_SCORER = {
+    **_TEMPERED,
+    **_CHOSEN,
+    "mode temperature with a bias": "B1",
     "chat fragments": "V2",
     "legacy fragments": "V2",
     "legacy twenty alternatives": "V2",
@@ -41,10 +48,11 @@ _OLLAMA_WITHOUT_SCORER = {
     "choices: no shared token": "S3",
     "choices: chat": "S3",
 }
-_TGI = {**_TEMPERED_AND_TRUNCATED, **_SAMPLED_BIAS, "echo only": "V2"}
+_TGI = {**_HUNDRED, **_SAMPLED_BIAS, "mode temperature with a bias": "B1", "echo only": "V2"}
 # Without ids, a piece of a character cannot be told from another.
 _GENERIC = {
     **_MODES,
+    **_HUNDRED,
     "legacy fragments": "T1",
     "legacy twenty alternatives": "V2",
     "echo only": "V2",
@@ -54,22 +62,23 @@ _NO_VALUES = {
     **{name: "L3" if case.body.get("max_tokens") == 0 else "V1" for name, case in CASES.items()},
     **{f"choices: {name}": "S1" for name in CHOICES},
     **_MODES,
+    **_CHOSEN,
 }
 
 REFUSALS = {
     "engine": _TOOLS,
     "engine-gpt2": {},
-    "vllm": _MODES,
-    "vllm-chosen-ids": _MODES,
-    "vllm-middleware": _MODES,
-    "vllm-processed": _TEMPERED,
-    "vllm-logits": _MODES,
+    "vllm": _MODES | _HUNDRED,
+    "vllm-chosen-ids": _MODES | _HUNDRED,
+    "vllm-middleware": _MODES | _HUNDRED,
+    "vllm-processed": _HUNDRED,
+    "vllm-logits": _SAMPLING,
     "vllm-logits-capped": _NO_VALUES,
     "sglang": _SAMPLING,
     "sglang-plain": _SAMPLING | _TOOLS,  # without a parser it would write the call as content
     "sglang-0.5.20": _SAMPLING,
-    "sglang-0.3.0": _MODES | _TOOLS | _SAMPLED_BIAS | {"chat schema": "F1"},
-    "llamacpp": _MODES | _TOOLS,
+    "sglang-0.3.0": _SAMPLING | _TOOLS | _SAMPLED_BIAS | {"chat schema": "F1", "mode temperature with a bias": "B1"},
+    "llamacpp": _SAMPLING | _TOOLS,
     "ollama": _OLLAMA | _OLLAMA_WITHOUT_SCORER,
     "ollama-scorer": _OLLAMA,
     "tgi-2.0.4": {

@@ -8,7 +8,7 @@ import pytest
 from tests.live.cases import CASES, CHOICES, FORCED_CALL
 from tests.support.choices import assert_right
 from tests.support.judge import violations
-from tests.support.wire import events, reply_of
+from tests.support.wire import events, out_of_step, reply_of
 
 
 def send(proxy, oracle, name, stream):
@@ -20,7 +20,7 @@ def refused_clause(request, response):
     """None for a reply. Any other error fails."""
     if response.status_code != 200:
         error = response.json()["error"]
-    elif request.get("stream") and (last := events(response.text)[-1]) != "[DONE]":
+    elif request.get("stream") and (last := events(response.text)[-1]) != "[DONE]" and "response" not in last:
         error = last["error"]
     else:
         return None
@@ -40,6 +40,8 @@ def verify(target, oracle, name, request, response):
     if name in target.refusals:
         return None
     assert violations(oracle, request, response.text, target.tolerance) == {}
+    if request.get("stream") and "messages" in request:
+        assert out_of_step(response.text) == []
     assert response.headers["x-logparity-mode"] == request.get("logprobs_mode", "raw")
     return reply_of(request, response.text)
 

@@ -23,6 +23,7 @@ class Judge:
         self.found = defaultdict(list)
         stop = request.get("stop", [])
         self.stops = [stop] if isinstance(stop, str) else stop
+        self.chosen = request.get("logprob_token_ids")
         self.limit = request.get("max_completion_tokens", request.get("max_tokens", None if self.is_chat else 16))
 
     @property
@@ -85,7 +86,7 @@ class Judge:
             top = [(self.chat_token(other), other["logprob"]) for other in entry["top_logprobs"]]
             values = [value for _, value in top]
             self.expect(values == sorted(values, reverse=True), "V2", f"unsorted at {position}")
-            self.expect(len(top) <= count, "V2", f"{len(top)} alternatives at {position}")
+            self.expect(self.chosen or len(top) <= count, "V2", f"{len(top)} alternatives at {position}")
             self.values(ids[position], entry["logprob"], top, row, count)
         return ids
 
@@ -120,7 +121,7 @@ class Judge:
         for token, value, by_name, row in zip(listed[first:], values[first:], maps[first:], rows, strict=True):
             top = {self.oracle.by_legacy_name.get(name): other for name, other in by_name.items()}
             self.expect(None not in top, "T2", by_name)
-            self.expect(token in top and len(top) <= count + 1, "L1", by_name)
+            self.expect(token in top and (self.chosen or len(top) <= count + 1), "L1", by_name)
             self.values(token, value, sorted(top.items(), key=lambda pair: -pair[1]), row, count)
         return ids
 
@@ -174,6 +175,9 @@ class Judge:
         known = [(other, given) for other, given in top if other is not None]
         self.expect(len(dict(known)) == len(known), "V2", f"an id twice in {top}")
         self.expect(all(self.close(given, row[other]) for other, given in known), "V2", f"wrong values in {top}")
+        if self.chosen:
+            self.expect(dict(top).keys() == {token, *self.chosen}, "V9", top)
+            return
         right = len(top) >= len(best) and all(
             self.close(given, true) for (_, given), true in zip(top, best, strict=False)
         )

@@ -20,6 +20,30 @@ def reply_of(request, text):
     return fold(chunks)
 
 
+def out_of_step(text):
+    """The events of a chat stream whose entries do not spell their text (V8).
+
+    A token at either end may hold more, such as white space that a parser drops, or the start of a stop string.
+    """
+    found = []
+    for choice in (choice for event in events(text)[:-1] for choice in event["choices"]):
+        delta, entries = choice["delta"], (choice["logprobs"] or {}).get("content") or []
+        said = delta.get("reasoning_content") or delta.get("reasoning") or delta.get("content")
+        pieces = [bytes(entry["bytes"] or b"") for entry in entries]
+        if said and not _spells(pieces, said):
+            found.append((said, pieces))
+    return found
+
+
+def _spells(pieces, said):
+    def holds(some):
+        return said in b"".join(some).decode(errors="replace")
+
+    return holds(pieces) and not any(
+        len(pieces) > 1 and holds(fewer) for fewer in (pieces[1:], pieces[:-1]) if "\ufffd" not in said
+    )
+
+
 def fold(chunks):
     reply, choices = {}, {}
     for chunk in chunks:

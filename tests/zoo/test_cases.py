@@ -1,8 +1,11 @@
 """Thinking, tools, odd tokens and odd endings through the proxy, against float32 transformers."""
 
+import re
+
 import pytest
 
 from tests.live.verifying import refused_clause
+from tests.support.responses import RESPONSES, as_response_request, entries_in, response_of, said_in
 from tests.support.serving import client_for, proxy_in_process
 from tests.support.wire import CHAT, events, reply_of
 from tests.zoo.cases import BOTH, CASES, CHOICES, PIECES, THINKER, WEATHER, assistant, chat
@@ -13,6 +16,9 @@ from tests.zoo.verifying import is_mended, messages_of, without_alternatives, wi
 NAMES = [*BOTH, *THINKER, *PIECES]
 _SERVED_EVERYWHERE = {"greedy", "thinking off", "cut inside a thought", "stop in the answer", "stop token"}
 _SERVED_EVERYWHERE |= {"the other end token", "continued message", "final assistant message", "legacy stop"}
+_AS_RESPONSES = ["greedy", "several turns", "pieces of characters", "cut inside a character", "schema", "thinking off"]
+_AS_RESPONSES += ["cut inside a thought", "tool call", "tool call, named", "tools that are not called"]
+_UNSPOKEN = ("", "<think>", "</think>")
 
 
 def case_for(bench, name, stream):
@@ -41,6 +47,43 @@ def test_case(bench, name, stream):
         misspells_padding = name == "padding id" and bench.setup.family == "sglang"  # as "!", when it is relayed
         garbles_call = name == "tool call, stop" and stream and bench.setup.family == "vllm"  # when it is relayed
         assert asked == bare or is_mended(asked, bare) or not is_seeded or misspells_padding or garbles_call
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
+@pytest.mark.parametrize("name", _AS_RESPONSES)
+def test_a_response_says_what_chat_does(bench, name, stream):
+    chat_request = without_alternatives(case_for(bench, name, stream))
+    clause, reply, _ = bench.outcome(chat_request)
+    request = as_response_request(chat_request)
+    sent = bench.proxy.post(RESPONSES, json=request)
+    assert refused_clause(request, sent) == clause
+    if clause is not None:
+        pytest.skip(f"refused like chat, naming {clause}")
+    response = response_of(request, sent)
+    ((*said, finish),) = messages_of(reply)
+    assert [*said_in(response), response["status"]] == [*said, "incomplete" if finish == "length" else "completed"]
+
+    # Only marks and the white space around them have no entry.
+    listed, own = reply["choices"][0]["logprobs"]["content"], entries_in(response)
+    chats, responses = ([e for e in entries if e["token"].strip() not in _UNSPOKEN] for entries in (listed, own))
+    assert [entry["token"] for entry in responses] == [entry["token"] for entry in chats]
+    assert [e["logprob"] for e in responses] == pytest.approx([e["logprob"] for e in chats], abs=bench.setup.tolerance)
+    for part in (item["content"][0] for item in response["output"] if "content" in item):
+        spelled = b"".join(bytes(entry["bytes"]) for entry in part["logprobs"]).decode(errors="replace")
+        assert spelled.strip() == part["text"].strip()
+
+
+def test_a_responses_output_can_be_sent_back(bench):
+    if bench.setup.model != "thinker" or bench.setup.server == "ollama":
+        pytest.skip("only where a call has logprobs")
+    request = as_response_request(bench.request(chat(WEATHER, tools=TOOLS)))
+    output = response_of(request, bench.proxy.post(RESPONSES, json=request))["output"]
+    assert (output[0]["type"], output[-1]["type"]) == ("reasoning", "function_call")
+    result = {"type": "function_call_output", "call_id": output[-1]["call_id"], "output": "sunny"}
+    request["input"] = [*request["input"], *output, result]
+    response = response_of(request, bench.proxy.post(RESPONSES, json=request | {"return_token_ids": True}))
+    prompt = b"".join(bench.oracle.pieces[token] for token in response["prompt_token_ids"]).decode()
+    assert re.search(r"<tool_call>.*get_weather.*Paris.*</tool_call>.*<tool_response>\s*sunny", prompt, re.DOTALL)
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "none"])

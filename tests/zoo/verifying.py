@@ -8,7 +8,7 @@ from itertools import pairwise
 import httpx
 
 from tests.live.verifying import assert_announced, refused_clause
-from tests.support.wire import CHAT, LEGACY, reply_of
+from tests.support.wire import CHAT, LEGACY, out_of_step, reply_of
 from tests.zoo.judge import ZooJudge, decode, squeezed
 from tests.zoo.oracle import ZooOracle
 from tests.zoo.servers import Setup
@@ -45,6 +45,8 @@ class Bench:
             wrong = ZooJudge(self.oracle, request, tolerance or self.setup.tolerance, habits, split).judge(reply)
             if not wrong:
                 break
+        if request.get("stream") and request.get("logprobs") is True and (apart := out_of_step(response.text)):
+            wrong["V8"] = apart
         return None, reply, wrong
 
     def splits_of(self, prompt):

@@ -87,9 +87,11 @@ async def responses(request: Request) -> Response:
             raise Unsupported(Clause.R4, problem, "Leave it out, and send the whole conversation", param=stored)
         if not context.policy.allows_scoring:
             raise refusals.scoring_is_off(Clause.V1, head.logprobs_param or "include")
-        problem = f"Only the server can answer {stored}, and its logprobs cannot be vouched for"
-        remedy = "Leave it out and send the whole conversation, or ask for no logprobs"
-        context.caller.miss(Unsupported(Clause.R4, problem, remedy, param=stored))
+        if not context.policy.marks_inexact:
+            problem = f"Only the server can answer {stored}, and its logprobs cannot be vouched for"
+            remedy = "Leave it out and send the whole conversation, or ask for no logprobs"
+            raise Unsupported(Clause.R4, problem, remedy, param=stored)
+        context.caller.mark(Clause.V1)
         return await _relay(head, context)
     try:
         return await _write(asked, context)
