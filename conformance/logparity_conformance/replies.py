@@ -9,7 +9,7 @@ from typing import Any
 
 from logparity_conformance.entries import Entry, read_entries
 from logparity_conformance.verdicts import CannotRun, Finding, Malformed, Refused, quoted
-from logparity_conformance.wire import CHAT, Exchange, Json
+from logparity_conformance.wire import CHAT, RESPONSES, Exchange, Json
 
 _REFUSALS = (400, 404, 405, 413, 415, 422, 501)
 _STRUCTURE = ("tool_calls", "function_call", "reasoning", "reasoning_content")
@@ -49,7 +49,7 @@ class Reply:
     def entries(self) -> list[Entry]:
         """The first choice's entries. There are none only if the model ended at once."""
         if not self.choice.entries and (self.choice.text or not self.choice.ended):
-            shape = "C1.shape" if self.exchange.path == CHAT else "L1.shape"
+            shape = {CHAT: "C1.shape", RESPONSES: "R2.entries"}.get(self.exchange.path, "L1.shape")
             raise Malformed("The reply has no logprobs.", self, cause=shape)
         return self.choice.entries
 
@@ -77,8 +77,10 @@ def read_reply(exchange: Exchange) -> Reply:
         usage: Json = {}
         for document in documents:
             _check_candour(exchange, document)
-            usage = document.get("usage") or usage
-            for part in document.get("choices") or ():
+            _check_candour(exchange, document.get("response") or {})
+            as_chat = _as_chat(document, streamed=bool(streamed)) if exchange.path == RESPONSES else document
+            usage = as_chat.get("usage") or usage
+            for part in as_chat.get("choices") or ():
                 _extend(choices.setdefault(int(part.get("index", 0)), Choice()), part)
         if not choices:
             raise ValueError("it has no choices")
@@ -94,6 +96,23 @@ def _events(text: str) -> list[Json]:
         if data and data != "[DONE]":
             documents.append(json.loads(data))
     return documents
+
+
+def _as_chat(document: Json, *, streamed: bool) -> Json:
+    """A response, or an event of one. A stream's text and entries are read from its deltas alone."""
+    if document.get("type") == "response.output_text.delta":
+        return {"choices": [{"text": document["delta"], "logprobs": {"content": document.get("logprobs")}}]}
+    response = document.get("response") if streamed else document
+    if not response or response.get("status") == "in_progress":
+        return {}
+    output, usage = response.get("output") or (), response.get("usage") or {}
+    texts = [part for item in output if item["type"] == "message" for part in item["content"] if not streamed]
+    choices = [{"text": part.get("text"), "logprobs": {"content": part.get("logprobs")}} for part in texts]
+    is_cut = response.get("status") == "incomplete"
+    is_structured = any(item["type"] != "message" for item in output)
+    ending = {"finish_reason": "length" if is_cut else "stop", "message": {"reasoning": is_structured}}
+    counts = {"prompt_tokens": usage.get("input_tokens"), "completion_tokens": usage.get("output_tokens")}
+    return {"choices": [*choices, ending], "usage": counts}
 
 
 def _extend(choice: Choice, part: Json) -> None:

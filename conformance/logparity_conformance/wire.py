@@ -15,6 +15,7 @@ Json = dict[str, Any]
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 KEY_VARIABLE = "LOGPARITY_CHECK_API_KEY"
 
 _LARGEST_REPLY = 64 << 20  # a whole vocabulary fits
@@ -133,4 +134,4 @@ class Wire:
 def _most_tokens(body: Json) -> int:
     prompt = body.get("prompt")
     prompts = len(prompt) if isinstance(prompt, list) and not isinstance(prompt[0], int) else 1
-    return int(body.get("max_tokens", 0) * body.get("n", 1) * prompts)
+    return int(body.get("max_tokens", body.get("max_output_tokens", 0)) * body.get("n", 1) * prompts)

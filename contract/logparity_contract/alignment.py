@@ -19,6 +19,7 @@ from logparity_contract.vocabulary import Vocabulary
 _TEXT_FIELDS = (*REASONING_FIELDS, "content")
 _CALL_FIELDS = frozenset({"tool_calls", "function_call"})
 _WORD = re.compile(r"[^\s\ufffd]+")
+_CONTINUING = range(0x80, 0xC0)  # the bytes that can only follow another in UTF-8
 _LONGEST_WAIT = 32  # chunks; a text that its entries do not spell by then goes on without them
 
 
@@ -99,10 +100,13 @@ class Aligner:
 
     def _add_entries(self, chunk: Chunk) -> None:
         for entry in chunk.entries:
+            data = self._bytes_of(entry)
+            if self._runs and data and data[0] not in _CONTINUING:  # a character that was begun stays broken
+                self._runs[-1].text += self._decoder.decode(b"", final=True)
             if not (self._runs and self._is_inside_character):
                 self._runs.append(_Run([], ""))
             self._runs[-1].entries.append(entry)
-            self._runs[-1].text += self._decoder.decode(self._bytes_of(entry))
+            self._runs[-1].text += self._decoder.decode(data)
         if chunk.finish and self._runs:
             self._runs[-1].text += self._decoder.decode(b"", final=True)
 

@@ -75,6 +75,7 @@ class Tokens:
     gives_ids: Fact = None  # whether the sampled ids are known for certain
     knows_prompts: Fact = None  # whether we split text into the same ids as the server
     truncates_prompts: Fact = None  # whether it drops tokens to make a sequence fit, in place of refusing it
+    caps_replies: Fact = None  # whether it takes a `max_tokens` past its context, and ends the reply there
     longest_prompt: int | None = None  # where that is less than the context allows
 
 

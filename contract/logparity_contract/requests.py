@@ -61,7 +61,7 @@ class GenerationRequest(Shape):
     echo: bool = False
     max_tokens: Count | None = None
     min_tokens: Count = 0
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None  # OpenAI stops at 2, and servers do not
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None

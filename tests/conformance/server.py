@@ -59,6 +59,7 @@ class Server(Sampler):
             "/v1/models": lambda _: {"data": [{"id": name} for name in self.models]},
             "/v1/chat/completions": self.chat,
             "/v1/completions": self.complete,
+            "/v1/responses": self.responses,
             "/v1/choices": self.choices,
             "/tokenize": self.tokenize,
             "/detokenize": lambda request: {"prompt": toy.decode(request["tokens"])},
@@ -180,12 +181,64 @@ class Server(Sampler):
         choices = []
         for index, (sequence, (items, text)) in enumerate(zip(sequences, shown, strict=True)):
             groups = self.chunks(items, request) if request.get("stream") else [items]
-            choices += [{"index": index, **part(group, "")} for group in groups[:-1]]
-            choices.append({"index": index, **part(groups[-1], text), "finish_reason": sequence.finish})
+            *texts, rest = self.texts(groups, text)
+            choices += [{"index": index, **part(group, own)} for group, own in zip(groups, texts, strict=False)]
+            choices.append({"index": index, **part(groups[-1], rest), "finish_reason": sequence.finish})
         if request.get("stream"):
             return [{"choices": [choice]} for choice in choices]
         ids = {"prompt_token_ids": sequences[0].prompt} if request.get("return_token_ids") else {}
         return {"choices": choices, "usage": usage, **ids}
+
+    def texts(self, groups, text):
+        """Each chunk's own, and for the last what is left."""
+        texts = []
+        for group in groups[:-1]:
+            own = toy.decode([(item[0] if isinstance(item, tuple) else item).token for item in group])
+            texts.append(own if text.startswith(own) else "")
+            text = text.removeprefix(texts[-1])
+        return [*texts, text]
+
+    def responses(self, request):
+        if "previous_response_id" in request:
+            raise Rejected(404, "no such response")
+        reply = self.chat(self.as_chat(request))
+        (choice,) = reply["choices"]
+        kind = "reasoning" if self.reasons else "message"
+        entries = [self.response_entry(entry) for entry in choice["logprobs"]["content"]]
+        part = {"type": "output_text", "text": choice["message"].get("content", ""), "logprobs": entries}
+        response = {
+            "status": "incomplete" if choice["finish_reason"] == "length" else "completed",
+            "output": [{"type": kind, "content": [part]}],
+            "usage": {"input_tokens": reply["usage"]["prompt_tokens"]},
+        }
+        if not request.get("stream"):
+            return response
+        return [event | {"sequence_number": number} for number, event in enumerate(self.events(response, entries))]
+
+    def as_chat(self, request):
+        system = [{"role": "system", "content": request["instructions"]}] if "instructions" in request else []
+        fields = {name: request.get(name, 0) for name in ("temperature", "top_logprobs")}
+        return fields | {
+            "messages": system + request["input"],
+            "max_tokens": request["max_output_tokens"],
+            "logprobs": True,
+        }
+
+    def response_entry(self, entry):
+        others = [other | {"bytes": other["bytes"] or []} for other in entry["top_logprobs"]]
+        return entry | {"bytes": entry["bytes"] or [], "top_logprobs": others}
+
+    def events(self, response, entries):
+        def named(*kinds):
+            return [{"type": f"response.{kind}"} for kind in kinds]
+
+        deltas = [named("output_text.delta")[0] | {"delta": entry["token"], "logprobs": [entry]} for entry in entries]
+        return [
+            *named("created", "output_item.added", "content_part.added"),
+            *deltas,
+            *named("output_text.done", "content_part.done", "output_item.done"),
+            named(response["status"])[0] | {"response": response},
+        ]
 
     def chunks(self, items, request):
         """With a stop string, tokens are held back and leave together."""

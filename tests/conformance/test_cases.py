@@ -121,7 +121,11 @@ def test_a_run_keeps_to_its_stated_load():
     run = check(server)
     bodies = [body for _, body, _ in server.requests]
     assert len(bodies) == run.load.requests <= runner.ALLOWANCE.requests * 0.8
-    assert sum(body.get("max_tokens", 0) for body in bodies) <= run.load.tokens <= runner.ALLOWANCE.tokens * 0.8
+    assert (
+        sum(body.get("max_tokens", body.get("max_output_tokens", 0)) for body in bodies)
+        <= run.load.tokens
+        <= runner.ALLOWANCE.tokens * 0.8
+    )
 
 
 def test_the_load_is_a_limit(monkeypatch):

@@ -4,7 +4,7 @@ import orjson
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logparity_contract.chat_entries import Openings, write_entries
+from logparity_contract.chat_entries import Form, openings_for, write_entries
 from logparity_contract.entries import Alternatives, Chunk, Entry, measured
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import ChatRenderer, CompletionRenderer, merge
@@ -110,7 +110,7 @@ def test_a_tokens_text_stays_text_in_its_json_fragment():
     vocabulary = Vocabulary(pieces, ())
     entries = [Entry(token, -1e-7, Alternatives.of([(o, -o - 0.5) for o in range(token)])) for token in range(4)]
     listed = [{"token": vocabulary.spell(token), "bytes": list(piece)} for token, piece in enumerate(pieces)]
-    assert as_sent(write_entries(entries, Openings(vocabulary))) == [
+    assert as_sent(write_entries(entries, openings_for(vocabulary, Form.CHAT, by_id=False))) == [
         listed[token] | {"logprob": -1e-7, "top_logprobs": [listed[o] | {"logprob": -o - 0.5} for o in range(token)]}
         for token in range(4)
     ]

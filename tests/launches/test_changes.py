@@ -10,12 +10,13 @@ import safetensors.torch
 from tests.launches.gateway import Gateway
 from tests.live.targets import launched
 from tests.sidecar.probing import metric
-from tests.support.judge import violations
+from tests.support.judge import Judge, violations
 from tests.support.oracle import SMOL, Oracle
 from tests.support.serving import client_for, in_thread, proxy_in_process, wait_until
-from tests.support.wire import LEGACY, events
+from tests.support.wire import LEGACY, events, fold
 
 PROCESSED = ("--logprobs-mode", "processed_logprobs")
+TRAINERS = "/pause,/resume,/collective_rpc,/update_weight*"
 ASKED = {"prompt": "Once upon a time", "logprobs": 2, "temperature": 0.7, "max_tokens": 4, "seed": 1}
 
 
@@ -42,7 +43,7 @@ def test_a_change_of_flags(oracle):
 
 
 @pytest.mark.server("vllm")
-def test_a_weight_update(tmp_path):
+def test_a_weight_update(tmp_path, oracle):
     files = huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copy(f"{files}/{name}", tmp_path)
@@ -52,18 +53,39 @@ def test_a_weight_update(tmp_path):
 
     with (
         launched("vllm", PROCESSED, variables={"VLLM_SERVER_DEV_MODE": "1"}) as upstream,
-        proxy_in_process("--upstream", upstream) as url,
-        client_for(upstream) as server,
+        proxy_in_process("--upstream", upstream, "--return-weight-version", "--pass-through", TRAINERS) as url,
         client_for(url) as proxy,
     ):
         with proxy.stream("POST", LEGACY, json=ASKED | {"stream": True, "max_tokens": 60, "ignore_eos": True}) as reply:
             parts = reply.iter_text()
             text = next(parts)
-            update(server, tmp_path)
+            update(proxy, tmp_path)
             *sent, last = events(text + "".join(parts))
         assert last["error"]["code"] == "weights_changed"
-        assert not any(event["choices"][0]["logprobs"]["tokens"] for event in sent)
-        assert violations(Oracle(str(tmp_path)), ASKED, proxy.post(LEGACY, json=ASKED).text) == {}
+        (choice,) = fold(sent)["choices"]  # what was sent before that is the first model's
+        before = ASKED | {"max_tokens": len(choice["logprobs"]["tokens"]), "ignore_eos": True}
+        assert Judge(oracle, before, 1e-3).judge({"choices": [choice | {"finish_reason": "length"}]}) == {}
+        after = proxy.post(LEGACY, json=ASKED)
+        assert (violations(Oracle(str(tmp_path)), ASKED, after.text), after.json()["weight_version"]) == ({}, "2")
+
+
+@pytest.mark.server("sglang")
+def test_a_trainers_loop_on_sglang(oracle):
+    rollout = {"input_ids": oracle.encode("Once"), "sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
+    with (
+        launched("sglang") as upstream,
+        proxy_in_process("--upstream", upstream, "--preset", "rl", "--pass-through", "*") as url,
+        client_for(url) as proxy,
+    ):
+        proxy.post("/pause_generation", json={}).raise_for_status()
+        proxy.post("/update_weight_version", json={"new_version": "7"}).raise_for_status()
+        proxy.post("/continue_generation", json={}).raise_for_status()
+        reply = proxy.post("/generate", json=rollout).json()
+        assert (len(reply["output_ids"]), reply["meta_info"]["weight_version"]) == (2, "7")
+        reply = proxy.post(LEGACY, json=ASKED)
+        assert violations(oracle, ASKED | {"logprobs_mode": "temperature", "return_token_ids": True}, reply.text) == {}
+        assert reply.json()["weight_version"] == "7"
+        assert {proxy.get(path).status_code for path in ("/server_info", "/get_server_info")} == {404}
 
 
 def update(server, folder):

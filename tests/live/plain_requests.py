@@ -60,7 +60,6 @@ REQUESTS = {
     "chat with bookkeeping": chat(user="reader", metadata={"run": "1"}, store=False, service_tier="auto"),
     "chat with an unknown field": chat(vendor_hint={"a": 1}),
     "chat with a schema": chat(response_format=SCHEMA, max_tokens=24),
-    "chat as text": chat(response_format={"type": "text"}),
     "chat with tools": chat(tools=[TOOL]),
     "chat with a forced call": chat(**FORCED_CALL, max_tokens=40),
     "chat with a tool's result": chat(
@@ -85,6 +84,7 @@ REQUESTS = {
     "message, streamed": message(**STREAM, system="Be brief."),
     "a message's tokens": message("/v1/messages/count_tokens"),
     "tokens": ("POST", "/tokenize", {"prompt": MIXED_TEXT}),
+    "tokens, as llama.cpp asks": ("POST", "/tokenize", {"content": MIXED_TEXT}),
     "text of tokens": ("POST", "/detokenize", {"tokens": [504, 3575]}),
     "models": ("GET", "/v1/models", None),
     "health": ("GET", "/health", None),
@@ -92,5 +92,26 @@ REQUESTS = {
     "Ollama's version": ("GET", "/api/version", None),
 }
 
+_ENDING = {"chat that ends with the assistant": "the server does not close that message as the template does (C6)"}
+_DROPPED = "the server drops the field, and the proxy honours or refuses it (F1)"
+
 # For each server, exactly the requests that it serves and the proxy does not serve alike, each with the reason.
-DIFFERENCES = {"vllm": {}, "sglang": {}, "llamacpp": {}, "ollama": {}}
+DIFFERENCES = {
+    "vllm": {},
+    "sglang": _ENDING,
+    "llamacpp": {
+        **_ENDING,
+        **dict.fromkeys(("chat with tools", "chat with a forced call", "completion with echo"), _DROPPED),
+        **dict.fromkeys(("chat with two choices", "completion of two prompts"), "its usage counts only one choice"),
+        "chat with a schema": "its chat route has a looser grammar, which allows text around the JSON",
+        "tokens": "the server reads no `prompt`, and answers with no tokens",
+    },
+    "ollama": {
+        **dict.fromkeys(("chat with max_completion_tokens", "chat with two choices", "chat with a bias"), _DROPPED),
+        **{
+            name: "the server wraps a prompt in the chat template (L4)"
+            for name in REQUESTS
+            if name.startswith("completion") and name not in ("completion of ids", "completion of two prompts")
+        },
+    },
+}

@@ -72,6 +72,7 @@ REFUSALS = {
     "vllm-chosen-ids": _MODES | _HUNDRED,
     "vllm-middleware": _MODES | _HUNDRED,
     "vllm-processed": _HUNDRED,
+    "vllm-long-lists": _MODES,
     "vllm-logits": _SAMPLING,
     "vllm-logits-capped": _NO_VALUES,
     "sglang": _SAMPLING,
@@ -90,6 +91,8 @@ REFUSALS = {
         "choices: no shared token": "S5",
     },
     "tgi-3.3.7": _TGI | {"choices: emoji and CJK": "S5"},
+    "tgi-long-lists": {name: clause for name, clause in _TGI.items() if name not in _HUNDRED}
+    | {"choices: emoji and CJK": "S5"},
     "vllm-as-openai": _GENERIC | {"chat fragments": "T1"},
     "sglang-as-openai": _GENERIC | {"chat fragments": "V2", "legacy sampled": "T1"},
 }

@@ -88,6 +88,7 @@ TARGETS = {
         Target("vllm-chosen-ids", ("vllm",), settings={"allow_logprob_token_ids": True}),
         Target("vllm-middleware", ("vllm-middleware", "--api-key", "k"), key="k"),
         Target("vllm-processed", ("vllm", "--logprobs-mode", "processed_logprobs")),
+        Target("vllm-long-lists", ("vllm", "--max-logprobs", "100")),
         Target("vllm-logits", ("vllm", "--logprobs-mode", "raw_logits", "--max-logprobs", "-1")),
         Target("vllm-logits-capped", ("vllm", "--logprobs-mode", "raw_logits")),
         Target("sglang", ("sglang", *_SGLANG_TOOLS)),
@@ -99,6 +100,9 @@ TARGETS = {
         Target("ollama-scorer", ("ollama",), settings=_PINNED | {"scorer": "local"}, **_OLLAMA),
         Target("tgi-2.0.4", simulated=("--version", "2.0.4")),
         Target("tgi-3.3.7", simulated=("--version", "3.3.7", "--max-top-n-tokens", "20", "--enable-prefill-logprobs")),
+        Target(
+            "tgi-long-lists", simulated=("--version", "3.3.7", "--max-top-n-tokens", "100", "--enable-prefill-logprobs")
+        ),
         Target("vllm-as-openai", ("vllm",), settings=_GENERIC),
         Target("sglang-as-openai", ("sglang", *_SGLANG_TOOLS), settings=_GENERIC),
     )

@@ -76,7 +76,7 @@ def test_the_readmes_first_example(target, proxy):
 def test_tokenizer_routes(target, proxy, oracle):
     ids = proxy.post("/tokenize", json={"prompt": MIXED_TEXT}).json()["tokens"]
     assert ids == oracle.encode(MIXED_TEXT)
-    assert proxy.post("/detokenize", json={"tokens": ids}).json() == {"prompt": MIXED_TEXT}
+    assert proxy.post("/detokenize", json={"tokens": ids}).json()["prompt"] == MIXED_TEXT
     assert proxy.get("/tokenizer_info").json()["eos_token"] == oracle.tokenizer.eos_token
     if target.has_template:
         conversation = {"messages": CASES["chat several turns"].body["messages"]}
@@ -107,9 +107,21 @@ def test_tokenizer_routes(target, proxy, oracle):
 def test_bad_input_is_named_and_the_server_lives(target, proxy, path, body, param):
     if "logprobs" in body and "chat greedy" in target.refusals:
         pytest.skip("this target refuses logprobs before it reads the prompt")
+    if param == "max_tokens" and target.name.startswith(("llamacpp", "ollama")):
+        pytest.skip("these servers end a reply at their context, so the proxy does too")
     response = proxy.post(path, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
     assert proxy.post(LEGACY, json={"prompt": FRANCE, "max_tokens": 1}).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_ends_at_the_context_where_the_server_lets_it(target, proxy, oracle, stream):
+    if target.name not in ("llamacpp", "ollama"):
+        pytest.skip("other servers refuse this")
+    request = {"prompt": oracle.encode("1, 2, 3, " * 300)[:2045], "max_tokens": 10**6, "logprobs": 0, "temperature": 0}
+    request |= {"stream": stream}
+    (choice,) = reply_of(request, proxy.post(LEGACY, json=request).text)["choices"]
+    assert (len(choice["logprobs"]["tokens"]), choice["finish_reason"]) == (3, "length")
 
 
 def test_the_middleware_keeps_the_servers_key_and_routes(target, upstream, proxy):

@@ -8,14 +8,15 @@ from tests.support.serving import client_for, proxy_in_process
 from tests.support.wire import CHAT, LEGACY, events, reply_of
 
 
-def meaning(path, body, reply):
+def meaning(path, body, reply, bare):
     """What a client reads from a reply, without its ids and times."""
     if reply.status_code != 200:
         return reply.status_code, reply.text[:300]
     if path in (CHAT, LEGACY):
         whole = reply_of(body, reply.text)
         counts = [(whole.get("usage") or {}).get(name) for name in ("prompt_tokens", "completion_tokens")]
-        return list(map(said_by, whole["choices"])), counts
+        is_counted = not body.get("stream") or "stream_options" in body
+        return list(map(said_by, whole["choices"])), counts if is_counted else None
     if path == RESPONSES:
         return said_in(events(reply.text)[-1]["response"] if body.get("stream") else reply.json())
     if path == "/v1/messages" and body.get("stream"):
@@ -25,7 +26,7 @@ def meaning(path, body, reply):
     if path == "/health":
         return 200
     kept = ("content", "stop_reason", "input_tokens", "tokens", "prompt", "text", "version")
-    return {name: value for name, value in reply.json().items() if name in kept}
+    return {name: reply.json().get(name) for name in kept if name in bare.json()}
 
 
 def said_by(choice):
@@ -49,7 +50,7 @@ def test_the_proxy_serves_alike_what_the_server_serves(target, upstream, oracle)
             if (bare := server.request(method, path, json=body)).status_code != 200:
                 continue
             served.append(name)
-            own, theirs = (meaning(path, body, reply) for reply in (proxy.request(method, path, json=body), bare))
+            own, theirs = (meaning(path, body, reply, bare) for reply in (proxy.request(method, path, json=body), bare))
             if own != theirs:
                 different[name] = {"proxy": own, "server": theirs}
     print(f"\n{target.name} serves {len(served)} of them", *different.items(), sep="\n")

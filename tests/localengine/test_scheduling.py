@@ -133,7 +133,7 @@ def test_generation_ends_at_an_end_token_but_not_before_min_tokens(model):
         (lambda engine: engine.score([3, SIZE], 1, 0), "outside the vocabulary"),
         (lambda engine: generated(engine, [3], 1, bias={-1: 1}), "logit_bias: has an id outside"),
         (lambda engine: engine.score([3, 4], 0, 0), "has no tokens"),
-        (lambda engine: engine.score([3, 4], 1, 21), "from 0 to 20"),
+        (lambda engine: engine.score([3, 4], 1, 129), "from 0 to 128"),
         (lambda engine: generated(engine, [3], 0), "at least 1"),
         (lambda engine: generated(engine, [3], 2, min_tokens=1, end_tokens=range(SIZE)), "min_tokens: forbids every"),
     ],

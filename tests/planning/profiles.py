@@ -71,6 +71,8 @@ PROFILES = {
     "logits, cannot score": _with(views=(), scoring=None),
     "cannot score": _with(scoring=None),
     "scores apart": _with(scoring=Scoring(reuses_prefix=True)),
+    "lists all": _with(scoring=replace(_SCORING, lists_all=True)),
+    "tempered, tempers": _with(views=(_TEMPERED,), scoring=replace(_SCORING, tempers=True, gives_ranks=True)),
     "five alternatives": _with(max_alternatives=5),
     "no bias": _with(applies_bias=False, applies_penalties=False),
     "other penalties": _with(applies_penalties=False),

@@ -189,7 +189,17 @@ EMULATION = [
 ]
 FIELDS = [
     ("raw", text(truncate_prompt_tokens=2), "refused F5 truncate_prompt_tokens"),
-    ("raw", text(logprob_token_ids=[1]), "refused F5 logprob_token_ids"),
+    ("raw", text(logprobs=0, logprob_token_ids=[1]), "tokens: rebuild, score-tokens"),
+    ("cannot score", text(logprobs=0, logprob_token_ids=[1]), "refused V9 logprob_token_ids"),
+    ("raw", text(logprobs=100), "tokens: rebuild; misses L1 logprobs"),
+    ("lists all", text(prompt_logprobs=0), "tokens: rebuild, find-ranks"),
+    ("lists all", text(logprobs=0, logprobs_mode="temperature", temperature=0.5), "tokens: rebuild, temper"),
+    ("tempered, tempers", text(logprobs=0, logprobs_mode="temperature", temperature=0.5), "tokens: rebuild"),
+    (
+        "tempered, tempers",
+        text(logprobs=0, logprobs_mode="temperature", temperature=0.5, logit_bias=BAN),
+        "tokens: rebuild, rescore, temper",
+    ),
     ("raw", text(use_beam_search=True), "refused F5 use_beam_search"),
     ("raw", text(use_beam_search=False), "relay: none"),
     ("raw", text(best_of=2), "tokens: rebuild; misses F1 best_of"),

@@ -48,6 +48,11 @@ def test_a_budget_is_checked_before_generating_and_while_calling(server_url, ser
         assert "--max-upstream-calls" in proxy.post(LEGACY, json=ASK | {"n": 3}).text
         assert "--max-upstream-tokens" in proxy.post(LEGACY, json=ASK | {"max_tokens": 60}).text
         assert not server.received
+        with proxy_in_thread(server_url, max_upstream_calls=6, max_upstream_tokens=200) as raised:
+            assert {raised.post(LEGACY, json=ASK | more).status_code for more in ({"n": 3}, {"max_tokens": 60})} == {
+                200
+            }
+        server.reset()
         last = events(proxy.post(LEGACY, json=ASK | {"max_tokens": 40, "stream": True, "ignore_eos": True}).text)[-1]
         assert ("--max-upstream-calls" in last["error"]["message"], len(server.received)) == (True, 4)
 
@@ -63,7 +68,14 @@ def test_with_scoring_off_no_route_gives_a_chosen_tokens_value(server_url):
             ("/v1/choices", {"prompt": "a", "options": ["b"]}),
             ("/generate", select),
             ("/generate", select | {"logprob_start_len": 1}),
-            (RESPONSES, WITH_LOGPROBS),
+            (LEGACY, ASK | {"logprob_token_ids": [5]}),
+            (RESPONSES, WITH_LOGPROBS | {"logit_bias": {"5": 100}}),
+            (RESPONSES, WITH_LOGPROBS | {"previous_response_id": "resp_1"}),
+            ("/v1/score", {"items": ["a"], "label_token_ids": [5]}),
+            ("/v1/score", {"items": ["a"], "label_token_ids": [5], "score_extraction_token": "a"}),
+            ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {"prompt_logprobs": 0}}),
+            ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {"logprobs": 0}, "features": {"a": 1}}),
+            ("/v1/messages", {"messages": [], "n_probs": 5}),
         ]:
             assert "--no-scoring" in proxy.post(path, json=body).json()["error"]["message"]
         assert proxy.post(LEGACY, json=ASK).status_code == 200
@@ -80,11 +92,21 @@ def test_an_embedding_of_a_stray_id_never_reaches_the_server(proxy, server):
     assert (proxy.post("/v1/embeddings", json={"input": [[10**6]]}).status_code, server.received) == (400, [])
 
 
-def test_responses_with_logprobs_fall_under_the_policy(server_url, proxy, server):
-    assert proxy.post(RESPONSES, json=WITH_LOGPROBS).json()["error"]["code"] == "unsupported_by_backend"
+@pytest.mark.parametrize(
+    ("path", "asked", "field"),
+    [
+        (RESPONSES, WITH_LOGPROBS, "previous_response_id"),
+        ("/v1/score", {"items": ["a"], "label_token_ids": [5]}, "score_extraction_token"),
+        ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {"logprobs": 0}}, "features"),
+    ],
+)
+def test_logprobs_that_only_the_server_can_give_fall_under_the_policy(server_url, proxy, server, path, asked, field):
+    error = proxy.post(path, json=asked | {field: "1"}).json()["error"]
+    assert (error["code"], error["param"], server.received) == ("unsupported_by_backend", field, [])
     with proxy_in_thread(server_url, on_inexact="mark") as marking:
-        server.override = lambda call: {"object": "response"}
-        assert marking.post(RESPONSES, json=WITH_LOGPROBS).json()["logparity"] == {"inexact": ["V1"]}
+        server.override = lambda call: {"object": "reply"}
+        assert marking.post(path, json=asked | {field: "1"}).json()["logparity"] == {"inexact": ["V1"]}
+        assert server.bodies(path) == [asked | {field: "1"}]
 
 
 @pytest.mark.parametrize(("sent", "last"), [(["created", "completed"], "response.completed"), (["created"], "error")])

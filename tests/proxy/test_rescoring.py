@@ -17,22 +17,29 @@ def scoring_calls(server):
     return [body for body in server.bodies("/generate") if body["sampling_params"]["max_new_tokens"] == 0]
 
 
-def test_a_rescored_stream_of_512_tokens_costs_13_calls_and_linear_tokens(proxy, server, tiny):
-    request = request_for(512)
+def parts_of(response):
+    """Each chunk's text, and how many entries it has."""
+    choices = [chunk["choices"][0] for chunk in events(response.text)[:-1]]
+    return [(choice["text"], len(choice["logprobs"]["tokens"])) for choice in choices]
+
+
+@pytest.mark.parametrize(("timing", "count"), [("auto", 22), ("trailing", 13)])
+def test_a_rescored_stream_of_512_tokens_costs_few_calls_and_linear_tokens(proxy, server, tiny, timing, count):
+    request = request_for(512, logprobs_timing=timing, skip_special_tokens=False, logit_bias={" cat": 100})
     response = proxy.post(LEGACY, json=request)
-    assert response.headers["x-logparity-repairs"] == "rebuild, rescore"
+    assert response.headers["x-logparity-repairs"] == "rewrite-bias, rebuild, rescore"
+    assert response.headers["x-logparity-timing"] == timing.replace("auto", "with-text")
     assert violations(tiny, request, response.text) == {}
 
     calls = scoring_calls(server)
-    assert (len(server.received), len(calls)) == (1 + 13, 13)
-    assert sum(len(body["input_ids"]) - body["logprob_start_len"] for body in calls) == 512 + 13  # not from the cache
-    assert sum(len(body["input_ids"]) for body in calls) < 4 * 512  # sent; token by token would be 256 * 512
-
-
-def test_a_rescored_stream_keeps_flowing(proxy):
-    chunks = [chunk["choices"][0] for chunk in events(proxy.post(LEGACY, json=request_for(200)).text)[:-1]]
-    assert len(chunks[0]["logprobs"]["tokens"]) == 1
-    assert any(choice["text"] and not choice["logprobs"]["tokens"] for choice in chunks[136:])
+    assert (len(server.received), len(calls)) == (1 + count, count)
+    uncached = [len(body["input_ids"]) - body["logprob_start_len"] - 1 for body in calls]
+    assert sum(uncached) == 512
+    if timing == "auto":
+        assert max(uncached) == 32
+        assert all(text == " cat" * entries for text, entries in parts_of(response))
+    else:
+        assert not any(text and entries for text, entries in parts_of(response))
 
 
 def test_the_first_entries_arrive_while_the_server_generates(proxy, server):
@@ -43,16 +50,26 @@ def test_the_first_entries_arrive_while_the_server_generates(proxy, server):
         assert server.running
 
 
-def test_without_a_prefix_cache_the_text_flows_and_one_call_follows(tiny):
-    server, request = SimulatedSglang(tiny, disable_radix_cache=True), request_for(40)
+def test_without_a_prefix_cache_text_waits_while_that_is_cheap(tiny):
+    server, request = SimulatedSglang(tiny, disable_radix_cache=True), request_for(900, logit_bias={" cat": 100})
+    request["prompt"] = [5] * 100
     with in_thread(server) as url, proxy_in_thread(url) as proxy:
-        server.reset()
-        response = proxy.post(LEGACY, json=request)
-    assert violations(tiny, request, response.text) == {}
-    assert len(scoring_calls(server)) == 1
-    counts = [len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in events(response.text)[:-1]]
-    assert len(counts) > 10
-    assert (set(counts[:-1]), counts[-1]) == ({0}, 40)
+
+        def cost_of(path, asked):
+            server.reset()
+            return proxy.post(path, json=asked), [len(body["input_ids"]) for body in scoring_calls(server)]
+
+        response, read = cost_of(LEGACY, request)
+        assert (violations(tiny, request, response.text), response.headers["x-logparity-timing"]) == ({}, "auto")
+        assert 15_000 < sum(read[:-1]) <= 16_384 + 32
+        counts = [entries for text, entries in parts_of(response) if text]
+        assert counts == sorted(counts, reverse=True)
+        assert (counts[0], counts[-1], parts_of(response)[-1][0]) == (1, 0, "")
+
+        response, read = cost_of(LEGACY, request | {"logprobs_timing": "trailing"})
+        assert (len(read), parts_of(response)[-1]) == (1, ("", 900))
+        response, read = cost_of(LEGACY, request | {"logprobs_timing": "with-text"})
+        assert set(parts_of(response)) == {(" cat", 1)}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +89,7 @@ def test_every_call_carries_the_callers_key_adapter_and_salt(proxy, server):
     for call in server.received:
         assert (call.body["lora_path"], call.body["cache_salt"]) == (ADAPTER, "pepper")
         assert call.headers["authorization"] == "Bearer mine"
-        assert "cookie" not in call.headers
+        assert call.headers["cookie"] == "a=b"
 
 
 def test_new_weights_between_generating_and_rescoring_fail_the_reply(proxy, server):

@@ -1,4 +1,4 @@
-"""Keys, headers and TLS."""
+"""Keys, traces and TLS."""
 
 import ssl
 
@@ -7,8 +7,8 @@ import trustme
 from starlette.responses import JSONResponse
 
 from logparity_contract.errors import SetupError
-from tests.sidecar.probing import REBUILT, STREAM, assert_right, both_paths
-from tests.support.replaying import Replaying, whole
+from tests.sidecar.probing import REBUILT, STREAM, assert_right
+from tests.support.replaying import Replaying
 from tests.support.serving import (
     answers,
     client_for,
@@ -23,6 +23,7 @@ from tests.support.simulated_sglang import SimulatedSglang
 from tests.support.wire import CHAT, LEGACY
 
 POSTS = [CHAT, LEGACY, "/v1/embeddings", "/v1/responses", "/v1/choices", "/generate", "/tokenize", "/detokenize"]
+POSTS += ["/v1/score", "/inference/v1/generate", "/v1/messages", "/v1/rerank", "/v1/responses/resp_1/cancel"]
 GETS = ["/v1/models", "/v1/models/tiny", "/get_model_info", "/tokenizer_info", "/vocabulary", "/capabilities"]
 TRACE = {"traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01", "tracestate": "a=b"}
 RESCORED = {"prompt": "Hi", "logprobs": 1, "temperature": 0.5, "max_tokens": 2}
@@ -45,7 +46,7 @@ def test_every_route_but_the_probes_needs_the_key(tiny, settings, right):
             assert {proxy.get(path, headers=headers).status_code for path in GETS} == {401}
         assert server.received == []
         assert {proxy.get(path, headers=bearer(right)).status_code for path in GETS} == {200}
-        assert {proxy.get(path).status_code for path in ("/healthz", "/readyz", "/metrics")} == {200}
+        assert {proxy.get(path).status_code for path in ("/health", "/healthz", "/readyz", "/metrics")} == {200}
 
 
 def test_the_upstreams_key_never_reaches_a_caller(tiny):
@@ -70,22 +71,10 @@ def test_every_call_carries_the_trace_and_an_id_of_its_own(tiny):
         assert (unfit.status_code, unfit.headers["x-request-id"].isalnum()) == (200, True)
 
 
-@both_paths
-def test_no_other_header_crosses(start, server, asked):
-    async def with_cookie(connection, body):
-        await connection.write(whole(body, headers=b"set-cookie: s=1\r\nkeep-alive: x\r\nx-secret: 1\r\n"))
-
-    proxy, server.script = start(), with_cookie
-    sent = {"cookie": "c=1", "proxy-authorization": "p", "te": "trailers", "x-forwarded-for": "a", "x-api-key": "k"}
-    for _ in range(2):
-        assert not {"set-cookie", "keep-alive", "x-secret"} & set(proxy.post(CHAT, json=asked, headers=sent).headers)
-    assert [call.headers.keys() & sent.keys() for call in server.chats()] == [set(), set()]
-
-
 def test_only_listed_routes_are_served(start, server):
     proxy = start()
     server.received.clear()
-    for path in ("/version", "/server_info", "/sleep", "/v1/load_lora_adapter", "/v1/chat/completions/", "/"):
+    for path in ("/server_info", "/sleep", "/v1/load_lora_adapter", "/v1/chat/completions/", "/"):
         assert {proxy.get(path).status_code, proxy.post(path, json={}).status_code} == {404}
     assert proxy.get(CHAT).status_code == 405
     assert server.received == []

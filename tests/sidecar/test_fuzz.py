@@ -21,6 +21,13 @@ _SAMPLING |= {"logit_bias": {"5": 1}, "presence_penalty": 1, "stop_token_ids": [
 _SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "boolean"}}}
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _SCORED = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 0}
+_RESPONSE = {"top_logprobs": 1, "max_output_tokens": 2}
+_ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+    {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}], "summary": []},
+    {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "c", "output": "a"},
+]
 REQUESTS = [
     (CHAT, _SAMPLING | _STREAM | {"messages": _MESSAGES, "logprobs": True, "top_logprobs": 2}),
     (CHAT, {"messages": _MESSAGES, "max_tokens": 2, "response_format": _SCHEMA, "chat_template_kwargs": {"a": 1}}),
@@ -33,7 +40,17 @@ REQUESTS = [
     ("/tokenize", {"messages": _MESSAGES, "add_special_tokens": True, "return_token_strs": True}),
     ("/detokenize", {"tokens": [5, 6], "model": None}),
     ("/v1/embeddings", {"input": [[5], "a"]}),
-    ("/v1/responses", {"input": "a", "include": ["x"], "top_logprobs": 0, "stream": True}),
+    ("/v1/responses", {"input": "a", "include": ["x"], "top_logprobs": 0, "stream": True, "max_output_tokens": 2}),
+    ("/v1/responses", _RESPONSE | {"input": _ITEMS, "instructions": "a", "reasoning": {"summary": "auto"}}),
+    ("/v1/responses", _RESPONSE | {"input": "a", "text": {"format": {"type": "json_schema"} | _SCHEMA["json_schema"]}}),
+    ("/v1/responses", _RESPONSE | {"input": "a", "tools": [{"type": "function", "name": "f"}], "tool_choice": "none"}),
+    ("/v1/score", {"query": [5], "items": [[6], [7]], "label_token_ids": [[5], [6, 7]], "apply_softmax": True}),
+    ("/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [5], "item_first": True, "temperature": 1}),
+    ("/inference/v1/generate", _STREAM | {"token_ids": [5], "sampling_params": _SAMPLING | {"logprobs": 1}}),
+    (
+        LEGACY,
+        {"prompt": "a", "logprobs": 0, "logprob_token_ids": [5, 6], "max_tokens": 2, "logprobs_mode": "temperature"},
+    ),
 ]
 
 
@@ -75,7 +92,7 @@ def assert_orderly(response, cause):
     error = last.get("error") if isinstance(last, dict) else None
     assert response.status_code != 500, cause
     assert error is None or error["code"] != "internal_error", cause
-    assert error or (response.status_code == 200 and (not streamed or last == "[DONE]")), cause
+    assert error or (response.status_code == 200 and (not streamed or last == "[DONE]" or "response" in last)), cause
 
 
 def test_requests(tiny):

@@ -48,7 +48,7 @@ _LIMITS = {
     Clause.V3: "values that need rescoring, after a prompt that the server renders in its own way",
     Clause.C6: "a final assistant message that the server renders in its own way",
 }
-_REMEDY = "Name the server with --backend if it has an adapter, or start the proxy with --scorer"
+_REMEDY = "Start the proxy with --scorer"
 
 
 class Generic(ServerBackend):

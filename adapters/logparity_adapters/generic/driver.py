@@ -23,7 +23,7 @@ from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
 
-_REMEDY = "Name the server with --backend if it has an adapter"
+_REMEDY = "Use a server that has an adapter, directly and without --backend openai"
 _EXTENSIONS = ("top_k", "min_p", "repetition_penalty")
 
 

@@ -146,7 +146,7 @@ class Llamacpp(ServerBackend):
                 completion_defaults=defaults,
             ),
             # Whether it shifts its context shows only once a reply has filled it.
-            tokens=Tokens(gives_ids=True, knows_prompts=True),
+            tokens=Tokens(gives_ids=True, knows_prompts=True, caps_replies=True),
             routes=_routes(props, plain_chat),
             notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies={} if is_raw else _REMEDIES),
         )

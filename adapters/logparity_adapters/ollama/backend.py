@@ -68,11 +68,12 @@ _LIMITS = {
 }
 _REMEDIES = {
     **dict.fromkeys(
-        (Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.B1, Clause.S1),
+        (Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.B1),
         "Start the proxy with --scorer, or with --on-inexact mark",
     ),
+    Clause.S1: "Start the proxy with --scorer",
     Clause.F1: "Leave out tool_choice",
-    Clause.T3: "Use --on-inexact mark",
+    Clause.T3: "Start the proxy with --on-inexact mark",
 }
 _UPGRADE = {Clause.V1: "Use Ollama 0.12.11 or later"}
 _SCORING = Scoring(reuses_prefix=True, steps=True, limit=_OUTSIDE)
@@ -142,7 +143,9 @@ class Ollama(ServerBackend):
                 chat_defaults=defaults | ({"stop": text_stops} if text_stops else {}),
                 completion_defaults=defaults,
             ),
-            tokens=Tokens(gives_ids=False, knows_prompts=knows_prompts, truncates_prompts=False),
+            tokens=Tokens(
+                gives_ids=False, knows_prompts=knows_prompts, truncates_prompts=False, caps_replies=knows_prompts
+            ),
             routes=_routes(able, _markup(shown)),
             notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies=_REMEDIES if gives_entries else _UPGRADE),
         )

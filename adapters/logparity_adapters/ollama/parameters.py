@@ -64,7 +64,7 @@ def _native_message(message: Json) -> Json:
     parts = message.get("content") or ""
     parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
     native: Json = {name: message[name] for name in ("role", "tool_call_id") if name in message}
-    native["content"] = "\n".join(part["text"] for part in parts if part["type"] == "text")
+    native["content"] = "\n\n".join(part["text"] for part in parts if part["type"] == "text")
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         native["thinking"] = reasoning
     try:

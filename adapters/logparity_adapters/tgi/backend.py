@@ -21,7 +21,6 @@ from logparity_contract.errors import ApiError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
-    USUAL_ALTERNATIVES,
     ChatRoute,
     Logprobs,
     Notes,
@@ -147,7 +146,7 @@ class Tgi(ServerBackend):
                 plain_chat=plain_chat,
                 ignored_fields=_IGNORED_FIELDS if driver.tokenizes_chat else _IGNORED_FIELDS | TOOL_FIELDS,
             ),
-            notes=_notes(driver, limit),
+            notes=_notes(limit),
         )
         return driver.as_model(profile)
 
@@ -204,12 +203,9 @@ def _end_tokens(tokenizer: Tokenizer, files: ModelFiles) -> frozenset[int]:
     return frozenset() if own is None else frozenset([own])
 
 
-def _notes(driver: TgiDriver, limit: str) -> Notes:
+def _notes(limit: str) -> Notes:
     """`limit` says which tokens cannot be scored."""
     remedy = "Start the proxy with --scorer"
-    if not driver.prefills or driver.listed_at_most < USUAL_ALTERNATIVES:
-        remedy += f", or launch TGI with --max-top-n-tokens {USUAL_ALTERNATIVES}"
-        remedy += " --enable-prefill-logprobs" if driver.has_rounds else ""
     scored = (Clause.L3, Clause.C5, Clause.B1, Clause.S1)
     return Notes(
         faults=_FAULTS,

@@ -261,7 +261,7 @@ def _scoring(launch: Launch, vocabulary_size: int) -> Scoring | None:
 
 def _notes(view: View | None, *, applies_bias: bool) -> Notes:
     """Without a view, the server reports logits."""
-    faults, remedies = dict(_FAULTS), {Clause.V7: _PROCESSED}
+    faults, remedies = dict(_FAULTS), {} if view and view.shows_temperature else {Clause.V7: _PROCESSED}
     if view is None:
         faults |= dict.fromkeys((Clause.V1, Clause.V3, Clause.V4), "values are logits (--logprobs-mode)")
         remedies |= dict.fromkeys((Clause.V1, Clause.L3, Clause.C5, Clause.S1), _LOGITS_REMEDY)

@@ -39,15 +39,16 @@ async def error_shape(trial: Trial) -> None:
 @case("F4.stream", Basis.CHOICE, "A bad streamed request is refused before the stream starts")
 async def stream_error(trial: Trial) -> None:
     await trial.chat()
-    body = {"messages": trial.prompts.story.messages, "max_tokens": 1, "logprobs": True, "top_logprobs": 21}
-    exchange = await trial.send(CHAT, body | {"stream": True})
-    try:
-        read_reply(exchange)
-    except Refused:
-        if exchange.status == 200:
-            raise Wrong("an HTTP error", f"HTTP 200 {quoted(exchange.text)}", exchange) from None
-    else:
-        raise Inconclusive("The server takes 21 alternatives, so this request is not a bad one to it.", exchange)
+    body = {"messages": trial.prompts.story.messages, "max_tokens": 1, "stream": True}
+    for bad in ({"logprobs": True, "top_logprobs": 21}, {"top_p": 2}):
+        exchange = await trial.send(CHAT, body | bad)
+        try:
+            read_reply(exchange)
+        except Refused:
+            if exchange.status == 200:
+                raise Wrong("an HTTP error", f"HTTP 200 {quoted(exchange.text)}", exchange) from None
+            return
+    raise Inconclusive("The server takes 21 alternatives and a top_p of 2, so neither is bad to it.", exchange)
 
 
 @case("F5.top-p", Basis.CHOICE, "A tiny top_p leaves only the best token")

@@ -1,18 +1,18 @@
-"""V5: a stream has the entries of the unstreamed reply, also where its text and its tokens fall out of step."""
+"""V5 and V8: a stream has the entries of the unstreamed reply, each in the chunk that has its text."""
 
 import math
 
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
 from logparity_conformance.cases.setups import ended, middle, require_rare_characters, shift_effect, unmatched_stop
-from logparity_conformance.entries import REPLACEMENT, names, spelled
+from logparity_conformance.entries import REPLACEMENT, names, read_entries, spelled
 from logparity_conformance.gaps import distance
 from logparity_conformance.probe import long_enough
-from logparity_conformance.replies import Reply
+from logparity_conformance.replies import Reply, reading
 from logparity_conformance.trial import Trial
-from logparity_conformance.verdicts import Inconclusive, Wrong
+from logparity_conformance.verdicts import Inconclusive, Wrong, quoted
 
 
-async def _same_entries(trial: Trial, whole: Reply, stream: Reply) -> None:
+async def same_entries(trial: Trial, whole: Reply, stream: Reply) -> None:
     ours, theirs = long_enough(whole, 1).entries, stream.choice.entries
     if [entry.picked.key for entry in ours] == [entry.picked.key for entry in theirs]:
         await trial.agree(whole, stream, effect=shift_effect(ours) if len(ours) > 1 else math.inf)
@@ -36,26 +36,26 @@ def _forked(whole: Reply, stream: Reply, tolerance: float) -> bool:
 
 @case("V5.chat", Basis.SPEC, "A chat stream has the unstreamed reply's entries")
 async def chat(trial: Trial) -> None:
-    await _same_entries(trial, await trial.chat(), await trial.chat(stream=True))
+    await same_entries(trial, await trial.chat(), await trial.chat(stream=True))
 
 
 @case("V5.completions", Basis.SPEC, "A completions stream has the unstreamed reply's entries")
 async def completions(trial: Trial) -> None:
-    await _same_entries(trial, await trial.complete(), await trial.complete(stream=True))
+    await same_entries(trial, await trial.complete(), await trial.complete(stream=True))
 
 
 @case("V5.fragments", Basis.SPEC, "Pieces of a character are not lost from a stream", PROXY_OR_REFUSAL)
 async def fragments(trial: Trial) -> None:
     whole = await trial.ask(trial.prompts.rare)
     require_rare_characters(whole)
-    await _same_entries(trial, whole, await trial.ask(trial.prompts.rare, stream=True))
+    await same_entries(trial, whole, await trial.ask(trial.prompts.rare, stream=True))
 
 
 @case("V5.held-back", Basis.SPEC, "Tokens held back for a stop string arrive unchanged")
 async def held_back(trial: Trial) -> None:
     story = await trial.story()
     # The stop string is never completed, so the reply without it is the one to match.
-    await _same_entries(trial, story, await trial.ask(stream=True, stop=unmatched_stop(story)))
+    await same_entries(trial, story, await trial.ask(stream=True, stop=unmatched_stop(story)))
 
 
 @case("V5.stop", Basis.SPEC, "A stream that a stop string ends has the unstreamed reply's entries")
@@ -64,9 +64,23 @@ async def stop(trial: Trial) -> None:
     whole, stream = await trial.ask(stop=stops), await trial.ask(stop=stops, stream=True)
     if whole.choice.ended != stream.choice.ended and whole.choice.text != stream.choice.text:
         raise Inconclusive("Only one of the two replies reached the stop string.", whole, stream)
-    await _same_entries(trial, whole, stream)
+    await same_entries(trial, whole, stream)
 
 
 @case("V5.end", Basis.SPEC, "A stream that the model ends has the unstreamed reply's entries")
 async def end(trial: Trial) -> None:
-    await _same_entries(trial, await ended(trial), await ended(trial, stream=True))
+    await same_entries(trial, await ended(trial), await ended(trial, stream=True))
+
+
+@case("V8.in-step", Basis.OBSERVED, "A chunk's entries spell its text, also while a stop string might begin")
+async def in_step(trial: Trial) -> None:
+    story = await trial.story()
+    if story.choice.structured or not all(entry.picked.plain for entry in story.entries):
+        raise Inconclusive("The reply has reasoning, or tokens that are not plain text.", story)
+    for stream in (await trial.ask(stream=True), await trial.ask(stream=True, stop=unmatched_stop(story))):
+        for part in stream.choice.parts:
+            with reading(stream.exchange):
+                text = part.get("text") or (part.get("delta") or {}).get("content") or ""
+                listed = [entry for entry in read_entries(part.get("logprobs") or {}) if entry.picked.plain]
+            if text.strip() and spelled(listed).strip() != text.strip():
+                raise Wrong(f"entries that spell {quoted(text)}", names(listed), stream)

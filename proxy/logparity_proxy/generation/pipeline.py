@@ -76,7 +76,7 @@ async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: 
 
     encoded = await prompts.read_prompts(request, plan, model, caller)
     if not encoded and (room := await prompts.room_after(request, plan, model, caller)) is not None:
-        plan = plan._replace(fields={"max_tokens": room, **plan.fields})
+        plan = plan._replace(fields={**plan.fields, "max_tokens": min(room, plan.fields.get("max_tokens", room))})
     budget.check(request, plan, encoded, model.profile, policy)
     await caller.memory.reserve(memory.foresee(request, plan, encoded, len(admitted.body)))
 
@@ -138,6 +138,8 @@ class _Choice:
             fields["seed"] = shifted_seed(fields["seed"], number)
         elif plan.markup is not None:  # so that the chat route can repeat the choice
             fields["seed"] = random.getrandbits(31)
+        if self._prompt is not None and "max_tokens" in fields:
+            fields["max_tokens"] = min(fields["max_tokens"], self._model.profile.context_length - len(self._prompt.ids))
         if (room := self._room_to_rescore()) is not None:
             fields.setdefault("max_tokens", room)
         view = plan.values.view if plan.values else None

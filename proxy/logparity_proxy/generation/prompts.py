@@ -44,7 +44,8 @@ async def read_prompts(request: GenerationRequest, plan: Plan, model: Model, cal
 async def room_after(request: GenerationRequest, plan: Plan, model: Model, caller: Caller) -> int | None:
     """How many tokens may follow a prompt that the server makes, where it would drop some to make room for more."""
     tokens = model.profile.tokens
-    if tokens.truncates_prompts is False or not tokens.knows_prompts or request.has_media:
+    is_past_the_end = tokens.caps_replies and (request.max_tokens or 0) >= model.profile.context_length
+    if (tokens.truncates_prompts is False and not is_past_the_end) or not tokens.knows_prompts or request.has_media:
         return None
     prompt = await _read_conversation(plan.fields, model, caller)
     return model.profile.context_length - len(prompt.ids)
@@ -124,7 +125,7 @@ def check_fit(ids: Sequence[int], max_tokens: int, model: Model, param: str) -> 
     if longest is not None and len(ids) > longest:
         problem = f"has {len(ids)} tokens, and the backend reads at most {longest}"
         raise InvalidRequest(param, problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
-    if len(ids) + max_tokens > context:
+    if len(ids) + max_tokens > context and not model.profile.tokens.caps_replies:
         problem = f"is {max_tokens}, but the prompt leaves {context - len(ids)} of the context's {context} tokens"
         raise InvalidRequest("max_tokens", problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     model.vocabulary.check(ids, param)

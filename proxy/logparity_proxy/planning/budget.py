@@ -14,8 +14,9 @@ from logparity_proxy.planning.plan import Plan
 def check(request: GenerationRequest, plan: Plan, prompts: Sequence[Prompt], profile: Profile, policy: Policy) -> None:
     """Counts what is certain to be needed, apart from generation, which is taken to run to `max_tokens`."""
     prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+    longest = min(request.max_tokens or 0, profile.context_length)
     calls = 0 if request.max_tokens == 0 else request.sequences
-    tokens = (prompt_tokens * request.n + request.sequences * (request.max_tokens or 0)) if calls else 0
+    tokens = (prompt_tokens * request.n + request.sequences * longest) if calls else 0
     if Repair.RESCORE in plan.repairs:
         calls, tokens = 2 * calls, 2 * tokens
     if plan.scores_prompt_apart:

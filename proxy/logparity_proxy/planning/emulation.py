@@ -9,6 +9,9 @@ from logparity_contract.entries import Json
 from logparity_contract.influences import PENALTY_FIELDS, TOOL_FIELDS, Influence, active_influences
 from logparity_contract.profile import Profile
 
+_SAMPLED, _TRUNCATED = "at a temperature above 0", "together with top_p, top_k or min_p"
+ONLY_WHEN_SAMPLING = (_SAMPLED, _TRUNCATED)  # obstacles that temperature 0 removes
+
 
 @dataclass(frozen=True, slots=True)
 class Adjustments:
@@ -54,8 +57,8 @@ def obstacle(fields: Json, profile: Profile) -> str | None:
     if fields["temperature"] == 0:
         return None
     if adjustments.bias or min(adjustments.presence, adjustments.frequency) < 0:
-        return "at a temperature above 0"
-    return "together with top_p, top_k or min_p" if active & Influence.TRUNCATION else None
+        return _SAMPLED
+    return _TRUNCATED if active & Influence.TRUNCATION else None
 
 
 def split_off(fields: Json) -> tuple[Json, Adjustments]:

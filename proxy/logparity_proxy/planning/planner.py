@@ -161,7 +161,8 @@ class _Planner:
             raise refusals.no_chat_route(self._fields, self._profile)
         if self._detail is not Detail.TEXT and not route.gives_tokens:
             problem = "The backend's chat route, which this request needs, loses tokens"
-            remedy = "Send plain text without tools, or ask for no logprobs"
+            has_other = self._profile.routes.plain_chat is not None
+            remedy = "Send plain text without tools, or ask for no logprobs" if has_other else "Ask for no logprobs"
             raise Unsupported(Clause.C3, problem, remedy, param="logprobs")
         self._misses += refusals.drop_fields(self._fields, route.ignored_fields)
         return route

@@ -7,6 +7,7 @@ from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, Mode, act
 from logparity_contract.profile import Profile
 from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest
 from logparity_proxy.config import Policy
+from logparity_proxy.planning.emulation import ONLY_WHEN_SAMPLING
 
 # Server fields that change which tokens are read or listed, behind the entries' back.
 _TOKEN_CHANGING_FIELDS = {
@@ -56,7 +57,7 @@ def unsound_sampling(request: GenerationRequest, profile: Profile) -> list[Unsup
     if not (profile.sampler.garbles_drafts and may_draft and request.asks_for_tokens):
         return []
     problem = "The backend may not apply temperature and top_p to the tokens that it drafts"
-    remedy = "Use temperature 0, launch it without speculation, or use --on-inexact mark"
+    remedy = "Use temperature 0, or launch it without speculation, or use --on-inexact mark"
     return [Unsupported(Clause.F5, problem, remedy, param="temperature")]
 
 
@@ -73,7 +74,8 @@ def not_honoured(name: str) -> Unsupported:
 def not_emulated(name: str, obstacle: str) -> Unsupported:
     clause, fault = (Clause.B1, "ignores") if name == "logit_bias" else (Clause.F5, "has another formula for")
     problem = f"The backend {fault} {name}, and it cannot be emulated {obstacle}"
-    return Unsupported(clause, problem, "Use plain text at temperature 0, or leave it out", param=name)
+    remedy = "Leave it out, or use temperature 0" if obstacle in ONLY_WHEN_SAMPLING else "Leave it out"
+    return Unsupported(clause, problem, remedy, param=name)
 
 
 def inexact_scorer(clause: Clause, param: str) -> Unsupported:
@@ -157,9 +159,9 @@ def no_values_in(
     problem = f"The backend cannot give {mode} values" + (f" under {distorted.describe()}" if distorted else "")
     shows_temperature = any(view.shows_temperature for view in profile.logprobs.views)
     is_at_hand = shows_temperature or (profile.can_temper and not request.has_media)
-    if mode == "temperature" and temperature is None and is_at_hand:
+    if temperature is None and is_at_hand:
         remedy = "Set temperature, or start the proxy with --sampling-defaults openai"
-    elif distorted and is_at_hand:
+    elif distorted & ~Influence.TEMPERATURE and is_at_hand:
         remedy = f"Use no {(distorted & ~Influence.TEMPERATURE).describe()}, not by the server's defaults either"
     elif Clause.V7 in profile.notes.remedies and not request.has_media:
         remedy = profile.remedy(Clause.V7)

@@ -15,12 +15,15 @@ from logparity_contract.offload import LARGE, offload
 from logparity_contract.requests import Conversation, Shape
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.planning import refusals
+from logparity_proxy.routes import passthrough
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import JsonResponse, written_response
 
 # A caller may tokenize a text in order to cut it, so the context is no limit here.
 MAX_TEXT_CHARACTERS = 4_000_000
 _TOKENS_AT_ONCE = 4096
+_LLAMACPP_FIELDS = frozenset({"model", "content", "add_special", "parse_special", "with_pieces"})
+_OWN_NAME_OF_TEXT = {"llamacpp": "content", "sglang": "text"}  # which these servers' own clients read
 _ID_BYTES, _JOIN_BYTES, _TEXT_COPIES = 50, 90, 8  # of memory, for each token and each byte of text
 
 # Each vocabulary's JSON with its ETag, kept because it takes long to write.
@@ -42,6 +45,8 @@ class _DetokenizeRequest(Shape):
 async def tokenize(request: Request) -> Response:
     context = context_of(request)
     document, caller = await context.parse(dict), context.caller
+    if "content" in document and document.keys().isdisjoint({"prompt", "messages"}):
+        return await _as_llamacpp_asks(request)
     asked = _TokenizeRequest.from_json(document)
     if (asked.prompt is None) == (document.get("messages") is None):
         raise InvalidRequest("prompt", "give either `prompt` or `messages`")
@@ -67,6 +72,12 @@ async def tokenize(request: Request) -> Response:
     return written_response(pieces.write(reply | {"token_strs": spelled if asked.return_token_strs else None}))
 
 
+async def _as_llamacpp_asks(request: Request) -> Response:
+    if request.app.state.forward is None:
+        raise InvalidRequest("prompt", "give either `prompt` or `messages`")
+    return await passthrough.with_known_fields(request, _LLAMACPP_FIELDS)
+
+
 async def detokenize(request: Request) -> Response:
     context = context_of(request)
     asked = await context.parse(_DetokenizeRequest.from_json)
@@ -75,9 +86,10 @@ async def detokenize(request: Request) -> Response:
     size, vocabulary = 8 * len(asked.tokens), model.vocabulary
     await offload(size, vocabulary.check, asked.tokens, "tokens")
     length = await offload(size, lambda: sum(len(vocabulary.literal(token)) for token in asked.tokens))
-    await context.caller.memory.use(_TEXT_COPIES * length + _JOIN_BYTES * len(asked.tokens))
+    names = {"prompt", _OWN_NAME_OF_TEXT.get(model.profile.backend, "prompt")}
+    await context.caller.memory.use(_TEXT_COPIES * len(names) * length + _JOIN_BYTES * len(asked.tokens))
     text = await offload(size, lambda: vocabulary.join(asked.tokens).decode(errors="replace"))
-    return written_response(orjson.dumps({"prompt": text}))
+    return written_response(orjson.dumps(dict.fromkeys(sorted(names), text)))
 
 
 async def tokenizer_info(request: Request) -> Response:

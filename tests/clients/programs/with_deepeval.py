@@ -9,7 +9,10 @@ from deepeval.test_case import LLMTestCase, LLMTestCaseParams
 from openai import DefaultHttpxClient
 
 # So small a model keeps to G-Eval's format only under a schema.
-FIELDS = {"reason": {"type": "string", "enum": ["It is right."]}, "score": {"type": "integer", "enum": [*range(10)]}}
+FIELDS = {
+    "reason": {"type": "string", "enum": ["I give it 8 or 9."]},
+    "score": {"type": "integer", "enum": [*range(10)]},
+}
 VERDICT = {"type": "object", "properties": FIELDS, "required": [*FIELDS], "additionalProperties": False}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": VERDICT}}
 exchanges = []

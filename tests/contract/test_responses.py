@@ -1,0 +1,181 @@
+"""The same tokens as a chat and as a response, cut anywhere: the entries are the same, and travel with their text."""
+
+from types import SimpleNamespace
+
+import orjson
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from logparity_contract import pieces
+from logparity_contract.alignment import Aligner
+from logparity_contract.entries import Alternatives, Chunk, Entry
+from logparity_contract.errors import InvalidRequest
+from logparity_contract.markup import ANY_SPACE, Markup, MessageReader, ReasoningBlock
+from logparity_contract.rendering import ChatRenderer, merge
+from logparity_contract.responses.rendering import ResponseRenderer
+from logparity_contract.responses.request import ResponsesRequest
+from logparity_contract.transcript import Transcript
+from logparity_contract.vocabulary import Vocabulary
+from tests.support.responses import LOGPROBS, entries_in, response_of, said_in
+
+PIECES = [b"a", b"b", b" a", b"ab.", b" ", b"\n", "é".encode(), b"\xf0\x9f", b"\xa6\x99", b"\x99 \xf0\x9f\xa6", b"t"]
+PIECES += [b"<pad>", b"<think>", b"</think>"]
+SPECIAL, OPENING, CLOSING = range(len(PIECES) - 3, len(PIECES))
+VOCABULARY = Vocabulary(PIECES, [SPECIAL])
+SPACES = {"after_opening": ANY_SPACE, "after_closing": ANY_SPACE}
+MARKUP = Markup(
+    reasoning=ReasoningBlock(opening="<think>", closing="</think>", field="reasoning", trims_end=True, **SPACES)
+)
+USAGE = {"prompt_tokens": 1, "completion_tokens": 1}
+
+tokens = st.lists(st.integers(0, SPECIAL), min_size=1, max_size=12)
+cuts = st.sets(st.integers(1, 26))
+
+
+def generated(ids, cut_at, stops=(), markup=None):
+    """The chunks as the pipeline has them before they are aligned."""
+    entries = [Entry(token, -1.0 - at, Alternatives.of([(SPECIAL, -0.5)])) for at, token in enumerate(ids)]
+    ends = [*sorted(at for at in cut_at if at < len(ids)), len(ids)]
+    transcript, reader = Transcript(VOCABULARY, {"stop": stops}, every_token=False), markup and MessageReader(markup)
+    for start, end in zip([0, *ends], ends, strict=False):
+        chunk = transcript.advance(Chunk(entries[start:end], finish="length" if end == len(ids) else None, usage=USAGE))
+        chunk.message = reader.feed(chunk.text, final=bool(chunk.finish)) if reader else None
+        yield chunk
+        if chunk.finish:
+            return
+
+
+def aligned(chunks):
+    aligner = Aligner(VOCABULARY)
+    return [piece for chunk in chunks for piece in aligner.advance(chunk)]
+
+
+def spelled(entries):
+    return b"".join(VOCABULARY.own_bytes(entry.id) or b"" for entry in entries).decode(errors="replace")
+
+
+def as_sent(document):
+    return orjson.loads(pieces.write(document))
+
+
+def as_response(chunks, *, stream):
+    asked = {"input": "Hi", "top_logprobs": 1, "stream": stream}
+    request = ResponsesRequest.from_json(asked)
+    renderer = ResponseRenderer(request, request.as_chat(), VOCABULARY, "m")
+    for chunk in aligned(chunks):
+        renderer.advance(chunk)
+    renderer.finish(chunk, {})
+    text = "".join(f"event: {e['type']}\ndata: {pieces.write(e).decode()}\n\n" for e in renderer.take_events())
+    return response_of(asked, SimpleNamespace(status_code=200, text=text, json=lambda: as_sent(renderer.response())))
+
+
+def as_chat(chunks):
+    request = ResponsesRequest.from_json({"input": "Hi", "top_logprobs": 1}).as_chat()
+    return as_sent(ChatRenderer(0, request, VOCABULARY).whole(merge(list(chunks))))
+
+
+@settings(max_examples=500)
+@given(tokens, cuts, st.sampled_from([(), ("ab. z",), ("b. a", "é\n")]))
+def test_each_chunks_entries_spell_its_text(ids, cut_at, stops):
+    given_ = list(generated(ids, cut_at, stops))
+    whole, chunks = merge(given_), aligned(given_)
+    assert (merge(chunks).text, merge(chunks).entries) == (whole.text, whole.entries)
+    assert [chunk.finish for chunk in chunks] == [None] * (len(chunks) - 1) + [whole.finish]
+    for chunk in chunks:
+        is_cut = chunk is chunks[-1] and whole.finish == "stop"
+        assert spelled(chunk.entries) == chunk.text or (is_cut and spelled(chunk.entries).startswith(chunk.text))
+
+
+@settings(max_examples=150)
+@given(tokens, cuts, st.booleans())
+def test_a_response_has_chats_entries(ids, cut_at, stream):
+    chat, response = as_chat(generated(ids, cut_at)), as_response(generated(ids, cut_at), stream=stream)
+    assert entries_in(response) == chat["logprobs"]["content"]
+    assert said_in(response) == ("", chat["message"]["content"], [])
+
+
+@settings(max_examples=300)
+@given(tokens, tokens, cuts, st.booleans())
+def test_a_thought_and_an_answer_each_have_their_own_entries(thought, answer, cut_at, stream):
+    ids = [OPENING, *thought, CLOSING, *answer]
+    response = as_response(generated(ids, cut_at, markup=MARKUP), stream=stream)
+    texts = [spelled(map(Entry, own)) for own in (thought, answer)]
+    assert said_in(response)[:2] == (texts[0].strip(), texts[1].lstrip())
+    for part in (item["content"][0] for item in response["output"]):
+        own = b"".join(bytes(entry["bytes"]) for entry in part["logprobs"]).decode(errors="replace")
+        assert own.strip() == part["text"].strip()
+    chats = iter(as_chat(generated(ids, ()))["logprobs"]["content"])
+    assert all(entry in chats for entry in entries_in(response))
+
+
+def test_text_that_no_entries_spell_waits_only_so_long():
+    aligner = Aligner(VOCABULARY)
+    sent = [aligner.advance(Chunk([Entry(0)], message={"content": "z"})) for _ in range(40)]
+    assert [at for at, chunks in enumerate(sent) if chunks] == [32]
+    assert (sent[32][0].message, sent[32][0].entries) == ({"content": "z" * 33}, [])
+
+
+def test_a_conversation_becomes_the_messages_that_chat_would_have():
+    call = {"name": "f", "arguments": "{}"}
+    items = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "input_text", "text": "See"}, {"type": "input_image", "image_url": "u"}]},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Wait."}]},
+        *({"type": "function_call", "call_id": name, **call} for name in "ab"),
+        {"type": "function_call_output", "call_id": "a", "output": "1"},
+    ]
+    asked = {"input": items, "instructions": "First.", "max_output_tokens": 3, "reasoning": {"effort": "low"}}
+    asked |= {
+        "tools": [{"type": "function", "name": "f", "strict": None}],
+        "tool_choice": {"type": "function", "name": "f"},
+    }
+    function = {"type": "function", "function": {"name": "f"}}
+    calls = [{"id": name, "type": "function", "function": call} for name in "ab"]
+    assert ResponsesRequest.from_json(asked | LOGPROBS | {"seed": 1, "store": False}).as_chat().job_fields() == {
+        "messages": [
+            {"role": "system", "content": "First."},
+            {"role": "system", "content": "Be brief."},
+            {
+                "role": "user",
+                "content": [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"url": "u"}}],
+            },
+            {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls},
+            {"role": "tool", "tool_call_id": "a", "content": "1"},
+        ],
+        **{"max_tokens": 3, "reasoning_effort": "low", "seed": 1, "tools": [function], "tool_choice": function},
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        *(({name: "x"}, name) for name in ("previous_response_id", "conversation", "prompt")),
+        *(({name: True}, name) for name in ("store", "background")),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0]"),
+        ({"input": [{"type": "reasoning", "summary": [], "encrypted_content": "x"}]}, "input[0]"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "x"}]}]}, "input[0]"),
+        ({"store": False}, None),
+    ],
+)
+def test_what_needs_a_store_is_named(fields, named):
+    assert ResponsesRequest.from_json({"input": "Hi"} | fields).needs_server == named
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"input": []}, "input"),
+        ({"input": [{"role": "judge", "content": "a"}]}, "input[0].role"),
+        ({"input": [{"role": "user", "content": [{"type": "input_text"}]}]}, "input[0].content[0].text"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        ({"tools": [{"type": "function"}]}, "tools[0].name"),
+        ({"n": 2}, "n"),
+    ],
+)
+def test_a_bad_field_is_named(fields, param):
+    with pytest.raises(InvalidRequest) as raised:
+        ResponsesRequest.from_json({"input": "Hi"} | fields).as_chat()
+    assert raised.value.param == param
