@@ -58,6 +58,8 @@ _HARDER: dict[str, Json] = {
     "the temperature mode with truncation": _LEGACY | {"logprobs_mode": "temperature"},
     "the temperature mode with a bias": _BIASED | _LEGACY | {"logprobs_mode": "temperature", "top_p": 1},
     "the sampling mode with truncation": _LEGACY | {"logprobs_mode": "sampling"},
+    "the temperature mode": _LEGACY | {"logprobs_mode": "temperature", "logprob_token_ids": [0]},
+    "the sampling mode": _LEGACY | {"logprobs_mode": "sampling", "logprob_token_ids": [0]},
     "100 top_logprobs": _CHAT | {"top_logprobs": 100},
     "100 logprobs": _LEGACY | {"logprobs": 100},
     "100 prompt_logprobs": _LEGACY | {"prompt_logprobs": 100},
@@ -133,6 +135,8 @@ def _try(sample: Json, profile: Profile, policy: Policy) -> tuple[tuple[Repair, 
 def _limits(profile: Profile, policy: Policy) -> dict[Clause, str]:
     """Those that plans show, and those that the adapter meets only while generating."""
     limits = {clause: [limit] for clause, limit in profile.notes.limits.items()}
+    if profile.scoring is not None and profile.scoring.limit:
+        limits[Clause.V9] = [profile.scoring.limit]
     for name, sample in _HARDER.items():
         for refusal in _try(sample, profile, policy)[1][:1]:
             limits.setdefault(refusal.clause, []).append(name)
@@ -144,8 +148,6 @@ def _capability(clause: Clause, sample: Json | None, limit: str | None, profile:
     if refusals:
         return Capability("refused", refusals[0].message)
     repair = _COSTLY_REPAIRS.get(clause)
-    if clause is Clause.V9 and profile.scoring is not None:
-        limit = profile.scoring.limit
     if repair in repairs and repair in _WORKED_OUT and profile.notes.faults:
         return Capability("repaired", _WORKED_OUT[repair], _COSTS[repair], limit)
     if clause in _WRITTEN_BY_US and profile.notes.faults:
