@@ -38,6 +38,7 @@ class Delegating(Backend):
         self._delegate = delegate
         self._model = model
         self.relays_unprobed = backend.relays_unprobed
+        self.may_store_responses = backend.may_store_responses
 
     @property
     def kind(self) -> str:

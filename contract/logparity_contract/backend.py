@@ -245,6 +245,7 @@ class Model:
 class Backend(ABC):
     # The fields of a chat request that need no repair under any launch. Such a request does not wait for a probe.
     relays_unprobed: frozenset[str] = frozenset()
+    may_store_responses = False  # otherwise it would ignore or reject the id of an earlier one
 
     @property
     def kind(self) -> str:

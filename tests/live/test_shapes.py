@@ -49,6 +49,14 @@ def test_a_response_without_logprobs_is_served_everywhere(target, proxy, oracle,
     assert "Paris" in said_in(response)[1]
 
 
+def test_an_earlier_response_is_never_ignored(target, proxy, oracle):
+    asked = {"model": oracle.name, "input": "Hi", "previous_response_id": "resp_0", "max_output_tokens": 16}
+    sent = proxy.post(RESPONSES, json=asked)
+    assert sent.status_code in (400, 404), sent.text
+    if not target.name.startswith(("vllm", "sglang")):
+        assert (refused_clause(asked, sent), sent.json()["error"]["param"]) == ("R4", "previous_response_id")
+
+
 @pytest.mark.parametrize("as_ids", [False, True], ids=["text", "ids"])
 def test_sglangs_score(target, upstream, proxy, oracle, as_ids):
     query, items = "The capital of", [" France is", " Italy is"]

@@ -264,6 +264,7 @@ def test_a_response_is_written_where_the_server_has_no_such_route(start, server,
     proxy, asked = start(server), {"model": NAME, "input": "Hi", "max_output_tokens": 2, "stream": stream}
     assert response_of(asked, proxy.post(RESPONSES, json=asked))["output"][0]["content"][0]["text"] == " w300 w300"
     assert proxy.post(RESPONSES, json=asked | {"previous_response_id": "resp_1"}).status_code == 404
+    assert proxy.post(RESPONSES, json=asked | {"store": True}).json()["error"]["param"] == "store"
     error = proxy.post(RESPONSES, json=asked | LOGPROBS | {"max_output_tokens": 0}).json()["error"]
     assert (error["param"], error["message"].startswith("max_output_tokens:")) == ("max_output_tokens", True)
 

@@ -52,6 +52,8 @@ _REMEDY = "Start the proxy with --scorer"
 
 
 class Generic(ServerBackend):
+    may_store_responses = True
+
     def __init__(self, upstream: Upstream, options: ServerOptions, fallback: str | None = None) -> None:
         super().__init__(upstream, options)
         self._fallback = fallback

@@ -43,6 +43,8 @@ _REMEDIES = {Clause.B1: "Use SGLang 0.4.7.post1 or later", Clause.F1: "Launch SG
 
 
 class Sglang(ServerBackend):
+    may_store_responses = True
+
     def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         super().__init__(upstream, options)
         self._gate = Gate()

@@ -56,6 +56,7 @@ _LOGITS_REMEDY = "Launch vLLM without --logprobs-mode, or add --max-logprobs -1 
 
 class Vllm(ServerBackend):
     relays_unprobed = PLAIN_CHAT_FIELDS | {"tool_choice"}
+    may_store_responses = True
 
     async def obstacle(self, caller: Caller) -> str | None:
         if not (served := await self.list_models(caller)):

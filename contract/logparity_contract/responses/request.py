@@ -10,8 +10,9 @@ from logparity_contract.requests import Alternatives, ChatRequest, Shape
 
 LOGPROBS = "message.output_text.logprobs"
 
-# These make a server keep something, or look something up.
-_STATEFUL = ("previous_response_id", "conversation", "prompt", "background", "store", "context_management")
+# A reply would be wrong without the first of these. The others only make a server keep something.
+_LOOKING_UP = ("previous_response_id", "conversation", "prompt", "background")
+_STATEFUL = (*_LOOKING_UP, "store", "context_management")
 # These change nothing in a reply that is not stored and calls none of the server's own tools.
 _WITHOUT_EFFECT = frozenset(
     {"max_tool_calls", "truncation", "stream_options", "background_options", "prompt_cache_options", "storage_routing"}
@@ -41,6 +42,11 @@ class ResponsesHead(Shape):
     def logprobs_param(self) -> str | None:
         """The field that asks for logprobs, if any does."""
         return "top_logprobs" if self.top_logprobs else "include" if LOGPROBS in self.include else None
+
+    @property
+    def looks_up(self) -> str | None:
+        """The first field that means nothing to a server without a store."""
+        return next(filter((self.model_extra or {}).get, _LOOKING_UP), None)
 
 
 class ResponsesRequest(ResponsesHead):

@@ -73,25 +73,22 @@ class _NamedEventStream(EventStream):
 async def responses(request: Request) -> Response:
     context = context_of(request)
     head = await context.parse(ResponsesHead.from_json)
-    if head.logprobs_param is None and request.app.state.forward is not None:
+    has_server = request.app.state.forward is not None
+    if head.looks_up and not context.models.backend_for(context.caller).may_store_responses:
+        raise _no_store(head.looks_up)
+    if has_server and head.logprobs_param is None:
         try:
             return await _relay(head, context)
         except ApiError as error:
-            if error.status != 404 or (await context.parse(ResponsesRequest.from_json)).needs_server:
+            if error.status != 404 or head.looks_up:
                 raise
+        has_server = False  # it lacks the route; or the model, which the registry will say
 
     asked = await context.parse(ResponsesRequest.from_json)
     if (stored := asked.needs_server) is not None:
-        if request.app.state.forward is None:
-            problem = f"The bundled engine has no store, files or tools of its own, which {stored} needs"
-            raise Unsupported(Clause.R4, problem, "Leave it out, and send the whole conversation", param=stored)
-        if not context.policy.allows_scoring:
-            raise refusals.scoring_is_off(Clause.V1, head.logprobs_param or "include")
-        if not context.policy.marks_inexact:
-            problem = f"Only the server can answer {stored}, and its logprobs cannot be vouched for"
-            remedy = "Leave it out and send the whole conversation, or ask for no logprobs"
-            raise Unsupported(Clause.R4, problem, remedy, param=stored)
-        context.caller.mark(Clause.V1)
+        if not has_server:
+            raise _no_store(stored)
+        _accept_servers_values(stored, context)
         return await _relay(head, context)
     try:
         return await _write(asked, context)
@@ -99,6 +96,20 @@ async def responses(request: Request) -> Response:
         error.param = error.param or ("input" if error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED else None)
         in_own_terms(error)
         raise
+
+
+def _no_store(field: str) -> Unsupported:
+    problem = f"The backend has no store, files or tools of its own, which {field} needs"
+    return Unsupported(Clause.R4, problem, "Leave it out", param=field)
+
+
+def _accept_servers_values(field: str, context: RequestContext) -> None:
+    if not context.policy.allows_scoring:
+        raise refusals.scoring_is_off(Clause.V1, field)
+    if not context.policy.marks_inexact:
+        problem = f"Only the server can answer {field}, and its logprobs cannot be vouched for"
+        raise Unsupported(Clause.R4, problem, "Leave it out, or ask for no logprobs", param=field)
+    context.caller.mark(Clause.V1)
 
 
 async def _write(asked: ResponsesRequest, context: RequestContext) -> Response:

@@ -32,6 +32,7 @@ _REPAIRS_HEADER = REPAIRS_HEADER.encode()
 # Of memory: what any request takes, and the body that a small one may have within that.
 _REQUEST_BYTES, _SMALL_BODY = 2**17, 2**10
 _CREDIT = 2**15  # spares a small request further visits to the budget
+_CONTROL_BODY = 2**16  # enough for a list of a model's tensors
 _log = logging.getLogger("logparity")
 
 
@@ -218,7 +219,7 @@ class Admit:
 
 def _is_small(headers: Mapping[str, str]) -> bool:
     declared = headers.get("content-length", "0")
-    return "transfer-encoding" not in headers and declared.isdecimal() and int(declared[:20]) <= _SMALL_BODY
+    return "transfer-encoding" not in headers and declared.isdecimal() and int(declared[:20]) <= _CONTROL_BODY
 
 
 def _watch_client(scope: Scope, receive: Receive, cancellation: Cancellation) -> None:
