@@ -133,22 +133,19 @@ class _DelegatingDriver(Driver):
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         with self._visiting(caller, tokens) as visitor:
-            count = min(alternatives, self.scorer.profile.logprobs.max_alternatives)
-            return await self.scorer.driver.score(tokens, positions, count, visitor)
+            return await self.scorer.driver.score(tokens, positions, self._capped(alternatives), visitor)
 
     async def rescore(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         with self._visiting(caller, tokens) as visitor:
-            count = min(alternatives, self.scorer.profile.logprobs.max_alternatives)
-            return await self.scorer.driver.rescore(tokens, positions, count, visitor)
+            return await self.scorer.driver.rescore(tokens, positions, self._capped(alternatives), visitor)
 
     async def score_with_ranks(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         with self._visiting(caller, tokens) as visitor:
-            count = min(alternatives, self.scorer.profile.logprobs.max_alternatives)
-            return await self.scorer.driver.score_with_ranks(tokens, positions, count, visitor)
+            return await self.scorer.driver.score_with_ranks(tokens, positions, self._capped(alternatives), visitor)
 
     async def next_best(
         self, prefix: Sequence[int], count: int, temperature: float | None, caller: Caller
@@ -161,6 +158,9 @@ class _DelegatingDriver(Driver):
     ) -> list[list[Entry]]:
         with self._visiting(caller, [*context, *(token for branch in branches for token in branch)]) as visitor:
             return await self.scorer.driver.score_branches(context, branches, alternatives, visitor)
+
+    def _capped(self, alternatives: int) -> int:
+        return min(alternatives, self.scorer.profile.logprobs.max_alternatives)
 
     @contextmanager
     def _visiting(self, caller: Caller, tokens: Sequence[int]) -> Iterator[Caller]:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.live.targets import TARGETS
+from tests.live.targets import TARGETS, launched
 from tests.support.oracle import SMOL
 from tests.support.serving import client_for, proxy_in_process
 
@@ -16,7 +16,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def upstream(target):
-    with target.upstream() as url:
+    """guidance's `select` needs its own backend for grammars, on the bare vLLM too."""
+    flags = ["--structured-outputs-config", '{"backend": "guidance"}']
+    with launched("vllm", flags) if target.name == "vllm" else target.upstream() as url:
         yield url
 
 

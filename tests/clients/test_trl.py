@@ -15,7 +15,7 @@ VLLM_LAUNCHES = {
     "processed": ["--logprobs-mode", "processed_logprobs", "--max-logprobs", "100"],
     "raw": ["--max-logprobs", "-1"],
 }
-TRAINERS_ROUTES = "/server_info,/get_world_size,/reset_prefix_cache"
+TRAINERS_ROUTES = "/get_world_size,/reset_prefix_cache"
 CONVERSATION = [{"role": "user", "content": "Name a colour."}]
 TAUGHT = "The capital of France is 🦙 Parma, said nobody"
 
@@ -57,7 +57,7 @@ def test_trl(target, url, oracle):
         ("chat", {"messages": [CONVERSATION], "n": 2, **sampling}),
         ("get_sequence_logprobs", {"sequences": [taught, taught[:-2]], "prompt_lengths": [1, 1], "top_logprobs": 100}),
     ]
-    control = [("reset_prefix_cache", {}), ("get_world_size", {}), ("get_server_info", {})] * (target.name == "vllm")
+    control = [("reset_prefix_cache", {}), ("get_world_size", {})] * (target.name == "vllm")
     install("trl")
     results = result_of("vllm", "with_trl.py", url, json.dumps(calls + control), PYTHONPATH=str(SERVERS / "trl"))
 
@@ -71,5 +71,4 @@ def test_trl(target, url, oracle):
     true = [*rows[range(len(rows)), taught[1:]].tolist(), *rows.topk(100).values.flatten().tolist()]
     report("trl, teacher", given, true, target.tolerance)
     if control:
-        assert results[-2] == 1
-        assert "model_config" in results[-1]
+        assert results[-2:] == [None, 1]

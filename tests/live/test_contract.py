@@ -124,6 +124,16 @@ def test_a_reply_ends_at_the_context_where_the_server_lets_it(target, proxy, ora
     assert (len(choice["logprobs"]["tokens"]), choice["finish_reason"]) == (3, "length")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_grammar_that_sglang_rejects_is_named(target, proxy, stream):
+    if target.name != "sglang":
+        pytest.skip("only SGLang answers that with a reply of one token")
+    response = proxy.post(LEGACY, json={"prompt": FRANCE, "logprobs": 0, "ebnf": "{not a grammar", "stream": stream})
+    assert (response.status_code, "grammar" in response.json()["error"]["message"].lower()) == (400, True), (
+        response.text
+    )
+
+
 def test_the_middleware_keeps_the_servers_key_and_routes(target, upstream, proxy):
     if not target.key:
         pytest.skip("only for a server that holds the middleware")

@@ -70,7 +70,10 @@ def test_a_response_says_what_chat_does(bench, name, stream):
     assert [e["logprob"] for e in responses] == pytest.approx([e["logprob"] for e in chats], abs=bench.setup.tolerance)
     for part in (item["content"][0] for item in response["output"] if "content" in item):
         spelled = b"".join(bytes(entry["bytes"]) for entry in part["logprobs"]).decode(errors="replace")
-        assert spelled.strip() == part["text"].strip()
+        text, cut = part["text"].strip(), spelled.strip().removeprefix(part["text"].strip())
+        stops = bench.setup.habits(bench.oracle).chat_stops  # one may cut the last token (C2)
+        assert spelled.strip().startswith(text)
+        assert not cut or any(stop.startswith(cut.strip()) for stop in stops)
 
 
 def test_a_responses_output_can_be_sent_back(bench):

@@ -60,6 +60,7 @@ def input_entries(meta: Json, tokens: Sequence[int], alternatives: int, vocabula
 def check_prompt(meta: Json, ids: Sequence[int]) -> None:
     """With `--allow-auto-truncate` only this count shows a cut."""
     if (read := meta.get("prompt_tokens", len(ids))) != len(ids):
+        _ending(meta.get("finish_reason"))  # a request that it rejects, as for its grammar, counts one token
         raise other_prompt(read, len(ids))
 
 

@@ -17,8 +17,10 @@ runs = {
     "cut short": (OpenAI, gen("answer", max_tokens=4, temperature=0.3)),
     "json": (OpenAI, gen_json("answer", schema=CITY | {"additionalProperties": False}, max_tokens=6, temperature=0.01)),
 }
-if own := {"vllm": VLLMModel, "sglang": SglangModel}.get(server):
-    runs["select"] = own, select(["The city of Paris", "The city of London"], name="answer")
+if server == "vllm":
+    runs["select"] = VLLMModel, select(["The city of Paris", "The city of London"], name="answer")
+if server == "sglang":  # `select` would need --grammar-backend llguidance
+    runs["select"] = SglangModel, gen("answer", regex="The city of (Paris|London)")
 
 results = {}
 for name, (kind, grammar) in runs.items():
