@@ -63,7 +63,7 @@ def test_a_pick_outside_the_list_gets_its_value_without_prefill(oracle, plain):
     ("fields", "named"),
     [
         ({"logprobs": 6}, "--max-top-n-tokens"),
-        ({"prompt": "The capital of France is walrus", "echo": True}, "--enable-prefill-logprobs"),
+        ({"prompt": "The capital of France is walrus", "echo": True}, "--scorer"),
         ({"logit_bias": {" dog": 100}}, "(clause B1)"),
         ({"logit_bias": {" Paris": -100}, "temperature": 1}, "temperature above 0"),
         ({"presence_penalty": 1, "temperature": 1, "top_p": 0.9}, "(clause F5)"),

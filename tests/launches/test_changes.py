@@ -73,9 +73,9 @@ def test_a_weight_update(tmp_path, oracle):
 def test_a_trainers_loop_on_sglang(oracle):
     rollout = {"input_ids": oracle.encode("Once"), "sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
     with (
-        launched("sglang") as upstream,
+        launched("sglang", ["--admin-api-key", "k"]) as upstream,  # without one it refuses to pause
         proxy_in_process("--upstream", upstream, "--preset", "rl", "--pass-through", "*") as url,
-        client_for(url) as proxy,
+        client_for(url, headers={"authorization": "Bearer k"}) as proxy,
     ):
         proxy.post("/pause_generation", json={}).raise_for_status()
         proxy.post("/update_weight_version", json={"new_version": "7"}).raise_for_status()

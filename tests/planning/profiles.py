@@ -71,6 +71,7 @@ PROFILES = {
     "logits, cannot score": _with(views=(), scoring=None),
     "cannot score": _with(scoring=None),
     "scores apart": _with(scoring=Scoring(reuses_prefix=True)),
+    "scores alone": _with(scoring=Scoring(reuses_prefix=False, alone=True)),
     "lists all": _with(scoring=replace(_SCORING, lists_all=True)),
     "tempered, tempers": _with(views=(_TEMPERED,), scoring=replace(_SCORING, tempers=True, gives_ranks=True)),
     "five alternatives": _with(max_alternatives=5),

@@ -190,6 +190,12 @@ EMULATION = [
 FIELDS = [
     ("raw", text(truncate_prompt_tokens=2), "refused F5 truncate_prompt_tokens"),
     ("raw", text(logprobs=0, logprob_token_ids=[1]), "tokens: rebuild, score-tokens"),
+    ("scores alone", text(logprobs=0, stream=True), "tokens: rebuild"),
+    (
+        "scores alone",
+        text(logprobs=0, logprob_token_ids=[1], stream=True),
+        "tokens: rebuild, score-tokens, replay-stream",
+    ),
     ("cannot score", text(logprobs=0, logprob_token_ids=[1]), "refused V9 logprob_token_ids"),
     ("raw", text(logprobs=100), "tokens: rebuild; misses L1 logprobs"),
     ("lists all", text(prompt_logprobs=0), "tokens: rebuild, find-ranks"),

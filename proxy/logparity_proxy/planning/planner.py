@@ -121,6 +121,9 @@ class _Planner:
         if self._request.alternatives is not None:
             active = self._active_influences(chat_route, emulated)
             values = sources.for_generated(self._mode, active, self._fields.get("temperature"))
+        if streams and self._waits_for_an_idle_server(values):
+            streams = False
+            self._repairs += [Repair.REPLAY_STREAM] if self._request.stream else []
         prompt_values = sources.for_prompt(self._policy, is_piecemeal=emulated is not None or streams)
         reads_text = chat_route is None and isinstance(self._request, ChatRequest)
 
@@ -236,6 +239,12 @@ class _Planner:
         if emulated is not None and self._profile.sampler.applies_bias:  # the penalties go in as a bias
             active |= Influence.BIAS
         return active
+
+    def _waits_for_an_idle_server(self, values: GeneratedValues | None) -> bool:
+        """Its own open stream would then keep it waiting for ever."""
+        scoring = self._profile.scoring
+        needs_calls = values is not None and (values.refinement is not None or Repair.RESCORE in self._repairs)
+        return needs_calls and scoring is not None and scoring.alone
 
     def _plan_timing(self, values: GeneratedValues | None, streams: bool) -> Timing:
         scoring, asked = self._profile.scoring, self._request.logprobs_timing or self._policy.timing
