@@ -1,5 +1,6 @@
 """Every case passes on an honest server and fails on its own fault; noise neither reads as a fault nor hides one."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -104,6 +105,18 @@ def test_penalties_are_judged_where_they_count_the_prompt_too():
         return honest(row, request, toy.render(request["messages"]) + generated if "messages" in request else generated)
 
     assert result_of(broken("penalised", with_the_prompt), "V1.penalties").verdict is Verdict.PASS
+
+
+def test_pieces_of_characters_in_deltas_need_no_bytes():
+    def in_pieces(server, honest, entry):
+        return honest(entry) | {"token": "\\xf0", "bytes": [0xF0], "top_logprobs": []}
+
+    def without_bytes(server, honest, response, entries):
+        return honest(response, [without(entry, "bytes") for entry in entries])
+
+    server = broken("response_entry", in_pieces)
+    server.events = partial(without_bytes, server, server.events)
+    assert result_of(server, "R3.deltas").verdict is not Verdict.WRONG
 
 
 def test_a_default_penalty_is_no_fault():

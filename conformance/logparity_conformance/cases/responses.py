@@ -1,8 +1,10 @@
 """R: the Responses API gives the entries of chat, in its own shapes. A server may refuse it."""
 
+from dataclasses import replace
+
 from logparity_conformance.cases.case import Basis, case
 from logparity_conformance.cases.streams import same_entries
-from logparity_conformance.entries import spelled
+from logparity_conformance.entries import Entry, spelled
 from logparity_conformance.probe import ALTERNATIVES, LENGTH, long_enough
 from logparity_conformance.replies import Reply, read_reply, reading
 from logparity_conformance.trial import Trial
@@ -77,7 +79,15 @@ async def order(trial: Trial) -> None:
 
 @case("R3.deltas", Basis.SPEC, "A response's deltas have the entries of the whole response")
 async def deltas(trial: Trial) -> None:
-    await same_entries(trial, await _plain(trial), await _plain(trial, stream=True))
+    whole, stream = await _plain(trial), await _plain(trial, stream=True)
+    for reply in (whole, stream):  # a delta need not have bytes, so tokens are compared by their spelling
+        reply.choice.entries[:] = map(_without_bytes, reply.choice.entries)
+    await same_entries(trial, whole, stream)
+
+
+def _without_bytes(entry: Entry) -> Entry:
+    picked, *top = (replace(token, data=None) for token in entry.tokens)
+    return replace(entry, picked=picked, top=tuple(top))
 
 
 @case("R4.unknown", Basis.SPEC, "An unknown previous_response_id is an error, and is not ignored")
