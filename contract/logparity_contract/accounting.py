@@ -14,9 +14,13 @@ from logparity_contract.entries import Chunk, Json
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS
 from logparity_contract.markup import (
+    BROKEN,
+    CALL_FIELDS,
     MARK,
     REASONING_FIELDS,
     REASONING_MARKS,
+    TEXT_FIELDS,
+    WORD,
     begun_length,
     find_in_order,
     without_marks,
@@ -25,10 +29,6 @@ from logparity_contract.vocabulary import Vocabulary
 
 _Parts = defaultdict[str, str]  # the message's text by field
 
-_TEXT_FIELDS = (*REASONING_FIELDS, "content")
-_CALL_FIELDS = ("tool_calls", "function_call")
-_BROKEN = "\ufffd"  # servers differ in how many of these they write for bytes that are not UTF-8
-_WORD = re.compile(rf"[^\s{_BROKEN}]+")
 _OPENING_MARK = re.compile("|".join(re.escape(opening) for opening, _ in REASONING_MARKS))
 _CLOSING_MARKS = tuple(closing for _, closing in REASONING_MARKS)
 _TAG = re.compile(r"<[^<>]*>|\[[^\[\]]*\]")
@@ -60,15 +60,15 @@ class Accountant:
         given = chunk.message or {}
         self._note(chunk, given)
         if is_cut:
-            given = {name: value for name, value in given.items() if name not in _CALL_FIELDS}
-        self._has_calls_by_now = self._has_calls or any(map(given.get, _CALL_FIELDS))
+            given = {name: value for name, value in given.items() if name not in CALL_FIELDS}
+        self._has_calls_by_now = self._has_calls or any(map(given.get, CALL_FIELDS))
         placed = self._place_waiting(is_last=chunk.finish is not None)
         self._has_calls = self._has_calls_by_now
         if chunk.finish and self._waiting and not is_cut:
             self._place_out_of_order(chunk.text, placed)
         elif chunk.finish:
             self._close(placed, is_cut=is_cut)
-        emptied = {name: "" for name in _TEXT_FIELDS if isinstance(given.get(name), str)}
+        emptied = {name: "" for name in TEXT_FIELDS if isinstance(given.get(name), str)}
         chunk.message = {**given, **emptied, **placed}
         if chunk.finish and all(map(given.get, REASONING_FIELDS)):
             chunk.message[REASONING_FIELDS[1]] = chunk.message[REASONING_FIELDS[0]]
@@ -128,7 +128,7 @@ class Accountant:
     def _place(self, field: str, text: str) -> str | None:
         """The text as the entries spell it, or None if they do not hold it yet."""
         unplaced = self._unplaced
-        if unplaced.startswith(text) and not text.endswith(_BROKEN):  # as most do
+        if unplaced.startswith(text) and not text.endswith(BROKEN):  # as most do
             self._unplaced = unplaced[len(text) :]
             return text
         span = self._find(text)
@@ -136,13 +136,13 @@ class Accountant:
             return None
         skipped, own, self._unplaced = unplaced[: span[0]], unplaced[span[0] : span[1]], unplaced[span[1] :]
         dropped, between = self._dropped_before_thought(skipped), MARK.split(skipped)[-1]
-        skips_call = self._has_tools and _PART_OF_A_CALL.search(between) and _WORD.search(_TAG.sub("", between))
+        skips_call = self._has_tools and _PART_OF_A_CALL.search(between) and WORD.search(_TAG.sub("", between))
         if self._has_calls or (skips_call and self._has_calls_by_now):
             return dropped + text
-        if skips_call or _BROKEN in text + skipped + own + MARK.split(self._unplaced, maxsplit=1)[0]:
+        if skips_call or BROKEN in text + skipped + own + MARK.split(self._unplaced, maxsplit=1)[0]:
             self._respelled_field = field
         is_respelled = field == self._respelled_field
-        if not (self._is_parsed or is_respelled) and _WORD.search(_TAG.sub("", skipped)):
+        if not (self._is_parsed or is_respelled) and WORD.search(_TAG.sub("", skipped)):
             raise _disagreement()
         has_specials = any(special in text and special not in own for special in self._specials)
         return dropped + (between + own if is_respelled or has_specials or self._has_padding else text)
@@ -151,7 +151,7 @@ class Accountant:
         """Nothing if those words may be a call, or if the message has them further on."""
         before, *thought = _OPENING_MARK.split(skipped, maxsplit=1)
         before = MARK.sub("", before)
-        word = _WORD.search(before)
+        word = WORD.search(before)
         if not thought or word is None or (self._has_tools and _PART_OF_A_CALL.search(before)):
             return ""
         return "" if any(word[0] in text for name, text in self._waiting if name == "content") else before
@@ -160,13 +160,13 @@ class Accountant:
         unplaced = without_marks(self._unplaced, unless_in=text)
         if self._has_padding:  # it has no text, but servers write the first token's for it, or its name in a GGUF
             text = _PADDING_NAME.sub(" ", text.replace(self._vocabulary.spell(0), " "))
-        start = -1 if _BROKEN in text else unplaced.find(text)
-        if start >= 0 and _BROKEN not in unplaced[:start] and self._respelled_field is None:
+        start = -1 if BROKEN in text else unplaced.find(text)
+        if start >= 0 and BROKEN not in unplaced[:start] and self._respelled_field is None:
             return start, start + len(text)
         plain = text
         for special in self._specials:  # they have no bytes, though a server may write them out
             plain = plain if special in unplaced else plain.replace(special, " ")
-        words = _WORD.findall(plain)
+        words = WORD.findall(plain)
         span = _find_across_broken(words, unplaced) or find_in_order(words, unplaced)
         if span is None or not _ends_broken(text):
             return span
@@ -208,8 +208,8 @@ class Accountant:
         for stop in () if is_cut or self._defers_stops else self._stops:
             tail = "" if stop.startswith(tail) else tail.partition(stop)[0]
         is_plain = not (self._is_parsed or before)
-        is_respelled = _BROKEN in tail or field == self._respelled_field
-        if is_plain and _WORD.search(_TAG.sub("", tail)) and not (is_cut or is_respelled):
+        is_respelled = BROKEN in tail or field == self._respelled_field
+        if is_plain and WORD.search(_TAG.sub("", tail)) and not (is_cut or is_respelled):
             raise _disagreement()
         begun_call = self._has_tools and _PART_OF_A_CALL.search(tail)
         if tail and (is_cut or self._has_padding or begun_call or is_respelled or (is_plain and not tail.strip())):
@@ -218,13 +218,13 @@ class Accountant:
 
 def _find_across_broken(words: Iterable[str], text: str) -> tuple[int, int] | None:
     """A server may lose a broken character with its neighbours, and so join two words."""
-    span = find_in_order("".join(words), text) if _BROKEN in text else None
+    span = find_in_order("".join(words), text) if BROKEN in text else None
     return span if span and "\0" not in text[span[0] : span[1]] else None
 
 
 def _ends_broken(text: str) -> bool:
     """Such an end may stand for whole characters too: one bad byte spoils a run of byte fallbacks."""
-    return _BROKEN in text[len(text.rstrip(f"{_BROKEN} \n")) :]
+    return BROKEN in text[len(text.rstrip(f"{BROKEN} \n")) :]
 
 
 def _disagreement() -> UpstreamFault:

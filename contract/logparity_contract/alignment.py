@@ -4,21 +4,17 @@ Text and entries arrive out of step: a character may take several tokens, and te
 token if a stop string or a mark may begin there. Entries that spell no text, such as marks, go in a chunk without any.
 """
 
-import re
 from bisect import bisect_left, bisect_right
 from collections import deque
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from logparity_contract.entries import Chunk, Entry, Json
-from logparity_contract.markup import REASONING_FIELDS, find_in_order, without_marks
+from logparity_contract.markup import CALL_FIELDS, REASONING_FIELDS, TEXT_FIELDS, WORD, find_in_order, without_marks
 from logparity_contract.prompt import utf8_decoder
 from logparity_contract.transcript import text_bytes
 from logparity_contract.vocabulary import Vocabulary
 
-_TEXT_FIELDS = (*REASONING_FIELDS, "content")
-_CALL_FIELDS = frozenset({"tool_calls", "function_call"})
-_WORD = re.compile(r"[^\s\ufffd]+")
 _CONTINUING = range(0x80, 0xC0)  # the bytes that can only follow another in UTF-8
 _LONGEST_WAIT = 32  # chunks; a text that its entries do not spell by then goes on without them
 
@@ -115,7 +111,7 @@ class Aligner:
         while self._parts:
             part = self._parts[0]
             if part.rest is not None:
-                is_call = not _CALL_FIELDS.isdisjoint(part.rest)
+                is_call = any(name in part.rest for name in CALL_FIELDS)
                 ready.append(Chunk(self._take(len(self._runs)) if is_call else [], message=part.rest))
             else:
                 is_whole = is_last or len(self._parts) > 1 or self._waited >= _LONGEST_WAIT
@@ -153,7 +149,7 @@ def _parts_of(chunk: Chunk) -> list[_Part]:
     message = chunk.message
     if message is None:
         return [_Part(("content",), chunk.text)] if chunk.text else []
-    texts = {name: text for name in _TEXT_FIELDS if (text := message.get(name)) and isinstance(text, str)}
+    texts = {name: text for name in TEXT_FIELDS if (text := message.get(name)) and isinstance(text, str)}
     thoughts = tuple(name for name in REASONING_FIELDS if name in texts)  # some servers repeat it in both
     parts = [_Part(thoughts, texts[thoughts[0]])] if thoughts else []
     if "content" in texts:
@@ -168,7 +164,7 @@ def _find(text: str, spelled: str, *, loosely: bool) -> tuple[int, int] | None:
     spelled = without_marks(spelled, unless_in=text)
     if (start := spelled.find(text)) >= 0:
         return start, start + len(text)
-    words = _WORD.findall(text)
+    words = WORD.findall(text)
     return find_in_order(words, spelled) if loosely and words else None
 
 

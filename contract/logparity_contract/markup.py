@@ -20,6 +20,10 @@ REASONING_MARKS = (
     ("<|channel|>analysis", "<|end|>"),
 )
 REASONING_FIELDS = ("reasoning_content", "reasoning")
+TEXT_FIELDS = (*REASONING_FIELDS, "content")
+CALL_FIELDS = ("tool_calls", "function_call")
+BROKEN = "\ufffd"  # servers differ in how many of these they write for bytes that are not UTF-8
+WORD = re.compile(rf"[^\s{BROKEN}]+")
 ANY_SPACE = r"\s*"
 MARK = re.compile("|".join(re.escape(mark) for pair in REASONING_MARKS for mark in pair))
 

@@ -88,6 +88,11 @@ async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: 
     return Prepared(request, plan, model, caller, encoded, sample, policy.names_weights and request.asks_for_tokens)
 
 
+def apply_ids_default(request: GenerationRequest, policy: Policy) -> None:
+    if policy.returns_ids and "return_token_ids" not in request.model_fields_set:
+        request.return_token_ids = True
+
+
 def choices(prepared: Prepared, *, may_trail: bool = True) -> list[Chunks]:
     """The chunks of every choice, in the reply's order. Nothing is generated until they are read.
 

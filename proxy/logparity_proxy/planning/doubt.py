@@ -21,9 +21,8 @@ async def plan_safely(
     if not usual.reads_values or watch.is_trusted():
         return watch.model, usual
     safe = _safe_plan(watch, plan_for, usual)
-    is_free = safe is not None and safe.repairs == usual.repairs and Repair.TEMPER not in safe.repairs
-    if safe is not None and is_free and not safe.misses:  # safety costs it no further call
-        return watch.cautious, safe
+    if safe is not None and safe.repairs == usual.repairs and Repair.TEMPER not in safe.repairs and not safe.misses:
+        return watch.cautious, safe  # safety costs it no further call
 
     await watch.wait_for_trust(_LONG_WAIT if safe is None else _BRIEF_WAIT)
     watch.use(caller)

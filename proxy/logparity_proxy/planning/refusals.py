@@ -149,8 +149,12 @@ def cannot_score(clause: Clause, param: str, profile: Profile, has_media: bool) 
     if profile.scoring is None:
         return Unsupported(clause, "The backend cannot score given tokens", profile.remedy(Clause.S1), param=param)
     if has_media:
-        return Unsupported(clause, "A prompt with media cannot be scored from its ids", "Send text", param=param)
+        return cannot_score_media(clause, param)
     return Unsupported(clause, _OTHER_WEIGHTS, "Give --scorer the same weights", param=param)
+
+
+def cannot_score_media(clause: Clause, param: str) -> Unsupported:
+    return Unsupported(clause, "A prompt with media cannot be scored from its ids", "Send text", param=param)
 
 
 def no_values_in(

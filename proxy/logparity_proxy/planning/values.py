@@ -57,8 +57,10 @@ class ValuePlanner:
         if not wanted.chosen and wanted.temperature is None:
             return GeneratedValues(alternatives=count, fewest=count, view=view, can_rescore=can_rescore)
 
-        self.repairs.extend([Repair.SCORE_TOKENS] if wanted.chosen else [])
-        self.repairs.extend([Repair.TEMPER] if wanted.temperature else [])
+        if wanted.chosen:
+            self.repairs.append(Repair.SCORE_TOKENS)
+        if wanted.temperature:
+            self.repairs.append(Repair.TEMPER)
         return GeneratedValues(
             alternatives=max(count, self.profile.logprobs.usual_alternatives),  # often these spare every call
             fewest=max(count, 1) if wanted.temperature else count,

@@ -55,10 +55,12 @@ def _tempered_best_of(top: Alternatives, temperature: float, is_whole: bool) -> 
     return -math.log(total)
 
 
-async def find_ranks(model: Model, tokens: Sequence[int], entries: Sequence[Entry], caller: Caller) -> None:
-    """For the entries of the last `tokens`. None is looked for if the request's budget of calls might not last."""
-    placed = enumerate(entries, len(tokens) - len(entries))
-    unranked = [(at, entry) for at, entry in placed if entry.logprob is not None and entry.known_rank is None]
+async def find_ranks(model: Model, entries: Sequence[Entry], caller: Caller) -> None:
+    """For the entries of a whole prompt. None is looked for if the request's budget of calls might not last."""
+    tokens = [entry.id for entry in entries]
+    unranked = [
+        (at, entry) for at, entry in enumerate(entries) if entry.logprob is not None and entry.known_rank is None
+    ]
     if caller.call_budget is not None and caller.calls + (len(_LENGTHS) + 1) * len(unranked) > caller.call_budget // 2:
         return
 

@@ -61,7 +61,7 @@ class PromptScores:
         rescore.check_complete(entries[1:], self._fewest, self._model, self._caller, self._clause)
         scoring = self._model.profile.scoring
         if self._is_ranked and scoring is not None and scoring.finds_ranks:
-            await lists.find_ranks(self._model, [entry.id for entry in entries], entries, self._caller)
+            await lists.find_ranks(self._model, entries, self._caller)
         return entries
 
 

@@ -28,7 +28,7 @@ class Rescorer:
     """
 
     def __init__(
-        self, model: Model, values: GeneratedValues, caller: Caller, *, timing: Timing | None, may_trail: bool = True
+        self, model: Model, values: GeneratedValues, caller: Caller, *, timing: Timing | None, may_trail: bool
     ) -> None:
         self._model = model
         self._values = values

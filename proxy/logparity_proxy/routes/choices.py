@@ -8,12 +8,11 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.choices import ChoicesRequest
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Entry, Json
-from logparity_contract.errors import Unsupported
 from logparity_contract.requests import Conversation
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.choices import healing, scoring
 from logparity_proxy.generation.writer import inexact_field
-from logparity_proxy.planning import doubt
+from logparity_proxy.planning import doubt, refusals
 from logparity_proxy.planning.planner import plan_choices
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import plan_headers, written_response
@@ -78,7 +77,7 @@ async def _splits(asked: ChoicesRequest, model: Model, caller: Caller) -> list[h
 def _conversation(asked: ChoicesRequest) -> Json:
     fields = asked.model_dump(include={"messages", "tools", "chat_template_kwargs"}, exclude_none=True)
     if Conversation.from_json(fields).has_media:
-        raise Unsupported(Clause.S1, "A prompt with media cannot be scored from its ids", "Send text", param="messages")
+        raise refusals.cannot_score_media(Clause.S1, "messages")
     return fields
 
 

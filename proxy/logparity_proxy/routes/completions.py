@@ -28,8 +28,7 @@ async def legacy(request: Request) -> Response:
 
 async def _parse(kind: type[GenerationRequest], context: RequestContext) -> GenerationRequest:
     asked = await context.parse(kind.from_json)
-    if context.policy.returns_ids and "return_token_ids" not in asked.model_fields_set:
-        asked.return_token_ids = True
+    pipeline.apply_ids_default(asked, context.policy)
     return asked
 
 

@@ -114,8 +114,8 @@ def _accept_servers_values(field: str, context: RequestContext) -> None:
 
 async def _write(asked: ResponsesRequest, context: RequestContext) -> Response:
     chat = await offload(4 * len(context.body), asked.as_chat)
-    if chat.logprobs and context.policy.returns_ids and "return_token_ids" not in chat.model_fields_set:
-        chat.return_token_ids = True
+    if chat.logprobs:
+        pipeline.apply_ids_default(chat, context.policy)
     prepared = await pipeline.prepare(chat, context, may_relay=False)
     vocabulary, caller = prepared.model.vocabulary, prepared.caller
     renderer = ResponseRenderer(asked, chat, vocabulary, chat.model or caller.model)
