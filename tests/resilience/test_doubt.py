@@ -38,14 +38,16 @@ def profiles(monkeypatch):
 
 @pytest.fixture
 def end_a_replica(monkeypatch):
-    """Breaks the proxy's silent connection, and no other."""
-    lines, made = [], sentinel._Line.connection_made
+    """Breaks the proxy's silent connection, and no other. Proxies that earlier tests share have theirs too."""
+    sentinels, create = [], sentinel.Sentinel.__init__
     monkeypatch.setattr(sentinel, "_SHIFT_SECONDS", 1000)
-    monkeypatch.setattr(sentinel._Line, "connection_made", lambda self, t: (made(self, t), lines.append(t)))
+    monkeypatch.setattr(
+        sentinel.Sentinel, "__init__", lambda self, *args: sentinels.append(self) or create(self, *args)
+    )
 
     def end(proxy):
         before = metric(proxy, "reprobes_total", cause="restart")
-        with lines[-1].get_extra_info("socket").dup() as line:
+        with sentinels[-1]._line.transport.get_extra_info("socket").dup() as line:
             line.shutdown(socket.SHUT_RDWR)
         wait_until(lambda: metric(proxy, "reprobes_total", cause="restart") > before)
 
