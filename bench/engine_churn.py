@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from bench.engine_timing import MODEL, fresh
+from bench.engine_timing import CPU, MODEL, fresh
 from bench.memory import megabytes
 from logparity_engine.engine import Engine
 from logparity_engine.loading import Limits, load, prepare
@@ -42,7 +42,7 @@ async def churn(engine: Engine) -> int:
 
 if __name__ == "__main__":
     # A cache that the first round fills, so that later rounds show everything else.
-    engine = Engine(prepare(load(MODEL, None, "cpu")[0], Limits(cache_tokens=1024)))
+    engine = Engine(prepare(load(MODEL, None)[0], Limits(cache_tokens=1024), CPU))
     for number in range(1, ROUNDS + 1):
         cancelled, held = asyncio.run(churn(engine)), engine.runner.prefixes.held
         print(f"round {number}: {cancelled} cancelled, {held} slots held, {megabytes('VmRSS'):.0f} MB", flush=True)

@@ -1,87 +1,154 @@
-"""The Triton kernels against plain torch on a GPU, with random weights: `python -m bench.engine_gpu`.
+"""The Triton kernels and the engine against torch on a GPU: `python -m bench.engine_gpu [PART ...]`.
 
-With TRITON_INTERPRET=1 it runs tiny shapes on the CPU, which shows that it works and measures nothing.
+Weights are random. TRITON_INTERPRET=1 runs tiny shapes on the CPU, which shows that it works and measures nothing.
 """
 
 import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
-from bench.engine_timing import race, report
-from logparity_kernels import triton_head, triton_sampler
+from bench.engine_generation import compare_generations
+from bench.engine_timing import race, read_head, report
 from logparity_kernels.head import Head
 from logparity_kernels.rules import Rule
+from logparity_kernels.selection import Kernels
+from logparity_kernels.tiles import Chain, Scoring, plan_tiles
+from tests.support.interpreter import triton_kernels
 
 REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if REHEARSAL else "cuda"
+DEVICE = torch.device("cpu" if REHEARSAL else "cuda")
 SIZE = 300 if REHEARSAL else 151_936
-HEADS = [(4, 16)] if REHEARSAL else [(8192, 896), (8192, 3584), (256, 3584)]  # rows, width
-SAMPLED_ROWS = [2] if REHEARSAL else [16, 256]
-CHUNK = 1024
+HEADS, KEY_HEADS, HEAD_WIDTH = (4, 1, 16) if REHEARSAL else (32, 8, 128)
 TEMPERATURE = 0.8
 
 
-def chunked_head(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
-    """cuBLAS, `log_softmax` and `topk`. Unlike the kernel, it rounds its logits to 16 bits and gives no ranks."""
-    values = []
-    for rows, ids in zip(hidden.split(CHUNK), targets.split(CHUNK), strict=True):
-        logprobs = (rows @ head.weight.T).log_softmax(1, dtype=torch.float32)
-        values.append(torch.cat([logprobs.gather(1, ids[:, None]), logprobs.topk(20).values], 1))
-    return torch.cat(values)
+def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
 
 
-def sorting_sampler(logits: Tensor, top_k: int, top_p: float) -> Tensor:
-    """The token's logprob in all three modes."""
-    tempered = logits / TEMPERATURE
-    ordered, ids = tempered.sort(descending=True)
-    if top_k:
-        ordered[:, top_k:] = -torch.inf
-    shares = ordered.softmax(1)
-    drawn = ordered.masked_fill_(shares.cumsum(1) - shares >= top_p, -torch.inf).log_softmax(1)
-    place = (drawn.exp() / torch.empty_like(drawn).exponential_()).argmax(1, keepdim=True)
-    token = ids.gather(1, place)
-    return torch.cat(
-        [*(part.log_softmax(1).gather(1, token) for part in (logits, tempered)), drawn.gather(1, place)], 1
-    )
+def compare(title: str, runners: dict[str, Callable[[], object]]) -> None:
+    """The first is the baseline. A round is several calls, since one launch and wait would be much of a short one."""
+    calls = 1 if REHEARSAL else 5
 
-
-def compare(title: str, kernel: Callable[[], object], baseline: Callable[[], object]) -> None:
     def to_the_end(run: Callable[[], object]) -> None:
-        run()
+        for _ in range(calls):
+            run()
         if not REHEARSAL:
             torch.cuda.synchronize()
 
-    runners = {"Triton": partial(to_the_end, kernel), "torch": partial(to_the_end, baseline)}
-    if not REHEARSAL:
-        race(runners, 3)  # compiles, and warms the allocator
-    report(title, race(runners, 1 if REHEARSAL else 20))
+    waiting = {name: partial(to_the_end, run) for name, run in runners.items()}
+    race(waiting, 1)  # compiles, and warms the allocator
+    times = race(waiting, 1 if REHEARSAL else 7)
+    report(title, {name: [seconds / calls for seconds in rounds] for name, rounds in times.items()})
 
 
-def main() -> None:
+def products(kernels: Kernels) -> None:
+    for outputs, inputs in [(40, 16)] if REHEARSAL else [(4096, 4096), (14_336, 4096)]:
+        weight = randn(outputs, inputs)
+        matrix = kernels.pack(weight, None)
+        for count in [3] if REHEARSAL else [16, 2048]:
+            for dtype in (torch.bfloat16, torch.float32):
+                rows = randn(count, inputs, dtype=dtype)
+                runners = {
+                    "torch.mm": partial(torch.mm, rows, weight.to(dtype).T),
+                    "Triton, from bfloat16 weights": partial(kernels.multiply, rows, matrix),
+                }
+                compare(f"product, {count} rows, {outputs} x {inputs}, {dtype}", runners)
+
+
+def head(kernels: Kernels) -> None:
+    for count, width in [(4, 16)] if REHEARSAL else [(8192, 896), (8192, 4096), (256, 4096)]:
+        hidden, weight = randn(count, width), randn(SIZE, width) * (3 / width**0.5)
+        read = partial(read_head, kernels, Head(kernels.pack(weight, None)), hidden)
+        # A rank costs a read of each block with a likelier token: few for a token of real text, all for a random one.
+        unlikely = torch.randint(SIZE, (count,))
+        reading = read(unlikely)
+        likely = reading.top_ids[:, 5].long().cpu()
+        torch.testing.assert_close(reading.top_logprobs, plain_head(hidden, weight), atol=0.2, rtol=0)
+        runners = {
+            "the bare product": partial(torch.mm, hidden, weight.T),
+            "log_softmax and topk, without ranks": partial(plain_head, hidden, weight),
+            "Triton, likely targets": partial(read, likely),
+            "Triton, random targets": partial(read, unlikely),
+        }
+        compare(f"head, {count} rows, {SIZE} x {width}, top 20", runners)
+
+
+def plain_head(hidden: Tensor, weight: Tensor) -> Tensor:
+    """Unlike the kernel, it rounds its logits to 16 bits."""
+    parts = [(rows @ weight.T).log_softmax(1, dtype=torch.float32).topk(20).values for rows in hidden.split(1024)]
+    return torch.cat(parts)
+
+
+def attention(kernels: Kernels) -> None:
+    """On sequences that share nothing. torch gets their keys side by side, and the kernel gets them in slots."""
+    cases = [(2, 9, 1), (1, 9, 9)] if REHEARSAL else [(256, 1024, 1), (1, 8192, 1), (1, 2048, 2048), (16, 128, 128)]
+    for count, length, new in cases:
+        queries = randn(count, new, HEADS, HEAD_WIDTH)
+        keys, values = (randn(count, length, KEY_HEADS, HEAD_WIDTH) for _ in range(2))
+        chains = [Chain(path, [0] * new) for path in np.arange(count * length, dtype=np.int32).reshape(count, -1)]
+        tiles = plan_tiles(chains, HEADS // KEY_HEADS, None, DEVICE)
+        in_slots = (part.flatten(0, 1) for part in (queries, keys, values))
+        ours = partial(kernels.attend, *in_slots, tiles, Scoring(HEAD_WIDTH**-0.5))
+        by_head = (part.transpose(1, 2) for part in (queries, keys, values))
+        fused = partial(torch.nn.functional.scaled_dot_product_attention, *by_head, is_causal=new > 1, enable_gqa=True)
+        torch.testing.assert_close(ours(), fused().transpose(1, 2).flatten(0, 1), atol=0.05, rtol=0)
+        title = f"attention, {count} sequences of {length}, {new} new"
+        compare(title, {"torch's fused attention": fused, "Triton": ours})
+
+
+def sampler(kernels: Kernels) -> None:
+    for rows in [2] if REHEARSAL else [16, 256]:
+        logits = 3 * randn(rows, SIZE, dtype=torch.float32)
+        for top_k in (50, 0):
+            rules = [Rule(key=row, temperature=TEMPERATURE, top_k=top_k, top_p=0.9) for row in range(rows)]
+            runners = {
+                "torch, sorting": partial(sorting_sampler, logits, top_k, 0.9),
+                "Triton": partial(kernels.sample, logits, rules),
+            }
+            compare(f"sampler, {rows} rows, top_k {top_k}, top_p 0.9", runners)
+
+
+def sorting_sampler(logits: Tensor, top_k: int, top_p: float) -> Tensor:
+    ordered, ids = (logits / TEMPERATURE).sort(descending=True)
+    if top_k:
+        ordered[:, top_k:] = -torch.inf
+    shares = ordered.softmax(1)
+    shares.masked_fill_(shares.cumsum(1) - shares >= top_p, 0)
+    return ids.gather(1, (shares / torch.empty_like(shares).exponential_()).argmax(1, keepdim=True))
+
+
+def generation(kernels: Kernels) -> None:
+    """At the shape of Qwen2.5-0.5B."""
+    width, inner, layers, heads = (32, 32, 1, 2) if REHEARSAL else (896, 4864, 24, 14)
+    shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+    shape |= {"num_attention_heads": heads, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    config = transformers.Qwen2Config(vocab_size=SIZE, pad_token_id=0, eos_token_id=1, **shape)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    with mock.patch("logparity_engine.fitting.choose", return_value=kernels):
+        for sequences, new_tokens in [(2, 2)] if REHEARSAL else [(16, 32), (256, 32)]:
+            compare_generations(model.cpu(), DEVICE, rounds=3, sequences=sequences, new_tokens=new_tokens)
+
+
+PARTS = {part.__name__: part for part in (products, head, attention, sampler, generation)}
+
+
+def main(*names: str) -> None:
     if not REHEARSAL and not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device, and torch finds none.")
     print("A rehearsal: these times mean nothing." if REHEARSAL else torch.cuda.get_device_name())
     torch.manual_seed(0)
-    like = {"device": DEVICE, "dtype": torch.float16 if REHEARSAL else torch.bfloat16}
-    for rows, width in HEADS:
-        head = Head(torch.randn(SIZE, width, **like) * (3 / width**0.5))
-        case = head, torch.randn(rows, width, **like), torch.randint(SIZE, (rows,), device=DEVICE)
-        kernel, baseline = partial(triton_head.read_head, *case, 20), partial(chunked_head, *case)
-        reading = kernel()
-        values = torch.cat([reading.logprob[:, None], reading.top_logprobs], 1)
-        torch.testing.assert_close(values, baseline(), atol=0.2, rtol=0)  # bfloat16's step at 16 is 0.125
-        compare(f"head, {rows} rows, {SIZE} x {width}, top 20", kernel, baseline)
-    for rows in SAMPLED_ROWS:
-        logits = 3 * torch.randn(rows, SIZE, device=DEVICE)
-        for top_k in (50, 0):
-            rules = [Rule(key=row, temperature=TEMPERATURE, top_k=top_k, top_p=0.9) for row in range(rows)]
-            title = f"sampler, {rows} rows, top_k {top_k}, top_p 0.9"
-            compare(title, partial(triton_sampler.sample, logits, rules), partial(sorting_sampler, logits, top_k, 0.9))
+    with triton_kernels() as kernels:
+        for name in names or PARTS:
+            PARTS[name](kernels)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -3,46 +3,55 @@
 import sys
 
 import torch
+from torch import Tensor
 
-from bench.engine_timing import race, report
+from bench.engine_timing import race, read_head, report
 from bench.memory import megabytes
-from logparity_kernels.head import Head, read_head
+from logparity_kernels.head import Head
+from logparity_kernels.selection import TWINS
 
-SHAPES = {"SmolLM2-135M": (49_152, 576, 5), "Qwen2.5-0.5B": (151_936, 896, 2)}  # vocabulary, width, rounds
+SHAPES = {"SmolLM2-135M": (49_152, 576, 5), "Qwen2.5-0.5B": (151_936, 896, 3)}  # vocabulary, width, rounds
 
 
-def case(rows: int, size: int, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def case(rows: int, size: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
     return torch.randn(rows, width), torch.randn(size, width).mul_(3 / width**0.5), torch.randint(size, (rows,))
 
 
 def speed(name: str, size: int, width: int, rounds: int) -> None:
     hidden, weight, targets = case(2048, size, width)
     logits = torch.zeros(len(hidden), size)
+    wide, narrow = (Head(TWINS.pack(stored, None)) for stored in (weight, weight.bfloat16()))
+    read_head(TWINS, wide, hidden[:8], targets[:8])
+    read_head(TWINS, narrow, hidden[:8], targets[:8])
 
     def plain() -> object:
         logprobs = (hidden @ weight.T).log_softmax(1)
         return logprobs.gather(1, targets[:, None]), logprobs.topk(20)
 
     runners = {
-        "hidden @ weight.T": lambda: hidden @ weight.T,
-        "the same, into memory already mapped": lambda: torch.mm(hidden, weight.T, out=logits),
+        "the bare product, into mapped memory": lambda: torch.mm(hidden, weight.T, out=logits),
         "plain torch, without ranks": plain,
-        "fused head": lambda: read_head(Head(weight), hidden, targets, 20),
+        "the head": lambda: read_head(TWINS, wide, hidden, targets),
+        "the head, from bfloat16 weights": lambda: read_head(TWINS, narrow, hidden, targets),
     }
     report(f"2,048 rows, top 20, {size:,} x {width} ({name})", race(runners, rounds))
 
 
 def memory() -> None:
     hidden, weight, targets = case(8192, 151_936, 896)
+    head = Head(TWINS.pack(weight, None))
+    read_head(TWINS, head, hidden[:1], targets[:1])
+    with open("/proc/self/clear_refs", "w") as references:
+        references.write("5")  # forgets the peak so far
     before = megabytes("VmRSS")
-    read_head(Head(weight), hidden, targets, 20)
+    read_head(TWINS, head, hidden, targets)
     print(f"8,192 rows, top 20, 151,936 x 896: the peak is {megabytes('VmHWM') - before:.0f} MB above the inputs")
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     print(f"threads: {torch.get_num_threads()}")
-    if "--memory" in sys.argv:  # a run of its own, because a process's peak never falls
+    if "--memory" in sys.argv:
         memory()
     else:
         for name, shape in SHAPES.items():

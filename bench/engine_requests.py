@@ -1,16 +1,13 @@
 """Whole requests on a CPU against plain transformers, in one process: `python -m bench.engine_requests`."""
 
-import asyncio
-import copy
 import re
 from typing import Any
 
 import torch
 
-from bench.engine_timing import MODEL, NEW_TOKENS, PROMPT_TOKENS, SEQUENCES, fresh, race, report
-from logparity_engine.engine import Engine
-from logparity_engine.loading import Limits, load, prepare
-from logparity_engine.sampling import Sampling
+from bench.engine_generation import compare_generations
+from bench.engine_timing import CPU, MODEL, fresh, race, report
+from logparity_engine.loading import load
 from tests.support.serving import proxy_in_thread
 
 
@@ -35,32 +32,9 @@ def choices(model: Any, tokenizer: Any) -> None:
         report("24 options of 3 tokens after a fresh prompt of 400", race(runners, 7))
 
 
-def generations(model: Any) -> None:
-    engine = Engine(prepare(copy.deepcopy(model), Limits()))
-
-    def generate_in_a_batch() -> None:
-        ids = torch.tensor([fresh(PROMPT_TOKENS) for _ in range(SEQUENCES)])
-        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
-
-    async def generate_one() -> None:
-        sampling = Sampling(max_tokens=NEW_TOKENS, temperature=0)
-        chunks = [chunk async for chunk in engine.generate(fresh(PROMPT_TOKENS), sampling, alternatives=20)]
-        assert [len(chunk.entries[0].top) for chunk in chunks] == [20] * NEW_TOKENS
-
-    async def generate_all() -> None:
-        await asyncio.gather(*(generate_one() for _ in range(SEQUENCES)))
-
-    runners = {
-        "transformers.generate, without logprobs": generate_in_a_batch,
-        "engine, top 20": lambda: asyncio.run(generate_all()),
-    }
-    report(f"{SEQUENCES} concurrent generations of {NEW_TOKENS} tokens", race(runners, 3))
-
-
 if __name__ == "__main__":
     print(f"threads: {torch.get_num_threads()}")
-    model, tokenizer = load(MODEL, None, "cpu")
+    model, tokenizer = load(MODEL, None)
     with torch.no_grad():
         choices(model, tokenizer)
-        generations(model)
+        compare_generations(model, CPU, rounds=5)

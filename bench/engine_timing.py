@@ -5,6 +5,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+import torch
+from torch import Tensor
+
+from logparity_kernels.head import Head, Reading
+from logparity_kernels.selection import Kernels
+
+CPU = torch.device("cpu")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQUENCES, PROMPT_TOKENS, NEW_TOKENS = 16, 32, 32
 _random = random.Random(0)
@@ -13,6 +20,16 @@ _random = random.Random(0)
 def fresh(count: int) -> list[int]:
     """Ordinary tokens that no cache has seen."""
     return [_random.randrange(100, 40_000) for _ in range(count)]
+
+
+def read_head(kernels: Kernels, head: Head, hidden: Tensor, targets: Tensor) -> Reading:
+    """With the top 20, in the portions that the engine takes."""
+    height = kernels.head_rows(head.matrix.outputs)
+    readings = [
+        kernels.read(kernels.project(rows, head), torch.arange(len(rows)), ids, 20)
+        for rows, ids in zip(hidden.split(height), targets.split(height), strict=True)
+    ]
+    return Reading(*map(torch.cat, zip(*readings, strict=True)))
 
 
 def race(runners: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:

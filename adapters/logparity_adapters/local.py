@@ -21,7 +21,7 @@ from logparity_contract.profile import Logprobs, PlainChat, Profile, Routes, Sam
 from logparity_contract.prompt import Prompt
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammars
-from logparity_engine.loading import Limits, end_tokens, load, prepare
+from logparity_engine.loading import Limits, end_tokens, find_device, load, prepare
 from logparity_engine.sampling import Meaning, Sampling
 from logparity_engine.tasks import Origin, Runner
 from logparity_kernels.head import MAX_TOP
@@ -55,10 +55,11 @@ class Local(Backend):
 
     async def _load(self) -> Model:
         options = self._options
-        model, loaded = await asyncio.to_thread(load, self._name, self._tokenizer, options.device, options.dtype)
+        device = find_device(options.device)
+        model, loaded = await asyncio.to_thread(load, self._name, self._tokenizer, options.dtype)
         source = self._tokenizer or self._name
         tokenizer, definition = await _read_tokenizer(loaded, source)
-        runner = await asyncio.to_thread(prepare, model, Limits(cache_tokens=options.cache_tokens))
+        runner = await asyncio.to_thread(prepare, model, Limits(cache_tokens=options.cache_tokens), device)
         size = runner.vocabulary_size
         ends = frozenset(end for end in (*end_tokens(model), loaded.eos_token_id) if end in range(size))
         driver = LocalDriver(

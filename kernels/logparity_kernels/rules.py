@@ -41,6 +41,10 @@ class Rule:
     top_p: float = 1.0
     min_p: float = 0.0
 
+    @property
+    def adjusts(self) -> bool:
+        return self.allowed is not None or self.bias is not None or self.seen is not None
+
 
 class Settings(NamedTuple):
     """A rule's numbers as both samplers use them. Each fits a float32."""
@@ -68,14 +72,14 @@ class Settings(NamedTuple):
             log_min_p=math.log(rule.min_p) if rule.min_p else -math.inf,
         )
 
+    @property
+    def cuts(self) -> bool:
+        return bool(self.top_k) or self.top_p < 1 or self.log_min_p > -math.inf
+
 
 class Draw(NamedTuple):
-    """Columns are the modes raw, temperature and sampling."""
-
-    token: Tensor  # -1 where the rule leaves no token, and then the row's other fields mean nothing
-    logprobs: Tensor  # [rows, 3], of the token
-    log_masses: Tensor  # [rows, 3]: a logprob is its score minus this; the best token of a mode scores 0
-    scores: Tensor  # [rows, vocabulary], in the sampling mode; minus infinity for a token that cannot be drawn
+    token: Tensor  # -1 where the rule leaves no token, and then the row's scores mean nothing
+    scores: Tensor  # the logits that it was drawn from, the best at 0; minus infinity for a token that cannot be drawn
 
 
 def check_rules(logits: Tensor, rules: Sequence[Rule]) -> None:
@@ -86,5 +90,5 @@ def check_rules(logits: Tensor, rules: Sequence[Rule]) -> None:
         if rule.allowed is not None and len(rule.allowed) != math.ceil(size / 32):
             raise ValueError(f"a mask for {size} tokens has {math.ceil(size / 32)} words, not {len(rule.allowed)}")
         for sparse in (rule.bias, rule.seen):
-            if sparse is not None and bool(((sparse.ids < 0) | (sparse.ids >= size)).any()):
+            if sparse is not None and not 0 <= sparse.ids.numpy().min() <= sparse.ids.numpy().max() < size:
                 raise ValueError(f"a biased or seen id is outside the vocabulary, which has {size} tokens")

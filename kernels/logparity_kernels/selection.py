@@ -1,74 +1,117 @@
-"""Chooses between each Triton kernel and its twin. A kernel is used only after it has agreed with the twin here."""
+"""The kernels for a device. A GPU's are used only after they have agreed with their twins there."""
 
-import importlib
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from logparity_kernels.head import Head, Reading, read_head
+from logparity_kernels.cpu import attention, head, layers, product, sampler
+from logparity_kernels.head import Head, Logits, Reading
+from logparity_kernels.layers import Activation, Matrix, Norm
 from logparity_kernels.rules import Draw, Rule, Sparse
-from logparity_kernels.sampler import sample
+from logparity_kernels.tiles import BLOCK, Chain, Scoring, Tiles, plan_tiles
 
-ReadHead = Callable[[Head, Tensor, Tensor, int], Reading]
-Sample = Callable[[Tensor, Sequence[Rule]], Draw]
-F = TypeVar("F", ReadHead, Sample)
-
-_TRIED_TOP = 20
-_log = logging.getLogger("logparity.kernels")
-_agree = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-5)
+_CPU = torch.device("cpu")
+_agree = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-5, check_device=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Kernels:
-    read_head: ReadHead = read_head
-    sample: Sample = sample
+    pack: Callable[[Tensor, Tensor | None], Matrix]
+    unpack: Callable[[Matrix], Tensor]
+    multiply: Callable[[Tensor, Matrix], Tensor]
+    normalize: Callable[[Tensor, Norm], Tensor]
+    activate: Callable[[Tensor, Activation], Tensor]
+    attend: Callable[[Tensor, Tensor, Tensor, Tiles, Scoring], Tensor]
+    project: Callable[[Tensor, Head], Logits]
+    summarize: Callable[[Tensor], Logits]
+    read: Callable[[Logits, Tensor, Tensor, int], Reading]
+    sample: Callable[[Tensor, Sequence[Rule]], Draw]
+    most_logits: int  # that are worth holding at once
+
+    def head_rows(self, size: int) -> int:
+        """How many rows to project at once, for a vocabulary of this size."""
+        rows = max(1, self.most_logits // size)
+        return rows if rows < 128 else rows // 128 * 128
 
 
-def choose(device: torch.device, size: int, head: Head | None) -> Kernels:
-    """For a vocabulary of `size` tokens, and its head where the model has one that we can read."""
-    return proven(device, size, head) if device.type == "cuda" else Kernels()
+TWINS = Kernels(
+    pack=product.pack,
+    unpack=product.unpack,
+    multiply=product.multiply,
+    normalize=layers.normalize,
+    activate=layers.activate,
+    attend=attention.attend,
+    project=head.project,
+    summarize=head.summarize,
+    read=head.read,
+    sample=sampler.sample,
+    most_logits=7_400_000,  # from 32 MB on, malloc maps fresh pages for each buffer
+)
 
 
-def proven(device: torch.device, size: int, head: Head | None) -> Kernels:
-    """The checks run on the model's own shapes, so they also compile what requests will use."""
+def in_triton() -> Kernels:
+    from logparity_kernels.gpu import attention, head, layers, product, sampler
+
     return Kernels(
-        read_head if head is None else _prove("triton_head", read_head, partial(_check_head, head)),
-        _prove("triton_sampler", sample, partial(_check_sampler, device, size)),
+        pack=product.pack,
+        unpack=product.unpack,
+        multiply=product.multiply,
+        normalize=layers.normalize,
+        activate=layers.activate,
+        attend=attention.attend,
+        project=head.project,
+        summarize=head.summarize,
+        read=head.read,
+        sample=sampler.sample,
+        most_logits=2**27,
     )
 
 
-def _prove(module: str, twin: F, check: Callable[[Any], None]) -> F:
-    try:
-        kernel: F = getattr(importlib.import_module(f"logparity_kernels.{module}"), twin.__name__)
-        check(kernel)
-    except Exception as error:  # a missing Triton, a compiler's fault, a driver's or a wrong result
-        reason = " ".join(str(error).split())[:300]
-        _log.warning("%s failed its check, so its slower torch twin runs: %s: %s", module, type(error).__name__, reason)
-        return twin
-    return kernel
+def choose(device: torch.device, dtype: torch.dtype, size: int) -> Kernels:
+    return proven(device, dtype, size) if device.type == "cuda" else TWINS
 
 
-def _check_head(head: Head, kernel: ReadHead) -> None:
-    size, width = head.weight.shape
-    random = torch.Generator().manual_seed(0)
-    hidden = torch.randn(70, width, generator=random).to(head.weight)
-    targets = torch.randint(size, (70,), generator=random).to(hidden.device)
-    ours, twins = kernel(head, hidden, targets, _TRIED_TOP), read_head(head, hidden, targets, _TRIED_TOP)
-    for name in ("log_sum_exp", "logprob", "top_logprobs"):
-        _agree(getattr(ours, name), getattr(twins, name))
-    # Rounding may swap near ties, so ids and ranks are judged by the logits that they point to.
-    logits = head.logits(hidden)
-    _agree(logits.gather(1, ours.top_ids), logits.gather(1, twins.top_ids))
-    _agree(logits.sort(descending=True).values.gather(1, ours.rank[:, None] - 1), logits.gather(1, targets[:, None]))
+def proven(device: torch.device, dtype: torch.dtype, size: int) -> Kernels:
+    """Raises if Triton is missing, or fails, or is wrong. It tries what a short forward pass would not reach."""
+    kernels = in_triton()
+    for name, check in (
+        ("attention", partial(_check_attention, dtype=dtype)),
+        ("head", partial(_check_reading, size=size)),
+        ("sampler", partial(_check_sampler, size=size)),
+    ):
+        try:
+            check(kernels, device, torch.Generator().manual_seed(0))
+        except AssertionError as error:
+            raise ArithmeticError(f"the {name} kernel disagrees with its twin") from error
+    return kernels
 
 
-def _check_sampler(device: torch.device, size: int, kernel: Sample) -> None:
-    random = torch.Generator().manual_seed(0)
+def _check_attention(kernels: Kernels, device: torch.device, random: torch.Generator, dtype: torch.dtype) -> None:
+    """Two short chains after shared blocks, and a long one."""
+    slots = torch.randperm(4 * BLOCK, generator=random).numpy().astype(np.int32)
+    trunk, rest = np.split(slots, [2 * BLOCK + 5])
+    chains = [Chain(np.concatenate([trunk, ending]), [0] * len(ending)) for ending in np.split(rest[:45], [1, 4])]
+    queries, keys, values = (
+        torch.randn(count, heads, 64, generator=random).to(dtype) for count, heads in ((45, 4), *[(len(slots), 2)] * 2)
+    )
+    scoring = Scoring(0.125, window=2 * BLOCK)
+    twins = TWINS.attend(queries, keys, values, plan_tiles(chains, 2, scoring.window, _CPU), scoring)
+    tiles = plan_tiles(chains, 2, scoring.window, device)
+    ours = kernels.attend(queries.to(device), keys.to(device), values.to(device), tiles, scoring)
+    _agree(ours, twins, atol=max(1e-5, 2 * torch.finfo(dtype).eps))
+
+
+def _check_reading(kernels: Kernels, device: torch.device, random: torch.Generator, size: int) -> None:
+    logits, targets = 4 * torch.randn(3, size, generator=random), torch.randint(size, (4,), generator=random)
+    asked = torch.tensor([0, 1, 1, 2]), targets, 20
+    _agree(kernels.read(kernels.summarize(logits.to(device)), *asked), TWINS.read(TWINS.summarize(logits), *asked))
+
+
+def _check_sampler(kernels: Kernels, device: torch.device, random: torch.Generator, size: int) -> None:
     some = Sparse(torch.arange(0, size, 7), torch.arange(0, size, 7) % 3.0)
     allowed = torch.randint(-(2**31), 2**31, ((size + 31) // 32,), generator=random, dtype=torch.int32)
     rules = [
@@ -78,5 +121,5 @@ def _check_sampler(device: torch.device, size: int, kernel: Sample) -> None:
         Rule(key=4, top_p=0.5, seen=some, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2),
         Rule(key=5, temperature=1.5, min_p=0.05),
     ]
-    logits = (4 * torch.randn(len(rules), size, generator=random)).to(device)
-    _agree(kernel(logits, rules), sample(logits, rules))
+    logits = 4 * torch.randn(len(rules), size, generator=random)
+    _agree(kernels.sample(logits.to(device), rules), TWINS.sample(logits, rules))

@@ -9,9 +9,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from logparity_engine.layout import Layout, Span
-from logparity_engine.singles import Scoring
 from logparity_kernels.memory import large_empty
+from logparity_kernels.selection import Kernels
+from logparity_kernels.tiles import Chain, Scoring, Tiles, plan_tiles
 
 NAME = "logparity"
 # Models pass these on to any attention, and they do not change its result here.
@@ -34,12 +34,13 @@ class _Window:
 class Pass:
     """One forward pass. The n-th attention call uses the n-th pair of stores."""
 
-    spans: Sequence[Span]
+    kernels: Kernels
+    chains: Sequence[Chain]
     slots: Tensor  # for each row
     stores: list[tuple[Tensor, Tensor]]  # keys and values, [capacity, heads, width]
     capacity: int
     calls: int = 0
-    layouts: dict[tuple[int | None, int, int], Layout] = field(default_factory=dict)
+    tiles: dict[tuple[int, int | None], Tiles] = field(default_factory=dict)  # by group of heads, and window
 
 
 current: ContextVar[Pass] = ContextVar("pass")
@@ -74,28 +75,12 @@ def _attend(
             raise Mismatch(f"its attention takes {name}")
     step, window = current.get(), attention_mask.size
     keys, values = _store(step, key[0].transpose(0, 1), value[0].transpose(0, 1))
-    _, heads, count, width = query.shape
-    kind = window, heads, keys.shape[1]
-    if kind not in step.layouts:
-        step.layouts[kind] = Layout.of(step.spans, window, heads, keys)
-    layout, scoring = step.layouts[kind], Scoring(scaling or width**-0.5, softcap)
-
-    queries = query[0].transpose(0, 1)
-    if len(layout.singles) == 1 and not layout.stretches:
-        return layout.singles[0][1].attend(queries, keys, values, scoring)[None], None
-    result = query.new_empty(count, heads, values.shape[2])
-    for rows, singles in layout.singles:
-        result[rows] = singles.attend(queries[rows], keys, values, scoring)
-    shared = query[0].unflatten(0, (keys.shape[1], -1))  # [key heads, queries for each, rows, width]
-    for slots, blocks in layout.stretches:
-        key, value = (
-            store.index_select(0, slots).transpose(0, 1)[:, None].expand(-1, shared.shape[1], -1, -1)
-            for store in (keys, values)
-        )
-        for block, mask in blocks:
-            mixed = scoring.attend(shared[:, :, block], key[:, :, : mask.shape[1]], value[:, :, : mask.shape[1]], mask)
-            result[block] = mixed.flatten(0, 1).transpose(0, 1)
-    return result[None], None
+    _, heads, _, width = query.shape
+    kind = heads // keys.shape[1], window
+    if kind not in step.tiles:
+        step.tiles[kind] = plan_tiles(step.chains, *kind, keys.device)
+    scoring = Scoring(scaling or width**-0.5, softcap, window)
+    return step.kernels.attend(query[0].transpose(0, 1), keys, values, step.tiles[kind], scoring)[None], None
 
 
 def new_stores(key: Tensor, value: Tensor, capacity: int) -> tuple[Tensor, Tensor]:

@@ -1,54 +1,58 @@
 """Continuous batching. A step is one forward pass, then the head for scored tokens, then each generator's draw."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import partial
+from operator import attrgetter, itemgetter
 
 import torch
 
-from logparity_engine.packed import PackedNetwork
-from logparity_engine.prefixes import Node, Prefixes, Tree
-from logparity_engine.runs import Run
+from logparity_engine.fitting import Fit
+from logparity_engine.portions import Portions, no_memory
+from logparity_engine.prefixes import Prefixes, Tree
+from logparity_engine.runs import Row, Run
 from logparity_engine.tasks import Runner, Task
 from logparity_engine.values import draw_next, measures
-from logparity_kernels.head import read_fork
-from logparity_kernels.selection import Kernels
 
 # Admission leaves each running generator this many slots, so that a newcomer is not turned out again at once.
 _HEADROOM = 16
-# From this many scored tokens after one parent, its logits are written out once instead of computed for each.
-_WIDE_FORK = 32
+
+_Fork = tuple[int, list[int]]  # a slot, and those of its children that are to be measured
 
 
 class Batcher(Runner):
-    def __init__(
-        self, network: PackedNetwork, kernels: Kernels, *, context_length: int, step_tokens: int, max_running: int
-    ) -> None:
-        self.vocabulary_size = len(network.head.weight)
-        self.capacity = network.capacity
-        self.context_length = min(context_length, network.capacity)
-        self.network = network
-        self.prefixes = Prefixes(network.capacity)
-        self._kernels = kernels
+    def __init__(self, fit: Fit, *, context_length: int, step_tokens: int, max_running: int) -> None:
+        self.network, self.variance = fit
+        self.device = self.network.device
+        self.vocabulary_size = self.network.head.matrix.outputs
+        self.capacity = self.network.capacity
+        self.context_length = min(context_length, self.capacity)
+        self.prefixes = Prefixes(self.capacity)
         self._step_tokens = step_tokens
         self._max_running = max_running
         self._runs: list[Run] = []
         self._numbers = itertools.count()
         self._just_served: set[Hashable] = set()
+        self._without_room: Task | None = None  # not tried again until something is released
+        self._passes = Portions("a forward pass", step_tokens + max_running)
+        self._scorings = Portions("scoring", self.network.kernels.head_rows(self.vocabulary_size))
+        self._draws = Portions("sampling", max_running)
 
     @property
     def running(self) -> list[Task]:
         return [run.task for run in self._runs]
 
     def admit(self, task: Task) -> bool:
-        if len(self._runs) >= self._max_running:
+        if len(self._runs) >= self._max_running or task is self._without_room:
             return False
         tree = Tree([*task.context, *(task.sampler.generated if task.sampler else ())], task.branches)
         spare = _HEADROOM * sum(run.task.sampler is not None for run in self._runs)
-        nodes = self.prefixes.hold(tree, task.origin.salt, spare)
-        if nodes is not None:
-            self._runs.append(Run(task, tree, nodes, next(self._numbers)))
-        return nodes is not None
+        slots = self.prefixes.hold(tree, task.origin.salt, spare)
+        if slots is None:
+            self._without_room = task
+            return False
+        self._runs.append(Run(task, tree, slots, self.prefixes, next(self._numbers)))
+        return True
 
     def step(self) -> list[Task]:
         # Owners take turns at the front, so a long prompt delays a short one by a step and no more.
@@ -63,66 +67,81 @@ class Batcher(Runner):
             self._release(run)
 
     def _compute(self) -> None:
-        claimed: dict[Node, None] = {}
+        claimed: dict[int, Row] = {}
+        unread = [(run, run.count_unread()) for run in self._runs]
         # A generator's one token always gets in. Prompts share the budget.
-        spans = [run.claim_unread(claimed, 1) for run in self._runs if run.unread == 1]
+        for run in (run for run, count in unread if count == 1):
+            run.claim_unread(claimed, 1)
         limit = len(claimed) + self._step_tokens
-        for run in self._runs:
-            if run.unread and (span := run.claim_unread(claimed, limit - len(claimed))):
-                spans.append(span)
+        for run in (run for run, count in unread if count > 1):
+            if run.claim_unread(claimed, limit - len(claimed)):
                 self._just_served.add(run.task.owner)
-        if claimed:
-            self.network.compute([node.token for node in claimed], [span for span in spans if span])
-        for node in claimed:
-            node.computed = True
+        # A token's ancestors are claimed before it, so the pass can be cut anywhere.
+        if too_much := self._passes.run(list(claimed.values()), self._compute_rows):
+            run, index = too_much
+            self._fail_holders([run.slots[index]])
+
+    def _compute_rows(self, rows: Sequence[Row]) -> None:
+        by_run = itertools.groupby(rows, itemgetter(0))
+        self.network.compute([chain for run, own in by_run for chain in run.chains([index for _, index in own])])
+        for run, index in rows:
+            self.prefixes.computed[run.slots[index]] = True
 
     def _measure(self) -> None:
-        claimed: dict[Node, int] = {}
+        claimed: dict[int, int] = {}
         for run in self._runs:
             run.claim_unmeasured(claimed, self._step_tokens, self.vocabulary_size)
-        if claimed:
-            self._read_head(list(claimed), max(claimed.values()))
+        forks: dict[int, list[int]] = {}
+        for slot in claimed:
+            forks.setdefault(self.prefixes.parents[slot], []).append(slot)
+        measure = partial(self._measure_forks, k=max(claimed.values(), default=0))
+        if too_much := self._scorings.run(list(forks.items()), measure):
+            self._fail_holders(too_much[1])
         for run in self._runs:
-            run.give_scores_if_complete()
+            run.give_scores_if_complete(self.vocabulary_size)
 
-    def _read_head(self, nodes: list[Node], k: int) -> None:
-        head, siblings = self.network.head, defaultdict(list)
-        for node in nodes:
-            siblings[node.parent_slot].append(node)
-        forks = {slot: group for slot, group in siblings.items() if len(group) >= _WIDE_FORK}
-
-        def ids(group: list[Node]) -> torch.Tensor:
-            return torch.tensor([node.token for node in group], device=head.weight.device)
-
-        readings = []
-        if narrow := [node for node in nodes if node.parent_slot not in forks]:
-            states = self.network.states([node.parent_slot for node in narrow])
-            readings.append((narrow, self._kernels.read_head(head, states, ids(narrow), k)))
-        if forks:
-            rows = zip(forks.values(), head.logits(self.network.states(list(forks))), strict=True)
-            readings += [(group, read_fork(logits, ids(group), k)) for group, logits in rows]
-        for group, reading in readings:
-            for node, measure in zip(group, measures(reading), strict=True):
-                node.measure = measure
+    def _measure_forks(self, forks: Sequence[_Fork], k: int) -> None:
+        logits = self.network.logits([parent for parent, _ in forks])
+        rows = torch.tensor([row for row, (_, children) in enumerate(forks) for _ in children])
+        slots = [slot for _, children in forks for slot in children]
+        targets = torch.tensor([self.prefixes.tokens[slot] for slot in slots])
+        for slot, measure in zip(slots, measures(self.network.kernels.read(logits, rows, targets, k)), strict=True):
+            self.prefixes.measures[slot] = measure
 
     def _draw(self) -> list[Task]:
-        drawing = sorted((run for run in self._runs if run.can_draw), key=lambda run: run.number)
-        if drawing:
-            logits = self.network.head.logits(self.network.states([run.nodes[-1].slot for run in drawing]))
-            draw_next([run.task for run in drawing], logits, self._kernels.sample)
+        drawn: list[Run] = []
+
+        def draw(runs: Sequence[Run]) -> None:
+            logits = self.network.logits([run.slots[-1] for run in runs])
+            draw_next([run.task for run in runs], logits, self.network.kernels)
+            drawn.extend(runs)
+
+        oldest_first = sorted((run for run in self._runs if run.can_draw), key=attrgetter("number"))
+        if too_much := self._draws.run(oldest_first, draw):
+            too_much.task.fail(no_memory())
         self.retire()
+        return self._hold_drawn(drawn)
+
+    def _hold_drawn(self, drawn: list[Run]) -> list[Task]:
         turned_out = []
-        for run in drawing:
+        for run in drawn:
             # When the cache is full the youngest task makes room, so the oldest always finishes.
-            while run in self._runs and (sampler := run.task.sampler):
-                if node := self.prefixes.extend(run.nodes[-1], sampler.generated[-1]):
-                    run.append(node)
+            while run.slots and (sampler := run.task.sampler):
+                if (slot := self.prefixes.extend(run.slots[-1], sampler.generated[-1])) is not None:
+                    run.append(slot)
                     break
-                youngest = max(self._runs, key=lambda run: run.number)
+                youngest = max(self._runs, key=attrgetter("number"))
                 self._release(youngest)
                 turned_out.append(youngest.task)
         return turned_out
 
+    def _fail_holders(self, slots: list[int]) -> None:
+        for run in self._runs:
+            if not set(slots).isdisjoint(run.slots):
+                run.task.fail(no_memory())
+
     def _release(self, run: Run) -> None:
         self._runs.remove(run)
-        self.prefixes.release(run.nodes)
+        self.prefixes.release(run.slots)
+        run.slots.clear()
+        self._without_room = None

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from logparity_contract.entries import Chunk, Entry
-from logparity_contract.errors import ErrorCode, InvalidRequest, UpstreamFault
+from logparity_contract.errors import ApiError, ErrorCode, InvalidRequest, UpstreamFault
 from logparity_engine.admission import Waiting
+from logparity_engine.portions import is_out_of_memory
 from logparity_engine.prefixes import Tree
 from logparity_engine.sampling import Meaning, Sampler, Sampling
 from logparity_engine.tasks import Origin, Runner, Scores, Task
@@ -25,6 +26,7 @@ _log = logging.getLogger("logparity.engine")
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
+        self.fault: str | None = None  # set for good once the device is lost
         self._arrivals: deque[Task] = deque()
         self._waiting = Waiting()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="engine")
@@ -105,6 +107,9 @@ class Engine:
         while self._arrivals or self._waiting or runner.running:
             while self._arrivals:
                 self._waiting.add(self._arrivals.popleft())
+            if self.fault:
+                self._fail_all(self.fault)
+                continue
             try:
                 self._waiting.admit(runner)
                 for task in runner.step() if runner.running else ():
@@ -113,7 +118,23 @@ class Engine:
                 _log.exception("A step of the engine failed.")
                 for task in runner.running or self._waiting:  # with none running, admission failed
                     task.fail(UpstreamFault(f"The engine failed with {type(error).__name__}; its log has the rest."))
+                if not _works(runner.device):
+                    self.fault = f"The engine's device {runner.device} has failed, and only a restart mends that."
+                    _log.critical(self.fault)
             runner.retire()
+
+    def _fail_all(self, reason: str) -> None:
+        waiting, self._waiting = self._waiting, Waiting()
+        for task in waiting:
+            task.fail(ApiError(503, reason))
+
+
+def _works(device: torch.device) -> bool:
+    """After a fault such as an illegal access, CUDA fails every call of the process."""
+    try:
+        return torch.ones(1, device=device).item() == 1
+    except RuntimeError as error:
+        return is_out_of_memory(error)
 
 
 async def _next(results: asyncio.Queue[Any]) -> Any:

@@ -10,16 +10,15 @@ import transformers
 from logparity_contract.errors import SetupError, quoted
 from logparity_engine.attention import Mismatch
 from logparity_engine.batching import Batcher
-from logparity_engine.fitting import fit
+from logparity_engine.fitting import Fit, fit
 from logparity_engine.plain import Context, PlainNetwork, PlainRunner
 from logparity_engine.tasks import Runner
-from logparity_kernels.selection import choose
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _FALLBACK_CONTEXT = 2048
 _CPU_CACHE_BYTES = 2 * 2**30
 _SHARE_OF_FREE_GPU_MEMORY = 0.6
-# Each cached token also has Python objects, up to 3 KB with 20 alternatives.
+# Each cached token also takes the host's memory, about half a kilobyte with 20 alternatives.
 _MOST_CACHE_TOKENS = 2**18
 _log = logging.getLogger("logparity.engine")
 
@@ -33,11 +32,10 @@ class Limits:
     max_running: int | None = None
 
 
-def load(name: str, tokenizer_name: str | None, device: str = "auto", dtype: str = "float32") -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+def load(name: str, tokenizer_name: str | None, dtype: str = "float32") -> tuple[Any, Any]:
+    """The model, on the CPU, and its tokenizer."""
     if dtype not in _DTYPES:
         raise SetupError(f"--dtype is {quoted(dtype)}; use one of {', '.join(_DTYPES)}.")
-    place = _device(device)
     transformers.logging.disable_progress_bar()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name or name, trust_remote_code=False)
@@ -47,13 +45,10 @@ def load(name: str, tokenizer_name: str | None, device: str = "auto", dtype: str
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise SetupError(f"Cannot load {name!r} as a causal language model; check --model. {reason}") from error
-    try:
-        return model.to(place), tokenizer
-    except torch.OutOfMemoryError:
-        raise SetupError(f"{name!r} does not fit on {place} as {dtype}; check --dtype and --device.") from None
+    return model, tokenizer
 
 
-def _device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     usable = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if name == "auto":
@@ -64,33 +59,45 @@ def _device(name: str) -> torch.device:
 
 
 @torch.inference_mode()
-def prepare(model: Any, limits: Limits) -> Runner:
+def prepare(model: Any, limits: Limits, device: torch.device) -> Runner:
     """The runner takes the model over: it is of no other use afterwards."""
     model.eval()
     try:
-        trial = fit(model)
+        runner = _runner(model, limits, device)
+    except torch.OutOfMemoryError:
+        raise SetupError(f"The model does not fit on {device}; check --dtype and --device.") from None
+    if runner.variance:
+        _log.warning("With this model a value's last bits may depend on the batch and the cache: %s.", runner.variance)
+    return runner
+
+
+def _runner(model: Any, limits: Limits, device: torch.device) -> Runner:
+    try:
+        trial = fit(model, device)
     except Mismatch as mismatch:
         _log.warning("This model runs without batching or prefix reuse: %s.", mismatch)
-        return _plain(model)
-    on_gpu = model.device.type == "cuda"
-    kernels = choose(model.device, len(trial.head.weight), trial.head)
-    budget = torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_FREE_GPU_MEMORY if on_gpu else _CPU_CACHE_BYTES
-    capacity = limits.cache_tokens or min(int(budget // trial.bytes_per_token), _MOST_CACHE_TOKENS)
+        return _plain(model.to(device))
+    return _batched(trial, limits, _context_length(model))
+
+
+def _batched(trial: Fit, limits: Limits, context_length: int) -> Runner:
+    device, bytes_per_token = trial.network.device, trial.network.bytes_per_token
+    on_gpu = device.type == "cuda"
+    budget = torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_GPU_MEMORY if on_gpu else _CPU_CACHE_BYTES
+    capacity = limits.cache_tokens or min(int(budget // bytes_per_token), _MOST_CACHE_TOKENS)
     try:
-        network = trial.resized(capacity)
+        network = trial.network.resized(capacity)
     except (RuntimeError, MemoryError):
-        size = f"{capacity * trial.bytes_per_token / 2**30:.1f} GiB"
+        size = f"{capacity * bytes_per_token / 2**30:.1f} GiB"
         raise SetupError(f"A cache of {capacity} tokens ({size}) does not fit; lower --cache-tokens.") from None
-    runner = Batcher(
-        network,
-        kernels,
-        context_length=_context_length(model),
+    if capacity < context_length:
+        _log.warning("The context is cut to the cache's %d tokens. --cache-tokens raises it.", capacity)
+    return Batcher(
+        trial._replace(network=network),
+        context_length=context_length,
         step_tokens=limits.step_tokens or (2048 if on_gpu else 1024),
         max_running=limits.max_running or (256 if on_gpu else 64),
     )
-    if runner.context_length < _context_length(model):
-        _log.warning("The context is cut to the cache's %d tokens. --cache-tokens raises it.", capacity)
-    return runner
 
 
 def _plain(model: Any) -> Runner:
@@ -98,8 +105,7 @@ def _plain(model: Any) -> Runner:
         model.set_attn_implementation("eager")
     network = PlainNetwork(model)
     size = network.extend(Context(), [0], rows=1).shape[-1]
-    sample = choose(model.device, size, None).sample
-    return PlainRunner(network, sample, vocabulary_size=size, context_length=_context_length(model))
+    return PlainRunner(network, vocabulary_size=size, context_length=_context_length(model))
 
 
 def _context_length(model: Any) -> int:

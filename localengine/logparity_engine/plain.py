@@ -1,4 +1,7 @@
-"""The plain path, for an architecture that cannot be batched: the model's own forward pass, one task at a time."""
+"""The plain path, for an architecture that cannot be batched: the model's own forward pass, one task at a time.
+
+Logits are read on the CPU, so it also serves on a GPU whose kernels cannot be used.
+"""
 
 import inspect
 from collections import deque
@@ -11,10 +14,10 @@ from torch import Tensor
 
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError, SetupError
+from logparity_engine.portions import is_out_of_memory, no_memory
 from logparity_engine.tasks import Runner, Task
-from logparity_engine.values import draw_next, measures
-from logparity_kernels.head import read_logits
-from logparity_kernels.selection import Sample
+from logparity_engine.values import draw_next, entry_from, measures
+from logparity_kernels.selection import TWINS
 
 # Tokens per forward pass. It bounds the logits held at once, and how long a cancelled request keeps the device.
 CHUNK = 256
@@ -36,6 +39,7 @@ class PlainNetwork:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        self.device = model.device
         parameters = inspect.signature(model.forward).parameters
         self._trims_logits = "logits_to_keep" in parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
@@ -58,11 +62,11 @@ class PlainNetwork:
             options["logits_to_keep"] = rows
         if self._cache_argument:
             options[self._cache_argument] = context.cache
-        ids = torch.tensor([tokens if self.caches else context.tokens], device=self._model.device)
+        ids = torch.tensor([tokens if self.caches else context.tokens], device=self.device)
         output = self._model(input_ids=ids, **options)
         if self._cache_argument:
             context.cache = getattr(output, self._cache_argument)
-        logits: Tensor = output.logits[0, -rows:].float()
+        logits: Tensor = output.logits[0, -rows:].float().cpu()
         return logits
 
     def _cache_is_exact(self) -> bool:
@@ -88,11 +92,13 @@ def agree(logits: Tensor, truth: Tensor, dtype: torch.dtype) -> bool:
 class PlainRunner(Runner):
     """Tasks take turns, a forward pass each."""
 
-    def __init__(self, network: PlainNetwork, sample: Sample, *, vocabulary_size: int, context_length: int) -> None:
+    variance = "it runs in torch's own arithmetic"
+
+    def __init__(self, network: PlainNetwork, *, vocabulary_size: int, context_length: int) -> None:
+        self.device = network.device
         self.vocabulary_size = vocabulary_size
         self.context_length = context_length
         self._network = network
-        self._sample = sample
         self._turns: deque[tuple[Task, Iterator[None]]] = deque()
 
     @property
@@ -111,6 +117,10 @@ class PlainRunner(Runner):
             next(passes, None)
         except ApiError as error:
             task.fail(error)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            task.fail(no_memory())
         return []
 
     def retire(self) -> None:
@@ -125,7 +135,7 @@ class PlainRunner(Runner):
         if task.branches:
             task.give_scores(scores)
         while task.sampler:
-            draw_next([task], logits, self._sample)
+            draw_next([task], TWINS.summarize(logits), TWINS)
             yield
             logits = self._network.extend(context, task.sampler.generated[-1:], rows=1)
 
@@ -140,8 +150,8 @@ class PlainRunner(Runner):
             targets = tokens[max(first, start + 1) : end + 1]
             logits = self._network.extend(context, tokens[start:end], rows=max(1, end + 1 - max(first, start + 1)))
             if targets:
-                ids = torch.tensor(targets, device=logits.device)
-                found = measures(read_logits(logits[: len(targets)], ids, task.alternatives))
-                entries += [one.entry(token, task.alternatives) for one, token in zip(found, targets, strict=True)]
+                asked = torch.arange(len(targets)), torch.tensor(targets), task.alternatives
+                found = zip(measures(TWINS.read(TWINS.summarize(logits), *asked)), targets, strict=True)
+                entries += [entry_from(measure, token, task.alternatives) for measure, token in found]
             logits = logits[-1:].clone()
         return entries, logits

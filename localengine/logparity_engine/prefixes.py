@@ -1,31 +1,20 @@
-"""The cache's bookkeeping: a trie with one node, and one slot of memory, for each token.
+"""The cache's bookkeeping: a trie with one slot of memory for each token.
 
-Tasks that begin alike hold the same nodes, whether these have been computed yet or not. That one fact gives prefix
-reuse, sharing within a batch and option tries. Nodes that nobody holds stay until their slots are needed.
+Tasks that begin alike hold the same slots, whether these have been computed yet or not. That one fact gives prefix
+reuse, sharing within a batch and option tries. Slots that nobody holds stay until they are needed.
+
+A slot is a number into flat tables. As objects, a full cache would stop the garbage collector for seconds.
 """
 
+from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
-from logparity_engine.values import Measure
+from logparity_engine.values import UNMEASURED
 
-
-@dataclass(eq=False, slots=True)
-class Node:
-    token: int
-    slot: int
-    parent: "Node | None" = field(repr=False)
-    key: Hashable  # among its siblings
-    children: dict[Hashable, "Node"] = field(default_factory=dict, repr=False)
-    holders: int = 0
-    computed: bool = False  # whether the slot has this token's keys, values and last hidden state
-    measure: Measure | None = None
-
-    @property
-    def parent_slot(self) -> int:
-        assert self.parent is not None, "a first token is never scored"
-        return self.parent.slot
+_NONE = -1
+# A first token is known by its salt and id, and any other by its parent's slot and its id in one number.
+_Key = int | tuple[str | None, int]
 
 
 class Tree:
@@ -34,7 +23,6 @@ class Tree:
     def __init__(self, context: Sequence[int], branches: Sequence[Sequence[int]]) -> None:
         self.tokens = list(context)
         self.parents = list(range(-1, len(context) - 1))
-        self.positions = list(range(len(context)))
         self.paths: list[list[int]] = [[] for _ in branches]  # each branch's indices
         path: list[int] = []
         for number in sorted(range(len(branches)), key=lambda number: list(branches[number])):
@@ -44,25 +32,20 @@ class Tree:
             path = self.paths[number] = path[:shared]
             for token in branch[shared:]:
                 self.parents.append(path[-1] if path else len(context) - 1)
-                self.positions.append(len(context) + len(path))
                 path.append(len(self.tokens))
                 self.tokens.append(token)
-
-    def ends(self) -> list[int]:
-        """For each token, the index after its last descendant."""
-        ends = list(range(1, len(self.tokens) + 1))
-        for index in range(len(ends) - 1, 0, -1):
-            ends[self.parents[index]] = max(ends[self.parents[index]], ends[index])
-        return ends
 
 
 class Prefixes:
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._roots: dict[Hashable, Node] = {}
-        self._free = list(range(capacity - 1, -1, -1))
-        # Longest idle first. Whoever holds a node holds its parent and lets go of that later, so the first is a leaf.
-        self._idle: OrderedDict[Node, None] = OrderedDict()
+        self.tokens, self.parents, self._holders, self._children = (array("i", [0]) * capacity for _ in range(4))
+        self.computed = bytearray(capacity)  # whether a slot has its token's keys, values and last hidden state
+        self.measures = [UNMEASURED] * capacity
+        self._slots: dict[_Key, int] = {}
+        self._salts: dict[int, str | None] = {}  # of first tokens
+        self._free = array("i", range(capacity - 1, -1, -1))
+        # Longest idle first. Whoever holds a slot holds its parent and lets go of that later, so the first is a leaf.
+        self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def room(self) -> int:
@@ -70,46 +53,65 @@ class Prefixes:
 
     @property
     def held(self) -> int:
-        return self._capacity - self.room
+        return len(self.tokens) - self.room
 
-    def hold(self, tree: Tree, salt: str | None, spare: int) -> list[Node] | None:
-        """A node for each token, or None if that would leave less than `spare` room."""
-        keys: list[Hashable] = [(salt, tree.tokens[0]), *tree.tokens[1:]]
-        found = [self._roots.get(keys[0])]
-        for key, parent in zip(keys[1:], tree.parents[1:], strict=True):
-            above = found[parent]
-            found.append(above and above.children.get(key))
-        if sum(node is None or not node.holders for node in found) + spare > self.room:
+    def hold(self, tree: Tree, salt: str | None, spare: int) -> list[int] | None:
+        """A slot for each token, or None if that would leave less than `spare` room."""
+        find, holders = self._slots.get, self._holders
+        slots = [find((salt, tree.tokens[0]), _NONE)]
+        for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
+            slots.append(find(slots[parent] << 32 | token, _NONE))
+        if sum(slot == _NONE or not holders[slot] for slot in slots) + spare > self.room:
             return None
-        nodes: list[Node] = []
-        for token, key, parent in zip(tree.tokens, keys, tree.parents, strict=True):
-            nodes.append(self._hold(nodes[parent] if nodes else None, key, token))
-        return nodes
+        # What is there is held first, so that making room for the rest does not evict it.
+        for slot in slots:
+            if slot != _NONE:
+                self._hold(slot)
+        for index, slot in enumerate(slots):
+            if slot == _NONE:
+                slots[index] = self._add(slots[tree.parents[index]] if index else _NONE, tree.tokens[index], salt)
+        return slots
 
-    def extend(self, parent: Node, token: int) -> Node | None:
+    def extend(self, parent: int, token: int) -> int | None:
         """Hold one more token, if there is room."""
-        return self._hold(parent, token, token) if self.room or token in parent.children else None
+        if (slot := self._slots.get(parent << 32 | token)) is not None:
+            self._hold(slot)
+            return slot
+        return self._add(parent, token, None) if self.room else None
 
-    def release(self, nodes: Sequence[Node]) -> None:
-        for node in reversed(nodes):
-            node.holders -= 1
-            if node.holders:
+    def release(self, slots: Sequence[int]) -> None:
+        for slot in reversed(slots):
+            self._holders[slot] -= 1
+            if self._holders[slot]:
                 continue
-            if node.computed or node.measure or node.children:
-                self._idle[node] = None
+            if self.computed[slot] or self.measures[slot] or self._children[slot]:
+                self._idle[slot] = None
             else:
-                self._remove(node)
+                self._remove(slot)
 
-    def _hold(self, parent: Node | None, key: Hashable, token: int) -> Node:
-        siblings = parent.children if parent else self._roots
-        if (node := siblings.get(key)) is None:
-            if not self._free:
-                self._remove(self._idle.popitem(last=False)[0])
-            node = siblings[key] = Node(token, self._free.pop(), parent, key)
-        self._idle.pop(node, None)
-        node.holders += 1
-        return node
+    def _hold(self, slot: int) -> None:
+        if not self._holders[slot]:
+            del self._idle[slot]
+        self._holders[slot] += 1
 
-    def _remove(self, node: Node) -> None:
-        del (node.parent.children if node.parent else self._roots)[node.key]
-        self._free.append(node.slot)
+    def _add(self, parent: int, token: int, salt: str | None) -> int:
+        if not self._free:
+            self._remove(self._idle.popitem(last=False)[0])
+        slot = self._free.pop()
+        self.tokens[slot], self.parents[slot], self._holders[slot] = token, parent, 1
+        if parent == _NONE:
+            self._slots[salt, token], self._salts[slot] = slot, salt
+        else:
+            self._slots[parent << 32 | token] = slot
+            self._children[parent] += 1
+        return slot
+
+    def _remove(self, slot: int) -> None:
+        token, parent = self.tokens[slot], self.parents[slot]
+        if parent == _NONE:
+            del self._slots[self._salts.pop(slot), token]
+        else:
+            del self._slots[parent << 32 | token]
+            self._children[parent] -= 1
+        self.computed[slot], self.measures[slot] = False, UNMEASURED
+        self._free.append(slot)

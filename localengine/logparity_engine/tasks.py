@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from logparity_contract.entries import Chunk, Entry
 from logparity_engine.sampling import Sampler
 
@@ -52,6 +54,8 @@ class Task:
 class Runner(ABC):
     """Runs admitted tasks a step at a time. Only the worker thread calls it."""
 
+    device: torch.device
+    variance: str | None  # why a value's last bits may depend on the batch or the cache
     vocabulary_size: int
     context_length: int
     capacity: int | None = None  # the tokens that the shared cache holds, where there is one

@@ -1,58 +1,110 @@
 """Compiles every kernel for one GPU generation, without a GPU, and prints what came of each as JSON.
 
+The kernels are launched by the product's own code, at the shapes of an 8B model, before a driver that only compiles.
 It is a program because Triton cannot compile in a process that has loaded its interpreter.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
 
-from logparity_kernels import triton_head, triton_sampler
+from logparity_kernels.head import Head
+from logparity_kernels.layers import Activation, Norm
+from logparity_kernels.rules import Rule
+from logparity_kernels.selection import in_triton
+from logparity_kernels.tiles import Chain, Scoring, plan_tiles
 
-SIZE, WIDTH = 151_936, 896
-_TYPES = {
-    "*i64": "targets keys rank top_ids mask_rows bias_starts bias_ids seen_starts seen_ids tokens",
-    "*i32": "aboves masks",
-    "i32": "count k",
-    "fp32": "scale cap",
-}
+SIZE, WIDTH, INNER, HEADS, KEY_HEADS, HEAD_WIDTH = 151_936, 4096, 14_336, 32, 8, 128
+ROWS = 3
+# Of the activations, and of the weights.
+PRECISIONS = [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.bfloat16), (torch.float32, torch.float32)]
 
 
-def compile_kernel(kernel, capability, constants, options, weights="*fp32"):
-    types = {name: kind for kind, names in _TYPES.items() for name in names.split()}
-    types |= dict.fromkeys(("hidden", "weight", "bias"), weights) | dict.fromkeys(constants, "constexpr")
-    signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
-    # As at a launch: torch aligns its tensors, and the compiler pipelines loads only when it knows that.
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
-    source = ASTSource(kernel, signature, {name: constants[name] for name in signature if name in constants}, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-    ptx = compiled.asm["ptx"]
+class Driver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(compiled.asm["cubin"])
+        binary.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return {
-        "binary": len(compiled.asm["cubin"]),
+        "registers": registers,
+        "spilled": stack,
         "shared": compiled.metadata.shared,
-        "tensor_cores": "mma.sync" in ptx or "wgmma" in ptx,
+        "tensor_cores": bool(re.search(r"\bw?g?mma\.\S*bf16", compiled.asm["ptx"])),
     }
 
 
+def launches():
+    """Yields each launch's name after making it."""
+    kernels = in_triton()
+    for dtype, weights in PRECISIONS:
+
+        def matrix(outputs, inputs, dtype=weights):
+            return kernels.pack(torch.empty(outputs, inputs, dtype=dtype), None)
+
+        for outputs, inputs in ((WIDTH, WIDTH), (KEY_HEADS * HEAD_WIDTH, WIDTH), (INNER, WIDTH), (WIDTH, INNER)):
+            kernels.multiply(torch.empty(ROWS, inputs, dtype=dtype), matrix(outputs, inputs))
+            yield f"product {outputs} x {inputs}, {dtype} by {weights}"
+        logits = kernels.project(torch.empty(ROWS, WIDTH, dtype=dtype), Head(matrix(SIZE, WIDTH)))
+        yield f"head, {dtype} by {weights}"
+    odd = kernels.pack(torch.empty(50_257, WIDTH, dtype=torch.bfloat16), torch.empty(50_257))
+    kernels.project(torch.empty(ROWS, WIDTH, dtype=torch.bfloat16), Head(odd, 0.5, 30.0))
+    yield "head of an odd size, with a bias and a cap"
+
+    for dtype in (torch.bfloat16, torch.float32):
+        tiles = plan_tiles([Chain(np.arange(ROWS, dtype=np.int32), [0] * ROWS)], HEADS // KEY_HEADS, None, "cpu")
+        for width, cap in ((HEAD_WIDTH, None), (256, 50.0)):  # the second is Gemma-2's
+            queries, store = (torch.empty(ROWS, heads, width, dtype=dtype) for heads in (HEADS, KEY_HEADS))
+            kernels.attend(queries, store, store, tiles, Scoring(0.1, cap))
+            yield f"attention of width {width}, {dtype}"
+        for width in (WIDTH, HEAD_WIDTH):
+            norm = Norm(torch.empty(width), torch.empty(width), 1e-5, centred=width == WIDTH)
+            kernels.normalize(torch.empty(ROWS, width, dtype=dtype), norm)
+            yield f"norm of {width}, {dtype}"
+        for activation in Activation:
+            kernels.activate(torch.empty(ROWS, INNER, dtype=dtype), activation)
+            yield f"activation {activation.name}, {dtype}"
+
+    kernels.summarize(logits.values)
+    yield "summary"
+    kernels.read(logits, torch.arange(ROWS), torch.arange(ROWS), 20)
+    yield "reading"
+    kernels.sample(logits.values, [Rule(key=0)] * ROWS)
+    yield "sampler"
+
+
 def compile_all(capability):
-    results = {}
-    for dtype, weights, absent in ((torch.bfloat16, "*bf16", ()), (torch.float32, "*fp32", ("bias", "cap"))):
-        constants = triton_head.constants(SIZE, WIDTH, dtype, 20) | dict.fromkeys(absent)
-        for kernel in (triton_head.target_logits, triton_head.sweep_split, triton_head.merge_splits):
-            name = f"{kernel.__name__} {weights[1:]}"
-            results[name] = compile_kernel(kernel, capability, constants, triton_head.OPTIONS, weights)
-    constants = triton_head.constants(SIZE, WIDTH, torch.bfloat16, 128)
-    for kernel in (triton_head.sweep_split, triton_head.merge_splits):
-        name = f"{kernel.__name__} bf16, long lists"
-        results[name] = compile_kernel(kernel, capability, constants, triton_head.OPTIONS, "*bf16")
-    constants = {"SIZE": SIZE, "LANES": triton_sampler.LANES}
-    results["sample_rows"] = compile_kernel(triton_sampler.sample_rows, capability, constants, triton_sampler.OPTIONS)
-    return results
+    triton.runtime.driver.set_active(Driver(capability))
+    run, compiled = JITFunction.run, []
+
+    def only_compile(kernel, *arguments, grid, warmup, **options):
+        compiled.append(run(kernel, *arguments, grid=grid, warmup=True, **options))
+
+    JITFunction.run = only_compile
+    return {name: describe(compiled.pop()) for name in launches()}
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_all(int(sys.argv[1]))))
+    print(json.dumps(compile_all(int(sys.argv[1])), indent=1))

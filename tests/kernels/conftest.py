@@ -1,29 +1,33 @@
-import importlib
-import os
-
-import numpy as np
 import pytest
 import torch
 
-
-@pytest.fixture(scope="session")
-def device():
-    """Triton's interpreter runs the kernels on the CPU. scripts/test-gpu turns it off."""
-    return torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
+from logparity_kernels.selection import TWINS
+from tests.support.interpreter import DEVICE, triton_kernels
 
 
 @pytest.fixture
 def in_triton():
-    """Imports one of the Triton modules."""
-    pytest.importorskip("triton", reason="Triton is built for Linux only")
-    # The interpreter computes in NumPy, which warns of infinities that a GPU passes over in silence.
-    with np.errstate(all="ignore"):
-        yield lambda name: importlib.import_module(f"logparity_kernels.triton_{name}")
+    with triton_kernels() as kernels:
+        yield kernels
 
 
 @pytest.fixture(params=["twin", "triton"])
-def implementation(request):
-    """Imports the head or the sampler, in each form in turn."""
+def kernels(request, monkeypatch):
+    """Each form in turn. The twins split even the least work in three."""
     if request.param == "triton":
-        return request.getfixturevalue("in_triton")
-    return lambda name: importlib.import_module(f"logparity_kernels.{name}")
+        yield request.getfixturevalue("in_triton")
+        return
+    monkeypatch.setattr("logparity_kernels.cpu.threads._WORTH_SHARING", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    yield TWINS
+
+
+@pytest.fixture
+def device(kernels):
+    return torch.device("cpu") if kernels is TWINS else DEVICE
+
+
+@pytest.fixture
+def randn(device):
+    random = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=random).to(device)

@@ -7,16 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from logparity_kernels import sampler as twin
 from logparity_kernels.rules import Rule, Sparse
+from logparity_kernels.selection import TWINS
 
 
 @pytest.fixture
-def sample(implementation, monkeypatch):
-    module = implementation("sampler")
-    if module is not twin:
-        monkeypatch.setattr(module, "LANES", 512)  # so that small cases take several turns of each loop
-    return module.sample
+def sample(kernels, monkeypatch):
+    if kernels is not TWINS:  # so that small cases take several turns of each loop
+        monkeypatch.setattr("logparity_kernels.gpu.sampler.LANES", 512)
+    return kernels.sample
 
 
 def sparse(values):
@@ -30,9 +29,7 @@ def mask(tokens, size):
 
 
 def true_logprobs(logits, rule):
-    """In the three modes."""
-    raw = logits.double().cpu()
-    x, temperature = raw.clone(), rule.temperature or 1
+    x, temperature = logits.double().cpu(), rule.temperature or 1
     if rule.allowed is not None:
         words = rule.allowed.tolist()
         x[[token for token in range(len(x)) if not words[token // 32] >> token % 32 & 1]] = -math.inf
@@ -49,7 +46,7 @@ def true_logprobs(logits, rule):
             ordered = x.sort(descending=True).values
             x[x < ordered[(ordered.softmax(0).cumsum(0) < rule.top_p).sum()]] = -math.inf
         x[x.softmax(0) < rule.min_p * x.softmax(0).max()] = -math.inf
-    return torch.stack([raw, raw / temperature, x]).log_softmax(1)
+    return x.log_softmax(0)
 
 
 def rules_for(size):
@@ -86,18 +83,16 @@ def random_logits(device, rows, size, *, ties=False):
 
 
 @pytest.mark.parametrize(("size", "ties"), [(5, False), (257, True), (1311, False), (1024, True)])
-def test_values_in_all_modes(sample, device, size, ties):
+def test_scores_are_those_of_the_rule(sample, device, size, ties):
     rules = rules_for(size)
     logits = random_logits(device, len(rules), size, ties=ties)
     draw = sample(logits, rules)
-    for row, rule, token, logprobs, log_masses, scores in zip(logits, rules, *draw, strict=True):
+    for row, rule, token, scores in zip(logits, rules, *draw, strict=True):
         truth = true_logprobs(row, rule)
-        torch.testing.assert_close(logprobs.double().cpu(), truth[:, int(token)], atol=1e-5, rtol=1e-6)
-        torch.testing.assert_close(-log_masses.double().cpu(), truth.amax(1), atol=1e-5, rtol=0)
-        torch.testing.assert_close((scores - log_masses[2]).double().cpu(), truth[2], atol=1e-5, rtol=1e-6)
-        assert logprobs[2] > -math.inf
-        assert rule.temperature or token == truth[2].argmax()
-    assert torch.equal(draw.token, twin.sample(logits, rules).token)
+        torch.testing.assert_close(scores.double().cpu(), truth - truth.max(), atol=1e-5, rtol=1e-6)
+        assert scores[token] > -math.inf
+        assert rule.temperature or token == truth.argmax()
+    assert torch.equal(draw.token.cpu(), TWINS.sample(logits.cpu(), rules).token)
 
 
 def test_a_draw_does_not_depend_on_the_batch(sample, device):
@@ -120,37 +115,35 @@ def test_extreme_settings_stay_finite(sample, device, extreme):
     logits = torch.tensor([[1.0, 5.0, -math.inf, -2.0]], device=device)
     draw = sample(logits, [Rule(key=3, seen=sparse({1: 1, 2: 1}), **extreme)])
     assert draw.token.item() == 1
-    assert draw.logprobs[0, 2] == 0
+    assert draw.scores.log_softmax(1)[0, 1] == 0
 
 
-@pytest.mark.parametrize(
-    ("implementation", "top_p"), [("twin", 1), ("twin", 0.8), ("triton", 1)], indirect=["implementation"]
-)
-def test_draws_fit_the_distribution(implementation, device, top_p):
+@pytest.mark.parametrize(("kernels", "top_p"), [("twin", 1), ("twin", 0.8), ("triton", 1)], indirect=["kernels"])
+def test_draws_fit_the_distribution(kernels, device, top_p):
     """Pearson's test, with likely tokens in three blocks, and all the unlikely ones as one class."""
-    module, size = implementation("sampler"), 600
-    interpreted = module is not twin and device.type == "cpu"
+    size = 600
+    interpreted = kernels is not TWINS and device.type == "cpu"
     draws = 300 if interpreted else 5000
     likely = [0, 1, 255, 256, 300, 599]
     logits = torch.full((size,), -5.5)
     logits[likely] = torch.tensor([1.0, 0.0, 0.5, -0.5, 0.2, 1.2])
     rule = Rule(key=0, temperature=1.2, top_p=top_p, bias=sparse({300: 1.0}))
     rules = [replace(rule, key=key) for key in np.random.default_rng(0).integers(2**63, size=draws).tolist()]
-    counts = module.sample(logits.to(device).expand(draws, -1), rules).token.cpu().bincount(minlength=size).double()
+    counts = kernels.sample(logits.to(device).expand(draws, -1), rules).token.cpu().bincount(minlength=size).double()
 
     def classes(values):
         return torch.cat([values[likely], (values.sum() - values[likely].sum())[None]])
 
-    expected = classes(true_logprobs(logits, rule)[2].exp() * draws)
+    expected = classes(true_logprobs(logits, rule).exp() * draws)
     assert expected.min() > 5
     assert ((classes(counts) - expected) ** 2 / expected).sum() < 22.46  # 6 degrees of freedom, p = 0.001
 
 
-def test_noise_in_the_logits_seldom_changes_a_pick(device):
-    logits = random_logits(device, 300, 5000)
+def test_noise_in_the_logits_seldom_changes_a_pick():
+    logits = random_logits("cpu", 300, 5000)
     rules = [Rule(key=key * 977) for key in range(300)]
     noisy = logits + 1e-4 * logits.flip(0)
-    assert torch.equal(twin.sample(logits, rules).token, twin.sample(noisy, rules).token)
+    assert torch.equal(TWINS.sample(logits, rules).token, TWINS.sample(noisy, rules).token)
 
 
 @pytest.mark.parametrize(

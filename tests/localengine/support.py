@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import os
 import random
 
 import torch
@@ -11,8 +10,8 @@ import transformers
 from logparity_engine.engine import Engine
 from logparity_engine.loading import Limits, prepare
 from logparity_engine.sampling import Sampling
+from tests.support.interpreter import DEVICE
 
-DEVICE = "cuda" if os.environ.get("TRITON_INTERPRET") == "0" else "cpu"
 SIZE = 211
 _SHAPE = {
     "vocab_size": SIZE,
@@ -28,16 +27,26 @@ _SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+BATCHED = {
+    "gemma2": {"sliding_window": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "qwen3": {},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "phi": {},  # a bias in the head
+    "cohere": {"logit_scale": 0.5},
+    "granite": {"logits_scaling": 4.0},
+    "qwen2_moe": {"num_experts": 5, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
+}
 
 
 def tiny(kind="qwen3", **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **(_SHAPE | options))
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().to(DEVICE)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
 def engine_for(model, **limits):
-    return Engine(prepare(copy.deepcopy(model), Limits(**{"cache_tokens": 2000} | limits)))
+    return Engine(prepare(copy.deepcopy(model), Limits(**{"cache_tokens": 2000} | limits), DEVICE))
 
 
 def tokens(count, seed):
@@ -47,7 +56,7 @@ def tokens(count, seed):
 @torch.no_grad()
 def true_logprobs(model, ids):
     """Row i is for the token after `ids[i]`."""
-    return model(torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().log_softmax(-1).cpu()
+    return model(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
 
 
 def error_of(entries, truth, alternatives):
@@ -86,9 +95,9 @@ def record_passes(engine):
     """A list that gains the tokens of each forward pass."""
     passes, compute = [], engine.runner.network.compute
 
-    def recording(ids, spans):
-        passes.append(list(ids))
-        compute(ids, spans)
+    def recording(chains):
+        passes.append([token for chain in chains for token in chain.tokens])
+        compute(chains)
 
     engine.runner.network.compute = recording
     return passes

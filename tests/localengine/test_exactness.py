@@ -1,18 +1,18 @@
 """Values against plain float32 transformers: alone, in mixed batches, and from a cold or a warm cache."""
 
 import copy
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
 
-from logparity_engine import loading, singles
+from logparity_engine import loading
 from logparity_engine.batching import Batcher
 from logparity_engine.plain import PlainRunner
 from logparity_engine.sampling import Sampling
 from logparity_engine.tasks import Origin
-from logparity_kernels.selection import Kernels
 from tests.localengine.support import (
+    BATCHED,
     engine_for,
     error_after,
     error_of,
@@ -29,16 +29,6 @@ TEXT = (
     "The lighthouse keeper counted 127 steps on the way up, and never the same number on the way down. In winter, "
     "when the supply boat could not land, he read the almanac aloud to the gulls: tides, eclipses, the price of oats."
 )
-BATCHED = {
-    "gemma2": {"sliding_window": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
-    "qwen3": {},
-    "mistral": {"sliding_window": 5},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
-    "phi": {},  # a bias in the head
-    "cohere": {"logit_scale": 0.5},
-    "granite": {"logits_scaling": 4.0},
-    "qwen2_moe": {"num_experts": 5, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
-}
 PLAIN = {
     "mamba": {},  # no attention
     "bloom": {},  # positions as a bias on attention
@@ -88,21 +78,8 @@ def test_tiny_models(kind, step_tokens):
     model = tiny(kind, **BATCHED[kind])
     engine = engine_for(model, step_tokens=step_tokens)
     assert isinstance(engine.runner, Batcher)
+    assert (engine.runner.variance is None) == (kind != "qwen2_moe")
     assert largest_error(model, engine, tokens(120, 0)) <= 1e-4
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")  # NumPy's, about infinities
-def test_the_kernels_and_the_attention_that_a_gpu_uses(monkeypatch):
-    pytest.importorskip("triton", reason="Triton is built for Linux only")
-    from logparity_kernels import triton_head, triton_sampler
-
-    monkeypatch.setattr(loading, "choose", lambda *_: Kernels(triton_head.read_head, triton_sampler.sample))
-    monkeypatch.setattr(singles, "InPlace", lambda slots, real, _heads, store: singles.Gathered(slots, real, store))
-    model, ids = tiny("gemma2", **BATCHED["gemma2"]), tokens(12, 0)
-    engine, prompts = engine_for(model), [ids[:3], ids]
-    asks = (generated(engine, prompt, 3, top_k=5, seed=0, options={"alternatives": 2}) for prompt in prompts)
-    for context, entries in zip([*prompts, ids[:1]], together(*asks, engine.score(ids, 1, 2)), strict=True):
-        assert error_after(model, context, entries, 2) <= 1e-4
 
 
 @pytest.mark.parametrize("kind", PLAIN)
@@ -112,6 +89,7 @@ def test_other_architectures_take_the_plain_path(kind, caplog, monkeypatch):
     engine = engine_for(model)
     assert isinstance(engine.runner, PlainRunner)
     assert "without batching" in caplog.text
+    assert "may depend on the batch" in caplog.text
     assert largest_error(model, engine, tokens(40, 0)) <= 1e-4
 
 
@@ -120,9 +98,9 @@ def own_noise(model, ids):
     """How far transformers' cached values are from its uncached ones, on the values that we compare."""
     truth, rows, kept = true_logprobs(model, ids), [], {}
     for token in ids:
-        output = model(torch.tensor([[token]], device=model.device), use_cache=True, **kept)
+        output = model(torch.tensor([[token]]), use_cache=True, **kept)
         kept = {name: output[name] for name in output if name != "logits"}
-        rows.append(output.logits[0].log_softmax(-1).cpu())
+        rows.append(output.logits[0].log_softmax(-1))
     return (torch.cat(rows) - truth).gather(1, truth.topk(20).indices).abs().max().item()
 
 
@@ -130,12 +108,43 @@ def own_noise(model, ids):
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-70m"]
 )
 def test_pretrained_models(name):
-    model, tokenizer = loading.load(name, None, "cpu")
+    model, tokenizer = loading.load(name, None)
     engine, ids = engine_for(model, step_tokens=40), tokenizer.encode(TEXT)
     assert isinstance(engine.runner, Batcher)
     error, noise = largest_error(model, engine, ids), own_noise(model, ids)
     print(f"{name}: error {error:.1e}, transformers' own {noise:.1e}")
     assert error <= max(1e-4, 2 * noise)
+    assert engine.runner.variance is None
+    assert_errs_at_most_twice_as_much_as_float32(model, engine, ids)
+
+
+@torch.no_grad()
+def assert_errs_at_most_twice_as_much_as_float32(model, engine, ids):
+    """Both are held against float64, on the values that the engine gives."""
+    wide = copy.deepcopy(model).double()
+    for norm in wide.modules():  # these would round to float32 on the way
+        if type(norm).__name__.endswith("RMSNorm"):
+            norm.forward = partial(rms_norm, norm)
+    truth = wide(torch.tensor([ids]), use_cache=False).logits[0, :-1].log_softmax(-1)
+    (entries,) = together(engine.score(ids, 1, 20))
+    listed = torch.tensor([[entry.id, *entry.top.ids] for entry in entries])
+    ours = torch.tensor([[entry.logprob, *entry.top.logprobs] for entry in entries])
+    theirs = true_logprobs(model, ids)[:-1].gather(1, listed)
+    error, own = ((values - truth.gather(1, listed)).abs().max().item() for values in (ours, theirs))
+    print(f"{model.name_or_path or model.config.model_type} against float64: {error:.1e}, in float32 {own:.1e}")
+    assert error <= 2 * own
+
+
+def rms_norm(norm, rows):
+    weight = norm.weight + type(norm).__name__.startswith("Gemma")
+    return torch.rms_norm(rows, weight.shape, weight, getattr(norm, "variance_epsilon", None) or norm.eps)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "mistral"])
+@pytest.mark.usefixtures("arithmetic")
+def test_tiny_models_against_float64(kind):
+    model = tiny(kind, **BATCHED[kind])
+    assert_errs_at_most_twice_as_much_as_float32(model, engine_for(model), tokens(120, 0))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -175,7 +184,7 @@ def test_other_meanings(meaning):
     assert error_after(model, prompt, raw, 2) <= 1e-4
 
     with torch.no_grad():
-        rows = model(torch.tensor([prompt + ids], device=model.device)).logits[0, len(prompt) - 1 : -1].cpu()
+        rows = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
     for position, row in enumerate(rows if meaning == "sampling" else ()):
         row[5] += 8
         for token in {*prompt, *ids[:position]}:

@@ -1,5 +1,7 @@
+import importlib
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -7,8 +9,10 @@ from transformers.masking_utils import create_chunked_causal_mask
 from transformers.models.mistral import modeling_mistral
 
 from logparity_contract.errors import SetupError
-from logparity_engine.loading import load
+from logparity_engine.loading import find_device, load
 from logparity_engine.plain import PlainRunner
+from logparity_engine.replacing import Replacements
+from logparity_kernels import selection
 from tests.localengine.support import engine_for, error_after, tiny, together, tokens
 
 pytestmark = pytest.mark.model
@@ -70,17 +74,35 @@ def test_a_cache_that_cannot_be_allocated_names_its_option():
         engine_for(tiny(), cache_tokens=10**15)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"device": "cuda:99"}, "--device is 'cuda:99'.*auto, cpu"),
-        ({"dtype": "int8"}, "--dtype"),
-        ({}, "check --model"),
-    ],
-)
+@pytest.mark.parametrize(("options", "message"), [({"dtype": "int8"}, "--dtype"), ({}, "check --model")])
 def test_bad_options_are_named(options, message, tmp_path):
     with pytest.raises(SetupError, match=message):
         load(str(tmp_path), None, **options)
+
+
+def test_a_device_that_is_not_there_is_named():
+    with pytest.raises(SetupError, match=r"--device is 'cuda:99'.*auto, cpu"):
+        find_device("cuda:99")
+
+
+def test_without_working_kernels_the_model_runs_plainly(monkeypatch, caplog):
+    monkeypatch.setattr("logparity_engine.fitting.choose", selection.proven)
+    monkeypatch.setattr(selection, "in_triton", partial(importlib.import_module, "no_triton"))
+    model, ids = tiny(), tokens(20, 0)
+    engine = engine_for(model)
+    assert "without batching or prefix reuse: ModuleNotFoundError" in caplog.text
+    assert error_after(model, ids[:1], together(engine.score(ids, 1, 3))[0], 3) <= 1e-4
+
+
+def test_a_16_bit_checkpoint_takes_half_the_bytes_in_float32(monkeypatch):
+    matrices, pack = [], Replacements.pack
+    monkeypatch.setattr(Replacements, "pack", lambda *arguments: matrices.append(pack(*arguments)) or matrices[-1])
+    model, ids = tiny().bfloat16().float(), tokens(20, 0)
+    engine = engine_for(model)
+    layers = [layer for layer in engine.runner.network.model.modules() if isinstance(layer, torch.nn.Linear)]
+    assert [matrix.packed.dtype for matrix in matrices] == [torch.bfloat16] * len(layers)
+    assert not any(layer.weight.numel() for layer in layers)
+    assert error_after(model, ids[:1], together(engine.score(ids, 1, 3))[0], 3) <= 1e-4
 
 
 def test_the_engine_loads_without_the_web_stack_llguidance_or_triton():

@@ -16,55 +16,47 @@ _BINS_PER_NAT = 64
 
 
 def sample(logits: Tensor, rules: Sequence[Rule]) -> Draw:
-    """One token from each row of float32 `logits`. The rules' tensors are on the CPU."""
+    """One token from each row of float32 `logits`."""
     check_rules(logits, rules)
-    size = logits.shape[1]
     scores = torch.empty_like(logits)
-    weights = logits.new_zeros(math.ceil(size / BLOCK) * BLOCK)
-    tokens, logprobs, log_masses = zip(*map(_sample_row, logits, rules, scores, [weights] * len(rules)), strict=True)
-    return Draw(
-        torch.tensor(tokens, device=logits.device), logits.new_tensor(logprobs), logits.new_tensor(log_masses), scores
-    )
+    padded_weights = logits.new_zeros(math.ceil(logits.shape[1] / BLOCK) * BLOCK)
+    tokens = [_sample_row(*row, padded_weights) for row in zip(logits, rules, scores, strict=True)]
+    return Draw(torch.tensor(tokens), scores)
 
 
-def _sample_row(logits: Tensor, rule: Rule, scores: Tensor, padded: Tensor) -> tuple[int, list[float], list[float]]:
-    settings, weights = Settings.of(rule, len(logits)), padded[: len(logits)]
+def _sample_row(logits: Tensor, rule: Rule, scores: Tensor, padded_weights: Tensor) -> int:
+    settings, weights = Settings.of(rule, len(logits)), padded_weights[: len(logits)]
 
-    def weigh() -> float:
-        return math.log(torch.clamp(scores, min=_NEGLIGIBLE, out=weights).exp_().sum())
+    def weigh() -> Tensor:
+        return torch.clamp(scores, min=_NEGLIGIBLE, out=weights).exp_()
 
     peak = logits.amax()
-    torch.sub(logits, peak, out=scores)
-    raw = tempered = weigh()
-    if settings.temperature != 1:
-        scores.div_(settings.temperature)
-        tempered = weigh()
-    drawn = tempered
-    if rule.allowed is not None or rule.bias is not None or rule.seen is not None:
+    if not math.isfinite(peak):
+        return -1
+    if rule.adjusts:
         _adjust(scores.copy_(logits), rule, settings)
-        scores.sub_(scores.amax()).div_(settings.temperature)
-        drawn = weigh()
-    if math.isnan(drawn):
-        return -1, [math.nan] * 3, [math.nan] * 3
-    if (cut := _cut(scores, weights, settings)) > -math.inf:
-        torch.threshold_(scores, float(np.nextafter(np.float32(cut), np.float32(-math.inf))), -math.inf)
-        drawn = weigh()
-
-    token = int(scores.cpu().numpy().argmax()) if settings.greedy else _race(scores, padded, rule.key)
-    own = logits[token] - peak
-    logprobs = [float(own) - raw, float(own / settings.temperature) - tempered, float(scores[token]) - drawn]
-    return token, logprobs, [raw, tempered, drawn]
+        logits, peak = scores, scores.amax()
+        if not math.isfinite(peak):
+            return -1
+    torch.sub(logits, peak, out=scores)
+    if settings.greedy:
+        return int(scores.numpy().argmax())
+    scores.div_(settings.temperature)
+    if settings.cuts:
+        cut = np.float32(_cut(scores, weigh(), settings))
+        torch.threshold_(scores, float(np.nextafter(cut, np.float32(-math.inf))), -math.inf)
+    weigh()
+    return _race(scores, padded_weights, rule.key)
 
 
 def _adjust(logits: Tensor, rule: Rule, settings: Settings) -> None:
-    device = logits.device
     if rule.allowed is not None:
         bits = np.unpackbits(rule.allowed.numpy().view(np.uint8), count=len(logits), bitorder="little")
-        logits.masked_fill_(torch.from_numpy(bits == 0).to(device), -math.inf)
+        logits.masked_fill_(torch.from_numpy(bits == 0), -math.inf)
     if rule.bias is not None:
-        logits.index_add_(0, rule.bias.ids.to(device), rule.bias.values.to(device))
+        logits.index_add_(0, *rule.bias)
     if rule.seen is not None:
-        ids, counts = rule.seen.ids.to(device), rule.seen.values.to(device)
+        ids, counts = rule.seen
         seen = logits[ids]
         seen = torch.where(seen > 0, seen / settings.repetition, seen * settings.repetition).clamp_(max=HIGHEST)
         logits[ids] = seen - (settings.presence * (counts > 0) + settings.frequency * counts)
@@ -96,10 +88,10 @@ def _nucleus(scores: Tensor, weights: Tensor, share: float) -> float:
 
 
 def _race(scores: Tensor, padded_weights: Tensor, key: int) -> int:
-    masses = padded_weights.view(-1, BLOCK).sum(1).log_().cpu().numpy()
+    masses = padded_weights.view(-1, BLOCK).sum(1).log_().numpy()
     noise = _gumbel(key, BLOCK + len(masses))
     start = int((masses + noise[BLOCK:]).argmax()) * BLOCK
-    runners = scores[start : start + BLOCK].cpu().numpy()
+    runners = scores[start : start + BLOCK].numpy()
     return start + int((runners + noise[: len(runners)]).argmax())
 
 

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from logparity_kernels.gpu.launching import aligned, launch
+from logparity_kernels.gpu.order import NO_KEY, from_key, from_ordinal, to_key, to_ordinal
 from logparity_kernels.rules import BLOCK, HIGHEST, MIX, Draw, Rule, Settings, Sparse, check_rules
-from logparity_kernels.triton_order import NO_KEY, from_key, from_ordinal, to_key, to_ordinal
 
 LANES = 4096
-OPTIONS = {"num_warps": 16, "enable_fp_fusion": False}
 _BLOCK = tl.constexpr(BLOCK)
 _HIGHEST = tl.constexpr(HIGHEST)
 _SETTINGS = tl.constexpr(len(Settings._fields))
@@ -26,7 +26,7 @@ _NEVER = tl.constexpr(-float("inf"))
 @triton.jit
 def sample_rows(
     logits, settings, keys, mask_rows, masks, bias_starts, bias_ids, bias_values, seen_starts, seen_ids, seen_counts,
-    candidates, tokens, logprobs, log_masses, scores, SIZE: tl.constexpr, LANES: tl.constexpr,
+    candidates, tokens, scores, SIZE: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits, scores, candidates = logits + row * SIZE, scores + row * SIZE, candidates + row * SIZE
@@ -35,66 +35,50 @@ def sample_rows(
     top_k, top_p, cut = tl.load(settings + 5), tl.load(settings + 6), tl.load(settings + 7)
 
     # A barrier stands wherever a thread may next read what another has written.
-    raw_peak = _copy_allowed(logits, scores, masks, tl.load(mask_rows + row), SIZE, LANES)
+    is_sound = _copy_allowed(logits, scores, masks, tl.load(mask_rows + row), SIZE, LANES)
     tl.debug_barrier()
     _add_bias(scores, bias_starts + row, bias_ids, bias_values, LANES)
     tl.debug_barrier()
     _penalise(scores, seen_starts + row, seen_ids, seen_counts, settings, LANES)
     tl.debug_barrier()
 
-    raw, tempered = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     lane_best = tl.full((LANES,), NO_KEY, tl.int64)
     for start in range(0, SIZE, LANES):
         ids = start + tl.arange(0, LANES)
-        shifted = tl.load(logits + ids, ids < SIZE, _NEVER) - raw_peak
-        raw += tl.exp(shifted)
-        tempered += tl.exp(shifted / temperature)
         lane_best = tl.maximum(lane_best, to_key(tl.load(scores + ids, ids < SIZE, _NEVER), ids))
-    raw_mass, tempered_mass = tl.log(tl.sum(raw, 0)), tl.log(tl.sum(tempered, 0))
     peak, token = from_key(tl.max(lane_best, 0))
 
-    if (peak > _NEVER) & (raw_mass >= 0):  # not so for a row that is all masked, or holds a NaN
+    if is_sound & (peak > _NEVER):
         if (top_k > 0) | (top_p < 1):
             lane_peaks, _ = from_key(lane_best)
             lane_peaks = (lane_peaks - peak) / temperature
             cut = tl.maximum(cut, _cut(scores, candidates, lane_peaks, peak, temperature, top_k, top_p, SIZE, LANES))
         tl.debug_barrier()
         key = tl.load(keys + row)
-        mass, block = _race_blocks(scores, peak, temperature, cut, key, SIZE, LANES)
+        block = _race_blocks(scores, peak, temperature, cut, key, SIZE, LANES)
         tl.debug_barrier()
         if greedy == 0:
             runners = block * _BLOCK + tl.arange(0, _BLOCK)
             times = tl.load(scores + runners, runners < SIZE, _NEVER) + _gumbel(key, tl.arange(0, _BLOCK))
             token = block * _BLOCK + tl.argmax(times, 0)
-        own = tl.load(logits + token) - raw_peak
-        _store_modes(log_masses + row * 3, raw_mass, tempered_mass, mass)
-        drawn = tl.load(scores + token) - mass
-        _store_modes(logprobs + row * 3, own - raw_mass, own / temperature - tempered_mass, drawn)
         tl.store(tokens + row, token)
     else:
         tl.store(tokens + row, -1)
 
 
 @triton.jit
-def _store_modes(place, raw, tempered, drawn):
-    tl.store(place, raw)
-    tl.store(place + 1, tempered)
-    tl.store(place + 2, drawn)
-
-
-@triton.jit
 def _copy_allowed(logits, scores, masks, mask_row, SIZE: tl.constexpr, LANES: tl.constexpr):
-    """Also returns the largest logit, allowed or not."""
-    peaks = tl.full((LANES,), _NEVER, tl.float32)
+    """Also says whether the row is free of NaN and infinity, allowed or not."""
+    sound = tl.full((LANES,), 1, tl.int32)
     for start in range(0, SIZE, LANES):
         ids = start + tl.arange(0, LANES)
         values = tl.load(logits + ids, ids < SIZE, _NEVER)
-        peaks = tl.maximum(peaks, values)
+        sound &= (values <= _HIGHEST).to(tl.int32)
         if mask_row >= 0:
             words = tl.load(masks + mask_row * ((SIZE + 31) // 32) + ids // 32, ids < SIZE, 0)
             values = tl.where(((words >> (ids % 32)) & 1) != 0, values, _NEVER)
         tl.store(scores + ids, values, ids < SIZE)
-    return tl.max(peaks, 0)
+    return tl.min(sound, 0) > 0
 
 
 @triton.jit
@@ -180,8 +164,8 @@ def _at_or_above(candidates, count, level, WEIGHED: tl.constexpr, LANES: tl.cons
 
 @triton.jit
 def _race_blocks(scores, peak, temperature, cut, key, SIZE: tl.constexpr, LANES: tl.constexpr):
-    """Turns adjusted logits into scores in place. Returns the logarithm of their mass, and the winning block."""
-    mass, best = tl.zeros((LANES // _BLOCK,), tl.float32), tl.full((LANES // _BLOCK,), NO_KEY, tl.int64)
+    """Turns adjusted logits into scores in place. Returns the winning block."""
+    best = tl.full((LANES // _BLOCK,), NO_KEY, tl.int64)
     for start in range(0, SIZE, LANES):
         blocks = start // _BLOCK + tl.arange(0, LANES // _BLOCK)
         ids = blocks[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
@@ -189,10 +173,9 @@ def _race_blocks(scores, peak, temperature, cut, key, SIZE: tl.constexpr, LANES:
         values = tl.where(values >= cut, values, _NEVER)
         tl.store(scores + ids, values, ids < SIZE)
         masses = tl.sum(tl.exp(values), 1)
-        mass += masses
         best = tl.maximum(best, to_key(tl.log(masses) + _gumbel(key, blocks + _BLOCK), blocks))
     _, block = from_key(tl.max(best, 0))
-    return tl.log(tl.sum(mass, 0)), block
+    return block
 
 
 @triton.jit
@@ -206,7 +189,7 @@ def _gumbel(key, runners):
 
 def sample(logits: Tensor, rules: Sequence[Rule]) -> Draw:
     check_rules(logits, rules)
-    logits = logits.contiguous()
+    logits = aligned(logits)
     rows, size = logits.shape
     masks = [rule.allowed for rule in rules if rule.allowed is not None]
     numbers = itertools.count()
@@ -218,11 +201,9 @@ def sample(logits: Tensor, rules: Sequence[Rule]) -> Draw:
         *_end_to_end([rule.bias for rule in rules]),
         *_end_to_end([rule.seen for rule in rules]),
     )
-    tokens = logits.new_empty(rows, dtype=torch.int64)
-    draw = Draw(tokens, logits.new_empty(rows, 3), logits.new_empty(rows, 3), torch.empty_like(logits))
-    on_device = [part.to(logits.device) for part in described]
-    with torch.cuda.device_of(logits):  # Triton launches on the thread's current device
-        sample_rows[(rows,)](logits, *on_device, torch.empty_like(logits), *draw, SIZE=size, LANES=LANES, **OPTIONS)
+    draw = Draw(logits.new_empty(rows, dtype=torch.int64), torch.empty_like(logits))
+    on_device, candidates = [part.to(logits.device) for part in described], torch.empty_like(logits)
+    launch(sample_rows, (rows,), logits, *on_device, candidates, *draw, SIZE=size, LANES=LANES, num_warps=16)
     return draw
 
 

@@ -1,0 +1,1 @@
+"""The kernels for a CPU, compiled by Numba when first used."""

@@ -1,0 +1,72 @@
+"""Norms and activations."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logparity_kernels.cpu.compiling import flat, helper, kernel
+from logparity_kernels.cpu.functions import exp, load_until, maximum, store_until, total
+from logparity_kernels.cpu.lanes import LANES, fma, if_less, splat
+from logparity_kernels.cpu.threads import threaded
+from logparity_kernels.layers import Activation, Norm
+
+_SILU, _GELU = int(Activation.SILU), int(Activation.GELU)
+
+
+def normalize(rows: Tensor, norm: Norm) -> Tensor:
+    norm.check(rows)
+    result = torch.empty(rows.shape, dtype=torch.float32)
+    _normalize(flat(rows.float()), flat(norm.weight), flat(norm.bias), flat(result), norm.epsilon, norm.centred)
+    return result.to(rows.dtype)
+
+
+def activate(values: Tensor, activation: Activation) -> Tensor:
+    result = torch.empty(values.shape, dtype=torch.float32)
+    _activate(result.numel(), flat(values.float()), flat(result), int(activation))
+    return result.to(values.dtype)
+
+
+@kernel
+def _normalize(rows, weight, bias, result, epsilon, centred):
+    width = len(weight)
+    for start in range(0, len(rows), width):
+        end, mean = start + width, np.float32(0)
+        if centred:
+            sums = splat(0.0)
+            for index in range(start, end, LANES):
+                sums = sums + load_until(rows, index, end, 0.0)
+            mean = np.float32(total(sums) / width)
+        squares = splat(0.0)
+        for index in range(start, end, LANES):
+            offset = load_until(rows, index, end, mean) - mean
+            squares = fma(offset, offset, squares)
+        factor = 1 / math.sqrt(total(squares) / width + epsilon)
+        for column in range(0, width, LANES):
+            normal = (load_until(rows, start + column, end, 0.0) - mean) * factor
+            scaled = fma(normal, load_until(weight, column, width, 0.0), load_until(bias, column, width, 0.0))
+            store_until(result, start + column, end, scaled)
+
+
+@helper
+def _normal_share(x):
+    """The normal distribution's mass below x, to 8e-8: formula 7.1.26 of Abramowitz and Stegun."""
+    t = 1.0 / fma(maximum(x, 0.0 - x), 0.3275911 / math.sqrt(2), 1.0)
+    series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
+    tail = series * t * 0.5 * exp(x * x * -0.5)
+    return if_less(x, 0.0, tail, 1.0 - tail)
+
+
+@threaded
+def _activate(part, parts, values, result, activation):
+    vectors, end = -(-len(values) // LANES), len(values)
+    for index in range(vectors * part // parts * LANES, vectors * (part + 1) // parts * LANES, LANES):
+        x = load_until(values, index, end, 0.0)
+        if activation == _SILU:
+            y = x / (1.0 + exp(0.0 - x))
+        elif activation == _GELU:
+            y = x * _normal_share(x)
+        else:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+            y = x / (1.0 + exp(fma(x * x, 0.044715, 1.0) * x * (-2 * math.sqrt(2 / math.pi))))
+        store_until(result, index, end, y)

@@ -1,0 +1,51 @@
+"""The parts of a transformer's layer that are computed a row at a time."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """`rows @ weight.T + bias`, accumulated in float32."""
+
+    packed: Tensor  # the weight, laid out as the kernel that packed it wants
+    bias: Tensor | None  # float32
+    outputs: int
+    inputs: int
+
+    def check(self, rows: Tensor) -> None:
+        if rows.shape[-1] != self.inputs:
+            raise ValueError(f"a matrix with {self.inputs} inputs does not fit rows of {rows.shape[-1]}")
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMSNorm, or LayerNorm if it is centred."""
+
+    weight: Tensor  # float32, as the bias is
+    bias: Tensor
+    epsilon: float
+    centred: bool
+
+    def check(self, rows: Tensor) -> None:
+        if rows.shape[-1] != len(self.weight):
+            raise ValueError(f"a norm of width {len(self.weight)} does not fit rows of {rows.shape[-1]}")
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+
+
+def narrowest(weight: Tensor) -> Tensor:
+    """In 16 bits where that loses nothing, as is so for a 16-bit checkpoint that was loaded in float32."""
+    if weight.dtype == torch.float32:
+        for dtype in (torch.bfloat16, torch.float16):
+            narrow = weight.to(dtype)
+            if torch.equal(narrow.float(), weight):
+                return narrow
+    return weight

@@ -1,0 +1,104 @@
+"""Puts the kernels in the place of a model's matrix products, norms and activations.
+
+Each architecture has classes of its own for the last two, so they are recognised by what they compute.
+"""
+
+import inspect
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from logparity_kernels.layers import Activation, Matrix, Norm, narrowest
+from logparity_kernels.selection import TWINS, Kernels
+
+_ACTIVATION_MODULES = ("transformers.activations", "torch.nn.modules.activation")
+
+
+class Replacements:
+    """The model must be on the CPU. Weights go to the device one at a time, and only in their narrowest form."""
+
+    def __init__(self, kernels: Kernels, device: torch.device) -> None:
+        self._kernels = kernels
+        self._device = device
+        self._modules: list[torch.nn.Module] = []
+        self._matrices: list[tuple[Any, Matrix]] = []
+
+    def make(self, model: torch.nn.Module) -> None:
+        for module in model.modules():
+            if forward := self._forward_for(module):
+                module.forward = forward
+                self._modules.append(module)
+
+    def undo(self) -> None:
+        while self._modules:
+            del self._modules.pop().forward
+        while self._matrices:
+            layer, matrix = self._matrices.pop()
+            _set_weight(layer, _by_output(layer, self._kernels.unpack(matrix)).to(layer.weight).contiguous())
+
+    def pack(self, layer: Any) -> Matrix:
+        weight = narrowest(_by_output(layer, layer.weight.data)).to(self._device)
+        return self._kernels.pack(weight, None if layer.bias is None else layer.bias.data.to(self._device))
+
+    def _forward_for(self, module: torch.nn.Module) -> Callable[[Tensor], Tensor] | None:
+        multiply, normalize, activate = self._kernels.multiply, self._kernels.normalize, self._kernels.activate
+        if type(module) in (torch.nn.Linear, Conv1D):
+            matrix = self.pack(module)
+            self._matrices.append((module, matrix))
+            drop_weight(module)
+            return lambda rows: multiply(rows, matrix)
+        if any(module.children()) or len(inspect.signature(module.forward).parameters) != 1:
+            return None
+        if norm := _as_norm(module):
+            on_device = Norm(norm.weight.to(self._device), norm.bias.to(self._device), norm.epsilon, norm.centred)
+            return lambda rows: normalize(rows, on_device)
+        if (activation := _as_activation(module)) is not None:
+            return lambda values: activate(values, activation)
+        return None
+
+
+def drop_weight(layer: Any) -> None:
+    """Some models ask a weight for its dtype, so an empty one stays."""
+    _set_weight(layer, layer.weight.new_empty(0))
+
+
+def _set_weight(layer: torch.nn.Module, weight: Tensor) -> None:
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+
+
+def _by_output(layer: torch.nn.Module, weight: Tensor) -> Tensor:
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def _as_norm(module: torch.nn.Module) -> Norm | None:
+    weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(weight, Tensor) or weight.ndim != 1 or not isinstance(epsilon, float):
+        return None
+    # Off centre, and one row so small that epsilon matters.
+    noise = torch.randn(1, 2, len(weight), generator=torch.Generator().manual_seed(0))
+    rows = ((noise + 1) * torch.tensor([[1], [epsilon**0.5]])).to(weight.dtype)
+    try:
+        own = module(rows)
+    except (RuntimeError, ValueError):  # it works along another dimension
+        return None
+    bias = torch.zeros(len(weight)) if bias is None else bias.data.float()
+    for offset, centred in product((0, 1), (False, True)):  # Gemma keeps its weights as differences from 1
+        norm = Norm(weight.data.float() + offset, bias, epsilon, centred)
+        ours = TWINS.normalize(rows, norm)
+        if ours.dtype == own.dtype and (ours - own).norm() <= 4 * torch.finfo(own.dtype).eps * own.norm():
+            return norm
+    return None
+
+
+def _as_activation(module: torch.nn.Module) -> Activation | None:
+    if type(module).__module__ not in _ACTIVATION_MODULES or any(True for _ in module.parameters()):
+        return None
+    ramp = torch.linspace(-30, 30, 601)[None]
+    own = module(ramp.clone())
+    fitting = (kind for kind in Activation if torch.allclose(TWINS.activate(ramp, kind), own, atol=1e-5))
+    return next(fitting, None) if own.shape == ramp.shape else None
