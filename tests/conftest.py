@@ -39,7 +39,9 @@ def pytest_collection_modifyitems(config, items):
         return
     for item in items:  # tests that share a model or a server run in one worker
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(item.callspec.params["target"].name if folder == "live" else folder))
+        group = item.callspec.params["target"].name if folder == "live" else folder
+        is_interpreted = folder == "localengine" and "[triton" in item.name  # these share nothing, and take a minute
+        item.add_marker(pytest.mark.xdist_group(item.name if is_interpreted else group))
 
 
 def _needs_a_model(item):

@@ -37,6 +37,7 @@ class Delegating(Backend):
         self._connect = connect
         self._delegate = delegate
         self._model = model
+        self._scorer: Backend | None = None
         self.relays_unprobed = backend.relays_unprobed
         self.may_store_responses = backend.may_store_responses
 
@@ -44,12 +45,16 @@ class Delegating(Backend):
     def kind(self) -> str:
         return self._backend.kind
 
+    @property
+    def fault(self) -> str | None:
+        return self._scorer.fault if self._scorer else None
+
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         model, served = await self._backend.probe(info, caller), await self.list_models(caller)
         default = self.resolve(self._model, served) if self._model else served[0]
         if default is None or default.base != info.base:
             return model
-        scoring_backend = await self._connect(info, caller)
+        self._scorer = scoring_backend = await self._connect(info, caller)
         offered = await scoring_backend.list_models(caller)
         chosen = scoring_backend.resolve(info.name, offered) or offered[0]
         scorer = await scoring_backend.probe(chosen, replace(caller, model=chosen.name))

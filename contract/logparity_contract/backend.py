@@ -251,6 +251,11 @@ class Backend(ABC):
     def kind(self) -> str:
         return type(self).__name__
 
+    @property
+    def fault(self) -> str | None:
+        """What only a restart of this process would mend."""
+        return None
+
     @abstractmethod
     async def list_models(self, caller: Caller) -> list[ModelInfo]: ...
 

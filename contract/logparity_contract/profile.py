@@ -131,6 +131,8 @@ class Notes:
     remedies: Mapping[Clause, str] = field(default_factory=dict)  # what would mend a refusal
     longer_lists: str | None = None  # what would allow `{count}` alternatives
     fallback: str | None = None  # why the server's own adapter is not in use
+    invariant: Fact = None  # whether a token's values have the same bits in any batch, from any cache
+    variance: str | None = None  # why not
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

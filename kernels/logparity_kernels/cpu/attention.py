@@ -121,23 +121,26 @@ def _attend(
     part, parts, queries, keys, values, result, tiles, segments, slots, positions,
     key_heads, group, width, value_width, scale, cap, window,
 ):  # fmt: skip
-    lane_queries = np.empty(width * LANES, np.float32)
+    lane_queries = np.zeros(width * LANES, np.float32)
     scores = np.empty((BLOCK + _HEIGHT) * LANES, np.float32)
     mixed = np.empty((value_width + _HEIGHT) * LANES, np.float32)
-    reaches, masses = np.empty(LANES, np.float32), np.empty(LANES, np.float32)
+    reaches = np.empty(LANES, np.float32)
     rows, vectors, places = np.empty(LANES, np.int64), np.empty(LANES, np.int64), np.empty(BLOCK, np.int64)
 
     for job in range(part, len(tiles) * key_heads, parts):
         head, tile = divmod(job, len(tiles))
         end_query = tiles[tile, 1] * group
         for first_query in range(tiles[tile, 0] * group, end_query, LANES):
-            for lane in range(LANES):  # spare lanes repeat the last query
-                rows[lane], member = divmod(min(first_query + lane, end_query - 1), group)
+            used = min(LANES, end_query - first_query)
+            rows[used:] = -1  # in no segment
+            for lane in range(used):
+                rows[lane], member = divmod(first_query + lane, group)
                 vectors[lane] = (rows[lane] * key_heads + head) * group + member
                 for depth in range(width):
                     lane_queries[depth * LANES + lane] = queries[vectors[lane] * width + depth]
             peak, mass = splat(NO_PEAK), splat(0.0)
-            mixed[:] = 0
+            for index in range(0, len(mixed), LANES):
+                store(mixed, index, splat(0.0))
 
             for segment in range(tiles[tile, 2], tiles[tile, 3]):
                 end = min(segments[segment, 3], _reach(reaches, rows, positions, segments, segment) + 1)
@@ -153,10 +156,11 @@ def _attend(
                     peak, mass = higher, fma(mass, decay, added)
                     _mix(mixed, decay, scores, values, places, count, value_width)
 
-            store(masses, 0, mass)
-            for lane in range(min(LANES, end_query - first_query)):
+            for index in range(0, value_width * LANES, LANES):
+                store(mixed, index, load(mixed, index) / mass)
+            for lane in range(used):
                 for column in range(value_width):
-                    result[vectors[lane] * value_width + column] = mixed[column * LANES + lane] / masses[lane]
+                    result[vectors[lane] * value_width + column] = mixed[column * LANES + lane]
 
 
 @helper

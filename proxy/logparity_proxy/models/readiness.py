@@ -95,6 +95,10 @@ class Readiness:
         await registry.admit(caller.authorization)
         return registry
 
+    def require_alive(self) -> None:
+        if fault := self._registry.fault:
+            raise ApiError(503, fault)
+
     def require_ready(self) -> None:
         if self._waiting_for is not None:
             raise ApiError(503, f"Not ready yet. {self._waiting_for}", code=ErrorCode.NOT_READY)

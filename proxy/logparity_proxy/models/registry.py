@@ -58,6 +58,10 @@ class ModelRegistry:
     def relays_unprobed(self) -> frozenset[str]:
         return frozenset() if self._backend is None else self._backend.relays_unprobed
 
+    @property
+    def fault(self) -> str | None:
+        return self._backend.fault if self._backend else None
+
     def backend_for(self, caller: Caller) -> Backend:
         """For an admitted caller's one relayed call, which rests on no profile."""
         caller.lifetime = None

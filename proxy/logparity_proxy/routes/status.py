@@ -18,10 +18,12 @@ _CAPABILITIES_VERSION = 1
 
 
 async def health(request: Request) -> Response:
+    request.app.state.readiness.require_alive()
     return JsonResponse({"status": "ok"})
 
 
 async def readiness(request: Request) -> Response:
+    request.app.state.readiness.require_alive()
     request.app.state.readiness.require_ready()
     return JsonResponse({"status": "ready"})
 
@@ -72,6 +74,8 @@ def _describe(name: str, model: Model, policy: Policy) -> Json:
         "backend": profile.backend,
         "backend_version": profile.version,
         **({"fallback": profile.notes.fallback} if profile.notes.fallback else {}),
+        **({} if profile.notes.invariant is None else {"invariant": profile.notes.invariant}),
+        **({"variance": profile.notes.variance} if profile.notes.variance else {}),
         "context_length": profile.context_length,
         "vocabulary_size": model.vocabulary.size,
         "clauses": {clause.value: asdict(found) for clause, found in find_capabilities(profile, policy).items()},
