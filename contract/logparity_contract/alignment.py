@@ -6,6 +6,7 @@ token if a stop string or a mark may begin there. Entries that spell no text, su
 
 from bisect import bisect_left, bisect_right
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -37,11 +38,22 @@ class _Part:
 
 
 class Aligner:
-    """Follows one choice. `unfinished` are the bytes of a character inside which the prompt ends."""
+    """Follows one choice. `unfinished` are the bytes of a character inside which the prompt ends.
 
-    def __init__(self, vocabulary: Vocabulary, *, shows_special: bool = False, unfinished: bytes = b"") -> None:
+    `shown` are the special tokens of marks, which a message may hold as text.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        shows_special: bool = False,
+        shown: Collection[int] = (),
+        unfinished: bytes = b"",
+    ) -> None:
         self._vocabulary = vocabulary
         self._shows_special = shows_special
+        self._shown = shown
         self._decoder = utf8_decoder()
         self._decoder.decode(unfinished)
         self._runs: list[_Run] = []
@@ -85,7 +97,7 @@ class Aligner:
         return bool(self._decoder.getstate()[0])
 
     def _bytes_of(self, entry: Entry) -> bytes:
-        return text_bytes(entry.id, self._vocabulary, shows_special=self._shows_special)
+        return text_bytes(entry.id, self._vocabulary, shows_special=self._shows_special or entry.id in self._shown)
 
     def _is_in_step(self, chunk: Chunk, parts: list[_Part]) -> bool:
         """As most chunks are."""
@@ -125,7 +137,11 @@ class Aligner:
     def _release_text(self, part: _Part, *, is_whole: bool) -> list[Chunk]:
         """Leaves in the part what must wait for the rest of its last token."""
         spelled = "".join(run.text for run in self._runs)
-        span = _find(part.text, spelled, loosely=is_whole)
+        blanked = without_marks(spelled, unless_in=part.text)
+        span = _find(part.text, blanked, loosely=is_whole)
+        if span is None and is_whole and self._runs:  # a stop string may have cut the last mark, which is then text
+            last_start = len(spelled) - len(self._runs[-1].text)
+            span = _find(part.text, blanked[:last_start] + spelled[last_start:], loosely=True)
         if span is None:
             return [_text_chunk([], part, len(part.text))] if is_whole else []
         ends = list(accumulate(len(run.text) for run in self._runs))
@@ -161,7 +177,6 @@ def _parts_of(chunk: Chunk) -> list[_Part]:
 
 def _find(text: str, spelled: str, *, loosely: bool) -> tuple[int, int] | None:
     """Loosely, a parser may have changed the white space, or taken something out of the middle."""
-    spelled = without_marks(spelled, unless_in=text)
     if (start := spelled.find(text)) >= 0:
         return start, start + len(text)
     words = WORD.findall(text)

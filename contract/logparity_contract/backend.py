@@ -15,6 +15,7 @@ from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.headers import ReplyHeaders
 from logparity_contract.influences import View
+from logparity_contract.markup import Markup, MessageReader, Reader
 from logparity_contract.memory import Allowance
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt
@@ -202,12 +203,21 @@ class Driver(ABC):
     ) -> Alternatives:
         """The best tokens after `prefix`, raw or at a temperature. Empty if the server does not show them."""
 
+    def reader(self, markup: Markup, prompt: Prompt, fields: Mapping[str, Any]) -> Reader:
+        """For one chat reply on the token route."""
+        return MessageReader(
+            markup,
+            prompt=prompt.text,
+            continues=bool(fields.get("continue_final_message")),
+            reads_calls="tools" in fields and fields.get("tool_choice") != "none",
+        )
+
     async def read_calls(
         self, fields: Mapping[str, Any], text: str, caller: Caller, *, is_whole: bool
     ) -> list[Json] | None:
         """The tool calls that the server's parser finds in a text. None for a whole one that its grammar forbids.
 
-        Called only where the profile's markup has a mark for calls.
+        Called only for the text that the `reader` leaves to it.
         """
         raise TypeError("this backend parses no text for us")
 

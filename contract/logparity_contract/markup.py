@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Protocol
 
 from logparity_contract.entries import Json
 
@@ -52,6 +53,21 @@ class Markup:
         return (*block, self.call) if self.call else block
 
 
+class Reader(Protocol):
+    """Makes a message of one reply's text, which may be cut anywhere."""
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether a tool call has opened. The rest of the text is then held back until it ends."""
+
+    @property
+    def call_text(self) -> str:
+        """What it leaves for the server's parser."""
+
+    def feed(self, text: str, *, final: bool = False) -> Json:
+        """What the text adds to the message."""
+
+
 class _Place(Enum):
     START = auto()
     REASONING = auto()
@@ -83,9 +99,13 @@ class MessageReader:
             self._place = _Place.START
 
     @property
+    def is_in_call(self) -> bool:
+        return self._place is _Place.CALL
+
+    @property
     def call_text(self) -> str:
         """Everything from the first call's mark on."""
-        return self._pending if self._place is _Place.CALL else ""
+        return self._pending if self.is_in_call else ""
 
     def feed(self, text: str, *, final: bool = False) -> Json:
         """What the text adds to the message."""

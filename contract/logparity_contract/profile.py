@@ -6,6 +6,7 @@ plan then pays for safety, or refuses.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from logparity_contract.clauses import Clause, Repair
@@ -94,6 +95,25 @@ class ChatRoute:
     ignored_fields: frozenset[str] = frozenset()  # besides those that every route ignores
 
 
+class Demand(Enum):
+    """What a chat request may ask of the form of its reply."""
+
+    FREE_CALLS = auto()  # the model decides whether to call
+    FORCED_CALLS = auto()
+    BOUND_FREE_CALLS = auto()  # strict, or at most one
+    CALLS_OR_SCHEMA = auto()  # free calls beside `response_format`
+    SCHEMA = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    """Why a model cannot meet a demand, in the words of the refusal."""
+
+    problem: str
+    remedy: str
+    param: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PlainChat:
     """Chat on the token route, for messages that are only text."""
@@ -103,6 +123,8 @@ class PlainChat:
     simple_only: bool = False  # whether only messages that are a role and a string render as on the server
     markup: Markup | None = None  # where the server's parser would find reasoning or tool calls in the text
     drops_first_space: bool = False  # whether the server's chat route leaves out a SentencePiece dummy space
+    binds_replies: bool = False  # whether its grammars can demand a call, and leave room for reasoning
+    obstacles: Mapping[Demand, Obstacle] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,6 +142,7 @@ class Routes:
     takes_media: Fact = None  # where that is unknown, the server has the last word
     forces_calls: Fact = None  # likewise
     ignored_fields: frozenset[str] = frozenset()  # would be dropped, or would harm the server
+    chat_only_fields: frozenset[str] = frozenset()  # would be dropped from a completion
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.entries import Chunk, Json
-from logparity_contract.markup import Markup, MessageReader
+from logparity_contract.markup import Markup
 from logparity_contract.prompt import Prompt
 from logparity_contract.rendering import merge, message_as_delta
 
@@ -14,7 +14,7 @@ Again = Callable[[Sequence[int]], Awaitable[Chunk | None]]
 
 
 class MessageWriter:
-    """Follows one choice. A tool call is held back with its entries, until the server's parser has read it."""
+    """Follows one choice. A tool call is held back with its entries, until a parser has read it."""
 
     def __init__(
         self,
@@ -33,12 +33,7 @@ class MessageWriter:
         self._caller = caller
         self._streams = streams
         self._again = again
-        self._reader = MessageReader(
-            markup,
-            prompt=prompt.text,
-            continues=bool(fields.get("continue_final_message")),
-            reads_calls="tools" in fields and fields.get("tool_choice") != "none",
-        )
+        self._reader = model.driver.reader(markup, prompt, fields)
         self._text = ""
         self._sent: list[int] = []
         self._held: list[Chunk] = []
@@ -48,14 +43,16 @@ class MessageWriter:
         text = chunk.text if chunk.message is None else chunk.message.get("content") or ""
         self._text += text
         for name, part in self._reader.feed(text, final=chunk.finish is not None).items():
-            self._unsent[name] = self._unsent.get(name, "") + part
+            self._unsent[name] = self._unsent[name] + part if name in self._unsent else part
         self._held.append(chunk)
-        if not chunk.finish and (self._reader.call_text or not self._streams):
+        if not chunk.finish and (self._reader.is_in_call or not self._streams):
             return None
         chunk, self._held = merge(self._held), []
         chunk.message, self._unsent = self._unsent, {}
         if self._reader.call_text:
             chunk = await self._with_calls(chunk)
+        elif "tool_calls" in (chunk.message or ()):
+            _end_with_calls(chunk)
         self._sent += [entry.id for entry in chunk.entries]
         return self._as_delta(chunk) if self._streams else self._as_whole(chunk)
 
@@ -71,7 +68,7 @@ class MessageWriter:
         if not calls:
             return self._as_text(chunk)
         chunk.message = message | {"tool_calls": calls}
-        chunk.finish = "tool_calls" if chunk.finish == "stop" else chunk.finish
+        _end_with_calls(chunk)
         return chunk
 
     def _as_text(self, chunk: Chunk) -> Chunk:
@@ -87,3 +84,7 @@ class MessageWriter:
         lone_marks = self._text if self._markup.shows_lone_marks and not chunk.message else ""
         chunk.message = {"role": "assistant", "content": lone_marks} | (chunk.message or {})
         return chunk
+
+
+def _end_with_calls(chunk: Chunk) -> None:
+    chunk.finish = "tool_calls" if chunk.finish == "stop" else chunk.finish

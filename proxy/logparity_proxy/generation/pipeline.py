@@ -175,7 +175,7 @@ class _Choice:
             unfinished=self._prompt.unfinished if self._prompt else b"",
             knows_no_stops=plan.own_stops,
             may_miss_stops=chat_route is not None and chat_route.may_miss_stops,
-            shown=plan.markup.special_tokens if plan.markup else (),
+            shown=plan.shown_tokens,
             marks=plan.markup.marks if plan.markup else (),
         )
         plain = self._model.profile.routes.plain_chat
@@ -278,7 +278,10 @@ class _Choice:
         aligner = None
         if request.stream and request.asks_for_tokens:
             unfinished = self._prompt.unfinished if self._prompt else b""
-            aligner = Aligner(model.vocabulary, shows_special=not request.skip_special_tokens, unfinished=unfinished)
+            shown = self._plan.shown_tokens
+            aligner = Aligner(
+                model.vocabulary, shows_special=not request.skip_special_tokens, shown=shown, unfinished=unfinished
+            )
         timing = self._plan.timing if self._flows else None
         rescorer = values and Rescorer(model, values, caller, timing=timing, may_trail=may_trail)
         refiner = Refiner(model, values.refinement, caller) if values and values.refinement else None

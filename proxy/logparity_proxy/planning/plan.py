@@ -68,6 +68,11 @@ class Plan(NamedTuple):
     marks: tuple[Clause, ...] = ()  # missed by a reply without logprobs, which is served as the server would serve it
 
     @property
+    def shown_tokens(self) -> frozenset[int]:
+        """The special tokens that are part of the text, since they are marks."""
+        return self.markup.special_tokens if self.markup else frozenset()
+
+    @property
     def reads_values(self) -> bool:
         return not (self.values is None and self.prompt_values is None and self.emulated is None)
 

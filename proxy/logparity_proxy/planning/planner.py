@@ -77,6 +77,8 @@ class _Planner:
             refusals.check_not_steering(request, self._fields)
         self._misses += refusals.unmet_fields(request, profile)
         self._misses += refusals.drop_fields(self._fields, profile.routes.ignored_fields)
+        if not isinstance(request, ChatRequest):
+            self._misses += refusals.drop_fields(self._fields, profile.routes.chat_only_fields)
         if bias:
             self._fields["logit_bias"] = {str(token): value for token, value in bias.items()}
             if self._fields["logit_bias"] != request.logit_bias:
@@ -233,7 +235,12 @@ class _Planner:
         if self._mode != "raw" and self._fields.get("top_k") == 1:  # the same pick; some servers take it as T = 0
             self._fields |= {"top_k": -1, "top_p": SMALLEST_TOP_P}
         fields = self._fields
-        if chat_route is None or (chat_route.leaves_tools_free and not asks_for_tool_grammar(fields)):
+        if chat_route is None:
+            plain = self._profile.routes.plain_chat
+            is_bound = plain is not None and plain.binds_replies and asks_for_tool_grammar(fields)
+        else:
+            is_bound = not chat_route.leaves_tools_free or asks_for_tool_grammar(fields)
+        if not is_bound:
             fields = {name: value for name, value in fields.items() if name not in TOOL_FIELDS}
         active = active_influences(fields, {})
         if emulated is not None and self._profile.sampler.applies_bias:  # the penalties go in as a bias

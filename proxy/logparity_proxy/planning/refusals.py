@@ -3,8 +3,15 @@
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported, quoted
-from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, Mode, active_influences
-from logparity_contract.profile import Profile
+from logparity_contract.influences import (
+    NEUTRAL_SAMPLING,
+    Influence,
+    Mode,
+    active_influences,
+    asks_for_tool_grammar,
+    forces_call,
+)
+from logparity_contract.profile import Demand, Profile
 from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.emulation import ONLY_WHEN_SAMPLING
@@ -48,7 +55,23 @@ def unmet_fields(request: GenerationRequest, profile: Profile) -> list[Unsupport
     if is_forced and profile.routes.forces_calls is False:
         problem = "The backend cannot force a tool call"
         misses.append(Unsupported(Clause.F1, problem, profile.remedy(Clause.F1), param="tool_choice"))
+    if isinstance(request, ChatRequest) and (plain := profile.routes.plain_chat) and plain.obstacles:
+        for obstacle in filter(None, map(plain.obstacles.get, _demands(request.job_fields()))):
+            misses.append(Unsupported(Clause.F1, obstacle.problem, obstacle.remedy, param=obstacle.param))
     return misses
+
+
+def _demands(fields: Json) -> list[Demand]:
+    is_free = "tools" in fields and fields.get("tool_choice", "auto") == "auto"
+    has_schema = "response_format" in fields
+    made = {
+        Demand.FREE_CALLS: is_free,
+        Demand.FORCED_CALLS: forces_call(fields),
+        Demand.BOUND_FREE_CALLS: is_free and asks_for_tool_grammar(fields),
+        Demand.CALLS_OR_SCHEMA: is_free and has_schema,
+        Demand.SCHEMA: has_schema,
+    }
+    return [demand for demand, is_made in made.items() if is_made]
 
 
 def unsound_sampling(request: GenerationRequest, profile: Profile) -> list[Unsupported]:

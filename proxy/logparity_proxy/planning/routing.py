@@ -21,7 +21,7 @@ def fits_token_route(request: ChatRequest, fields: Fields, profile: Profile) -> 
         and plain.foreign_fields.isdisjoint(fields)
         # The token route has other defaults, so it serves chat only where we know chat's.
         and NEUTRAL_SAMPLING.keys() <= fields.keys()
-        and not _needs_servers_grammar(fields, markup_in_play(fields, profile))
+        and (plain.binds_replies or not _needs_servers_grammar(fields, markup_in_play(fields, profile)))
     )
 
 

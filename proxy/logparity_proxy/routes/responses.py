@@ -126,7 +126,7 @@ async def _write(asked: ResponsesRequest, context: RequestContext) -> Response:
     (whole,) = await collect(pipeline.choices(prepared))
 
     def render() -> None:
-        aligner = Aligner(vocabulary, shows_special=not chat.skip_special_tokens)
+        aligner = Aligner(vocabulary, shows_special=not chat.skip_special_tokens, shown=prepared.plan.shown_tokens)
         for chunk in aligner.advance(whole) if chat.logprobs else [whole]:
             renderer.advance(chunk)
         renderer.finish(whole, closing_fields(caller, prepared.names_weights))
