@@ -84,6 +84,6 @@ def require_engine() -> None:
 
 def load_engine(model: str, tokenizer: str | None, options: EngineOptions) -> Backend:
     """Slow, because it imports torch."""
-    from logparity_adapters.local import Local
+    from logparity_adapters.local.backend import Local
 
     return Local(model, tokenizer, options)

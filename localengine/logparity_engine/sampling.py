@@ -41,7 +41,7 @@ class Sampler:
         self.meaning = meaning
         self.generated: list[int] = []
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-        self._matcher = sampling.grammar and sampling.grammar.start()
+        self._matcher = sampling.grammar and sampling.grammar.start(sampling.min_tokens)
         self._bias = _sparse(sampling.bias)
         self._early_bias = self._bias
         if sampling.min_tokens:

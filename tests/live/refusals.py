@@ -66,7 +66,7 @@ _NO_VALUES = {
 }
 
 REFUSALS = {
-    "engine": _TOOLS,
+    "engine": {},
     "engine-gpt2": {},
     "vllm": _MODES | _HUNDRED,
     "vllm-chosen-ids": _MODES | _HUNDRED,

@@ -13,6 +13,7 @@ from tests.support.oracle import SMOL
 from tests.support.serving import proxy_in_thread
 
 pytestmark = pytest.mark.model
+SEVEN = 39  # in SmolLM2's vocabulary
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Köln 🦙"]}, "floors": {"type": "integer", "minimum": 1, "maximum": 99}},
@@ -62,6 +63,15 @@ def test_sampling_values_show_the_grammar(complete):
     assert reply["choices"][0]["logprobs"]["top_logprobs"] == [{"7": 0}, {"<|im_end|>": 0}]
 
 
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [({"min_tokens": 3}, ["7", " ", " ", "<|im_end|>"]), ({"ignore_eos": True}, ["7", *["<|im_end|>"] * 4])],
+)
+def test_a_reply_goes_on_after_its_json_where_it_must(complete, fields, tokens):
+    (choice,) = complete(response_format=format_for({"const": 7}), logprobs=0, max_tokens=5, **fields).json()["choices"]
+    assert (choice["logprobs"]["tokens"], json.loads(choice["text"])) == (tokens, 7)
+
+
 def test_json_object(complete):
     (choice,) = complete(response_format={"type": "json_object"}, logit_bias={"}": 100, "{": 100}).json()["choices"]
     assert json.loads(choice["text"]) == {}
@@ -78,8 +88,13 @@ def test_json_object(complete):
             "response_format",
             "uniqueItems",
         ),
-        ({"response_format": format_for({"const": 7}), "min_tokens": 5}, "min_tokens", "forbids every token"),
-        ({"response_format": format_for(SCHEMA), "ignore_eos": True}, "ignore_eos", "response_format"),
+        ({"response_format": format_for({"pattern": "a(b"})}, "response_format", "unclosed group"),
+        (
+            {"response_format": format_for({"const": 7}), "min_tokens": 5, "stop_token_ids": [SEVEN]},
+            "min_tokens",
+            "forbids every token",
+        ),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "does not honour"),
         ({"regex": "a+"}, "regex", "does not honour"),
         ({"max_tokens": 299}, "max_tokens", "300 tokens"),
     ],

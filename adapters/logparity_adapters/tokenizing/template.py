@@ -16,6 +16,16 @@ from logparity_contract.errors import InvalidRequest
 
 # Appended to a final message to find its end, wherever the template puts it.
 END_MARK = "\ue000logparity\ue001"
+# What a template raises when a message or a tool has a shape that it does not expect.
+_TEMPLATE_FAULTS = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    RecursionError,
+)
 
 
 class _GenerationBlock(Extension):
@@ -52,6 +62,10 @@ class ChatTemplate:
         """As rendered by servers that keep the white space around tags."""
         return ChatTemplate(self._source, self._special_tokens, trims=False)
 
+    def with_source(self, source: str) -> "ChatTemplate":
+        """Another template of the same tokenizer."""
+        return ChatTemplate(source, self._special_tokens)
+
     def render(self, fields: Mapping[str, Any]) -> str:
         messages = [_with_text_content(message) for message in fields["messages"]]
         continues = fields.get("continue_final_message", False)
@@ -64,7 +78,7 @@ class ChatTemplate:
         }
         try:
             text = self._template.render(variables)
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+        except _TEMPLATE_FAULTS as error:
             raise InvalidRequest("messages", f"the model's chat template refused them: {error}") from None
         return up_to_end_mark(text) if continues else text
 

@@ -158,10 +158,13 @@ class Tokenizer:
 
         return Prompt([*before, *own, *after], text, tokenizer_offsets=offsets, opening=len(before), closing=len(after))
 
-    async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+    async def encode_chat(
+        self, fields: Mapping[str, Any], caller: Caller, render: Callable[[Mapping[str, Any]], str] | None = None
+    ) -> Prompt:
         if self.template is None:
             raise InvalidRequest("messages", "this model has no chat template; use /v1/completions")
-        text = await offload(_MESSAGE_SIZE * len(fields["messages"]), self.template.render, fields)
+        size = _MESSAGE_SIZE * (len(fields["messages"]) + len(fields.get("tools") or ()))
+        text = await offload(size, render or self.template.render, fields)
         return await self.encode(text, caller, add_special_tokens=bool(fields.get("add_special_tokens")))
 
     async def text_of(self, ids: Sequence[int], caller: Caller, known: str | None = None) -> str | None:

@@ -1,0 +1,116 @@
+"""Loads the engine's model, and says what it can do."""
+
+import asyncio
+import time
+from importlib.metadata import version
+from typing import Any
+
+from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS
+from logparity_adapters.local import chat
+from logparity_adapters.local.driver import MEANINGS, LocalDriver
+from logparity_adapters.local.formats import Format
+from logparity_adapters.options import EngineOptions
+from logparity_adapters.tokenizing.codecs import JsonCodec
+from logparity_adapters.tokenizing.tokenizer import Tokenizer
+from logparity_contract.backend import Backend, Caller, Model, ModelInfo
+from logparity_contract.errors import SetupError
+from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS
+from logparity_contract.profile import Logprobs, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_engine.engine import Engine
+from logparity_engine.grammar import Grammars
+from logparity_engine.loading import Limits, end_tokens, load, prepare
+from logparity_engine.tasks import Runner
+from logparity_kernels.head import MAX_TOP
+
+_IGNORED_FIELDS = UNIMPLEMENTED_FIELDS | VENDOR_STEERING_FIELDS | (GRAMMAR_FIELDS - {"response_format"})
+
+
+class Local(Backend):
+    def __init__(self, name: str, tokenizer: str | None, options: EngineOptions) -> None:
+        self._name = name
+        self._tokenizer = tokenizer
+        self._options = options
+        self._created = int(time.time())
+        self._model: Model | None = None
+
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
+        listing = {"id": self._name, "object": "model", "created": self._created, "owned_by": "logparity"}
+        return [ModelInfo(self._name, self._name, listing)]
+
+    async def probe(self, info: ModelInfo, caller: Caller) -> Model:
+        """As a scorer it is asked again whenever the upstream is probed again, and loads nothing twice."""
+        self._model = self._model or await self._load()
+        return self._model
+
+    async def _load(self) -> Model:
+        options = self._options
+        model, loaded = await asyncio.to_thread(load, self._name, self._tokenizer, options.device, options.dtype)
+        source = self._tokenizer or self._name
+        tokenizer = await _read_tokenizer(loaded, source)
+        runner = await asyncio.to_thread(prepare, model, Limits(cache_tokens=options.cache_tokens))
+        size = runner.vocabulary_size
+        ends = frozenset(end for end in (*end_tokens(model), loaded.eos_token_id) if end in range(size))
+        tokenizer = tokenizer.resized(size)
+        found = await asyncio.to_thread(chat.read_format, loaded, tokenizer, ends)
+        plain_chat = chat.describe(found, self._name, tokenizer.vocabulary) if found else None
+        shown = plain_chat.markup.special_tokens if plain_chat and plain_chat.markup else ()
+        driver = LocalDriver(
+            tokenizer=tokenizer,
+            end_tokens=ends,
+            engine=Engine(runner),
+            grammars=Grammars(tokenizer.vocabulary, ends, shown),
+            format=found,
+            context_length=runner.context_length,
+        )
+        return driver.as_model(_profile(runner, found, plain_chat))
+
+
+async def _read_tokenizer(loaded: Any, source: str) -> Tokenizer:
+    """Ours for one from transformers."""
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise SetupError(f"{source!r} has no tokenizer.json form; pass --tokenizer with one that has.")
+
+    async def encode(text: str, _caller: Caller) -> list[int]:
+        return list(await asyncio.to_thread(loaded.encode, text))
+
+    config = {"tokenizer_class": type(loaded).__name__, "chat_template": loaded.chat_template}
+    definition = loaded.backend_tokenizer.to_str()
+    tokenizer = Tokenizer(await asyncio.to_thread(JsonCodec, definition), config | loaded.special_tokens_map, source)
+    await tokenizer.match(encode, Caller())
+    return tokenizer
+
+
+def _profile(runner: Runner, found: Format | None, plain_chat: PlainChat | None) -> Profile:
+    batched = runner.capacity is not None
+    return Profile(
+        backend="engine",
+        version=version("logparity"),
+        context_length=runner.context_length,
+        logprobs=Logprobs(
+            views=tuple(MEANINGS),
+            max_alternatives=min(MAX_TOP, runner.vocabulary_size),
+            clamps_temperature=False,
+            depends_on_launch=False,
+        ),
+        scoring=Scoring(
+            reuses_prefix=batched, batches_prefixes=batched, while_generating=True, gives_ranks=True, tempers=True
+        ),
+        sampler=Sampler(
+            applies_bias=True,
+            applies_penalties=True,
+            applies_stop_ids=True,
+            combines_stops=True,
+            chat_defaults=NEUTRAL_SAMPLING,
+            completion_defaults=NEUTRAL_SAMPLING,
+        ),
+        tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
+        routes=Routes(
+            relays=False,
+            completes=True,
+            streams_entries=True,
+            plain_chat=plain_chat,
+            takes_media=False,
+            ignored_fields=_IGNORED_FIELDS if found and found.reads_effort else _IGNORED_FIELDS | {"reasoning_effort"},
+            chat_only_fields=TOOL_FIELDS | {"messages", "reasoning_effort"},
+        ),
+    )
