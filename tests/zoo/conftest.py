@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 from tests.support.serving import client_for, proxy_in_process
@@ -17,8 +19,10 @@ def pytest_generate_tests(metafunc):
 def bench(setup):
     with (
         setup.upstream() as upstream,
-        proxy_in_process("--no-access-log", "--upstream", upstream, *setup.options, seconds=60) as url,
+        proxy_in_process(
+            "--no-access-log", *(("--upstream", upstream) if upstream else ()), *setup.options, seconds=60
+        ) as url,
         client_for(url) as proxy,
-        client_for(upstream) as server,
+        client_for(upstream) if upstream else nullcontext() as server,
     ):
         yield Bench(setup, setup.oracle(), proxy, server)

@@ -14,7 +14,7 @@ from tests.zoo.judge import Habits
 from tests.zoo.oracle import ZooOracle
 
 MODELS = ("thinker", "pieces")
-SERVER_NAMES = ("vllm", "sglang", "sglang-0.5.20", "llamacpp", "ollama")
+SERVER_NAMES = ("vllm", "sglang", "sglang-0.5.20", "llamacpp", "ollama", "engine")
 
 
 def model_folder(name):
@@ -38,12 +38,18 @@ class Setup:
         return self.server.partition("-")[0]
 
     @property
+    def served_name(self):
+        return str(model_folder(self.model)) if self.server == "engine" else self.model
+
+    @property
     def tolerance(self):
         return 2e-2 if self.server == "ollama" else 1e-3  # its KV cache is float16
 
     @property
     def options(self):
         """For the proxy. Ollama's hidden repeat penalty would move greedy picks."""
+        if self.server == "engine":
+            return ["--model", model_folder(self.model)]
         return ["--sampling-defaults", "openai"] if self.server == "ollama" else []
 
     def oracle(self):
@@ -70,7 +76,10 @@ class Setup:
 
     @contextmanager
     def upstream(self, *flags, **variables):
-        """Yields the server's URL. Ollama takes no flags, so there they are further lines of the Modelfile."""
+        """Yields the server's URL, if any. Ollama takes no flags, so there they are further lines of the Modelfile."""
+        if self.server == "engine":
+            yield None
+            return
         if self.server != "ollama":
             with launched(self.server, [*self.flags(), *flags], variables={"OVERLAP": "1"} | variables) as url:
                 yield url

@@ -103,6 +103,8 @@ def test_a_stop_that_never_comes_does_not_change_a_streamed_call(bench, tool_cho
 @pytest.mark.parametrize("name", ["greedy", "thinking off", "tool call", "tool call, cut in its arguments", "ban"])
 def test_the_message_is_the_bare_servers(bench, name, stream):
     request = case_for(bench, name, stream) | {"top_logprobs": 0}
+    if bench.upstream is None:
+        pytest.skip("the engine has no server behind it")
     if bench.setup.server == "ollama" and name != "greedy":
         pytest.skip("refused, or a field that the bare server ignores")
     plain = without_logprobs(request)

@@ -21,7 +21,7 @@ def test_random_requests(request, bench, seed):
         pytest.skip("needs --random")
     chance, refused, findings = random.Random(f"{seed} {bench.setup.model}"), Counter(), []
     for number in range(-(-count // len(MODELS))):
-        asked = random_request(chance, bench.oracle, bench.setup.model)
+        asked = random_request(chance, bench.oracle, bench.setup.model) | {"model": bench.setup.served_name}
         try:
             clause, _, wrong = bench.outcome(asked)
         except (AssertionError, KeyError) as error:

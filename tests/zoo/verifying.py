@@ -23,11 +23,11 @@ class Bench:
     setup: Setup
     oracle: ZooOracle
     proxy: httpx.Client
-    upstream: httpx.Client
+    upstream: httpx.Client | None
     habits: dict = field(default_factory=dict)  # where the launch changes the server's usual ones
 
     def request(self, case, *, stream=False):
-        return case.request(self.oracle, stream=stream) | {"model": self.setup.model}
+        return case.request(self.oracle, stream=stream) | {"model": self.setup.served_name}
 
     def send(self, request):
         return self.proxy.post(CHAT if "messages" in request else LEGACY, json=request, timeout=60)
@@ -36,7 +36,7 @@ class Bench:
         """The clause of a refusal, or else the reply and what is wrong with it. Any other error fails."""
         response = self.send(request)
         if (clause := refused_clause(request, response)) is not None:
-            assert_announced(self.proxy, clause, self.setup.model)
+            assert_announced(self.proxy, clause, self.setup.served_name)
             return clause, None, {}
         reply = reply_of(request, response.text)
         prompt = self.chat_prompt(request) if "messages" in request else None
