@@ -62,7 +62,6 @@ def _with_options(schema: Schema) -> dict[str, Any]:
 class _Masks:
     ends: torch.Tensor
     space: torch.Tensor
-    end_tokens: frozenset[int]
     unmarked: torch.Tensor  # all but the special tokens of marks
 
 
@@ -94,7 +93,7 @@ class Grammar:
 
     def accept(self, token: int) -> None:
         self._owed -= 1
-        if not (self._is_padding or token in self._masks.end_tokens):
+        if not self._is_padding:
             self._matcher.consume_token(token)
             self._check()
 
@@ -171,7 +170,6 @@ class Grammars:
         return _Masks(
             ends=self._mask(self._end_tokens),
             space=self._mask([] if space is None else [space]),
-            end_tokens=self._end_tokens,
             unmarked=~self._mask(set(self._shown) - self._end_tokens),
         )
 
