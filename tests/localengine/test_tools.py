@@ -120,7 +120,7 @@ def test_a_mark_that_a_stop_string_cuts_keeps_its_entry(served):
 def test_sampling_values_show_a_forced_call(served):
     request = ASKED | {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none", "max_tokens": 1}
     (entry,) = choice_of(served(), request | {"logprobs_mode": "sampling", "top_logprobs": 20})["logprobs"]["content"]
-    assert {other["token"].strip() for other in entry["top_logprobs"]} == {"", "<", "<tool_call>"}
+    assert {other["token"] for other in entry["top_logprobs"]} == {"<", "<tool_call>"}
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def source_for(outline: Outline) -> Source | None:
             answers.append("TEXT")
             rules["TEXT"] = "ANY" + _unless_thought(outline)
         else:
-            answers.append("GAP? @answer" if outline.thought else "@answer")
+            answers.append(_gap(outline) + "@answer")
             schemas["answer"] = Schema(outline.schema)
     rules["start"] = " | ".join(answers)
     if outline.thought is not None:
@@ -46,7 +46,7 @@ def _call_rules(calls: Calls, outline: Outline) -> dict[str, str]:
     syntax, mark = calls.format.syntax, calls.format.mark
     assert syntax is not None
     if calls.use.is_forced or outline.schema is not None:
-        lead = f"GAP? {_literal(mark)}"
+        lead = _gap(outline) + _literal(mark)
     else:
         lead = f"({'SPACES' if calls.stand_alone else 'ANY'} {_literal(mark)}){_unless_thought(outline)}"
     more = "" if calls.use.is_single or syntax.between is None else f"({_literal(syntax.between)} call)*"
@@ -66,6 +66,11 @@ def _arguments(function: Function, calls: Calls) -> Schema:
     if function.is_strict or calls.use.is_forced:
         return Schema(function.parameters, is_exact=function.is_strict)
     return Schema({"type": "object"})
+
+
+def _gap(outline: Outline) -> str:
+    """Only beside a thought's marks may white space go without an entry in a response (R2)."""
+    return "GAP? " if outline.thought else ""
 
 
 def _unless_thought(outline: Outline) -> str:
