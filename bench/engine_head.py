@@ -10,7 +10,7 @@ from bench.memory import megabytes
 from logparity_kernels.head import Head
 from logparity_kernels.selection import TWINS
 
-SHAPES = {"SmolLM2-135M": (49_152, 576, 5), "Qwen2.5-0.5B": (151_936, 896, 3)}  # vocabulary, width, rounds
+SHAPES = {"SmolLM2-135M": (49_152, 576, 5), "Qwen2.5-0.5B": (151_936, 896, 5)}  # vocabulary, width, rounds
 
 
 def case(rows: int, size: int, width: int) -> tuple[Tensor, Tensor, Tensor]:

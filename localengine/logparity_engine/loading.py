@@ -83,6 +83,7 @@ def _runner(model: Any, limits: Limits, device: torch.device) -> Runner:
 def _batched(trial: Fit, limits: Limits, context_length: int) -> Runner:
     device, bytes_per_token = trial.network.device, trial.network.bytes_per_token
     on_gpu = device.type == "cuda"
+    torch.cuda.empty_cache()  # what loading left with torch's allocator is free too
     budget = torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_GPU_MEMORY if on_gpu else _CPU_CACHE_BYTES
     capacity = limits.cache_tokens or min(int(budget // bytes_per_token), _MOST_CACHE_TOKENS)
     try:

@@ -44,7 +44,8 @@ def unpack(matrix: Matrix) -> Tensor:
 def multiply(rows: Tensor, matrix: Matrix, dtype: torch.dtype | None = None) -> Tensor:
     """The result is rounded to `dtype`, or to that of the rows."""
     matrix.check(rows)
-    result = torch.empty((*rows.shape[:-1], matrix.outputs), dtype=torch.float32)
+    # For a result as large as logits, NumPy asks Linux for huge pages.
+    result = torch.from_numpy(np.empty((*rows.shape[:-1], matrix.outputs), np.float32))
     bias = _NO_BIAS if matrix.bias is None else flat(matrix.bias)
     arrays = flat(rows.float()), flat(matrix.packed), bias, flat(result)
     _multiply(result.numel() * matrix.inputs, *arrays, matrix.inputs, matrix.outputs)
