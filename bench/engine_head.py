@@ -24,13 +24,8 @@ def speed(name: str, size: int, width: int, rounds: int) -> None:
     read_head(TWINS, wide, hidden[:8], targets[:8])
     read_head(TWINS, narrow, hidden[:8], targets[:8])
 
-    def plain() -> object:
-        logprobs = (hidden @ weight.T).log_softmax(1)
-        return logprobs.gather(1, targets[:, None]), logprobs.topk(20)
-
     runners = {
         "the bare product, into mapped memory": lambda: torch.mm(hidden, weight.T, out=logits),
-        "plain torch, without ranks": plain,
         "the head": lambda: read_head(TWINS, wide, hidden, targets),
         "the head, from bfloat16 weights": lambda: read_head(TWINS, narrow, hidden, targets),
     }

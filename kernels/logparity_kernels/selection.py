@@ -49,7 +49,7 @@ TWINS = Kernels(
     summarize=head.summarize,
     read=head.read,
     sample=sampler.sample,
-    most_logits=7_400_000,  # from 32 MB on, malloc maps fresh pages for each buffer
+    most_logits=11_000_000,  # enough rows of a large vocabulary to hide the reading of its weights
 )
 
 
