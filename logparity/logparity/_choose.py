@@ -16,7 +16,8 @@ from logparity._client import DEFAULT_URL, AsyncClient, Normalize
 from logparity._labelling.output import open_output, record
 from logparity._labelling.rows import read_rows
 from logparity._labelling.run import Question, label
-from logparity._labelling.template import LabellingError, Template
+from logparity._labelling.template import Template
+from logparity._reading import CommandError
 from logparity._results import Choices, LogparityError
 from logparity_conformance.verdicts import printable
 
@@ -56,7 +57,7 @@ def choose(
     async def main() -> int:
         text = _prompt_text(prompt, prompt_file)
         if source is None and output is not None:
-            raise LabellingError("--output needs --input.")
+            raise CommandError("--output needs --input.")
         async with AsyncClient(url, api_key=api_key, model=model) as client:
             if source is not None:
                 return await _label_file(source, encoding, output, Template(text), question, client, concurrency)
@@ -65,7 +66,7 @@ def choose(
 
     try:
         status = asyncio.run(main())
-    except (LabellingError, LogparityError, ValueError) as error:
+    except (CommandError, LogparityError, ValueError) as error:
         typer.echo(f"logparity: {printable(str(error))}", err=True)
         status = _FAILED
     except KeyboardInterrupt:
@@ -78,18 +79,18 @@ def _prompt_text(prompt: str | None, path: Path | None) -> str:
     if path is None and prompt is not None:
         return prompt
     if path is None or prompt is not None:
-        raise LabellingError("Give either a prompt or --prompt-file.")
+        raise CommandError("Give either a prompt or --prompt-file.")
     try:
         return path.read_text("utf-8-sig").removesuffix("\n")  # editors add it
     except (OSError, UnicodeError) as error:
-        raise LabellingError(f"Cannot read {path} as UTF-8 text: {error}") from None
+        raise CommandError(f"Cannot read {path} as UTF-8 text: {error}") from None
 
 
 def _check_paths(source: Path, target: Path | None) -> None:
     if not source.is_file():
-        raise LabellingError(f"{source} is not a file.")
+        raise CommandError(f"{source} is not a file.")
     if target is not None and target.exists() and target.samefile(source):
-        raise LabellingError("--output is the input file.")
+        raise CommandError("--output is the input file.")
 
 
 async def _label_file(

@@ -16,6 +16,11 @@ class LogparityError(Exception):
         self.param = param
 
 
+def may_pass(error: LogparityError) -> bool:
+    """Whether the same request may well succeed later."""
+    return error.status is None or error.status in (408, 429) or error.status >= 500
+
+
 @dataclass(frozen=True, kw_only=True)
 class Token:
     id: int

@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from logparity._labelling.rows import Row
-from logparity._labelling.template import LabellingError
+from logparity._reading import CommandError, Row
 from logparity._results import Choices
 
 FORMAT_VERSION = 1
@@ -63,13 +62,13 @@ class Output:
             done = dict(orjson.loads(line.removeprefix(b"\xef\xbb\xbf")))
             version, done_task, fields = done["version"], done["task"], done["row"]
         except (ValueError, TypeError, KeyError):
-            raise LabellingError(f"{self._path}, line {number}, is not a result of this command. {_FRESH}") from None
+            raise CommandError(f"{self._path}, line {number}, is not a result of this command. {_FRESH}") from None
         if version != FORMAT_VERSION:
-            raise LabellingError(f"{self._path} has format version {version!r}; this release writes {FORMAT_VERSION}.")
+            raise CommandError(f"{self._path} has format version {version!r}; this release writes {FORMAT_VERSION}.")
         if done_task != task:
-            raise LabellingError(f"{self._path} was made with another template, options or settings. {_FRESH}")
+            raise CommandError(f"{self._path} was made with another template, options or settings. {_FRESH}")
         if row is None or row.fields != fields:
-            raise LabellingError(
+            raise CommandError(
                 f"{self._path}, line {number}, is for a row that the input no longer has there. {_FRESH}"
             )
         return done
@@ -77,7 +76,7 @@ class Output:
     def _count(self, result: dict[str, Any]) -> None:
         model = result.get("model", self._model)
         if self._model not in (None, model):
-            raise LabellingError(f"The earlier rows were labelled by {self._model!r}, and now {model!r} is served.")
+            raise CommandError(f"The earlier rows were labelled by {self._model!r}, and now {model!r} is served.")
         self._model = model
         self.rows += 1
         self.bad_rows += "error" in result
@@ -94,7 +93,7 @@ def open_output(path: Path | None) -> Iterator[Output]:
             _lock(file, path)
             yield Output(file, path)
     except OSError as error:
-        raise LabellingError(f"Cannot write {path}: {error.strerror}") from None
+        raise CommandError(f"Cannot write {path}: {error.strerror}") from None
 
 
 def _lock(file: BinaryIO, path: Path) -> None:
@@ -104,4 +103,4 @@ def _lock(file: BinaryIO, path: Path) -> None:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise LabellingError(f"Another run is writing {path}.") from None
+            raise CommandError(f"Another run is writing {path}.") from None

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 import orjson
 
 from logparity._client import AsyncClient, Normalize
-from logparity._labelling.rows import Row
-from logparity._labelling.template import BadRow, LabellingError, Template
-from logparity._results import Choices, LogparityError
+from logparity._labelling.template import BadRow, Template
+from logparity._reading import CommandError, Row
+from logparity._results import Choices, LogparityError, may_pass
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import ErrorCode
 
@@ -84,9 +84,8 @@ async def _persist(question: Question, client: AsyncClient, prompt: str, line: i
         except LogparityError as error:
             if _is_the_rows_fault(error):
                 raise BadRow(error.message) from None
-            passing = error.status is None or error.status in (408, 429) or error.status >= 500
-            if not passing or (pause := next(pauses, None)) is None:
-                raise LabellingError(f"Stopped at line {line}: {error.message}") from None
+            if not may_pass(error) or (pause := next(pauses, None)) is None:
+                raise CommandError(f"Stopped at line {line}: {error.message}") from None
         await asyncio.sleep(pause)
 
 

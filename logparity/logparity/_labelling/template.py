@@ -5,11 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from logparity._reading import CommandError
+
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
-
-
-class LabellingError(Exception):
-    """A fault of the whole run, which the user must mend."""
 
 
 class BadRow(Exception):
@@ -26,7 +24,7 @@ class Template:
         self.text = text
         self.fields = list(dict.fromkeys(match[1] for match in _PLACEHOLDER.finditer(text) if match[1]))
         if not self.fields:
-            raise LabellingError("The template has no {field}, so every row would get the same prompt.")
+            raise CommandError("The template has no {field}, so every row would get the same prompt.")
 
     def fill(self, row: Mapping[str, Any]) -> str:
         return _PLACEHOLDER.sub(lambda match: _value(row, match[1]) if match[1] else match[0][0], self.text)
