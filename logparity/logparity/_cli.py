@@ -7,12 +7,14 @@ import typer
 
 from logparity._check import check
 from logparity._choose import choose
+from logparity._score import score
 from logparity._serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(check)
 app.command()(choose)
+app.command()(score)
 
 
 def _print_version(asked: bool) -> None:

@@ -64,7 +64,7 @@ def _reaching() -> Iterator[None]:
         raise LogparityError(f"The proxy did not answer ({type(error).__name__}). Is it running?") from error
 
 
-def _read(response: httpx.Response) -> dict[str, Any]:
+def read_reply(response: httpx.Response) -> dict[str, Any]:
     try:
         reply = dict(response.json())
         if response.is_success:
@@ -127,7 +127,7 @@ class Client:
 
     def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         with _reaching():
-            return _read(self._http.post(path, json=body))
+            return read_reply(self._http.post(path, json=body))
 
 
 class AsyncClient:
@@ -178,4 +178,4 @@ class AsyncClient:
 
     async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         with _reaching():
-            return _read(await self._http.post(path, json=body))
+            return read_reply(await self._http.post(path, json=body))

@@ -85,8 +85,8 @@ class Proxy:
         self.updates = WeightUpdates()
         self.app = create_app(config, self._readiness, self.admission, self._auditor, metrics, forward, self.updates)
 
-    async def start(self, *, keep_trying: bool = False) -> None:
-        await self._readiness.start(keep_trying=keep_trying)
+    async def start(self, *, keep_trying: bool = False, once: bool = False) -> None:
+        await self._readiness.start(keep_trying=keep_trying, once=once)
 
     async def aclose(self) -> None:
         await self._readiness.aclose()  # first, or a probe under way would open new connections

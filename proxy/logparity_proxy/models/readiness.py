@@ -30,8 +30,11 @@ class Readiness:
         self._is_stale = False
         self._recovery: asyncio.Task[None] | None = None
 
-    async def start(self, *, keep_trying: bool = False) -> None:
-        """Return once the default model is probed. A fault in the settings is raised, unless `keep_trying`."""
+    async def start(self, *, keep_trying: bool = False, once: bool = False) -> None:
+        """Return when the default model is probed. A fault in the settings is raised, unless `keep_trying`.
+
+        With `once` every failure is raised, for a command that should not wait for a server.
+        """
         pause = _FIRST_PAUSE
         while self._waiting_for is not None:
             self._is_stale = False
@@ -41,7 +44,7 @@ class Readiness:
                     self._waiting_for = None
             except ApiError as error:
                 error.message = without_key(error.message, self._source.probe_authorization)
-                if isinstance(error, SetupError) and not (keep_trying or self._is_stale):
+                if once or (isinstance(error, SetupError) and not (keep_trying or self._is_stale)):
                     raise
                 self._wait_for(error.message)
             except Exception:

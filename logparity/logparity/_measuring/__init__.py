@@ -1,0 +1,5 @@
+"""What `score` and `compare` measure. Each gives one JSON document, from which `_showing` makes every view.
+
+`connecting` turns a URL or a model's name into a `side`, which speaks only the contract's routes, to a proxy that runs
+elsewhere or in this process. `windows` scores any number of tokens on a side, and `text_score` sums up one text.
+"""
