@@ -1,14 +1,11 @@
 """`python -m bench.labelling`: the peak memory of `logparity choose` by rows, on a backend that answers at once."""
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from bench.memory import megabytes
+from bench.memory import peak_of
 from tests.support.instant_choices import InstantChoices
 from tests.support.serving import in_thread
 
@@ -20,14 +17,8 @@ def main() -> None:
             with source.open("w") as file:
                 file.writelines(json.dumps({"text": f"{row} " + "word " * 180}) + "\n" for row in range(rows))
             command = [sys.executable, "-m", "logparity", "choose", "{text}", "-o", "a", "-o", "b", "--url", url]
-            started = time.monotonic()
-            with subprocess.Popen([*command, "--input", source, "--output", target]) as process:
-                peak = 0.0
-                while process.poll() is None:  # the child's own figure; rusage would count the fork of this process
-                    peak = max(peak, megabytes("VmHWM", process.pid))
-                    time.sleep(0.02)
-            assert process.returncode == os.EX_OK
-            print(f"{rows:>6} rows: peak {peak:.1f} MB, {time.monotonic() - started:.1f} s")
+            peak, seconds = peak_of([*command, "--input", source, "--output", target])
+            print(f"{rows:>6} rows: peak {peak:.1f} MB, {seconds:.1f} s")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import typer
 
 from logparity._check import check
 from logparity._choose import choose
+from logparity._compare import compare
 from logparity._score import score
 from logparity._serve import serve
 
@@ -15,6 +16,7 @@ app.command()(serve)
 app.command()(check)
 app.command()(choose)
 app.command()(score)
+app.command()(compare)
 
 
 def _print_version(asked: bool) -> None:

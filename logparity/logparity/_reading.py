@@ -61,6 +61,14 @@ def read_text(path: Path, encoding: str | None, longest: int) -> str:
     return text
 
 
+def bounded_lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
+    """A line past the limit is refused before it has been read whole."""
+    for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
+        if len(line.removesuffix("\n")) > longest:
+            raise CommandError(f"{path}, line {number}: it has more than {longest:,} characters, which is the limit.")
+        yield line
+
+
 def peek_at_json(lines: Iterator[str], path: Path) -> tuple[bool, Iterator[str]]:
     """Whether the file is JSONL, and all of its lines."""
     blanks, first = 0, ""

@@ -25,6 +25,9 @@ JsonFile = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
 ]
 HtmlFile = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the result as one web page.")]
+Window = Annotated[
+    int | None, typer.Option(metavar="N", min=2, help="Tokens read at once. Default: the context, less one.")
+]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The file's encoding, if it is not UTF-8.")]
 
 
@@ -72,13 +75,13 @@ class Reports:
             if path != _STANDARD_OUTPUT and not is_writable:
                 raise CommandError(f"Cannot write {path}: it must be a file in a folder that exists and is writable.")
 
-    def write(self, result: Json, as_page: Callable[[Json], str], show: Callable[[Console, Json], None]) -> None:
+    def write(self, result: Json, as_page: Callable[[], str], show: Callable[[Console], None]) -> None:
         if self.json:
             _write(self.json, orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
         if self.html:
-            _write(self.html, as_page(result).encode())
+            _write(self.html, as_page().encode())
         if _STANDARD_OUTPUT not in (self.json, self.html):
-            show(Console(highlight=False), result)
+            show(Console(highlight=False))
 
 
 def _write(path: Path, content: bytes) -> None:

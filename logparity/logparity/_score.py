@@ -14,7 +14,7 @@ from logparity._measuring.conversations import conversation_of
 from logparity._measuring.text_score import score_text
 from logparity._measuring.windows import Windows
 from logparity._reading import UNDECODED, CommandError, read_text
-from logparity._reporting import Encoding, HtmlFile, JsonFile, Reports, failing_plainly, progress_bar
+from logparity._reporting import Encoding, HtmlFile, JsonFile, Reports, Window, failing_plainly, progress_bar
 from logparity._showing.score import print_score, score_page
 from logparity._showing.text import visible
 from logparity_contract.entries import Json
@@ -40,9 +40,7 @@ def score(
         str | None, typer.Option(metavar="MODEL", help="Run this model on the bundled engine, in place of --url.")
     ] = None,
     alternatives: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="For each token.")] = 5,
-    window: Annotated[
-        int | None, typer.Option(metavar="N", min=2, help="Tokens read at once. Default: the context, less one.")
-    ] = None,
+    window: Window = None,
     stride: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="New tokens in each further window. Default: half of it.")
     ] = None,
@@ -63,7 +61,8 @@ def score(
         reports = Reports(json, html)
         reports.check(_readable(file), _readable(messages))
         given = _given(text, _readable(file), _readable(messages), encoding)
-        reports.write(asyncio.run(measure(given)), score_page, print_score)
+        result = asyncio.run(measure(given))
+        reports.write(result, lambda: score_page(result), lambda console: print_score(console, result))
 
 
 def _readable(path: Path | None) -> Path | None:

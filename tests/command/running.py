@@ -5,6 +5,9 @@ import json
 from typer.testing import CliRunner
 
 from logparity._cli import app
+from tests.support.serving import free_port
+
+NOWHERE = f"http://127.0.0.1:{free_port()}"
 
 
 def run(*arguments, env=None):

@@ -5,24 +5,11 @@ import sys
 
 import pytest
 
-from tests.command.running import document, failure, run
-from tests.support.serving import free_port, in_thread, proxy_in_thread
+from tests.command.running import NOWHERE, document, failure, run
+from tests.support.serving import in_thread
 from tests.support.simulated_sglang import SimulatedSglang
 
 TEXT = "The capital of France is Paris.\nA café 🐪"
-NOWHERE = f"http://127.0.0.1:{free_port()}"
-
-
-@pytest.fixture(scope="module")
-def bare(tiny):
-    with in_thread(SimulatedSglang(tiny)) as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
-def proxied(bare):
-    with proxy_in_thread(bare) as client:
-        yield str(client.base_url)
 
 
 def values(score):

@@ -1,14 +1,14 @@
-"""Labels rows concurrently and hands the results on in input order, holding only a window of them."""
+"""Asks the question of each row, and tells a row's own faults from those of the run."""
 
 import asyncio
 import hashlib
-from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import asdict, dataclass
 
 import orjson
 
 from logparity._client import AsyncClient, Normalize
+from logparity._in_order import in_order
 from logparity._labelling.template import BadRow, Template
 from logparity._reading import CommandError, Row
 from logparity._results import Choices, LogparityError, may_pass
@@ -16,7 +16,6 @@ from logparity_contract.clauses import Clause
 from logparity_contract.errors import ErrorCode
 
 _PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each retry
-_WINDOW = 8  # times the concurrency, so that one slow row does not idle the rest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,33 +45,20 @@ class Question:
         return hashlib.sha256(orjson.dumps([template.text, settings], option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]
 
 
-async def label(
+def label(
     rows: Iterable[Row], template: Template, question: Question, client: AsyncClient, concurrency: int
 ) -> AsyncGenerator[tuple[Row, Choices | str], None]:
     """Each row with its choices, or with what is wrong with it."""
-    slots = asyncio.Semaphore(concurrency)
 
     async def one(row: Row) -> tuple[Row, Choices | str]:
         if row.fields is None:
             return row, str(row.problem)
         try:
-            async with slots:
-                return row, await _persist(question, client, template.fill(row.fields), row.line)
+            return row, await _persist(question, client, template.fill(row.fields), row.line)
         except BadRow as problem:
             return row, str(problem)
 
-    window: deque[asyncio.Task[tuple[Row, Choices | str]]] = deque()
-    try:
-        for row in rows:
-            window.append(asyncio.create_task(one(row)))
-            if len(window) >= _WINDOW * concurrency:
-                yield await window.popleft()
-        while window:
-            yield await window.popleft()
-    finally:
-        for task in window:
-            task.cancel()
-        await asyncio.gather(*window, return_exceptions=True)
+    return in_order(rows, one, concurrency)
 
 
 async def _persist(question: Question, client: AsyncClient, prompt: str, line: int) -> Choices:

@@ -37,8 +37,8 @@ class Address:
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
     tokenizer: str | None = None
-    device: str | None = None
-    dtype: str | None = None
+    device: str = "cpu"  # a GPU here may belong to a server that is being measured
+    dtype: str = "float32"
 
 
 @asynccontextmanager
@@ -71,6 +71,7 @@ async def connect(address: Address) -> AsyncIterator[Side]:
             for theirs, ours in _OUR_FLAGS.items():
                 message = message.replace(theirs, ours)
             raise CommandError(f"{name}: {message}") from None
+        side.dtype = None if address.is_url else address.dtype
         yield side
 
 
@@ -96,6 +97,5 @@ def _settings(address: Address, key: str | None) -> ServeSettings:
     if address.is_url:
         own = {"upstream": address.source, "model": address.model, "upstream_api_key": key}
     else:
-        # A GPU here may belong to a server that is being measured, so it is taken only when it is named.
-        own = {"model": address.source, "device": address.device or "cpu", "dtype": address.dtype or "float32"}
+        own = {"model": address.source, "device": address.device, "dtype": address.dtype}
     return ServeSettings.model_validate(shared | own)

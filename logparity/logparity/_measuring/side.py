@@ -30,6 +30,15 @@ class Scored:
     def best(self) -> int:
         return next(iter(self.top))
 
+    @property
+    def known(self) -> dict[int, float]:
+        return self.top | {self.id: self.logprob}
+
+    @property
+    def ceiling(self) -> float:
+        """No token that is not listed has a higher value."""
+        return next(reversed(self.top.values()))
+
 
 class Side:
     def __init__(self, name: str, http: httpx.AsyncClient, described: Json, vocabulary: Vocabulary) -> None:
@@ -37,6 +46,7 @@ class Side:
         self.vocabulary = vocabulary
         self.context_length: int = described["context_length"]
         self.start: list[int] = []  # what the tokenizer puts before every text
+        self.dtype: str | None = None  # known where the model runs here
         self._http = http
         self._described = described
         self._inexact: set[str] = set()
@@ -59,6 +69,7 @@ class Side:
             "model": self._described["id"],
             "backend": self._described["backend"],
             "backend_version": self._described["backend_version"],
+            "dtype": self.dtype,
             "inexact": sorted(self._inexact),
         }
 
@@ -71,6 +82,11 @@ class Side:
 
     async def tokenize(self, given: Json) -> list[int]:
         return list((await self._post(paths.TOKENIZE, given))["tokens"])
+
+    async def reply(self, ids: Sequence[int], max_tokens: int) -> list[int]:
+        """Greedy, so that a run can be repeated."""
+        asked = {"prompt": ids, "max_tokens": max_tokens, "temperature": 0, "return_token_ids": True}
+        return list((await self._post(paths.COMPLETIONS, asked))["choices"][0]["token_ids"])
 
     async def score(self, ids: Sequence[int], first: int, alternatives: int) -> list[Scored]:
         """`ids[first:]`, in one request. `echo` spares the calls that `prompt_logprobs` would spend on ranks."""

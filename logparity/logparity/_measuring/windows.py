@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from logparity._measuring.side import Scored, Side
 from logparity._reading import CommandError
+from logparity_contract.prompt import shared_length
 
 
 @dataclass(frozen=True, slots=True)
 class Windows:
     size: int  # tokens that the model reads at once
     stride: int  # new tokens in each window after the first
+    start: Sequence[int]  # the first side's start token, so that all sides read the same
 
     @classmethod
     def fitting(cls, sides: Sequence[Side], size: int | None = None, stride: int | None = None) -> "Windows":
@@ -24,7 +26,7 @@ class Windows:
         stride = stride or min(size // 2, longest_stride)
         if stride > longest_stride:
             raise CommandError(f"--stride is {stride}; with a window of {size} it may be at most {longest_stride}.")
-        return cls(size, stride)
+        return cls(size, stride, sides[0].start)
 
     def spans(self, first: int, length: int) -> Iterator[range]:
         """The places that each window scores, of those from `first` on."""
@@ -35,7 +37,10 @@ class Windows:
 
     async def score(self, side: Side, ids: Sequence[int], first: int, alternatives: int) -> AsyncIterator[list[Scored]]:
         """Every window keeps the start token, without which many models give nonsense."""
-        start = side.start_of(ids)
+        start = ids[: shared_length(self.start, ids)]
         for span in self.spans(first, len(ids)):
             read = [*start, *ids[max(0, span.stop - self.size) + len(start) : span.stop]]
             yield await side.score(read, len(read) - len(span), alternatives)
+
+    async def score_all(self, side: Side, ids: Sequence[int], first: int, alternatives: int) -> list[Scored]:
+        return [token async for part in self.score(side, ids, first, alternatives) for token in part]

@@ -25,6 +25,6 @@ def counted(count: int, noun: str) -> str:
 
 
 def side_line(side: Json) -> str:
-    where = "" if side["source"] == side["model"] else f" at {side['source']}"
+    where = f" in {side['dtype']}" if side["dtype"] else f" at {side['source']}"
     inexact = f"; marked as inexact in {', '.join(side['inexact'])}" if side["inexact"] else ""
     return visible(f"{side['model']} on {side['backend']}{where}{inexact}")
