@@ -11,11 +11,14 @@ import typer
 from logparity._measuring.comparison import Comparison, Method
 from logparity._measuring.connecting import Address, connect
 from logparity._measuring.prompts import DEFAULT_PROMPTS, read_prompts
+from logparity._measuring.rollout_comparison import RolloutComparison
+from logparity._measuring.rollouts import read_rollouts
 from logparity._measuring.windows import Windows
 from logparity._reading import CommandError
 from logparity._reporting import Encoding, HtmlFile, JsonFile, Reports, Window, failing_plainly, progress_bar
 from logparity._showing.comparison import comparison_report
 from logparity._showing.report import print_report, report_page
+from logparity._showing.rollouts import rollouts_report
 from logparity_contract.entries import Json
 
 _OVER_THE_LIMIT = 1
@@ -27,11 +30,14 @@ def _for_sides(metavar: str, meaning: str, **details: Any) -> Any:
 
 def compare(
     sides: Annotated[
-        list[str], typer.Argument(metavar="A B", help="Each a server's URL, bare or proxied, or a model to run here.")
+        list[str], typer.Argument(metavar="[A] B", help="Each a server's URL, bare or proxied, or a model to run here.")
     ],
     prompts: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="JSONL with `prompt` or `messages`, or lines of text. Default: 16 texts."),
+    ] = None,
+    rollouts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="JSONL with a sampler's ids and logprobs, in place of A.")
     ] = None,
     encoding: Encoding = None,
     generate: Annotated[bool, typer.Option("--generate", help="Score A's reply to a text, in place of it.")] = False,
@@ -65,16 +71,29 @@ def compare(
             with progress_bar("Comparing") as on_progress:
                 return await Comparison(a, b, method, path).run(read_prompts(path, encoding), count, on_progress)
 
+    async def on_rollouts(path: Path, address: Address) -> Json:
+        count = _count(path, read_rollouts(path, encoding))
+        async with connect(address) as side:
+            comparison = RolloutComparison(side, path, alternatives=alternatives, concurrency=concurrency)
+            with progress_bar("Scoring") as on_progress:
+                return await comparison.run(read_rollouts(path, encoding), count, on_progress)
+
     with failing_plainly():
-        if len(sides) != 2:
+        if rollouts and (len(sides) != 1 or prompts or generate or window):
+            raise CommandError("--rollouts takes one side, and none of --prompts, --generate and --window.")
+        if not rollouts and len(sides) != 2:
             raise CommandError("Give two sides, as in: logparity compare http://localhost:8000 http://localhost:8001")
         if max_kl is not None and math.isnan(max_kl):
             raise CommandError("--max-kl must be a number.")
         addresses = _addresses(sides, model=model, api_key=api_key, tokenizer=tokenizer, device=device, dtype=dtype)
         reports = Reports(json, html)
-        reports.check(prompts)
-        result = asyncio.run(on_prompts(prompts or DEFAULT_PROMPTS, addresses))
-        report = comparison_report(result)
+        reports.check(prompts, rollouts)
+        if rollouts:
+            result = asyncio.run(on_rollouts(rollouts, addresses[0]))
+            report = rollouts_report(result)
+        else:
+            result = asyncio.run(on_prompts(prompts or DEFAULT_PROMPTS, addresses))
+            report = comparison_report(result)
         reports.write(result, lambda: report_page(report), lambda console: print_report(console, report))
     if max_kl is not None and result["kl"] > max_kl:
         typer.echo(f"logparity: the KL is {result['kl']:.3g}, which is above --max-kl {max_kl:g}.", err=True)

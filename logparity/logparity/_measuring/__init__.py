@@ -5,4 +5,7 @@ elsewhere or in this process. `windows` scores any number of tokens on a side, a
 
 `comparison` takes each of the `prompts` to two sides, and asks `parting` whether they read it alike. Each token's
 `divergence` is added to `differences` and a `breakdown`, which keep only sums, as `intervals` needs them.
+
+`rollout_comparison` takes a file of `rollouts` to one side, sums up their `ratios`, and tries `meanings` on them,
+with the settings that `samplers` finds.
 """

@@ -59,7 +59,6 @@ class Differences:
         self._kl = [0.0] * GROUPS
         self._loss = [0.0] * GROUPS
         self._sizes = Histogram()
-        self._largest = 0.0
 
     def add(self, pairs: Sequence[Pair]) -> None:
         """Those of one prompt."""
@@ -71,7 +70,6 @@ class Differences:
             self._kl[group] += pair.kl
             self._loss[group] -= pair.difference
             self._sizes.add(group, abs(pair.difference))
-            self._largest = max(self._largest, abs(pair.difference))
 
     def figures(self) -> Json:
         sizes = self._sizes.percentiles(_PERCENTILES)
@@ -79,12 +77,7 @@ class Differences:
             "kl": intervals.positive_mean(self._kl, self._tokens),
             "top1_agreement": intervals.share(self._agreeing, self._tokens),
             "perplexity_ratio": exponential(intervals.mean(self._loss, self._tokens)),
-            **{f"difference_p{rank}": self._within_largest(estimate) for rank, estimate in sizes.items()},
+            **{f"difference_p{rank}": estimate for rank, estimate in sizes.items()},
         }
         counts = {"prompts": self.prompts, "tokens": sum(self._tokens)}
-        return with_intervals(estimates) | {"difference_max": self._largest} | counts
-
-    def _within_largest(self, estimate: Estimate) -> Estimate:
-        """The middle of the last bin may lie past it."""
-        most, interval = self._largest, estimate.interval
-        return Estimate(min(estimate.value, most), interval and (min(interval[0], most), min(interval[1], most)))
+        return with_intervals(estimates) | {"difference_max": self._sizes.most} | counts

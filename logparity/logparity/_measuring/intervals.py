@@ -76,8 +76,10 @@ class Histogram:
 
     def __init__(self) -> None:
         self._groups = [array("I", [0]) * (2 * _BINS_EACH_WAY + 1) for _ in range(GROUPS)]
+        self.least, self.most = math.inf, -math.inf
 
     def add(self, group: int, value: float) -> None:
+        self.least, self.most = min(self.least, value), max(self.most, value)
         steps = math.ceil(math.log(max(abs(value), _SMALLEST) / _SMALLEST) / _STEP)
         self._groups[group][_BINS_EACH_WAY + int(math.copysign(min(steps, _BINS_EACH_WAY), value))] += 1
 
@@ -96,11 +98,11 @@ class Histogram:
             interval = None
             if margin is not None:
                 low, high = _wilson(rank / 100, margin, below[-1])
-                interval = _value_of(place(low)), _value_of(place(high))
-            found[rank] = Estimate(_value_of(at), interval)
+                interval = self._value_of(place(low)), self._value_of(place(high))
+            found[rank] = Estimate(self._value_of(at), interval)
         return found
 
-
-def _value_of(place: int) -> float:
-    steps = place - _BINS_EACH_WAY
-    return math.copysign(_SMALLEST * math.exp((abs(steps) - 0.5) * _STEP), steps) if steps else 0.0
+    def _value_of(self, place: int) -> float:
+        steps = place - _BINS_EACH_WAY
+        middle = math.copysign(_SMALLEST * math.exp((abs(steps) - 0.5) * _STEP), steps) if steps else 0.0
+        return min(max(middle, self.least), self.most)

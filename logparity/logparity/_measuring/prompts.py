@@ -62,7 +62,7 @@ def _rows(path: Path, encoding: str | None) -> Iterator[Row]:
         for number, line in filled_lines(lines):
             if UNDECODED.search(line):
                 yield Row(number, problem=NOT_UTF8)
-            elif line.startswith(('{"prompt"', '{"messages"')):
+            elif line.startswith(('{"prompt"', '{"messages"', '[{"')):
                 yield Row(number, problem="it looks like JSON, in a file of plain text; name a JSONL file *.jsonl")
             else:
                 yield Row(number, {"prompt": line})

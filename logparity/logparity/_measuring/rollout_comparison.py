@@ -1,0 +1,83 @@
+"""Holds the logprobs in a file of rollouts against B's raw values for the same tokens."""
+
+from collections.abc import Callable, Iterable
+from contextlib import aclosing
+from pathlib import Path
+
+from logparity._in_order import in_order
+from logparity._measuring import intervals
+from logparity._measuring.breakdown import Breakdown
+from logparity._measuring.differences import with_intervals
+from logparity._measuring.intervals import GROUPS
+from logparity._measuring.meanings import Diagnosis
+from logparity._measuring.ratios import Ratios, kl_estimate
+from logparity._measuring.rollouts import Rollout
+from logparity._measuring.side import Scored, Side
+from logparity._reading import CommandError
+from logparity._results import LogparityError
+from logparity_contract.entries import Json
+
+FORMAT_VERSION = 1
+
+
+class RolloutComparison:
+    def __init__(self, side: Side, path: Path, *, alternatives: int, concurrency: int) -> None:
+        self._side, self._path = side, path
+        self._alternatives, self._concurrency = alternatives, concurrency
+        self._of_tokens, self._of_rollouts = Ratios(), Ratios()
+        self._diagnosis = Diagnosis(side.vocabulary.size)
+        self._breakdown = Breakdown(side)
+        self._tokens, self._kl = [0] * GROUPS, [0.0] * GROUPS
+        self._rollouts = self._skipped = self._missing = 0
+
+    async def run(self, rollouts: Iterable[Rollout], count: int, on_progress: Callable[[int, int], None]) -> Json:
+        on_progress(0, count)
+        async with aclosing(in_order(rollouts, self._score, self._concurrency)) as results:
+            async for rollout, scored in results:
+                self._add(rollout, scored)
+                on_progress(self._rollouts + self._skipped, count)
+        if not self._rollouts:
+            raise CommandError(f"{self._path} has no sampled token with a logprob.")
+        return {
+            "version": FORMAT_VERSION,
+            "kind": "rollouts",
+            **with_intervals({"kl": intervals.positive_mean(self._kl, self._tokens)}),
+            "diagnosis": self._diagnosis.describe(),
+            "token_ratios": self._of_tokens.figures(),
+            "rollout_ratios": self._of_rollouts.figures(),
+            "rollouts": self._rollouts,
+            "tokens": sum(self._tokens),
+            "skipped_rollouts": self._skipped,
+            "skipped_tokens": self._missing,
+            "alternatives": self._alternatives,
+            "b": self._side.describe(),
+            **self._breakdown.describe(),
+        }
+
+    async def _score(self, rollout: Rollout) -> tuple[Rollout, list[Scored]]:
+        """Never in windows, since the sampler read all of it."""
+        if not rollout.values:
+            return rollout, []
+        try:
+            return rollout, await self._side.score(rollout.ids, rollout.first, self._alternatives)
+        except LogparityError as error:
+            raise CommandError(f"{self._path}, line {rollout.line}: {error.message}") from None
+
+    def _add(self, rollout: Rollout, scored: list[Scored]) -> None:
+        group, log_ratios = self._rollouts % GROUPS, []
+        for position, (token, value) in enumerate(zip(scored, rollout.values, strict=True), rollout.first):
+            if value is None:
+                self._missing += 1
+                continue
+            log_ratios.append(token.logprob - value)
+            kl = kl_estimate(log_ratios[-1])
+            self._kl[group] += kl
+            self._breakdown.add(rollout.line, rollout.ids, position, value, token.logprob, kl)
+        if not log_ratios:
+            self._skipped += 1
+            return
+        self._rollouts += 1
+        self._tokens[group] += len(log_ratios)
+        self._of_tokens.add(group, log_ratios)
+        self._of_rollouts.add(group, [sum(log_ratios)])
+        self._diagnosis.add(scored, rollout.values)
