@@ -120,5 +120,5 @@ def test_a_bad_line_is_named_before_any_call(tmp_path, change, named):
 
 
 def test_an_id_outside_the_vocabulary_is_named(proxied, tmp_path):
-    path = write_rows(tmp_path / "rows", [{"prompt_ids": [5], "completion_ids": [99999], "logprobs": [-1]}])
+    path = write_rows(tmp_path / "rows", [{"prompt_ids": [5], "completion_ids": [99999.0], "logprobs": [-1]}])
     assert all(part in failure("compare", "--rollouts", path, proxied) for part in ("rows, line 1", "id 99999"))

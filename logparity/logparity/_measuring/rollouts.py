@@ -77,6 +77,8 @@ def _field(fields: Json, names: tuple[str, ...]) -> tuple[str, Any]:
 
 def _ids(fields: Json, names: tuple[str, ...]) -> list[int]:
     name, ids = _field(fields, names)
+    if isinstance(ids, list):  # a data frame may have made floats of them
+        ids = [int(token) if isinstance(token, float) and token.is_integer() else token for token in ids]
     if not is_id_list(ids) or min(ids, default=0) < 0:
         raise ValueError(f"its `{name}` is not a list of token ids")
     return list(ids)
