@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from logparity_kernels.cpu import attention, head, layers, product, sampler
 from logparity_kernels.head import Head, Logits, Reading
 from logparity_kernels.layers import Activation, Matrix, Norm
 from logparity_kernels.rules import Draw, Rule, Sparse
@@ -38,24 +38,11 @@ class Kernels:
         return rows if rows < 128 else rows // 128 * 128
 
 
-TWINS = Kernels(
-    pack=product.pack,
-    unpack=product.unpack,
-    multiply=product.multiply,
-    normalize=layers.normalize,
-    activate=layers.activate,
-    attend=attention.attend,
-    project=head.project,
-    summarize=head.summarize,
-    read=head.read,
-    sample=sampler.sample,
-    most_logits=11_000_000,  # enough rows of a large vocabulary to hide the reading of its weights
-)
-
-
-def in_triton() -> Kernels:
-    from logparity_kernels.gpu import attention, head, layers, product, sampler
-
+def _kernels_in(package: str, most_logits: int) -> Kernels:
+    attention, head, layers, product, sampler = (
+        import_module(f"logparity_kernels.{package}.{name}")
+        for name in ("attention", "head", "layers", "product", "sampler")
+    )
     return Kernels(
         pack=product.pack,
         unpack=product.unpack,
@@ -67,8 +54,16 @@ def in_triton() -> Kernels:
         summarize=head.summarize,
         read=head.read,
         sample=sampler.sample,
-        most_logits=2**27,
+        most_logits=most_logits,
     )
+
+
+# Enough rows of a large vocabulary to hide the reading of its weights.
+TWINS = _kernels_in("cpu", most_logits=11_000_000)
+
+
+def in_triton() -> Kernels:
+    return _kernels_in("gpu", most_logits=2**27)
 
 
 def choose(device: torch.device, dtype: torch.dtype, size: int) -> Kernels:
@@ -80,6 +75,8 @@ def proven(device: torch.device, dtype: torch.dtype, size: int) -> Kernels:
     kernels = in_triton()
     for name, check in (
         ("attention", partial(_check_attention, dtype=dtype)),
+        ("product", partial(_check_product, dtype=dtype)),
+        ("head", partial(_check_projection, dtype=dtype, size=size)),
         ("head", partial(_check_reading, size=size)),
         ("sampler", partial(_check_sampler, size=size)),
     ):
@@ -103,6 +100,27 @@ def _check_attention(kernels: Kernels, device: torch.device, random: torch.Gener
     tiles = plan_tiles(chains, 2, scoring.window, device)
     ours = kernels.attend(queries.to(device), keys.to(device), values.to(device), tiles, scoring)
     _agree(ours, twins, atol=max(1e-5, 2 * torch.finfo(dtype).eps))
+
+
+def _check_product(kernels: Kernels, device: torch.device, random: torch.Generator, dtype: torch.dtype) -> None:
+    rows, weight = _factors(random, dtype, 200)
+    twins = TWINS.multiply(rows, TWINS.pack(weight, None))
+    ours = kernels.multiply(rows.to(device), kernels.pack(weight.to(device), None))
+    _agree(ours, twins, rtol=max(1e-5, torch.finfo(dtype).eps))  # a sum may round to either neighbour
+
+
+def _check_projection(
+    kernels: Kernels, device: torch.device, random: torch.Generator, dtype: torch.dtype, size: int
+) -> None:
+    hidden, weight = _factors(random, dtype, size)
+    twins = TWINS.project(hidden, Head(TWINS.pack(weight, None)))
+    _agree(kernels.project(hidden.to(device), Head(kernels.pack(weight.to(device), None))), twins)
+
+
+def _factors(random: torch.Generator, dtype: torch.dtype, outputs: int) -> tuple[Tensor, Tensor]:
+    """Their products are as large as logits, so that TF32 in the place of float32 shows."""
+    rows, weight = (torch.randn(count, 128, generator=random) / 2 for count in (5, outputs))
+    return rows.to(dtype), weight.to(dtype)
 
 
 def _check_reading(kernels: Kernels, device: torch.device, random: torch.Generator, size: int) -> None:

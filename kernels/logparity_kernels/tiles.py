@@ -32,6 +32,10 @@ class Chain(NamedTuple):
         return len(self.path) - len(self.tokens)
 
     @property
+    def positions(self) -> range:
+        return range(self.first, len(self.path))
+
+    @property
     def landmarks(self) -> NDArray[np.int32]:
         """The last slot of each whole block. A slot has one line of ancestors, so it stands for all before it."""
         return self.path[BLOCK - 1 :: BLOCK]
@@ -94,7 +98,7 @@ def plan_tiles(chains: Sequence[Chain], group: int, window: int | None, device: 
     origins = np.cumsum([len(part) for part in parts]) - [len(chain.path) for chain in chains]
     table = np.array(segments, np.int32)
     table[:, 4] = origins[table[:, 4]]
-    positions = [position for chain in chains for position in range(chain.first, len(chain.path))]
+    positions = [position for chain in chains for position in chain.positions]
     arrays = np.array(tiles, np.int32), table, np.concatenate(parts), np.array(positions, np.int32)
     return Tiles(*(torch.from_numpy(array).to(device) for array in arrays))
 
@@ -103,7 +107,7 @@ def _pieces(chains: Sequence[Chain], height: int, window: int | None) -> Iterato
     row = 0
     for number, chain in enumerate(chains):
         shared = _shared(chains[number - 1], chain) if number else 0
-        for first in range(chain.first, len(chain.path), height):
+        for first in chain.positions[::height]:
             end = min(first + height, len(chain.path))
             start = 0 if window is None else max(0, first - window + 1) // BLOCK * BLOCK
             yield _Piece(number, row, row + end - first, start, end, min(shared, end // BLOCK * BLOCK))

@@ -40,7 +40,7 @@ class PackedNetwork:
     def compute(self, chains: Sequence[Chain]) -> None:
         chains = by_kinship(chains)
         tokens = [token for chain in chains for token in chain.tokens]
-        positions = [position for chain in chains for position in range(chain.first, len(chain.path))]
+        positions = [position for chain in chains for position in chain.positions]
         slots = np.concatenate([chain.path[chain.first :] for chain in chains])
         rows = torch.from_numpy(np.array([tokens, positions, slots], np.int64)).to(self.device)
         previous = attention.current.set(attention.Pass(self.kernels, chains, rows[2], self.stores, self.capacity))
