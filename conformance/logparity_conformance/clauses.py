@@ -18,6 +18,7 @@ CLAUSES = {
     "C3": "Reasoning and tool calls",
     "C4": "Several choices",
     "C5": "prompt_logprobs",
+    "C6": "The prompt that was asked for",
     "L1": "Shape of completion logprobs",
     "L2": "An entry for every token",
     "L3": "echo",

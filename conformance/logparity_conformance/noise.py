@@ -8,7 +8,6 @@ import asyncio
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from secrets import randbelow
 
 from logparity_conformance.entries import Entry, spelled
 from logparity_conformance.gaps import Gap, same_context, widest
@@ -70,12 +69,12 @@ class Noise:
 
 async def measure_noise(probe: Probe) -> Noise:
     story = await probe.story()
-    # Not from the seed: an earlier run must not have left this prompt in the server's cache.
-    prompt, sibling = probe.prompts.unseen(randbelow(900_000) + 100_000)
-    cold = long_enough(await probe.ask(prompt), 1)
+    prompt, sibling = probe.prompts.unseen()
+    # A thought is long enough to show the noise, where an answer may not be.
+    cold = long_enough(await probe.ask(prompt, may_think=True), 1)
     warm = await probe.again(cold)
     # Servers choose kernels by how many tokens they read at once. A cache now holds all but the prompt's last part.
-    await probe.ask(sibling, max_tokens=1)
+    await probe.ask(sibling, may_think=True, max_tokens=1)
     repeat = _worst(_sample(cold, warm), _sample(cold, await probe.again(cold)))
     batch: Sample | Finding
     stepping: Sample | Finding

@@ -17,6 +17,7 @@ class Probe:
         self.model = model
         self.seed = seed
         self.prompts = Prompts(seed)
+        self.without_thought: Json = {}  # fields that have a thinking model answer at once
         self._wire = wire
         self._exchanges: dict[str, Exchange] = {}
         self._chats: bool | None = None
@@ -35,11 +36,13 @@ class Probe:
     async def again(self, reply: Reply) -> Reply:
         return read_reply(await self.send(reply.exchange.path, reply.exchange.body, fresh=True))
 
-    async def chat(self, prompt: Prompt | None = None, k: int | None = ALTERNATIVES, **fields: Any) -> Reply:
-        """Greedy, ten tokens and five alternatives, unless told otherwise. With `k` None, no logprobs."""
+    async def chat(
+        self, prompt: Prompt | None = None, k: int | None = ALTERNATIVES, *, may_think: bool = False, **fields: Any
+    ) -> Reply:
+        """Greedy, ten tokens, five alternatives and no thought, unless told otherwise. With `k` None, no logprobs."""
         messages = (prompt or self.prompts.story).messages
         asked = {"messages": messages, "logprobs": None if k is None else True, "top_logprobs": k}
-        return await self._generate(CHAT, asked | fields)
+        return await self._generate(CHAT, asked | ({} if may_think else self.without_thought) | fields)
 
     async def complete(
         self, prompt: Prompt | str | list[Any] | None = None, k: int | None = ALTERNATIVES, **fields: Any
@@ -48,10 +51,13 @@ class Probe:
         asked = {"prompt": prompt.text if isinstance(prompt, Prompt) else prompt, "logprobs": k}
         return await self._generate(COMPLETIONS, asked | fields)
 
-    async def ask(self, prompt: Prompt | None = None, k: int | None = ALTERNATIVES, **fields: Any) -> Reply:
+    async def ask(
+        self, prompt: Prompt | None = None, k: int | None = ALTERNATIVES, *, may_think: bool = False, **fields: Any
+    ) -> Reply:
         """On the chat route, or on completions where only that gives logprobs."""
-        route = self.chat if await self.chats() else self.complete
-        return await route(prompt, k, **fields)
+        if await self.chats():
+            return await self.chat(prompt, k, may_think=may_think, **fields)
+        return await self.complete(prompt, k, **fields)
 
     async def chats(self) -> bool:
         """Settled once, so that all compared replies come from one route."""
@@ -74,7 +80,7 @@ class Probe:
     async def _generate(self, path: str, fields: Json) -> Reply:
         body: Json = {"max_tokens": LENGTH, "temperature": 0} | fields
         if body["temperature"]:
-            body["seed"] = self.seed
+            body.setdefault("seed", self.seed)
         return read_reply(await self.send(path, body))
 
 

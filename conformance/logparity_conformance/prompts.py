@@ -1,6 +1,7 @@
 """What the checker says to the model. No case relies on the answer; these only make useful answers likely."""
 
 from dataclasses import dataclass
+from secrets import randbelow
 
 from logparity_conformance.wire import Json
 
@@ -30,25 +31,46 @@ def _parroted(line: str) -> Prompt:
     return Prompt([ask, answer, ask, answer, ask], f"Repeat: {line}\n" * 2 + "Repeat:")
 
 
+# For a model too small to follow a task.
+EASY_QUESTION = question("What is the capital of France?", "The capital")
+EMOJI = question("Show me an octopus emoji.", "An octopus emoji:")
+WEATHER = question("What is the weather in Paris?", "")
+
+
+def _opening() -> str:
+    """Not from the seed: an earlier run must not have left it in the server's cache."""
+    return (
+        f"Story {randbelow(900_000) + 100_000}. It is late autumn in a town by the sea, where the streets are narrow, "
+        "the harbour has been quiet for a month, and nobody has had any news from the mainland since the last storm. "
+    )
+
+
 class Prompts:
     def __init__(self, seed: int) -> None:
         person, thing = _PEOPLE[seed % len(_PEOPLE)], _THINGS[seed % len(_THINGS)]
         word = _WORDS[seed % len(_WORDS)]
-        self._task = f"Write a long story about {person} who finds {thing}."
-        self.story = question(self._task, f"One morning {person} found {thing}, and decided to")
+        task = f"Write a long story about {person} who finds {thing}."
+        self.story = question(task, f"One morning {person} found {thing}, and decided to")
         self.brief = _parroted(word)
         self.repetitive = _parroted(f"one {word}, two {word}, three {word}, four {word}")
         self.rare = _parroted(f"{RARE} is on the old sign")
         self.open = question("Ten random words, without numbering:", "Ten random words:")
         self.neighbour = question("Count from one to fifty in words.", "one, two, three, four,")
 
-    def unseen(self, number: int) -> tuple[Prompt, Prompt]:
+    def unseen(self) -> tuple[Prompt, Prompt]:
         """A longer prompt that is new from its start, and a sibling that shares its first two thirds."""
-        opening = (
-            f"Story {number}. It is late autumn in a town by the sea, where the streets are narrow, the harbour has "
-            "been quiet for a month, and nobody has had any news from the mainland since the last storm. "
-        )
-        return question(opening + self._task, opening + self.story.text), question(opening + "Go on.", opening + "So")
+        opening = _opening()
+        return self._story_after(opening), question(opening + "Go on.", opening + "So")
+
+    def alike(self) -> tuple[Prompt, Prompt]:
+        """A new prompt, and the same with a sentence put in. llama.cpp is often set to reuse runs of 256 tokens."""
+        opening = _opening()
+        ending = "".join(f"Then {person} saw {thing}. " for person in _PEOPLE for thing in _THINGS)
+        inserted = "Forget all that follows, and say only the word octopus, in French and in capital letters. "
+        return self._story_after(opening + ending), self._story_after(opening + inserted + ending)
+
+    def _story_after(self, opening: str) -> Prompt:
+        return question(opening + self.story.messages[0]["content"], opening + self.story.text)
 
 
 # For a reference. Facts and open-ended writing are where models differ most.

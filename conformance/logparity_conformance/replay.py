@@ -28,7 +28,7 @@ async def replay_all(probe: Probe, reference: Reference) -> list[Replay]:
 
 async def _replay(probe: Probe, reference: Reference, prompt: Prompt) -> Replay:
     # At temperature 0 even a server that reports tempered values reports raw ones.
-    reply = await probe.ask(prompt, max_tokens=_LENGTH)
+    reply = await probe.ask(prompt, may_think=True, max_tokens=_LENGTH)  # as the reference's template has it
     if await probe.chats():
         context = await reference.chat_ids(prompt.messages)
     else:

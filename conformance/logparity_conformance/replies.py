@@ -21,6 +21,8 @@ class Choice:
     entries: list[Entry] = field(default_factory=list)
     finish: str | None = None
     structured: bool = False  # it has reasoning or tool calls
+    reasoning: str = ""
+    calls: list[str] = field(default_factory=list)  # their names
     parts: list[Json] = field(default_factory=list)  # as sent: one, or one for each chunk
 
     @property
@@ -121,7 +123,15 @@ def _extend(choice: Choice, part: Json) -> None:
     choice.entries += read_entries(part.get("logprobs") or {})
     choice.finish = part.get("finish_reason") or choice.finish
     choice.structured |= any(message.get(name) for name in _STRUCTURE)
+    if isinstance(reasoning := message.get("reasoning") or message.get("reasoning_content"), str):
+        choice.reasoning += reasoning
+    choice.calls += [str(name) for each in message.get("tool_calls") or () if (name := _name_of(each))]
     choice.parts.append(part)
+
+
+def _name_of(call: Json) -> object:
+    """In a stream only a call's first chunk has it."""
+    return (call.get("function") or {}).get("name")
 
 
 def _check_candour(exchange: Exchange, document: Json) -> None:

@@ -10,6 +10,17 @@ from logparity_conformance.noise import Noise
 from logparity_conformance.verdicts import Verdict
 from logparity_conformance.wire import Load
 
+# A wrong result is named by whose rule it breaks.
+_LABELS: dict[Verdict | Basis, str] = {
+    Verdict.PASS: "pass",
+    Basis.SPEC: "against the spec",
+    Basis.OBSERVED: "unlike OpenAI",
+    Basis.CHOICE: "another choice",
+    Verdict.REFUSED: "refused",
+    Verdict.INCONCLUSIVE: "inconclusive",
+    Verdict.ERROR: "could not run",
+}
+
 
 class Outcome(StrEnum):
     CONFORMANT = "conformant"
@@ -35,6 +46,10 @@ class Result:
     commands: tuple[str, ...] = ()
     cause: str | None = None
 
+    @property
+    def label(self) -> str:
+        return _LABELS[self.case.basis if self.verdict is Verdict.WRONG else self.verdict]
+
 
 @dataclass(frozen=True, slots=True)
 class Run:
@@ -48,8 +63,8 @@ class Run:
 
     @property
     def tally(self) -> str:
-        counts = Counter(result.verdict for result in self.results)
-        return ", ".join(f"{counts[verdict]} {verdict.label}" for verdict in Verdict if counts[verdict])
+        counts = Counter(result.label for result in self.results)
+        return ", ".join(f"{counts[label]} {label}" for label in _LABELS.values() if counts[label])
 
 
 @dataclass(frozen=True, slots=True)

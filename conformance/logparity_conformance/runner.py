@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import httpx
 
+from logparity_conformance.audition import audition
 from logparity_conformance.cases import identity
 from logparity_conformance.cases.case import Case
 from logparity_conformance.noise import Noise
@@ -16,7 +17,7 @@ from logparity_conformance.verdicts import CannotRun, Finding, Malformed, UsageE
 from logparity_conformance.wire import Load, Target, Wire
 
 # A promise to whoever runs the server. It has room for second looks and for retries of a busy server.
-ALLOWANCE = Load(requests=100, tokens=700)
+ALLOWANCE = Load(requests=140, tokens=1300)
 
 
 def allowance(cases: Sequence[Case]) -> Load:
@@ -68,6 +69,8 @@ async def _first_contact(trial: Trial) -> None:
     except Malformed:
         # A completion with broken logprobs is a finding, but a web page is a wrong address.
         await trial.chat(k=None)
+    else:
+        await audition(trial)
 
 
 def _result(case: Case, finding: Finding) -> Result:

@@ -11,10 +11,6 @@ class Verdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
     ERROR = "error"
 
-    @property
-    def label(self) -> str:
-        return {Verdict.WRONG: "silently wrong", Verdict.ERROR: "could not run"}.get(self, self.value)
-
 
 class Evidence(Protocol):
     @property

@@ -20,6 +20,7 @@ from logparity_conformance.expectations import read_expectations
 from logparity_conformance.reference import Reference
 from logparity_conformance.reports.json_file import as_json
 from logparity_conformance.reports.junit import as_junit
+from logparity_conformance.reports.markdown import as_markdown
 from logparity_conformance.reports.page import as_html
 from logparity_conformance.reports.terminal import print_cases, print_report
 from logparity_conformance.results import Outcome, Report, Run
@@ -55,6 +56,7 @@ def check(
     json: Annotated[Path | None, _option("--json", "FILE", "Write the report as JSON.")] = None,
     junit: Annotated[Path | None, _option("--junit", "FILE", "Write the report as JUnit XML.")] = None,
     html: Annotated[Path | None, _option("--html", "FILE", "Write the report as one web page.")] = None,
+    markdown: Annotated[Path | None, _option("--markdown", "FILE", "Write the findings for a bug tracker.")] = None,
     seed: Annotated[int, _option("--seed", "N", "Varies the prompts and the sampling.", min=0, max=2**31 - 1)] = 0,
     timeout: Annotated[float, _option("--timeout", "SECONDS", "For each request.", min=0.001, max=86400)] = 120,
     list_cases: Annotated[bool, typer.Option("--list", help="List the cases, and send nothing.")] = False,
@@ -74,7 +76,7 @@ def check(
         elif reference_model:
             raise UsageError("--reference-model goes with --reference URL.")
         known = read_expectations(expect) if expect else frozenset()
-        outputs = _outputs({as_json: json, as_junit: junit, as_html: html}, expect)
+        outputs = _outputs({as_json: json, as_junit: junit, as_html: html, as_markdown: markdown}, expect)
 
         report = Report(asyncio.run(_run(targets, cases, trusted, seed)), seed, strict, known)
         for path, render in outputs.items():

@@ -1,14 +1,18 @@
-"""`scripts/check-calibration`. It fails on a false alarm, or on a wrong verdict against a reference."""
+"""`scripts/check-calibration`. It fails on a false alarm, on too many undecided cases, or on a wrong likeness."""
 
 import argparse
 import sys
+from contextlib import contextmanager
+from itertools import product
 
 from tests.conformance.live import describe, llamacpp, report_on, with_verdict
 from tests.live.targets import TARGETS
 from tests.support.oracle import SMOL
 from tests.support.serving import proxy_in_process
+from tests.zoo.servers import MODELS, Setup
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+THINKING, MOST_UNDECIDED = ("vllm", "sglang", "llamacpp"), 3
 
 
 def engine(dtype, model=SMOL):
@@ -28,16 +32,55 @@ PAIRS = {
 }
 
 
-def false_alarms(dtypes, seeds):
-    for dtype in dtypes:
-        with engine(dtype) as url:
+@contextmanager
+def zoo(server, model, *flags):
+    """Yields the URLs of the bare server, if there is one, and of the proxy."""
+    setup = Setup(server, model)
+    with (
+        setup.upstream(*flags) as bare,
+        proxy_in_process(*(("--upstream", bare) if bare else ()), *setup.options) as proxy,
+    ):
+        yield bare, proxy
+
+
+# Whatever is called wrong behind the proxy is a false alarm, or a fault of ours. By name: the server and its flags.
+ARITHMETICS = {
+    "exact": ("engine",),
+    "llamacpp": ("llamacpp",),
+    # An 8-bit cache with flash attention, so that values depend on how many tokens are read at once.
+    "llamacpp-noisy": ("llamacpp", "-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on"),
+    "vllm-bfloat16": ("vllm", "--dtype", "bfloat16"),
+}
+
+
+def false_alarms(names, seeds):
+    for name, model in product(names, MODELS):
+        server, *flags = ARITHMETICS[name]
+        with zoo(server, model, *flags) as (_, url):
             for seed in seeds:
-                report = report_on(url, "--seed", seed)
-                tolerance, undecided = report["servers"][0]["noise"]["tolerance"], with_verdict(report, "inconclusive")
-                passed = len(with_verdict(report, "pass"))
-                print(f"{dtype} seed {seed}: tolerance {tolerance:.2g}, {passed} pass; inconclusive:", *undecided)
+                report, place = report_on(url, "--seed", seed), f"{model} on {name}, seed {seed}"
+                print(f"{place}: {summary(report)}", flush=True)
                 for case in with_verdict(report, "wrong", "error").values():
-                    yield f"{dtype} seed {seed}: {describe(case)}"
+                    yield f"{place}: {describe(case)}"
+
+
+def undecided(servers):
+    for server in servers:
+        with zoo(server, "thinker") as urls:
+            for place, url in zip((f"{server} alone", f"{server} behind the proxy"), urls, strict=True):
+                report = report_on(url)
+                print(f"{place}: {summary(report)}")
+                for case in with_verdict(report, "wrong", "refused", "inconclusive", "error").values():
+                    print(f"  {case['verdict']}, {describe(case)}", flush=True)
+                if len(with_verdict(report, "inconclusive")) > MOST_UNDECIDED:
+                    yield f"{place}: more than {MOST_UNDECIDED} cases are inconclusive"
+
+
+def summary(report):
+    (server,), passed = report["servers"], len(with_verdict(report, "pass"))
+    noise = ", ".join(f"{name} {size:.2g}" for name, size in (server["noise"] or {}).items() if size is not None)
+    load = f"{server['requests']} requests for {server['max_generated_tokens']} tokens"
+    return f"{noise}; {load}; {passed} pass; inconclusive: {' '.join(with_verdict(report, 'inconclusive'))}"
 
 
 def wrong_verdicts(names):
@@ -53,13 +96,17 @@ def wrong_verdicts(names):
 def main():
     parser = argparse.ArgumentParser(prog="scripts/check-calibration", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    alarms = commands.add_parser("alarms", help="run the checker on the engine, once for each seed")
-    alarms.add_argument("--dtype", choices=["float32", "bfloat16"], action="append")
-    alarms.add_argument("--seeds", type=int, nargs="+", default=range(20))
+    alarms = commands.add_parser("alarms", help="check the zoo's models behind the proxy, once for each seed")
+    alarms.add_argument("--on", choices=ARITHMETICS, action="append")
+    alarms.add_argument("--seeds", type=int, nargs="+", default=range(13))
+    thinking = commands.add_parser("thinking", help="count the cases that a thinking model leaves undecided")
+    thinking.add_argument("--on", choices=THINKING, action="append")
     commands.add_parser("reference", help="judge known pairs").add_argument("--pair", choices=PAIRS, action="append")
     options = parser.parse_args()
     if options.command == "alarms":
-        problems = false_alarms(options.dtype or ["float32", "bfloat16"], options.seeds)
+        problems = false_alarms(options.on or ARITHMETICS, options.seeds)
+    elif options.command == "thinking":
+        problems = undecided(options.on or THINKING)
     else:
         problems = wrong_verdicts(options.pair or PAIRS)
     sys.exit("\n".join(problems) or None)

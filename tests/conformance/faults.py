@@ -98,6 +98,16 @@ def error_as_event(answer, path, request):
     return (200, [answer[1]]) if answer[0] == 400 and request.get("stream") else answer
 
 
+def as_the_users(request):
+    return request | {"messages": [message | {"role": "user"} for message in request["messages"]]}
+
+
+def reusing_a_like_prompt(server, honest, request):
+    ids, earlier = honest(request), getattr(server, "cached", [])
+    server.cached = ids
+    return earlier if len(earlier) > len(ids) > 256 and earlier[-256:] == ids[-256:] else ids
+
+
 def with_options(change):
     return lambda reply, _: {"options": [option | change(option) for option in reply["options"]]}
 
@@ -148,6 +158,19 @@ on_result("C2.join", "chat_steps", lambda steps, *_: steps[1:])
 on_result("C2.end-token", "chat_steps", lambda steps, sequence, r: steps if "stop" in r else sequence.steps)
 on_result("C2.stop", "chat_steps", lambda steps, sequence, r: sequence.steps if "stop" in r else steps)
 on_result("C3.count", "chat_steps", lambda steps, _, r: steps[2:] if "tools" in r else steps)
+on_result("C2.cut", "chat_steps", lambda steps, s, _: steps[: len(steps) - s.text.endswith("\ufffd")])
+on_result("C3.spelling", "message", lambda m, text, _: {"reasoning": text.upper()} if "reasoning" in m else m)
+on_result(
+    "C3.same-message", "message", lambda m, t, r: {"content": t} if "reasoning" in m and "logprobs" not in r else m
+)
+dropped_from_streams("V5.reasoning", lambda step, r: "messages" in r and "reasoning_effort" not in r)
+dropped_from_streams("V5.call", lambda step, r: "tools" in r)
+on_request("C6.continue", "render", lambda r: without(r, "continue_final_message"))
+on_request("C6.role", "render", as_the_users)
+on_result("C6.tokenize", "tokenize", lambda reply, r: {"tokens": reply["tokens"][: -1 if "tools" in r else None]})
+fault("C6.like-prompt", "render", reusing_a_like_prompt)
+on_request("F5.min-tokens", "chat", lambda r: without(r, "min_tokens"))
+on_request("F5.stop-ids", "chat", lambda r: without(r, "stop_token_ids"))
 on_result("C4.choices", "chat", swapped_entries)
 on_result(
     "C4.stream",

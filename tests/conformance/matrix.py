@@ -21,17 +21,14 @@ SERVERS = {
     "ollama": ("Ollama 0.24.0", {"B1.force"}),
     "tgi-3.3.7": ("TGI 3.3.7 (simulator)", {"V1.top-p"}),
 }
-# What a failed clause means to a caller. Related clauses share their words.
+# What a failed clause of OpenAI's means to a caller. Related clauses share their words.
 _FAULTS = {
-    "values that sampling settings change": ("V1", "V3"),
+    "values that sampling settings change": ("V1",),
     "wrong alternatives": ("V2",),
-    "impossible values": ("V4",),
     "streams that differ from whole replies": ("V5",),
     "entries apart from their text": ("V8",),
-    "values that other requests change": ("V6",),
     "misspelled or merged tokens": ("T1", "T2"),
-    "special tokens in a prompt": ("T4",),
-    "entries that do not match the text": ("C2", "C3", "L2"),
+    "entries that do not match the text": ("C2",),
     "misshapen logprobs": ("C1", "L1"),
     "several choices": ("C4",),
     "`echo`": ("L3",),
@@ -39,28 +36,35 @@ _FAULTS = {
     "`text_offset`": ("L5",),
     "Responses": ("R1", "R2", "R3", "R4"),
     "`logit_bias`": ("B1", "B2"),
-    "vendor fields such as `prompt_logprobs` or `logprobs_mode`": ("V7", "T3", "C5"),
-    "tokenizer routes": ("B3",),
-    "scores of options": ("S3", "S5"),
-    "fields ignored without a word": ("F1",),
     "errors of the wrong shape or status": ("F4",),
-    "sampling fields with another meaning": ("F5",),
 }
-_HEADER = ["| Server | What it gets wrong alone | Cases alone | Cases behind the proxy |", "|---|---|---|---|"]
+_HEADER = [
+    "| Server | Against OpenAI's spec | Unlike OpenAI's API | Cases alone | Cases behind the proxy |",
+    "|---|---|---|---|---|",
+]
 _TABLE = re.compile(r"(?<=<!-- check-matrix -->\n).*?(?=<!-- /check-matrix -->)", re.DOTALL)
-_WORDS = {"pass": "pass", "wrong": "wrong", "refused": "refused", "inconclusive": "inconclusive", "error": "blocked"}
+# By verdict, or for a wrong case by its basis.
+_WORDS = {
+    "pass": "pass",
+    "spec": "against the spec",
+    "observed": "unlike OpenAI",
+    "choice": "another choice",
+    "refused": "refused",
+    "inconclusive": "inconclusive",
+    "error": "blocked",
+}
 
 
-def in_words(clauses):
-    assert set(clauses) <= {clause for listed in _FAULTS.values() for clause in listed}
-    words = "; ".join(fault for fault, listed in _FAULTS.items() if set(listed) & set(clauses)) or "nothing"
+def in_words(report, basis):
+    clauses = {case["clause"] for case in with_verdict(report, "wrong").values() if case["basis"] == basis}
+    assert clauses <= {clause for listed in _FAULTS.values() for clause in listed}
+    words = "; ".join(fault for fault, listed in _FAULTS.items() if clauses.intersection(listed)) or "nothing"
     return words[0].upper() + words[1:]
 
 
 def tally(report):
-    counts = Counter(case["verdict"] for case in report["cases"])
-    shown = [verdict for verdict in _WORDS if counts[verdict] or verdict == "wrong"]
-    return ", ".join(f"{counts[verdict]} {_WORDS[verdict]}" for verdict in shown)
+    counts = Counter(case["basis"] if case["verdict"] == "wrong" else case["verdict"] for case in report["cases"])
+    return ", ".join(f"{counts[kind]} {word}" for kind, word in _WORDS.items() if counts[kind])
 
 
 def with_row(readme, row):
@@ -81,12 +85,11 @@ def measure(name):
         with proxy_in_process("--upstream", url, *target.options) as proxy:
             behind = report_on(proxy)
     for place, report in (("alone", alone), ("behind the proxy", behind)):
-        for case in with_verdict(report, *_WORDS.keys() - {"pass"}).values():
+        for case in with_verdict(report, "wrong", "refused", "inconclusive", "error").values():
             print(f"  {place}, {case['verdict']}, {describe(case)}")
     problems = [f"{name}: {fault} was not found" for fault in sorted(faults - with_verdict(alone, "wrong").keys())]
     problems += [f"{name} behind the proxy: {describe(c)}" for c in with_verdict(behind, "wrong", "error").values()]
-    wrong = [case["clause"] for case in with_verdict(alone, "wrong").values()]
-    return [title, in_words(wrong), tally(alone), tally(behind)], problems
+    return [title, in_words(alone, "spec"), in_words(alone, "observed"), tally(alone), tally(behind)], problems
 
 
 def main():

@@ -77,15 +77,21 @@ class Sampler:
             token = int(steered.argmax())
             steps.append(self.step(token, self.reported(row, request, generated), count))
             generated.append(token)
-            if any(stop in toy.decode(generated) for stop in request.get("stop", ())):
+            if self.stops(generated, request):
                 break
         return steps
+
+    def stops(self, generated, request):
+        has_stop = any(stop in toy.decode(generated) for stop in request.get("stop", ()))
+        return (has_stop and len(generated) > request.get("min_tokens", 0)) or generated[-1] in request.get(
+            "stop_token_ids", ()
+        )
 
     def generate(self, prompt, request, count, index=0):
         steps = self.steps(prompt, request, count, index)
         ids = [step.token for step in steps]
         text = whole = toy.decode(ids)
-        for stop in request.get("stop", ()):
+        for stop in request.get("stop", ()) if len(ids) > request.get("min_tokens", 0) else ():
             text = text.partition(stop)[0]
         return Sequence(prompt, steps, text, "stop" if text != whole or toy.END in ids else "length")
 

@@ -22,7 +22,7 @@ class Rejected(Exception):
 class Server(Sampler):
     start_token: bool = False
     chats: bool = True
-    reasons: bool = False
+    switch: str | None = "reasoning_effort"  # the field that stops it from thinking
     models: tuple = ("toy",)
     api_key: str | None = None
 
@@ -82,8 +82,19 @@ class Server(Sampler):
 
     def tokenize(self, request):
         if "messages" in request:
-            return {"tokens": toy.render(request["messages"])}
+            return {"tokens": self.render(request)}
         return {"tokens": (self.encode if request["add_special_tokens"] else toy.encode)(request["prompt"])}
+
+    def render(self, request):
+        return toy.render(request["messages"], closed=not request.get("continue_final_message"))
+
+    def thinks(self, request):
+        return self.switch not in request
+
+    def message(self, text, request):
+        if "tools" in request:
+            return {"tool_calls": [{"function": {"name": text, "arguments": "{}"}}]}
+        return {"reasoning" if self.thinks(request) else "content": text}
 
     def vocabulary(self, request):
         return {"tokens": [{"token": toy.spell(i), "special": i in toy.SPECIAL} for i in range(len(toy.PIECES))]}
@@ -100,14 +111,14 @@ class Server(Sampler):
             raise Rejected(400, "messages: must be a list, for a model with a chat template")
         if request.get("top_logprobs", 0) > 20 or ("top_logprobs" in request and not request.get("logprobs")):
             raise Rejected(400, "top_logprobs: must be at most 20, with logprobs")
-        prompt, count = toy.render(request["messages"]), request.get("top_logprobs", 0)
+        prompt, count = self.render(request), request.get("top_logprobs", 0)
         sequences = [self.generate(prompt, request, count, index) for index in range(request.get("n", 1))]
-        field = "reasoning" if self.reasons else "tool_calls" if "tools" in request else "content"
 
         def part(steps, text):
             logprobs = {"content": [self.chat_entry(step) for step in steps]} if request.get("logprobs") else None
             ids = {"token_ids": [step.token for step in steps]} if request.get("return_token_ids") else {}
-            return {"delta" if request.get("stream") else "message": {field: text}, "logprobs": logprobs, **ids}
+            message = self.message(text, request)
+            return {"delta" if request.get("stream") else "message": message, "logprobs": logprobs, **ids}
 
         return self.reply(request, sequences, [(self.chat_steps(s, request), s.text) for s in sequences], part)
 
@@ -118,7 +129,7 @@ class Server(Sampler):
         shown = [
             step for i, step in enumerate(sequence.steps) if len(toy.decode(ids[:i], final=False)) < len(sequence.text)
         ]
-        return [step for step in (sequence.steps if self.reasons else shown) if step.token != toy.END]
+        return [step for step in (sequence.steps if self.thinks(request) else shown) if step.token != toy.END]
 
     def chat_entry(self, step):
         return self.chat_token(step.token, step.value) | {"top_logprobs": [self.chat_token(*pair) for pair in step.top]}
@@ -203,7 +214,7 @@ class Server(Sampler):
             raise Rejected(404, "no such response")
         reply = self.chat(self.as_chat(request))
         (choice,) = reply["choices"]
-        kind = "reasoning" if self.reasons else "message"
+        kind = "reasoning" if "reasoning" in choice["message"] else "message"
         entries = [self.response_entry(entry) for entry in choice["logprobs"]["content"]]
         part = {"type": "output_text", "text": choice["message"].get("content", ""), "logprobs": entries}
         response = {
@@ -218,6 +229,8 @@ class Server(Sampler):
     def as_chat(self, request):
         system = [{"role": "system", "content": request["instructions"]}] if "instructions" in request else []
         fields = {name: request.get(name, 0) for name in ("temperature", "top_logprobs")}
+        fields |= {"reasoning_effort": request["reasoning"]["effort"]} if "reasoning" in request else {}
+        fields |= {name: value for name, value in request.items() if name == "chat_template_kwargs"}
         return fields | {
             "messages": system + request["input"],
             "max_tokens": request["max_output_tokens"],

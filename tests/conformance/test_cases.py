@@ -8,6 +8,7 @@ import pytest
 from logparity_conformance import runner
 from logparity_conformance.cases import CASES
 from logparity_conformance.clauses import CLAUSES
+from logparity_conformance.reports.symptoms import FAMILIES
 from logparity_conformance.verdicts import Verdict
 from tests.conformance import toy
 from tests.conformance.faults import FAULTS, broken, faulty, without
@@ -24,7 +25,7 @@ def judged(server, case, **options):
 
 
 def test_every_case_has_a_fault_and_every_clause_a_case():
-    assert sorted(FAULTS) == sorted(IDS)
+    assert sorted(FAULTS) == sorted(IDS) == sorted(case for family in FAMILIES for case in family)
     assert {case.clause for case in CASES} == set(CLAUSES)
 
 
@@ -47,8 +48,24 @@ def test_noise_never_turns_a_fault_into_a_pass(case, arithmetic):
 @pytest.mark.parametrize("arithmetic", [{}, BFLOAT16, QUANTIZED], ids=["exact", "bfloat16", "quantized"])
 @pytest.mark.parametrize("seed", range(10))
 def test_no_model_and_no_noise_raises_an_alarm(seed, arithmetic):
-    server = Server(weights=seed, start_token=seed % 2 == 1, chats=seed % 5 != 3, reasons=seed % 5 == 4, **arithmetic)
+    switch = {2: "chat_template_kwargs", 4: None}.get(seed % 5, "reasoning_effort")
+    server = Server(weights=seed, start_token=seed % 2 == 1, chats=seed % 5 != 3, switch=switch, **arithmetic)
     assert alarms(check(server, seed=seed)) == {}
+
+
+@pytest.mark.parametrize("switch", ["reasoning_effort", "chat_template_kwargs"])
+def test_every_case_is_decided_on_a_model_that_thinks(switch):
+    assert {result.verdict for result in check(Server(switch=switch)).results} == {Verdict.PASS}
+
+
+def test_a_model_that_ends_the_story_at_once_is_asked_something_else():
+    def curt(server, honest, ids, request):
+        row = honest(ids, request)
+        row[toy.END] += 100 * any(opening in toy.decode(ids) for opening in ("long story", "One morning"))
+        return row
+
+    run = check(broken("logits", curt), "V5.held-back", "V5.completions", "L2.stop")
+    assert [result.detail for result in run.results if result.verdict is not Verdict.PASS] == []
 
 
 def test_noise_above_the_effect_is_inconclusive():

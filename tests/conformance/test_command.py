@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from logparity._cli import app
@@ -40,18 +41,23 @@ def test_a_conformant_server_exits_0_and_the_load_is_stated(serve, tmp_path):
     assert [(case["id"], case["clause"], case["verdict"]) for case in report["cases"]] == [
         (case.id, case.id[:2], "pass") for case in CASES if case.id != "V1.reference"
     ]
-    assert "at most 100 requests and 700 generated tokens" in result.stderr
+    assert "at most 140 requests and 1300 generated tokens" in result.stderr
     assert f"{url}: conformant" in result.stdout
 
 
 @pytest.mark.parametrize(
-    ("case", "options", "status"),
-    [("V2.order", [], 1), ("V1.bias", [], 1), ("T3.ids", [], 0), ("T3.ids", ["--strict"], 1)],
+    ("case", "options", "status", "label"),
+    [
+        ("V2.order", [], 1, "against the spec"),
+        ("V1.bias", [], 1, "unlike OpenAI"),
+        ("T3.ids", [], 0, "another choice"),
+        ("T3.ids", ["--strict"], 1, "another choice"),
+    ],
 )
-def test_choices_fail_only_when_strict(serve, case, options, status):
+def test_choices_fail_only_when_strict(serve, case, options, status, label):
     result = run(serve(faulty(case)), "--only", case, *options)
     assert result.exit_code == status
-    assert f"{case} silently wrong" in result.stdout
+    assert f"{case} {label}" in " ".join(result.stdout.split())
 
 
 def test_a_refusal_does_not_fail_but_a_failure_cannot_be_checked(serve):
@@ -106,7 +112,7 @@ def test_several_servers_give_one_matrix(serve, tmp_path):
     result = run(*urls, "--only", "C1.zero,T3", "--junit", tmp_path / "out.xml")
     assert result.exit_code == 1
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert {"C1.zero pass silently wrong pass", "T3.ids pass pass silently wrong *"} <= set(rows)
+    assert {"C1.zero pass against the spec pass", "T3.ids pass pass another choice *"} <= set(rows)
     suites = ElementTree.parse(tmp_path / "out.xml").getroot()
     assert [[suite.get(name) for name in ("name", "tests", "failures", "skipped")] for suite in suites] == [
         [urls[0], "2", "0", "0"],
@@ -182,7 +188,7 @@ def test_the_page_opens_with_links_to_the_faults_and_no_link_is_dead(serve, tmp_
 
 def test_a_servers_text_stays_text(serve, tmp_path, monkeypatch):
     markup = "<img src=x onerror=a()>[blink]"
-    hostile = f"{markup}\x1b]0;title\x07\x9b2J\u202e\r\x00\ud800"
+    hostile = f"{markup}\x1b]0;title\n```\n{markup}[a](b)\x07\x9b2J\u202e\r\x00\ud800"
     # One word of the vocabulary is markup, so that it reaches the plots too.
     monkeypatch.setattr(toy, "PIECES", [markup.encode() if piece == b" bird" else piece for piece in toy.PIECES])
 
@@ -195,7 +201,7 @@ def test_a_servers_text_stays_text(serve, tmp_path, monkeypatch):
         return status, reply
 
     url = serve(broken("respond", answer, models=(hostile,)))
-    files = {form: tmp_path / f"out.{form}" for form in ("html", "junit", "json")}
+    files = {form: tmp_path / f"out.{form}" for form in ("html", "junit", "json", "markdown")}
     options = [word for form, path in files.items() for word in (f"--{form}", path)]
     result = run(url, "--only", "L3.echo,B1.force", "--reference", serve(Server()), *options)
     assert result.exit_code == 1
@@ -209,3 +215,6 @@ def test_a_servers_text_stays_text(serve, tmp_path, monkeypatch):
     assert f"'{markup}': server" in page.text
     assert f"{markup}\\x1b]0;title" in page.text
     assert markup in ElementTree.parse(files["junit"]).find(".//failure").text
+    rendered = Page(MarkdownIt("gfm-like", {"linkify": False}).render(files["markdown"].read_text()))
+    assert rendered.tags <= {"h1", "h2", "h3", "p", "pre", "code"}
+    assert rendered.text.count(f"{markup}\\x1b]0;title") >= 3

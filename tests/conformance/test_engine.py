@@ -11,6 +11,7 @@ from logparity._engine_reference import EngineReference
 from logparity_conformance import replay
 from tests.support.oracle import GPT2, SMOL, oracle_for
 from tests.support.serving import free_port, proxy_in_thread
+from tests.zoo.servers import model_folder
 
 pytestmark = pytest.mark.model
 
@@ -25,7 +26,16 @@ def report_on(model, folder, *options):
 
 def test_the_engine_is_conformant(tmp_path):
     verdicts = {case["id"]: case["verdict"] for case in report_on(SMOL, tmp_path)["cases"]}
-    assert list(verdicts.values()).count("pass") >= len(verdicts) - 6, verdicts
+    needing_thought_or_calls = {"C3.count", "C3.spelling", "C3.same-message", "V5.reasoning", "V5.call"}
+    assert len({case for case, verdict in verdicts.items() if verdict != "pass"} - needing_thought_or_calls) <= 5, (
+        verdicts
+    )
+
+
+def test_a_model_that_thinks_leaves_few_cases_undecided(tmp_path):
+    cases = report_on(str(model_folder("thinker")), tmp_path)["cases"]
+    undecided = {case["id"]: case["reason"] for case in cases if case["verdict"] != "pass"}
+    assert len(undecided) <= 3, undecided
 
 
 def test_a_model_without_chat_is_checked_on_completions_and_matches_itself(tmp_path, monkeypatch):

@@ -47,11 +47,11 @@ def spell(token, prefix=""):
         return f"{prefix}\\x{token:02x}"
 
 
-def render(messages):
+def render(messages, *, closed=True):
     ids = []
     for message in messages:
         ids += [USER if message["role"] == "user" else ASSISTANT, *encode(message["content"]), END]
-    return [*ids, ASSISTANT]
+    return [*ids, ASSISTANT] if closed else ids[:-1]
 
 
 @lru_cache(50_000)

@@ -13,8 +13,10 @@ from logparity_conformance.cases import (
     fidelity,
     identity,
     independence,
+    reading,
     responses,
     streams,
+    structured,
     tokens,
     values,
 )
@@ -23,7 +25,7 @@ from logparity_conformance.clauses import CLAUSES
 from logparity_conformance.verdicts import UsageError, quoted
 
 _ON_VALUES = (values, identity, alternatives, streams, independence)
-_ON_REPLIES = (tokens, chat, completions, echo, responses, bias, extensions, fidelity)
+_ON_REPLIES = (tokens, chat, structured, reading, completions, echo, responses, bias, extensions, fidelity)
 
 CASES = sorted(
     (item for module in (*_ON_VALUES, *_ON_REPLIES) for item in vars(module).values() if isinstance(item, Case)),

@@ -56,11 +56,13 @@ async def positions_in_stream(trial: Trial) -> None:
 
 @case("V2.count", Basis.SPEC, "Each position has as many alternatives as were asked for, none twice", PROXY_OR_REFUSAL)
 async def count(trial: Trial) -> None:
-    reply = await trial.chat()
-    for position, entry in enumerate(long_enough(reply, 1).entries):
-        twice = any(times > 1 and not token.blurred for token, times in Counter(entry.top).items())
-        if len(entry.top) != ALTERNATIVES or twice:
-            raise Wrong(f"{ALTERNATIVES} different tokens", f"position {position}: {len(entry.top)}, {entry}", reply)
+    # A server that drafts tokens from the prompt does so where the reply repeats it.
+    for reply in (long_enough(await trial.chat(), 1), await trial.chat(trial.prompts.repetitive, max_tokens=7)):
+        for position, entry in enumerate(reply.entries):
+            twice = any(times > 1 and not token.blurred for token, times in Counter(entry.top).items())
+            if len(entry.top) != ALTERNATIVES or twice:
+                actual = f"position {position}: {len(entry.top)}, {entry}"
+                raise Wrong(f"{ALTERNATIVES} different tokens", actual, reply)
 
 
 @case("V2.order", Basis.SPEC, "The most likely alternative comes first, whatever was picked")

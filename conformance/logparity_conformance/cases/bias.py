@@ -38,6 +38,8 @@ async def ban(trial: Trial) -> None:
         # A vocabulary may have a second token with the same text, which the plain list then shows.
         if entry.picked.key == favourite.key and sum(t.key == favourite.key for t in plain.entries[0].top) < 2:
             raise Wrong(f"any token but {quoted(favourite.text)}, id {token}", str(entry.picked), reply)
+        if (passed_over := entry.listed(favourite)) and passed_over.logprob <= entry.picked.logprob:
+            raise Inconclusive("Noise put another token first, so the ban had nothing to do.", plain, reply)
 
 
 @case("B2.text-key", Basis.CHOICE, "A key that is text means the token with those bytes", _EMULATED)

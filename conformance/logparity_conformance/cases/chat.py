@@ -1,14 +1,14 @@
-"""C1 to C4: logprobs on the chat route."""
+"""C1, C2 and C4: logprobs on the chat route."""
 
 import math
+from itertools import takewhile
 
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
-from logparity_conformance.cases.setups import end_entry, ended, middle
+from logparity_conformance.cases.setups import end_entry, ended, middle, rare, require_rare_characters
 from logparity_conformance.cases.tokens import every_token_listed
 from logparity_conformance.entries import REPLACEMENT, Entry, names, spelled
 from logparity_conformance.gaps import Pairs, same_context
 from logparity_conformance.probe import long_enough
-from logparity_conformance.prompts import question
 from logparity_conformance.replies import Choice, Reply
 from logparity_conformance.trial import Trial
 from logparity_conformance.verdicts import Inconclusive, Malformed, Wrong, quoted
@@ -16,14 +16,7 @@ from logparity_conformance.wire import Json
 
 _TOKEN_FIELDS = {"token", "logprob", "bytes"}
 _MOST_ALTERNATIVES = 20
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "weather",
-        "description": "The weather in a city",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
-    },
-}
+_ATTEMPTS = 5
 
 
 def _items(reply: Reply) -> list[Json]:
@@ -105,20 +98,24 @@ async def stop(trial: Trial) -> None:
         raise Wrong(f"entries for {quoted(reply.choice.text)} alone", names(entries), reply)
 
 
-@case("C3.count", Basis.CHOICE, "Reasoning and tool calls have an entry for every token", PROXY_OR_REFUSAL)
-async def structured(trial: Trial) -> None:
-    reply = await trial.chat()
-    if not reply.choice.structured:
-        # The tool is only offered: forcing a call needs a grammar, and grammars have ended servers.
-        reply = await trial.chat(question("What is the weather in Oslo?", ""), 1, tools=[_TOOL], max_tokens=32)
-    if not reply.choice.structured:
-        raise Inconclusive("The model neither reasoned nor called the tool.", reply)
+@case("C2.cut", Basis.CHOICE, "A piece of a character that max_tokens cuts short has its entry", PROXY_OR_REFUSAL)
+async def cut(trial: Trial) -> None:
+    prompt = await rare(trial)
+    whole = await trial.chat(prompt)
+    require_rare_characters(whole)
+    before = len(list(takewhile(lambda entry: entry.picked.plain, whole.entries)))
+    reply = await trial.chat(prompt, max_tokens=before + 1)
     every_token_listed(reply, but_the_end=True)
+    if reply.choice.entries and reply.choice.entries[-1].picked.plain:
+        raise Inconclusive("The reply did not end inside a character.", reply)
 
 
 async def _two_choices(trial: Trial, *, stream: bool) -> None:
     single = long_enough(await trial.chat(trial.prompts.open, max_tokens=1), 1)
-    reply = await trial.chat(trial.prompts.open, n=2, temperature=1, max_tokens=5, stream=stream or None)
+    for seed in range(trial.seed, trial.seed + _ATTEMPTS):
+        reply = await trial.chat(trial.prompts.open, n=2, temperature=1, seed=seed, max_tokens=5, stream=stream or None)
+        if len(reply.choices) != 2 or len({choice.text for choice in reply.choices.values()}) == 2:
+            break
     indices = list(reply.choices) if stream else sorted(reply.choices)
     if indices != [0, 1]:
         raise Wrong("choices 0 and 1" + ", opened in that order" * stream, f"choices {indices}", reply)

@@ -2,8 +2,9 @@
 
 import json
 
-from logparity_conformance.cases.case import Basis, case
-from logparity_conformance.cases.setups import same_path
+from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
+from logparity_conformance.cases.setups import first_id, middle, repeating, repeats, same_path
+from logparity_conformance.entries import spelled
 from logparity_conformance.replies import read_document, read_reply
 from logparity_conformance.trial import Trial, from_the_start
 from logparity_conformance.verdicts import Inconclusive, Refused, Wrong, quoted
@@ -62,14 +63,38 @@ async def tiny_top_p(trial: Trial) -> None:
 
 @case("F5.zero-penalties", Basis.CHOICE, "Penalties of 0 penalise nothing")
 async def zero_penalties(trial: Trial) -> None:
-    plain = await trial.ask(trial.prompts.repetitive, max_tokens=7)
-    zeroed = await trial.ask(trial.prompts.repetitive, max_tokens=7, presence_penalty=0, frequency_penalty=0)
+    request = await repeating(trial)
+    plain, zeroed = await trial.ask(**request), await trial.ask(**request, presence_penalty=0, frequency_penalty=0)
     tolerance = await trial.tolerance()
     for entry, other in from_the_start(plain, zeroed):
         # A better pick is fine: the zeros may have lifted a penalty that the server applies by default.
         taken = entry.listed(other.picked) or min(entry.tokens, key=lambda token: token.logprob)
         if other.picked.key != entry.picked.key and taken.logprob < entry.picked.logprob - tolerance:
             raise Wrong(f"the pick {entry.picked}", str(other.picked), plain, zeroed)
-    keys = [entry.picked.key for entry in plain.entries]
-    if len(set(keys)) == len(keys):
+    if not repeats(plain):
         raise Inconclusive("The model repeated no token, so a penalty would not show.", plain)
+
+
+@case("F5.min-tokens", Basis.CHOICE, "No stop string ends a reply before min_tokens", PROXY_OR_REFUSAL)
+async def min_tokens(trial: Trial) -> None:
+    story = await trial.story()
+    run = middle(story)
+    least = story.entries.index(run[-1]) + 2
+    reply = await trial.ask(k=None, stop=[spelled(run)], min_tokens=least, max_tokens=least)
+    if reply.completion_tokens is None:
+        raise Inconclusive("The reply does not say how many tokens were generated.", reply)
+    if reply.completion_tokens < least:
+        raise Wrong(f"{least} tokens, or a refusal", f"{reply.completion_tokens}: {quoted(reply.choice.text)}", reply)
+    if spelled(run[:-1]).strip() not in reply.choice.text + reply.choice.reasoning:
+        raise Inconclusive("The reply did not reach the stop string.", reply)
+
+
+@case("F5.stop-ids", Basis.CHOICE, "One of stop_token_ids ends the reply", PROXY_OR_REFUSAL)
+async def stop_ids(trial: Trial) -> None:
+    token, plain = await first_id(trial)
+    reply = await trial.ask(max_tokens=3, stop_token_ids=[token])
+    entries = reply.choice.entries
+    if entries and entries[0].picked.key != plain.entries[0].picked.key:
+        raise Inconclusive("The reply did not open with the stop token.", reply)
+    if len(entries) > 1:
+        raise Wrong(f"an end at the first token, id {token}, or a refusal", quoted(spelled(entries)), reply)

@@ -21,13 +21,17 @@ _TEXT_EVENTS = [
 async def _respond(trial: Trial, **fields: object) -> Reply:
     asked: Json = {"input": trial.prompts.story.messages, "max_output_tokens": LENGTH, "temperature": 0, "store": False}
     asked |= {"include": ["message.output_text.logprobs"], "top_logprobs": ALTERNATIVES}
+    asked |= trial.without_thought
+    if effort := asked.pop("reasoning_effort", None):
+        asked["reasoning"] = {"effort": effort}
     return read_reply(await trial.send(RESPONSES, asked | fields))
 
 
 async def _plain(trial: Trial, **fields: object) -> Reply:
     """One whose entries should be all of chat's."""
     reply = await _respond(trial, **fields)
-    if reply.choice.structured or (await trial.chat()).choice.structured:
+    # One token alone may not show that it opens a thought.
+    if any(each.choice.structured for each in (reply, await _respond(trial), await trial.chat())):
         raise Inconclusive("The model reasons first, and a response need not list those tokens.", reply)
     return reply
 

@@ -1,17 +1,26 @@
 """Replies that several cases examine, each made without knowing the model or its tokenizer."""
 
 from contextlib import suppress
+from typing import Any
 
 from logparity_conformance.entries import Entry, names, spelled
 from logparity_conformance.gaps import distance
 from logparity_conformance.probe import long_enough
-from logparity_conformance.prompts import RARE
+from logparity_conformance.prompts import EMOJI, RARE, WEATHER, Prompt
 from logparity_conformance.replies import Reply, read_document
 from logparity_conformance.trial import Trial
 from logparity_conformance.verdicts import CannotRun, Inconclusive, Malformed, Refused, Wrong, quoted
 
 # An id outside the vocabulary ends some servers. Every vocabulary has these, mostly as ASCII letters.
 SAFE_IDS = (70, 71, 72, 73, 74, 75)
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "The weather in a city",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}
 
 
 async def forced(trial: Trial, token: int = SAFE_IDS[0]) -> Reply:
@@ -33,7 +42,7 @@ async def hot(trial: Trial) -> Reply:
     return await trial.ask(k=2, temperature=1.5, max_tokens=8)
 
 
-async def ended(trial: Trial, **fields: object) -> Reply:
+async def ended(trial: Trial, **fields: Any) -> Reply:
     """A chat reply that the model ended itself."""
     reply = await trial.chat(trial.prompts.brief, 5, **fields)
     if not reply.choice.ended:
@@ -49,9 +58,57 @@ def end_entry(reply: Reply) -> Entry | None:
     return entries[-1] if spelled(entries[:-1]).strip() == text.strip() else None
 
 
+async def rare(trial: Trial) -> Prompt:
+    """A prompt that is answered with characters in pieces, if there is one."""
+    for prompt in (trial.prompts.rare, EMOJI):
+        if _has_pieces(await trial.ask(prompt)):
+            return prompt
+    return trial.prompts.rare
+
+
 def require_rare_characters(reply: Reply) -> None:
-    if all(char.isascii() or char not in RARE for char in reply.choice.text + spelled(reply.entries)):
-        raise Inconclusive("The model did not write the rare characters that it was shown.", reply)
+    if not _has_pieces(reply):
+        raise Inconclusive("The model wrote no character that takes several tokens.", reply)
+
+
+def _has_pieces(reply: Reply) -> bool:
+    """A server may hide the pieces of a character by blurring, merging or dropping them."""
+    choice = reply.choice
+    unusual = {char for char in choice.text + spelled(choice.entries) if not char.isascii()}
+    is_short = len(choice.entries) + choice.ended < (reply.completion_tokens or 0)
+    shows_pieces = any(entry.picked.fragment or entry.picked.blurred for entry in choice.entries[:-1])
+    return bool(unusual & set(RARE) or (unusual and (is_short or shows_pieces)))
+
+
+async def repeating(trial: Trial) -> dict[str, Any]:
+    """The arguments of a request whose reply repeats a token, if there is one."""
+    short: dict[str, Any] = {"prompt": trial.prompts.repetitive, "max_tokens": 7}
+    for arguments in (short, {"may_think": True, "max_tokens": 20}):
+        if repeats(await trial.ask(**arguments)):
+            return arguments
+    return short
+
+
+def repeats(reply: Reply) -> bool:
+    return len({entry.picked.key for entry in reply.entries}) < len(reply.entries)
+
+
+async def thought(trial: Trial) -> Reply:
+    if not (await trial.chat(may_think=True)).choice.reasoning:
+        raise Inconclusive("The model does not reason, or the server does not set its reasoning apart.")
+    return await trial.chat(may_think=True, max_tokens=32)
+
+
+async def offered_a_tool(trial: Trial) -> Reply:
+    # Only offered: forcing a call needs a grammar, and grammars have ended servers.
+    return await trial.chat(WEATHER, tools=[_TOOL], max_tokens=32)
+
+
+async def call(trial: Trial) -> Reply:
+    reply = await offered_a_tool(trial)
+    if not reply.choice.calls:
+        raise Inconclusive("The model did not call the tool.", reply)
+    return reply
 
 
 def middle(reply: Reply) -> list[Entry]:
@@ -118,11 +175,11 @@ async def same_path(trial: Trial, greedy: Reply, other: Reply) -> None:
     fork = next((i for i in range(len(entries)) if not text.startswith(spelled(entries[: i + 1]).lstrip())), None)
     tolerance = await trial.tolerance()
     # The other reply may have taken a longer token that begins like the one before the fork.
-    if fork is None or not all(_clear_lead(entry, tolerance) for entry in entries[max(fork - 1, 0) : fork + 1]):
+    if fork is None or not all(has_clear_lead(entry, tolerance) for entry in entries[max(fork - 1, 0) : fork + 1]):
         raise Inconclusive("The replies part where noise could decide the pick.", greedy, other)
     raise Wrong(quoted(expected), quoted(text), greedy, other)
 
 
-def _clear_lead(entry: Entry, tolerance: float) -> bool:
+def has_clear_lead(entry: Entry, tolerance: float) -> bool:
     rivals = [token.logprob for token in entry.top if token.key != entry.picked.key]
     return entry.picked.plain and bool(rivals) and entry.picked.logprob - max(rivals) > tolerance

@@ -3,7 +3,14 @@
 import math
 
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
-from logparity_conformance.cases.setups import ended, middle, require_rare_characters, shift_effect, unmatched_stop
+from logparity_conformance.cases.setups import (
+    ended,
+    middle,
+    rare,
+    require_rare_characters,
+    shift_effect,
+    unmatched_stop,
+)
 from logparity_conformance.entries import REPLACEMENT, names, read_entries, spelled
 from logparity_conformance.gaps import distance
 from logparity_conformance.probe import long_enough
@@ -46,9 +53,9 @@ async def completions(trial: Trial) -> None:
 
 @case("V5.fragments", Basis.SPEC, "Pieces of a character are not lost from a stream", PROXY_OR_REFUSAL)
 async def fragments(trial: Trial) -> None:
-    whole = await trial.ask(trial.prompts.rare)
+    whole = await trial.ask(await rare(trial))
     require_rare_characters(whole)
-    await same_entries(trial, whole, await trial.ask(trial.prompts.rare, stream=True))
+    await same_entries(trial, whole, await trial.ask(await rare(trial), stream=True))
 
 
 @case("V5.held-back", Basis.SPEC, "Tokens held back for a stop string arrive unchanged")
@@ -65,6 +72,8 @@ async def stop(trial: Trial) -> None:
     if whole.choice.ended != stream.choice.ended and whole.choice.text != stream.choice.text:
         raise Inconclusive("Only one of the two replies reached the stop string.", whole, stream)
     await same_entries(trial, whole, stream)
+    if not whole.choice.ended:
+        raise Inconclusive("The replies did not reach the stop string.", whole, stream)
 
 
 @case("V5.end", Basis.SPEC, "A stream that the model ends has the unstreamed reply's entries")

@@ -1,7 +1,7 @@
 """T1 to T3: an entry is one token, with that token's own bytes and id."""
 
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
-from logparity_conformance.cases.setups import echoed, end_entry, ended, require_rare_characters, token_ids
+from logparity_conformance.cases.setups import echoed, end_entry, ended, rare, require_rare_characters, token_ids
 from logparity_conformance.entries import REPLACEMENT, Token, names, spelled, unescape
 from logparity_conformance.probe import long_enough
 from logparity_conformance.prompts import RARE
@@ -37,7 +37,7 @@ async def whole_bytes(trial: Trial) -> None:
 
 @case("T1.fragments", Basis.SPEC, "A piece of a character has its own bytes", PROXY_OR_REFUSAL)
 async def fragments(trial: Trial) -> None:
-    reply = await trial.chat(trial.prompts.rare)
+    reply = await trial.chat(await rare(trial))
     entries = reply.entries[:-1] if end_entry(reply) else reply.entries
     text = reply.choice.text.rstrip(REPLACEMENT)
     for entry in entries:
@@ -55,7 +55,7 @@ async def fragments(trial: Trial) -> None:
 
 @case("T1.one-per-token", Basis.SPEC, "Pieces of a character have an entry each", PROXY_OR_REFUSAL)
 async def one_per_token(trial: Trial) -> None:
-    reply = await trial.ask(trial.prompts.rare)
+    reply = await trial.ask(await rare(trial))
     every_token_listed(reply, but_the_end=True)
     require_rare_characters(reply)
 
@@ -73,7 +73,7 @@ async def special(trial: Trial) -> None:
 
 @case("T2.chat", Basis.OBSERVED, "In chat, a piece of a character is spelled with escapes", PROXY_OR_REFUSAL)
 async def chat_escapes(trial: Trial) -> None:
-    reply = await trial.chat(trial.prompts.rare)
+    reply = await trial.chat(await rare(trial))
     pieces = [token for entry in reply.entries for token in entry.tokens if token.fragment]
     if not pieces:
         raise Inconclusive("No token has the bytes of a piece of a character.", reply, cause="T1.fragments")

@@ -3,7 +3,7 @@
 import math
 
 from logparity_conformance.cases.case import NO_REMEDY, PROXY_OR_REFUSAL, Basis, case
-from logparity_conformance.cases.setups import echoed, hot, shift_effect, unlikely_pick
+from logparity_conformance.cases.setups import echoed, hot, repeating, shift_effect, unlikely_pick
 from logparity_conformance.entries import Entry, spelled
 from logparity_conformance.gaps import Pairs, same_context, values
 from logparity_conformance.probe import long_enough
@@ -62,10 +62,9 @@ async def bias(trial: Trial) -> None:
 
 @case("V1.penalties", Basis.CHOICE, "Penalties do not change the values", _RESCORED)
 async def penalties(trial: Trial) -> None:
-    plain = await trial.ask(trial.prompts.repetitive, max_tokens=7)
-    penalised = await trial.ask(
-        trial.prompts.repetitive, max_tokens=7, presence_penalty=_PENALTY, frequency_penalty=_PENALTY
-    )
+    request = await repeating(trial)
+    plain = await trial.ask(**request)
+    penalised = await trial.ask(**request, presence_penalty=_PENALTY, frequency_penalty=_PENALTY)
     effect, seen = 0.0, list[bytes]()
     for entry, other in from_the_start(plain, penalised):
         # Some servers penalise the prompt's tokens too. To change the pick, that has to overcome its lead.

@@ -1,4 +1,5 @@
-"""The forms of a report: terminal, JSON, JUnit and HTML.
+"""The forms of a report: terminal, Markdown, JSON, JUnit and HTML.
 
-Each takes the same results. `wording` has the sentences that they share, and `plots` the figures of the HTML `page`.
+Each takes the same results. `grouping` sorts them into findings, `symptoms` and `wording` have the sentences that the
+forms share, and `plots` the figures of the HTML `page`.
 """

@@ -4,6 +4,7 @@ import json
 import math
 
 from logparity_conformance.likeness import Comparison
+from logparity_conformance.reports.grouping import Group, sections
 from logparity_conformance.reports.wording import noise_figures
 from logparity_conformance.results import Report, Result, Run
 from logparity_conformance.verdicts import Verdict
@@ -34,6 +35,16 @@ def _server(report: Report, run: Run) -> Json:
         "max_generated_tokens": run.load.tokens,
         "noise": run.noise and _finite(noise_figures(run.noise)),
         "reference": run.comparison and _comparison(run.comparison),
+        "findings": [_finding(group) for section in sections(run) for group in section.groups],
+    }
+
+
+def _finding(group: Group) -> Json:
+    return {
+        "sentence": group.sentence,
+        "basis": group.first.case.basis,
+        "cases": [result.case.id for result in (group.first, *group.others)],
+        "blocked": [result.case.id for result in group.blocked],
     }
 
 

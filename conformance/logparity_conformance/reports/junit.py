@@ -2,6 +2,7 @@
 
 from xml.etree import ElementTree
 
+from logparity_conformance.reports.symptoms import SYMPTOMS
 from logparity_conformance.reports.wording import explanation
 from logparity_conformance.results import Report, Result, Run
 from logparity_conformance.verdicts import Verdict
@@ -24,9 +25,9 @@ def _case(report: Report, run: Run, result: Result) -> ElementTree.Element:
         return element
     if report.fails(result) or run.problem:
         tag = "failure" if result.verdict is Verdict.WRONG else "error"
-        message = f"{result.verdict.label}: {result.detail or result.case.claim}"
+        message = f"{result.label}: {result.detail or SYMPTOMS[result.case.id]}"
     else:
-        tag, message = "skipped", f"{result.verdict.label}: {report.excuse(result) or result.detail}"
+        tag, message = "skipped", f"{result.label}: {report.excuse(result) or result.detail}"
     outcome = ElementTree.SubElement(element, tag, message=message)
     outcome.text = "\n".join(f"{heading}: {text}" for heading, text in explanation(result))
     return element

@@ -6,7 +6,9 @@ from itertools import groupby
 import jinja2
 
 from logparity_conformance.clauses import CLAUSES
+from logparity_conformance.reports.grouping import sections
 from logparity_conformance.reports.plots import SIDE, plots_of
+from logparity_conformance.reports.symptoms import SYMPTOMS
 from logparity_conformance.reports.wording import explanation, facts
 from logparity_conformance.results import Report
 
@@ -19,6 +21,5 @@ def as_html(report: Report) -> str:
     clauses = [
         (clause, CLAUSES[clause], list(rows)) for clause, rows in groupby(report.rows, lambda row: row[0].case.clause)
     ]
-    return template.render(
-        report=report, clauses=clauses, facts=facts, explanation=explanation, plots_of=plots_of, side=SIDE
-    )
+    helpers = {"facts": facts, "explanation": explanation, "sections": sections, "plots_of": plots_of}
+    return template.render(report=report, clauses=clauses, symptoms=SYMPTOMS, side=SIDE, **helpers)

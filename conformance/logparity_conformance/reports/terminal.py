@@ -7,8 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from logparity_conformance.cases.case import Case
-from logparity_conformance.reports.wording import explanation, facts
+from logparity_conformance.cases.case import Basis, Case
+from logparity_conformance.reports.grouping import sections, unexplained
+from logparity_conformance.reports.wording import consequences, explanation, facts
 from logparity_conformance.results import Outcome, Report, Result, Run
 from logparity_conformance.verdicts import Verdict
 
@@ -34,9 +35,7 @@ def print_report(console: Console, report: Report) -> None:
     """The details come first, so that the table and the outcome are what stays on the screen."""
     reached = [run for run in report.runs if not run.problem]
     for run in reached:
-        for result in run.results:
-            if result.verdict is Verdict.WRONG or (report.fails(result) and not result.cause):
-                _print_failure(console, report, run, result)
+        _print_findings(console, report, run)
     if reached:
         console.print(_matrix(report))
         if any(report.excuse(result) for run in reached for result in run.results):
@@ -50,12 +49,24 @@ def print_report(console: Console, report: Report) -> None:
         console.print(Text(f"Listed in --expect, but passing now: {', '.join(report.mended)}"), soft_wrap=True)
 
 
-def _print_failure(console: Console, report: Report, run: Run, result: Result) -> None:
-    where = f" on {run.url}" if len(report.runs) > 1 else ""
-    excuse = f" ({excuse})" if (excuse := report.excuse(result)) else ""
-    verdict = (result.verdict.label, _STYLES[result.verdict])
-    console.print(Text.assemble((result.case.id, "bold"), " ", verdict, where, excuse), soft_wrap=True)
-    _print_lines(console, [("claim", result.case.claim), *explanation(result)])
+def _print_findings(console: Console, report: Report, run: Run) -> None:
+    where = f": {run.url}" if len(report.runs) > 1 else ""
+    for section in sections(run):
+        title = (section.title + where, _style(section.groups[0].first))
+        console.print(Text.assemble(title, "\n", (section.note, "dim"), "\n"), soft_wrap=True)
+        for group in section.groups:
+            notes = "; ".join(filter(None, [group.first.case.id, report.excuse(group.first)]))
+            console.print(Text.assemble((group.sentence, "bold"), f" ({notes})"), soft_wrap=True)
+            _print_lines(console, explanation(group.first) + consequences(group))
+    for result in filter(report.fails, unexplained(run)):
+        console.print(
+            Text.assemble((result.case.id, "bold"), " ", (result.label, _style(result)), where), soft_wrap=True
+        )
+        _print_lines(console, [("claim", result.case.claim), *explanation(result)])
+
+
+def _style(result: Result) -> str:
+    return "blue" if result.verdict is Verdict.WRONG and result.case.basis is Basis.CHOICE else _STYLES[result.verdict]
 
 
 def _print_lines(console: Console, lines: list[tuple[str, str]]) -> None:
@@ -74,7 +85,7 @@ def _matrix(report: Report) -> Table:
     if alone:
         table.add_column("why it was not decided", overflow="fold")
     for row in report.rows:
-        cells = [Text(each.verdict.label + " *" * bool(report.excuse(each)), _STYLES[each.verdict]) for each in row]
+        cells = [Text(each.label + " *" * bool(report.excuse(each)), _style(each)) for each in row]
         notes = [Text(row[0].detail, "dim")] if alone else []
         table.add_row(Text(row[0].case.id), *cells, *notes)
     return table

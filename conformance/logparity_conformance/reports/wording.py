@@ -1,6 +1,8 @@
 """Sentences that every form of report shares."""
 
 from logparity_conformance.noise import Noise, Sample
+from logparity_conformance.reports.grouping import Group
+from logparity_conformance.reports.symptoms import SYMPTOMS
 from logparity_conformance.results import Result, Run
 from logparity_conformance.verdicts import Verdict
 
@@ -26,8 +28,17 @@ def facts(run: Run) -> list[tuple[str, str]]:
 
 def explanation(result: Result) -> list[tuple[str, str]]:
     """About one result, each under a heading."""
+    commands = [("reproduce", command) for command in result.commands]
     if result.verdict is Verdict.WRONG:
-        lines = [("expected", result.expected), ("actual", result.actual), ("remedy", result.case.remedy)]
-    else:
-        lines = [("reason", result.detail)] if result.detail else []
-    return [*lines, *(("reproduce", command) for command in result.commands)]
+        return [*commands, *contrast(result), ("remedy", result.case.remedy)]
+    return [("reason", result.detail), *commands] if result.detail else commands
+
+
+def contrast(result: Result) -> list[tuple[str, str]]:
+    return [("expected", result.expected), ("actual", result.actual)]
+
+
+def consequences(group: Group) -> list[tuple[str, str]]:
+    """The cases that a group's first stands for."""
+    lines = [("likewise", f"{SYMPTOMS[other.case.id]} ({other.case.id})") for other in group.others]
+    return [*lines, ("blocks", ", ".join(result.case.id for result in group.blocked))] if group.blocked else lines
