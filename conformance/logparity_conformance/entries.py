@@ -42,7 +42,8 @@ class Token:
         return self.key.decode(errors="ignore").encode() != self.key
 
     def __str__(self) -> str:
-        return f"{quoted(self.text, 40)} {self.logprob:.5g}"
+        # Pieces of characters are often all spelled alike, and a report has to tell them apart.
+        return f"{quoted(self.key if self.fragment else self.text, 40)} {self.logprob:.5g}"
 
 
 @dataclass(frozen=True, slots=True)

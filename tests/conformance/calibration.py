@@ -36,11 +36,10 @@ PAIRS = {
 def zoo(server, model, *flags):
     """Yields the URLs of the bare server, if there is one, and of the proxy."""
     setup = Setup(server, model)
-    with (
-        setup.upstream(*flags) as bare,
-        proxy_in_process(*(("--upstream", bare) if bare else ()), *setup.options) as proxy,
-    ):
-        yield bare, proxy
+    with setup.upstream(*flags) as bare:
+        upstream = ("--upstream", bare) if bare else ()
+        with proxy_in_process("--no-access-log", *upstream, *setup.options, seconds=60) as proxy:
+            yield bare, proxy
 
 
 # Whatever is called wrong behind the proxy is a false alarm, or a fault of ours. By name: the server and its flags.

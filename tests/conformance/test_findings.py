@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from markdown_it import MarkdownIt
 
+from logparity_conformance.entries import Token
 from logparity_conformance.reports.json_file import as_json
 from logparity_conformance.reports.markdown import as_markdown
 from logparity_conformance.results import Report
@@ -69,6 +70,11 @@ def test_every_wrong_case_and_every_failure_is_in_the_markdown():
     amiss = {result.case.id for result in run.results if result.verdict in ("wrong", "error")}
     assert {"V1.bias", "R2.entries"} <= amiss
     assert {result.case.id for result in run.results if f"`{result.case.id}`" in text} == amiss
+
+
+def test_pieces_that_are_spelled_alike_are_shown_by_their_bytes():
+    assert str(Token("\ufffd", -1, b"\xf0\x9f")) == r"b'\xf0\x9f' -1"
+    assert str(Token("\ufffd", -1, "\ufffd".encode())) == "'\ufffd' -1"
 
 
 def test_a_conformant_server_has_no_finding():

@@ -1,5 +1,7 @@
 """L1, L2, L4 and L5: logprobs on the completions route."""
 
+from contextlib import suppress
+
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
 from logparity_conformance.cases.setups import SAFE_IDS, ended, middle, token_ids
 from logparity_conformance.cases.tokens import every_token_listed
@@ -8,7 +10,7 @@ from logparity_conformance.gaps import Pairs, distance, same_context
 from logparity_conformance.probe import ALTERNATIVES, long_enough
 from logparity_conformance.replies import Reply
 from logparity_conformance.trial import Trial
-from logparity_conformance.verdicts import Inconclusive, Malformed, Wrong, quoted
+from logparity_conformance.verdicts import Inconclusive, Malformed, Refused, Wrong, quoted
 
 _ARRAYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -39,8 +41,11 @@ async def zero(trial: Trial) -> None:
 @case("L1.picked", Basis.SPEC, "Each map has the top k and the picked token")
 async def picked(trial: Trial) -> None:
     replies = [await trial.complete(), await trial.complete(k=1, temperature=1.5, max_tokens=6)]
+    if all(entry.picked in entry.ranked[:1] for entry in replies[1].entries):
+        with suppress(Refused):
+            replies.append(await trial.complete(k=1, max_tokens=1, logit_bias={str(SAFE_IDS[0]): 100}))
     tested = False
-    for reply, asked in zip(replies, (ALTERNATIVES, 1), strict=True):
+    for reply, asked in zip(replies, (ALTERNATIVES, 1, 1), strict=False):
         for entry in reply.entries:
             if not all(token.plain for token in entry.tokens):
                 continue

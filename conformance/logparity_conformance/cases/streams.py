@@ -4,6 +4,7 @@ import math
 
 from logparity_conformance.cases.case import PROXY_OR_REFUSAL, Basis, case
 from logparity_conformance.cases.setups import (
+    end_entry,
     ended,
     middle,
     rare,
@@ -84,7 +85,8 @@ async def end(trial: Trial) -> None:
 @case("V8.in-step", Basis.OBSERVED, "A chunk's entries spell its text, also while a stop string might begin")
 async def in_step(trial: Trial) -> None:
     story = await trial.story()
-    if story.choice.structured or not all(entry.picked.plain for entry in story.entries):
+    entries = story.entries[:-1] if end_entry(story) else story.entries
+    if story.choice.structured or not all(entry.picked.plain for entry in entries):
         raise Inconclusive("The reply has reasoning, or tokens that are not plain text.", story)
     for stream in (await trial.ask(stream=True), await trial.ask(stream=True, stop=unmatched_stop(story))):
         for part in stream.choice.parts:
