@@ -54,7 +54,7 @@ REQUESTS = {
     "chat with a stop": chat(stop=" of"),
     "chat with stops, streamed": chat(stop=["ital", "zzz"], **STREAM),
     "chat with two choices": chat(n=2, temperature=0.01, top_p=0.01),
-    "chat with top_k": chat(top_k=1, temperature=1),
+    "chat with top_k": chat(top_k=1, temperature=2, seed=1),  # so hot that a dropped top_k always shows
     "chat with a bias": chat(logit_bias={"504": -100}),
     "chat with penalties": chat(presence_penalty=0.1, frequency_penalty=0.1, max_tokens=3),
     "chat with bookkeeping": chat(user="reader", metadata={"run": "1"}, store=False, service_tier="auto"),
@@ -108,6 +108,7 @@ DIFFERENCES = {
     },
     "ollama": {
         **dict.fromkeys(("chat with max_completion_tokens", "chat with two choices", "chat with a bias"), _DROPPED),
+        "chat with top_k": _DROPPED,
         **{
             name: "the server wraps a prompt in the chat template (L4)"
             for name in REQUESTS
