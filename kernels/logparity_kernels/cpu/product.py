@@ -9,12 +9,14 @@ from torch import Tensor
 
 from logparity_kernels.cpu.compiling import flat, helper
 from logparity_kernels.cpu.functions import load_until, store_until
-from logparity_kernels.cpu.lanes import LANES, add_products, add_sums, load, prefetch, zero_sums
+from logparity_kernels.cpu.lanes import LANES, add_products, load, prefetch, splat, store, zero_sums
 from logparity_kernels.cpu.threads import threaded
 from logparity_kernels.layers import Matrix
 from logparity_kernels.memory import large_empty
 
 _CHAIN = 96
+# This much of a panel stays in a core's first cache while the rows pass.
+_SPAN = 3 * _CHAIN
 # Six rows of sums and one of weights fill the registers of AVX2.
 _HEIGHT = 6
 # Rows go in bands that stay in a core's second cache while the panels pass.
@@ -53,48 +55,50 @@ def multiply(rows: Tensor, matrix: Matrix, dtype: torch.dtype | None = None) -> 
 
 
 @helper
-def _sum_products(rows, starts, weights, panel, inputs, ahead, pace):
-    sums = zero_sums(starts)
-    for first in range(0, inputs, _CHAIN):
+def _add_chains(sums, place, rows, starts, weights, panel, start, end, ahead, pace):
+    for first in range(start, end, _CHAIN):
         chain = zero_sums(starts)
-        for depth in range(first, min(first + _CHAIN, inputs)):
-            prefetch(weights, ahead + depth * pace)
+        for depth in range(first, min(first + _CHAIN, end)):
+            prefetch(weights, ahead + (depth - start) * pace)
             chain = add_products(chain, rows, starts, depth, load(weights, panel + depth * LANES))
-        sums = add_sums(sums, chain)
-    return sums
+        for row in range(len(starts)):
+            store(sums, place + row * LANES, load(sums, place + row * LANES) + chain[row])
 
 
 @helper
-def _store_rows(sums, count, bias, result, start, end, outputs):
-    for row in range(count):
-        store_until(result, start + row * outputs, end + row * outputs, sums[row] + bias)
+def _add_span(sums, rows, top, bottom, inputs, weights, panel, start, end):
+    # While one span is worked on the next is fetched, a share of it with each group of rows.
+    pace = -(-LANES // -(-(bottom - top) // _HEIGHT))
+    ahead, share = panel + end * LANES, (end - start) * pace
+    for row in range(top, bottom, _HEIGHT):
+        height = min(_HEIGHT, bottom - row)
+        first, last = row * inputs, (row + height - 1) * inputs
+        into, walk = (sums, (row - top) * LANES, rows), (weights, panel, start, end, ahead, pace)
+        # Where rows are missing, the last stands in for them.
+        if height > 4:
+            six = first, first + inputs, first + 2 * inputs, first + 3 * inputs, first + 4 * inputs, last
+            _add_chains(*into, six, *walk)
+        elif height > 2:
+            _add_chains(*into, (first, first + inputs, first + 2 * inputs, last), *walk)
+        else:
+            _add_chains(*into, (first, last), *walk)
+        ahead += share
 
 
 @threaded
 def _multiply(part, parts, rows, weights, biases, result, inputs, outputs):
-    count, panels, panel_size = len(rows) // inputs, -(-outputs // LANES), inputs * LANES
+    count, panels = len(rows) // inputs, -(-outputs // LANES)
     bands = -(-count // max(_LEAST_BAND, _BAND_VALUES // inputs))
     band = -(-count // (max(bands, 1) * _HEIGHT)) * _HEIGHT
+    sums = np.zeros(band * LANES, np.float32)
     for top in range(0, count, max(band, 1)):
         bottom = min(top + band, count)
-        # While one panel is worked on the next is fetched, a share of it with each group of rows.
-        pace = -(-LANES // -(-(bottom - top) // _HEIGHT))
         for number in range(panels * part // parts, panels * (part + 1) // parts):
-            panel, column = number * panel_size, number * LANES
+            panel, column = number * inputs * LANES, number * LANES
+            for start in range(0, inputs, _SPAN):
+                _add_span(sums, rows, top, bottom, inputs, weights, panel, start, min(start + _SPAN, inputs))
             bias = load_until(biases, column, len(biases), 0.0)
-            ahead = panel + panel_size
-            for row in range(top, bottom, _HEIGHT):
-                height = min(_HEIGHT, bottom - row)
-                first, last = row * inputs, (row + height - 1) * inputs
-                walk = weights, panel, inputs, ahead, pace
-                place = result, row * outputs + column, (row + 1) * outputs, outputs
-                # Where rows are missing, the last stands in for them.
-                if height > 4:
-                    six = first, first + inputs, first + 2 * inputs, first + 3 * inputs, first + 4 * inputs, last
-                    _store_rows(_sum_products(rows, six, *walk), height, bias, *place)
-                elif height > 2:
-                    four = first, first + inputs, first + 2 * inputs, last
-                    _store_rows(_sum_products(rows, four, *walk), height, bias, *place)
-                else:
-                    _store_rows(_sum_products(rows, (first, last), *walk), height, bias, *place)
-                ahead = min(ahead + inputs * pace, panel + 2 * panel_size - inputs * pace)
+            for row in range(top, bottom):
+                place = (row - top) * LANES
+                store_until(result, row * outputs + column, (row + 1) * outputs, load(sums, place) + bias)
+                store(sums, place, splat(0.0))
