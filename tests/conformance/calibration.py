@@ -1,15 +1,18 @@
 """`scripts/check-calibration`. It fails on a false alarm, on too many undecided cases, or on a wrong likeness."""
 
 import argparse
+import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from itertools import product
+from pathlib import Path
 
 from tests.conformance.live import describe, llamacpp, report_on, with_verdict
 from tests.live.targets import TARGETS
 from tests.support.oracle import SMOL
-from tests.support.serving import proxy_in_process
-from tests.zoo.servers import MODELS, Setup
+from tests.support.serving import ROOT, SERVERS, proxy_in_process
+from tests.zoo.servers import MODELS, Setup, model_folder
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 THINKING, MOST_UNDECIDED = ("vllm", "sglang", "llamacpp"), 3
@@ -42,20 +45,30 @@ def zoo(server, model, *flags):
             yield bare, proxy
 
 
-# Whatever is called wrong behind the proxy is a false alarm, or a fault of ours. By name: the server and its flags.
+@contextmanager
+def zoo_in_four_bits(model):
+    """llama.cpp then rounds activations too, so values depend on how many tokens it reads at once."""
+    with tempfile.TemporaryDirectory() as folder:
+        quantized = Path(folder, "model.gguf")
+        command = [SERVERS / "llamacpp/bin/llama-quantize", model_folder(model) / "model.gguf", quantized, "Q4_0"]
+        subprocess.run([ROOT / "scripts/servers/serve", "llamacpp", "--install"], check=True)
+        subprocess.run(command, check=True, capture_output=True)
+        with zoo("llamacpp", model, "-m", quantized) as urls:
+            yield urls
+
+
 ARITHMETICS = {
-    "exact": ("engine",),
-    "llamacpp": ("llamacpp",),
-    # An 8-bit cache with flash attention, so that values depend on how many tokens are read at once.
-    "llamacpp-noisy": ("llamacpp", "-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on"),
-    "vllm-bfloat16": ("vllm", "--dtype", "bfloat16"),
+    "engine": lambda model: zoo("engine", model),
+    "llamacpp": lambda model: zoo("llamacpp", model),
+    "llamacpp-q4": zoo_in_four_bits,
+    "vllm-bfloat16": lambda model: zoo("vllm", model, "--dtype", "bfloat16"),
 }
 
 
 def false_alarms(names, seeds):
+    """Whatever is called wrong behind the proxy is a false alarm, or a fault of ours."""
     for name, model in product(names, MODELS):
-        server, *flags = ARITHMETICS[name]
-        with zoo(server, model, *flags) as (_, url):
+        with ARITHMETICS[name](model) as (_, url):
             for seed in seeds:
                 report, place = report_on(url, "--seed", seed), f"{model} on {name}, seed {seed}"
                 print(f"{place}: {summary(report)}", flush=True)

@@ -68,6 +68,15 @@ def test_a_model_that_ends_the_story_at_once_is_asked_something_else():
     assert [result.detail for result in run.results if result.verdict is not Verdict.PASS] == []
 
 
+def test_own_words_that_open_with_a_space_can_be_echoed():
+    def curt(server, honest, ids, request):
+        row = honest(ids, request)
+        row[toy.END] += 100 * toy.decode(ids).startswith("One morning")
+        return row
+
+    assert result_of(broken("logits", curt), "V1.echo").verdict is Verdict.PASS
+
+
 def test_noise_above_the_effect_is_inconclusive():
     result = result_of(Server(grid=1), "V1.penalties")
     assert result.verdict is Verdict.INCONCLUSIVE

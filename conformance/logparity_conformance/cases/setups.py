@@ -129,7 +129,7 @@ def unmatched_stop(reply: Reply) -> list[str]:
 
 async def echoed(trial: Trial, text: str) -> Reply:
     reply = await trial.complete(text, echo=True, max_tokens=1)
-    if not reply.choice.text.lstrip().startswith(text[:8]) or len(reply.choice.entries) < 3:
+    if not reply.choice.text.lstrip().startswith(text.lstrip()[:8]) or len(reply.choice.entries) < 3:
         raise CannotRun("The server does not echo a prompt's entries.", reply, cause="L3.echo")
     return reply
 
