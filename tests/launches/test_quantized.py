@@ -97,4 +97,6 @@ def test_100_tokens_tell_q8_from_f32(oracle, tmp_path, sets):
         for precision in ("F32", "Q8_0"):
             results = compare(precision, files)
             print(precision, [f"{result['kl']:.1e}" for result in results])
-            assert {(result["tokens"], result["differs"]) for result in results} == {(100, precision != "F32")}
+            assert {result["differs"] for result in results} == {precision != "F32"}
+            # llama.cpp joins two line breaks before a digit, where transformers does not.
+            assert {result["tokens"] for result in results} <= {99, 100}
