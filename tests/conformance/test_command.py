@@ -48,7 +48,7 @@ def test_a_conformant_server_exits_0_and_the_load_is_stated(serve, tmp_path):
 @pytest.mark.parametrize(
     ("case", "options", "status", "label"),
     [
-        ("V2.order", [], 1, "against the spec"),
+        ("V2.displaced", [], 1, "against the spec"),
         ("V1.bias", [], 1, "unlike OpenAI"),
         ("T3.ids", [], 0, "another choice"),
         ("T3.ids", ["--strict"], 1, "another choice"),

@@ -56,7 +56,7 @@ def test_a_case_that_a_fault_blocks_is_listed_under_that_fault():
 def test_a_finding_is_a_sentence_then_a_command_then_expected_beside_actual():
     run = check(faulty("C1.twenty"), "C1")
     (_, section, _, sentence, (language, command), contrast, _) = blocks(run)[1:]
-    assert section == ("h2", "Breaks OpenAI's specification")
+    assert section == ("h2", "Unlike OpenAI's API")
     assert sentence == ("h3", "`top_logprobs: 20` does not give twenty alternatives.")
     assert (language, command.count("\n"), '"top_logprobs": 20' in command) == ("sh", 1, True)
     assert contrast == ("text", "expected  20 alternatives\nactual    5\n")

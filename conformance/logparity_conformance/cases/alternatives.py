@@ -54,7 +54,9 @@ async def positions_in_stream(trial: Trial) -> None:
     _all_differ(await trial.ask(stream=True, stop=unmatched_stop(await trial.story())))
 
 
-@case("V2.count", Basis.SPEC, "Each position has as many alternatives as were asked for, none twice", PROXY_OR_REFUSAL)
+@case(
+    "V2.count", Basis.OBSERVED, "Each position has as many alternatives as were asked for, none twice", PROXY_OR_REFUSAL
+)
 async def count(trial: Trial) -> None:
     # A server that drafts tokens from the prompt does so where the reply repeats it.
     for reply in (long_enough(await trial.chat(), 1), await trial.chat(trial.prompts.repetitive, max_tokens=7)):
@@ -65,7 +67,7 @@ async def count(trial: Trial) -> None:
                 raise Wrong(f"{ALTERNATIVES} different tokens", actual, reply)
 
 
-@case("V2.order", Basis.SPEC, "The most likely alternative comes first, whatever was picked")
+@case("V2.order", Basis.OBSERVED, "The most likely alternative comes first, whatever was picked")
 async def order(trial: Trial) -> None:
     replies = [await trial.chat(), await trial.chat(k=2, temperature=1.5, max_tokens=8)]
     if await trial.chats():

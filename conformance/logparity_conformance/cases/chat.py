@@ -62,7 +62,7 @@ async def zero(trial: Trial) -> None:
             raise Wrong("top_logprobs: []", f"top_logprobs: {quoted(top)}", reply)
 
 
-@case("C1.twenty", Basis.SPEC, "top_logprobs: 20 gives twenty", PROXY_OR_REFUSAL)
+@case("C1.twenty", Basis.OBSERVED, "top_logprobs: 20 gives twenty", PROXY_OR_REFUSAL)
 async def twenty(trial: Trial) -> None:
     reply = long_enough(await trial.chat(k=_MOST_ALTERNATIVES, max_tokens=1), 1)
     if (count := len(reply.entries[0].top)) != _MOST_ALTERNATIVES:
@@ -138,6 +138,6 @@ async def choices(trial: Trial) -> None:
     await _two_choices(trial, stream=False)
 
 
-@case("C4.stream", Basis.SPEC, "A stream opens its choices in order, each with its own entries")
+@case("C4.stream", Basis.OBSERVED, "A stream opens its choices in order, each with its own entries")
 async def choices_in_stream(trial: Trial) -> None:
     await _two_choices(trial, stream=True)
