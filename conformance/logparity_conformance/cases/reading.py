@@ -25,7 +25,7 @@ def _prompt_tokens(reply: Reply) -> int:
     return reply.prompt_tokens
 
 
-@case("C6.continue", Basis.CHOICE, "A final assistant message is continued if that is asked for, and only then")
+@case("C6.continue", Basis.CHOICE, "A final assistant message is continued exactly when asked", PROXY_OR_REFUSAL)
 async def continued(trial: Trial) -> None:
     closed = await _answered(trial)
     left_open = await _answered(trial, continue_final_message=True, add_generation_prompt=False)
