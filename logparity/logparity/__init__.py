@@ -1,6 +1,7 @@
 """Logprobs with one meaning on every server.
 
-These names and the `logparity` command are the public interface. Every other module and package is internal.
+These names, `logparity.ray` and the `logparity` command are the public interface.
+Every other module and package is internal.
 """
 
 from logparity._client import AsyncClient, Client

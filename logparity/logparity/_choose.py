@@ -1,78 +1,165 @@
 """`logparity choose`."""
 
 import asyncio
-import json
-from contextlib import aclosing
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Column, Table
-from rich.text import Text
 
-from logparity._client import DEFAULT_URL, AsyncClient, Normalize
-from logparity._labelling.output import open_output, record
-from logparity._labelling.rows import read_rows
-from logparity._labelling.run import Question, label
-from logparity._labelling.template import Template
-from logparity._reading import CommandError
-from logparity._results import Choices, LogparityError
-from logparity_conformance.verdicts import printable
+from logparity._client import DEFAULT_URL, Normalize
+from logparity._labelling.asking import Endpoint, connect
+from logparity._labelling.exports import OutputFormat
+from logparity._labelling.inputs import expand
+from logparity._labelling.job import Job, Shard
+from logparity._labelling.pacing import Pacer
+from logparity._labelling.preview import preview
+from logparity._labelling.survey import answer_in
+from logparity._labelling.task import KnownAnswer
+from logparity._labelling.task_file import TaskFile
+from logparity._labelling.template import Flags
+from logparity._reading import SAVE_AS_UTF8, UNDECODED, CommandError, Row, read_text
+from logparity._reporting import Encoding, Reports, failing_plainly
+from logparity._results import read_choices
+from logparity._showing.labels import print_choices, print_summary, summary_page
+from logparity._tables import Quoting, TextFormat
+from logparity_contract import paths
 
-_BAR = 24
-_SOME_BAD_ROWS, _FAILED, _INTERRUPTED = 1, 2, 130
+_SOME_BAD_ROWS = 1
+_LONGEST_PROMPT = 2**25
 
 
 def choose(
-    options: Annotated[list[str], typer.Option("--option", "-o", help="One of the options; repeat it for each.")],
     prompt: Annotated[
         str | None, typer.Argument(help="The prompt. With --input it is a template, such as 'Review: {text} Mood:'.")
     ] = None,
+    options: Annotated[
+        list[str] | None, typer.Option("--option", "-o", help="One of the options; repeat it for each.")
+    ] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt or template from this file.")] = None,
-    source: Annotated[Path | None, typer.Option("--input", help="A JSONL or CSV file; each row is labelled.")] = None,
-    output: Annotated[Path | None, typer.Option(help="The JSONL file to write, or to resume. Default: stdout.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="The input's encoding, if it is not UTF-8.")] = None,
+    task: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A task in YAML, in place of the prompt and its options.")
+    ] = None,
+    sources: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input", metavar="FILE", help="Rows to label: JSONL, CSV or Parquet, a pattern, or -. Repeatable."
+        ),
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="The file to write, or to resume. Default: stdout.")] = None,
+    output_format: Annotated[OutputFormat | None, typer.Option(help="Default: by its name, or else JSONL.")] = None,
+    encoding: Encoding = None,
+    delimiter: Annotated[
+        str | None, typer.Option(metavar="CHARACTER", help="A CSV's, or `tab`. Default: detected.")
+    ] = None,
+    quoting: Annotated[Quoting | None, typer.Option(help="How a CSV writes a quote. Default: detected.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
     terminator: Annotated[str | None, typer.Option(help="Text that is scored after each option.")] = None,
     normalize: Annotated[Normalize, typer.Option(help="How options of different lengths are compared.")] = "none",
     baseline_prompt: Annotated[str | None, typer.Option(help="For --normalize unconditional.")] = None,
-    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Rows in flight.")] = 8,
+    answer: Annotated[str | None, typer.Option(metavar="FIELD", help="It holds the right option.")] = None,
+    answer_index: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="It holds the right option's place, from 0.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the summary as JSON.")] = None,
+    html: Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the summary as a page.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the first rows as the model would read them.")
+    ] = False,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Label only part I of N, counted from 0.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Rows in flight, at most.")] = 8,
     url: Annotated[str, typer.Option(envvar="LOGPARITY_URL", help="A running `logparity serve`.")] = DEFAULT_URL,
     model: Annotated[str | None, typer.Option(help="Default: the proxy's own.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="LOGPARITY_API_KEY", help="Sent as the bearer key.")] = None,
 ) -> None:
-    """Give the probability of each option, for one prompt or for every row of a file."""
-    question = Question(
-        options=options,
-        chat=chat,
-        system=system,
-        terminator=terminator,
-        normalize=normalize,
-        baseline_prompt=baseline_prompt,
-    )
+    """Give the probability of each option, for one prompt or for every row of a data set."""
 
-    async def main() -> int:
-        text = _prompt_text(prompt, prompt_file)
-        if source is None and output is not None:
-            raise CommandError("--output needs --input.")
-        async with AsyncClient(url, api_key=api_key, model=model) as client:
-            if source is not None:
-                return await _label_file(source, encoding, output, Template(text), question, client, concurrency)
-            _print_table(await question.ask(client, text))
-            return 0
+    def flags() -> Flags:
+        if not options:
+            raise CommandError("Give the options, each with -o, or a --task.")
+        if UNDECODED.search(" ".join(filter(None, (prompt, *options, system, terminator, baseline_prompt)))):
+            raise CommandError("The prompt or an option is not UTF-8.")
+        return Flags(
+            prompt=_prompt_text(prompt, prompt_file),
+            options=options,
+            chat=chat,
+            system=system,
+            terminator=terminator,
+            normalize=normalize,
+            baseline_prompt=baseline_prompt,
+        )
 
+    with failing_plainly(" Run the same command to go on." if output else ""):
+        endpoint = _endpoint(url, api_key, model)
+        if not sources:
+            for_rows: dict[str, object] = {
+                "--task": task,
+                "--output": output,
+                "--output-format": output_format,
+                "--shard": shard,
+            }
+            for_rows |= {"--answer": answer, "--answer-index": answer_index, "--json": json, "--html": html}
+            if flag := _first_given(for_rows):
+                raise CommandError(f"{flag} needs --input.")
+            asyncio.run(_choose_once(flags(), endpoint, dry_run))
+            return
+
+        in_task = {
+            "The prompt (a pattern for --input needs quotes)": prompt,
+            "--prompt-file": prompt_file,
+            "-o": options,
+        }
+        in_task_too = {
+            "--chat": chat,
+            "--system": system,
+            "--terminator": terminator,
+            "--normalize": normalize != "none",
+        }
+        if task and (flag := _first_given({**in_task, **in_task_too, "--baseline-prompt": baseline_prompt})):
+            raise CommandError(f"{flag} cannot be given with --task, whose file says what is asked.")
+        target = None if output == Path("-") else output
+        if target is None and Path("-") in (json, html):
+            raise CommandError("The results go to standard output, so the summary cannot. Give --output.")
+        reports = Reports(json, html)
+        reports.check(target, task, prompt_file)
+        job = Job(
+            description=TaskFile.read(task) if task else flags(),
+            answer=_known_answer(answer, answer_index),
+            names=expand(sources, [path for path in (target, json, html) if path]),
+            text_format=TextFormat(encoding, _delimiter(delimiter), quoting),
+            shard=_shard(shard),
+            endpoint=endpoint,
+            concurrency=concurrency,
+        )
+        if dry_run:
+            asyncio.run(job.show_first_rows())
+            return
+        summary = asyncio.run(job.label(target, output_format))
+        reports.save(summary, lambda: summary_page(summary))
+        print_summary(Console(stderr=True, highlight=False), summary)
+    raise typer.Exit(_SOME_BAD_ROWS if summary["bad"] else 0)
+
+
+async def _choose_once(flags: Flags, endpoint: Endpoint, is_dry: bool) -> None:
+    task = flags.literal_task()
+    async with connect(endpoint, Pacer(1)) as asker:
+        if is_dry:
+            typer.echo("\n".join(await preview(Row(1, {}), task, asker)))
+        else:
+            print_choices(Console(), read_choices(await asker.ask_once(paths.CHOICES, task.questions({})[0].body)))
+
+
+def _first_given(flags: dict[str, object]) -> str | None:
+    return next((flag for flag, value in flags.items() if value not in (None, False)), None)
+
+
+def _endpoint(url: str, api_key: str | None, model: str | None) -> Endpoint:
     try:
-        status = asyncio.run(main())
-    except (CommandError, LogparityError, ValueError) as error:
-        typer.echo(f"logparity: {printable(str(error))}", err=True)
-        status = _FAILED
-    except KeyboardInterrupt:
-        typer.echo("logparity: interrupted." + (" Run the same command to go on." if output else ""), err=True)
-        status = _INTERRUPTED
-    raise typer.Exit(status)
+        return Endpoint.of(url, api_key, model)
+    except ValueError as error:
+        raise CommandError(f"Cannot connect: {error}.") from None
 
 
 def _prompt_text(prompt: str | None, path: Path | None) -> str:
@@ -80,63 +167,26 @@ def _prompt_text(prompt: str | None, path: Path | None) -> str:
         return prompt
     if path is None or prompt is not None:
         raise CommandError("Give either a prompt or --prompt-file.")
-    try:
-        return path.read_text("utf-8-sig").removesuffix("\n")  # editors add it
-    except (OSError, UnicodeError) as error:
-        raise CommandError(f"Cannot read {path} as UTF-8 text: {error}") from None
+    return read_text(path, None, _LONGEST_PROMPT, SAVE_AS_UTF8)
 
 
-def _check_paths(source: Path, target: Path | None) -> None:
-    if not source.is_file():
-        raise CommandError(f"{source} is not a file.")
-    if target is not None and target.exists() and target.samefile(source):
-        raise CommandError("--output is the input file.")
+def _known_answer(label: str | None, index: str | None) -> KnownAnswer | None:
+    if label and index:
+        raise CommandError("Give --answer or --answer-index, not both.")
+    return answer_in(field, is_index=bool(index)) if (field := label or index) else None
 
 
-async def _label_file(
-    source: Path,
-    encoding: str | None,
-    target: Path | None,
-    template: Template,
-    question: Question,
-    client: AsyncClient,
-    concurrency: int,
-) -> int:
-    _check_paths(source, target)
-    total = sum(1 for _ in read_rows(source, template.fields, encoding))  # and any fault of the whole file, up front
-    rows, task, console = read_rows(source, template.fields, encoding), question.digest(template), Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    progress = Progress(*columns, console=console, redirect_stdout=False, disable=not console.is_terminal)
-    with open_output(target) as output, progress:
-        output.skip_finished(rows, task)
-        resumed = output.rows
-        bar = progress.add_task("Labelling", total=total, completed=resumed)
-        async with aclosing(label(rows, template, question, client, concurrency)) as results:
-            async for row, result in results:
-                output.write(record(row, task, result))
-                if isinstance(result, str):
-                    console.print(Text(printable(f"{source}, line {row.line}: {result}")), soft_wrap=True)
-                progress.advance(bar)
-    summary = f"{output.rows - output.bad_rows} rows labelled, {output.bad_rows} bad"
-    typer.echo(summary + (f"; {resumed} were done before." if resumed else "."), err=True)
-    return _SOME_BAD_ROWS if output.bad_rows else 0
+def _delimiter(given: str | None) -> str | None:
+    delimiter = "\t" if given in ("tab", "\\t") else given
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\\ \r\n'):
+        raise CommandError("--delimiter is `tab`, or one character other than a quote, a backslash or a space.")
+    return delimiter
 
 
-def _print_table(choices: Choices) -> None:
-    table = Table(
-        "option", Column("probability", justify="right"), "", Column("logprob", justify="right"), "tokens", box=None
-    )
-    for option in sorted(choices.options, key=lambda option: -option.probability):
-        tokens = " ".join(_quoted(token.text) for token in option.tokens)
-        cells = (f"{option.probability:.4f}", "█" * round(_BAR * option.probability), f"{option.logprob:.3f}", tokens)
-        table.add_row(Text(printable(option.text)), *map(Text, cells))
-    console = Console()
-    console.print(table)
-    if choices.healed:
-        console.print(Text(f"healed: {_quoted(choices.healed)} is scored with each option"))
-    if choices.inexact:
-        console.print(Text(printable(f"inexact: {', '.join(choices.inexact)}")))
-
-
-def _quoted(text: str) -> str:
-    return printable(json.dumps(text, ensure_ascii=False))
+def _shard(given: str | None) -> Shard:
+    if given is None:
+        return Shard()
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", given.strip())
+    if not found or int(found[1]) >= int(found[2]):
+        raise CommandError(f"--shard {given} is not I/N with I from 0 to N - 1. Three shards are 0/3, 1/3 and 2/3.")
+    return Shard(int(found[1]), int(found[2]))

@@ -1,5 +1,6 @@
 """A small client of the proxy, with and without `async`."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,22 +12,28 @@ from logparity._results import Choices, LogparityError, Score, read_choices, rea
 from logparity_contract import paths
 
 DEFAULT_URL = "http://127.0.0.1:8080"
+IDLE_SECONDS = 2  # below the five after which a server that holds the middleware drops an idle connection
 
 Messages = Sequence[Mapping[str, Any]]
 Normalize = Literal["none", "tokens", "bytes", "unconditional"]
 
 
-def _connection(url: str | None, api_key: str | None, timeout: float | None) -> dict[str, Any]:
+def address_of(url: str | None, api_key: str | None) -> tuple[str, dict[str, str]]:
+    """The proxy's root, and the headers that it needs."""
     url = url or os.environ.get("LOGPARITY_URL") or DEFAULT_URL
     api_key = api_key or os.environ.get("LOGPARITY_API_KEY")
     if not url.startswith(("http://", "https://")):
         raise ValueError(f"the URL must look like {DEFAULT_URL}")
+    return url.rstrip("/").removesuffix("/v1"), {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+
+
+def _connection(url: str | None, api_key: str | None, timeout: float | None) -> dict[str, Any]:
+    root, headers = address_of(url, api_key)
     return {
-        "base_url": url.rstrip("/").removesuffix("/v1"),
-        "headers": {"authorization": f"Bearer {api_key.strip()}"} if api_key else {},
+        "base_url": root,
+        "headers": headers,
         "timeout": httpx.Timeout(timeout, connect=10),
-        # Below the five seconds after which a server that holds the middleware drops an idle connection.
-        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2),
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=IDLE_SECONDS),
     }
 
 
@@ -61,18 +68,26 @@ def _reaching() -> Iterator[None]:
     try:
         yield
     except httpx.HTTPError as error:
-        raise LogparityError(f"The proxy did not answer ({type(error).__name__}). Is it running?") from error
+        raise unreachable(error) from error
+
+
+def unreachable(cause: Exception) -> LogparityError:
+    return LogparityError(f"The proxy did not answer ({type(cause).__name__}). Is it running?")
 
 
 def read_reply(response: httpx.Response) -> dict[str, Any]:
+    return parse_reply(response.status_code, response.content)
+
+
+def parse_reply(status: int, content: bytes) -> dict[str, Any]:
     try:
-        reply = dict(response.json())
-        if response.is_success:
+        reply = dict(json.loads(content))
+        if httpx.codes.is_success(status):
             return reply
         error = {name: reply["error"][name] for name in ("message", "code", "param")}
     except (ValueError, TypeError, KeyError):
-        error = {"message": f"The reply (HTTP {response.status_code}) is not logparity's. Is the URL the proxy's?"}
-    raise LogparityError(**error, status=response.status_code)
+        error = {"message": f"The reply (HTTP {status}) is not logparity's. Is the URL the proxy's?"}
+    raise LogparityError(**error, status=status)
 
 
 class Client:

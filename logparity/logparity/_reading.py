@@ -1,20 +1,24 @@
 """Reads text and JSONL as people really save them, one line at a time."""
 
-import codecs
 import io
 import itertools
+import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
-import orjson
+import msgspec
+from xopen import xopen
 
 UNDECODED = re.compile("[\udc80-\udcff]")
 NOT_UTF8 = "it is not UTF-8; name the file's encoding, such as --encoding cp1252"
-_BOMS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+SAVE_AS_UTF8 = "it is not UTF-8; save the file as that"  # where no flag names its encoding
+_NOT_TEXT = {b"PK\x03\x04": "a spreadsheet or a ZIP archive", b"\xd0\xcf\x11\xe0": "a spreadsheet", b"PAR1": "Parquet"}
+_SPACING = re.compile(r"[\s_-]+")
 
 
 class CommandError(Exception):
@@ -25,31 +29,44 @@ class CommandError(Exception):
 class Row:
     line: int  # where it starts
     fields: dict[str, Any] | None = None
-    problem: str | None = None
+    problem: str | None = None  # there is one wherever there are no fields
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """Bytes that the encoding cannot read become `UNDECODED` characters, so that their line can be named."""
+def open_text(path: Path, encoding: str | None, name: str | None = None) -> Iterator[TextIO]:
+    """Unpacks the file if it is compressed. `name` is what messages call it.
+
+    Bytes that the encoding cannot read become `UNDECODED` characters, so that their line can be named. A legacy
+    encoding is never guessed, since a wrong guess would change the text in silence.
+    """
     try:
-        with path.open("rb") as file:
-            encoding = encoding or _stated_encoding(file.peek(512)[:512], path)
-            with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+        with path.open("rb") as packed, xopen(packed, "rb", threads=0) as file:
+            start = cast(io.BufferedReader, file).peek(4)[:4]
+            if start in _NOT_TEXT:
+                raise CommandError(f"{name or path} is {_NOT_TEXT[start]}. Save it as text, such as CSV or JSONL.")
+            with io.TextIOWrapper(file, encoding or json.detect_encoding(start), errors="surrogateescape") as text:
                 yield text
-    except (OSError, LookupError, UnicodeError) as error:
-        raise CommandError(f"Cannot read {path}: {error}") from None
+    except CommandError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        raise CommandError(f"Cannot read {name or path}: {error}") from None
 
 
-def _stated_encoding(start: bytes, path: Path) -> str:
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
-        raise CommandError(f"{path} is a spreadsheet or a packed file. Save it as text, such as CSV or JSONL.")
-    encoding = next((name for mark, name in _BOMS if start.startswith(mark)), None)
-    if encoding is None and b"\0" in start:
-        raise CommandError(f"{path} is not UTF-8. Name its encoding, such as --encoding utf-16-le.")
-    return encoding or "utf-8"
+def suffix_of(path: Path) -> str:
+    """In lower case, and without that of a compression."""
+    return (path.with_suffix("") if is_packed(path) else path).suffix.lower()
 
 
-def read_text(path: Path, encoding: str | None, longest: int) -> str:
+def is_packed(path: Path) -> bool:
+    return path.suffix in (".gz", ".zst", ".bz2", ".xz")
+
+
+def folded(name: str) -> str:
+    """Fields are matched whatever their case and spacing."""
+    return _SPACING.sub(" ", name).strip().casefold()
+
+
+def read_text(path: Path, encoding: str | None, longest: int, undecoded: str = NOT_UTF8) -> str:
     """Without the last line break, which editors add."""
     with open_text(path, encoding) as file:
         text = file.read(longest + 3).removeprefix("\ufeff").removesuffix("\n")
@@ -57,7 +74,7 @@ def read_text(path: Path, encoding: str | None, longest: int) -> str:
         raise CommandError(f"{path} has more than {longest:,} characters, which is the limit.")
     if stray := UNDECODED.search(text):
         line = text.count("\n", 0, stray.start()) + 1
-        raise CommandError(f"{path}, line {line}: {NOT_UTF8}.")
+        raise CommandError(f"{path}, line {line}: {undecoded}.")
     return text
 
 
@@ -77,7 +94,7 @@ def peek_at_json(lines: Iterator[str], path: Path) -> tuple[bool, Iterator[str]]
             break
         blanks += 1
     start = first.lstrip("\ufeff").strip()
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or (start[:1] == "{" and start[-1:] == "}")
+    is_json = suffix_of(path) in (".jsonl", ".ndjson", ".json") or (start[:1] == "{" and start[-1:] == "}")
     if is_json and (start in ("[", "{") or start.startswith("[{")):
         raise CommandError(f"{path} is one JSON document. JSONL has one object on each line.")
     return is_json, itertools.chain(itertools.repeat("\n", blanks), [first.lstrip("\ufeff")], lines)
@@ -91,13 +108,41 @@ def filled_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 def json_rows(lines: Iterable[str]) -> Iterator[Row]:
+    """As Python writes them too: an integer keeps every digit, `NaN` is null, and an infinity becomes text."""
+    repeated: list[str] = []
+
+    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            repeated.extend(name for name, value in pairs if value != fields[name])
+        return fields
+
+    decoder = json.JSONDecoder(object_pairs_hook=as_object, parse_float=json_number, parse_constant=json_number)
     for number, line in filled_lines(lines):
-        if UNDECODED.search(line):
-            yield Row(number, problem=NOT_UTF8)
-            continue
-        try:
-            value = orjson.loads(line)
-        except orjson.JSONDecodeError as error:
-            yield Row(number, problem=f"it is not JSON: {error.msg}")
-        else:
-            yield Row(number, value) if isinstance(value, dict) else Row(number, problem="it is not a JSON object")
+        repeated.clear()
+        row = _json_row(number, line, decoder)
+        yield Row(number, row.fields, row.problem or f"it has two values for {repeated[0]!r}") if repeated else row
+
+
+def _json_row(number: int, line: str, decoder: json.JSONDecoder) -> Row:
+    if UNDECODED.search(line):
+        return Row(number, problem=NOT_UTF8)
+    try:
+        value = decoder.decode(line)
+        msgspec.json.encode(value)
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        return Row(number, problem=f"it has half of a character, {half}, as when a text is cut inside an emoji")
+    except json.JSONDecodeError as error:
+        return Row(number, problem=f"it is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}")
+    except (ValueError, RecursionError):
+        return Row(number, problem="it has a number that is too long, or is nested too deeply")
+    return Row(number, value) if isinstance(value, dict) else Row(number, problem="it is not a JSON object")
+
+
+def json_number(given: str | float) -> float | str | None:
+    """In a form that JSON can hold."""
+    number = float(given)
+    if math.isnan(number):
+        return None
+    return number if math.isfinite(number) else str(given)

@@ -1,4 +1,4 @@
-"""What `score` and `compare` share as commands: options, the progress bar, the reports and the exit status."""
+"""What `choose`, `score` and `compare` share: options, the progress bar, the reports and the exit status."""
 
 import os
 import traceback
@@ -32,19 +32,19 @@ Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The file's e
 
 
 @contextmanager
-def failing_plainly() -> Iterator[None]:
+def failing_plainly(when_interrupted: str = "") -> Iterator[None]:
     try:
         yield
     except (CommandError, LogparityError) as error:
         typer.echo(f"logparity: {visible(error)}", err=True)
         raise typer.Exit(_FAILED) from None
     except KeyboardInterrupt:
-        typer.echo("logparity: interrupted.", err=True)
+        typer.echo(f"logparity: interrupted.{when_interrupted}", err=True)
         raise typer.Exit(_INTERRUPTED) from None
     except BrokenPipeError:  # as after `| head`
         raise typer.Exit(_FAILED) from None
     except Exception:
-        # Python's own status for a crash is 1, which here means that a limit was passed.
+        # Python's own status for a crash is 1, which here means that a limit was passed, or that a row was bad.
         typer.echo("\n".join(map(visible, traceback.format_exc().split("\n"))), err=True)
         raise typer.Exit(_FAILED) from None
 
@@ -54,7 +54,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes how much is done, and of how much."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as progress:
         task = progress.add_task(label, total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)
 
@@ -75,11 +77,14 @@ class Reports:
             if path != _STANDARD_OUTPUT and not is_writable:
                 raise CommandError(f"Cannot write {path}: it must be a file in a folder that exists and is writable.")
 
-    def write(self, result: Json, as_page: Callable[[], str], show: Callable[[Console], None]) -> None:
+    def save(self, result: Json, as_page: Callable[[], str]) -> None:
         if self.json:
             _write(self.json, orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
         if self.html:
             _write(self.html, as_page().encode())
+
+    def write(self, result: Json, as_page: Callable[[], str], show: Callable[[Console], None]) -> None:
+        self.save(result, as_page)
         if _STANDARD_OUTPUT not in (self.json, self.html):
             show(Console(highlight=False))
 

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from logparity._cli import app
-from logparity._labelling import run
+from logparity._labelling import asking
 from tests.support.instant_choices import InstantChoices
 from tests.support.serving import in_thread, wait_until
 
@@ -93,7 +93,7 @@ def test_a_bad_row_is_reported_and_the_rest_go_on(label, tmp_path, name, content
 
 
 def test_a_passing_failure_is_retried_and_a_lasting_one_stops_the_run(label, server, tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "_PAUSES", (0, 0))
+    monkeypatch.setattr(asking, "_PAUSES", (0, 0))
     server.failures = [503] * 10
     assert (label(CLEAN).exit_code, written(tmp_path)) == (2, [])
     server.failures = [503, 429]

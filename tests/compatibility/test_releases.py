@@ -67,6 +67,7 @@ def test_flags(offered):
     assert offered["flags"].keys() - current.keys() == set()
     for flag, released in offered["flags"].items():
         assert set(released.pop("choices")) <= set(current[flag].pop("choices")), flag
+        assert released.pop("repeats") <= current[flag].pop("repeats"), flag
         assert current[flag] == released, flag
 
 

@@ -1,4 +1,7 @@
-"""Labelling a file of rows: reading it, filling in the prompt, and writing results that can be resumed.
+"""Labelling a data set.
 
-`run` takes each of the `rows` through the `template` to the proxy, and hands the results to `output` in input order.
+A `job` takes each row of its `inputs` through a `task`, which flags (`template`) or a `task_file` (`sandbox`) describe.
+`survey` finds the faults of the whole run first. `run` asks the proxy (`asking`, `pacing`) and makes a result of the
+replies. Results go to the `journal` in input order, which `resuming` holds against the input, and from there to
+`exports`. `tally` counts them.
 """

@@ -1,85 +1,110 @@
-"""Asks the question of each row, and tells a row's own faults from those of the run."""
+"""Gets one row's result, and tells a row's own faults from those of the run."""
 
-import asyncio
-import hashlib
-from collections.abc import AsyncGenerator, Iterable
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Sequence
+from typing import Any
 
-import orjson
-
-from logparity._client import AsyncClient, Normalize
-from logparity._in_order import in_order
-from logparity._labelling.template import BadRow, Template
-from logparity._reading import CommandError, Row
-from logparity._results import Choices, LogparityError, may_pass
+from logparity._labelling.asking import Asker
+from logparity._labelling.fields import BadRow, Fields, Misfit, key_of, value_of
+from logparity._labelling.task import Question, Task
+from logparity._results import Choices, LogparityError, read_choices
+from logparity_contract import paths
 from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
 from logparity_contract.errors import ErrorCode
 
-_PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each retry
+# A refusal costs no pass of the model, so small steps down are cheaper than a search.
+_KEPT_EACH_STEP = 0.9
 
 
-@dataclass(frozen=True, kw_only=True)
-class Question:
-    """Everything but the prompt."""
-
-    options: list[str]
-    chat: bool
-    system: str | None
-    terminator: str | None
-    normalize: Normalize
-    baseline_prompt: str | None
-
-    async def ask(self, client: AsyncClient, prompt: str) -> Choices:
-        system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return await client.choose(
-            [*system, {"role": "user", "content": prompt}] if self.chat or system else prompt,
-            self.options,
-            terminator=self.terminator,
-            normalize=self.normalize,
-            baseline_prompt=self.baseline_prompt,
-        )
-
-    def digest(self, template: Template) -> str:
-        """Settings that are off are left out, so that a later release's new ones do not change it."""
-        settings = {name: value for name, value in asdict(self).items() if value not in (None, False)}
-        return hashlib.sha256(orjson.dumps([template.text, settings], option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]
+class _TooLong(BadRow):
+    pass
 
 
-def label(
-    rows: Iterable[Row], template: Template, question: Question, client: AsyncClient, concurrency: int
-) -> AsyncGenerator[tuple[Row, Choices | str], None]:
-    """Each row with its choices, or with what is wrong with it."""
-
-    async def one(row: Row) -> tuple[Row, Choices | str]:
-        if row.fields is None:
-            return row, str(row.problem)
+async def result_of(row: Fields, task: Task, asker: Asker) -> Json:
+    """A passing failure is never a row's result: it is raised."""
+    try:
         try:
-            return row, await _persist(question, client, template.fill(row.fields), row.line)
-        except BadRow as problem:
-            return row, str(problem)
+            return await _label(row, task, asker)
+        except _TooLong as refusal:
+            return await _label_shortened(row, task, asker, refusal)
+    except BadRow as problem:
+        return {"error": str(problem)}
 
-    return in_order(rows, one, concurrency)
+
+async def _label(row: Fields, task: Task, asker: Asker) -> Json:
+    questions = task.questions(row)
+    try:
+        replies = [read_choices(await asker.ask(paths.CHOICES, question.body)) for question in questions]
+    except LogparityError as error:
+        raise _as_the_rows_fault(error, task) or error from None
+    except (LookupError, TypeError):
+        raise LogparityError("The reply is not logparity's. Is the URL the proxy's?") from None
+    return _combined(questions, replies)
 
 
-async def _persist(question: Question, client: AsyncClient, prompt: str, line: int) -> Choices:
-    """A passing failure is never written as a row's result: it is retried, and then it stops the run."""
-    pauses = iter(_PAUSES)
-    while True:
+async def _label_shortened(row: Fields, task: Task, asker: Asker, refusal: _TooLong) -> Json:
+    if task.shortening is None:
+        raise refusal
+    path, text = task.shortening.path, text_to_shorten(row, task.shortening.path)
+    kept = len(text)
+    while kept := int(kept * _KEPT_EACH_STEP):
+        part = text[:kept] if task.shortening.keep == "start" else text[-kept:]
         try:
-            return await question.ask(client, prompt)
-        except LogparityError as error:
-            if _is_the_rows_fault(error):
-                raise BadRow(error.message) from None
-            if not may_pass(error) or (pause := next(pauses, None)) is None:
-                raise CommandError(f"Stopped at line {line}: {error.message}") from None
-        await asyncio.sleep(pause)
+            return await _label(_replaced(row, path, part), task, asker) | {"kept_characters": kept}
+        except _TooLong:
+            continue
+    raise BadRow(f"{refusal}, and shortening {'.'.join(path)!r} is not enough")
 
 
-def _is_the_rows_fault(error: LogparityError) -> bool:
-    if (
-        error.status == 413
-        or error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED
-        or f"(clause {Clause.S3})" in error.message
-    ):
-        return error.param != "options" or error.code == ErrorCode.UNSUPPORTED_BY_BACKEND
-    return error.status == 400 and error.param == "prompt"
+def text_to_shorten(row: Fields, path: Sequence[str]) -> str:
+    value: Any = row
+    for name in path:
+        value = value_of(value if isinstance(value, dict) else {}, name)
+    if not isinstance(value, str):
+        raise Misfit(f"its field {'.'.join(path)!r} is not text, so it cannot be shortened")
+    return value
+
+
+def _replaced(row: Fields, path: Sequence[str], text: str) -> Fields:
+    key = str(key_of(row, path[0]))
+    return {**row, key: _replaced(row[key], path[1:], text) if path[1:] else text}
+
+
+def _as_the_rows_fault(error: LogparityError, task: Task) -> BadRow | None:
+    param = error.param or ""
+    if f"(clause {Clause.S3})" in error.message:
+        return BadRow(error.message)
+    if param.startswith("options"):
+        return BadRow(error.message) if error.status == 400 and task.fixed_labels is None else None
+    if error.status == 413 or error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
+        return _TooLong(error.message)
+    if error.status == 400 and param == "prompt":
+        return (_TooLong if "scores at most" in error.message else BadRow)(error.message)
+    return None
+
+
+def _combined(questions: list[Question], replies: list[Choices]) -> Json:
+    """A label's probability is the sum over its wordings, and the mean over the orders."""
+    probabilities = dict.fromkeys(questions[0].labels, 0.0)
+    logprobs: dict[str, list[float]] = {label: [] for label in probabilities}
+    for question, reply in zip(questions, replies, strict=True):
+        for label, option in zip(question.labels, reply.options, strict=True):
+            probabilities[label] += option.probability / len(replies)
+            logprobs[label].append(option.logprob)
+    inexact = list(dict.fromkeys(clause for reply in replies for clause in reply.inexact))
+    return {
+        "choice": max(probabilities, key=probabilities.__getitem__),
+        "probabilities": probabilities,
+        "logprobs": {label: _log_of_sum(values, len(replies)) for label, values in logprobs.items()},
+        "healed": replies[0].healed,
+        "model": replies[0].model,
+        **({"inexact": inexact} if inexact else {}),
+    }
+
+
+def _log_of_sum(logprobs: list[float], divisor: int) -> float:
+    peak = max(logprobs)
+    if len(logprobs) == divisor == 1:
+        return peak
+    return peak + math.log(math.fsum(math.exp(logprob - peak) for logprob in logprobs) / divisor)

@@ -1,40 +1,122 @@
-"""A prompt with `{field}` placeholders. Unlike `str.format` it reads no attributes, and keeps other braces."""
+"""The task that flags describe, with `{field}` placeholders. Unlike `str.format` they read no attributes.
 
-import json
+In the prompt, a plain name in braces must be a field. All other braces, there or in an option, are a field if the input
+has one of that name, and otherwise stay text, as JSON and `\\boxed{A}` need.
+"""
+
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
-from logparity._reading import CommandError
+from logparity._client import Normalize
+from logparity._labelling.fields import BadRow, Fields, as_text, is_empty, value_of
+from logparity._labelling.task import Candidate, Shown, Task, digest_of
+from logparity._reading import CommandError, folded
+from logparity._tables import Header
+from logparity_contract.entries import Json
 
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
-
-
-class BadRow(Exception):
-    """A fault of one row, which does not stop the others."""
-
-
-def folded(name: str) -> str:
-    """Headers are matched whatever their case and spacing."""
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+_PLAIN_NAME = r"[^\W\d][\w .-]*"
+_ANY_NAME = r'[^{}"\n][^{}\n]*'
 
 
-class Template:
-    def __init__(self, text: str) -> None:
+def _placeholders(name: str) -> re.Pattern[str]:
+    return re.compile(r"\{\{|\}\}|\{(" + name + r")\}")
+
+
+def _names_in(text: str, name: str) -> list[str]:
+    return list(dict.fromkeys(match[1] for match in _placeholders(name).finditer(text) if match[1]))
+
+
+def braced_names(text: str) -> list[str]:
+    return _names_in(text, _ANY_NAME)
+
+
+class _Template:
+    def __init__(self, text: str, fields: Sequence[str]) -> None:
         self.text = text
-        self.fields = list(dict.fromkeys(match[1] for match in _PLACEHOLDER.finditer(text) if match[1]))
+        self.fields = [name for name in braced_names(text) if name in fields]
+        self._pattern = _placeholders("|".join(map(re.escape, self.fields)))
+
+    def fill(self, row: Fields) -> str:
         if not self.fields:
+            return self.text
+        return self._pattern.sub(lambda match: _filling(row, match[1]) if match[1] else match[0][0], self.text)
+
+
+def _filling(row: Fields, name: str) -> str:
+    value = value_of(row, name)
+    if is_empty(value):
+        raise BadRow(f"its field {name!r} is empty")
+    return as_text(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    prompt: str
+    options: list[str]
+    chat: bool
+    system: str | None
+    terminator: str | None
+    normalize: Normalize
+    baseline_prompt: str | None
+
+    def __post_init__(self) -> None:
+        if repeated := next((option for option in self.options if self.options.count(option) > 1), None):
+            raise CommandError(f"The option {repeated!r} is listed twice.")
+
+    @property
+    def header(self) -> Header:
+        texts = (self.prompt, *self.options, self.system or "", self.baseline_prompt or "")
+        names = dict.fromkeys(name for text in texts for name in braced_names(text))
+        required = _names_in(self.prompt, _PLAIN_NAME)
+        return Header(required, [name for name in names if name not in required])
+
+    def warnings(self, present: set[str]) -> list[str]:
+        stray = [name for name in self.header.optional if folded(name) not in present]
+        return [f"{{{name}}} names no field of the input, so it stays as it is written." for name in stray]
+
+    def task(self, present: set[str]) -> Task:
+        """`present` are the folded names of the input's fields."""
+        further = [name for name in self.header.optional if folded(name) in present]
+        if not self.header.required and not further:
             raise CommandError("The template has no {field}, so every row would get the same prompt.")
+        return self._task([*self.header.required, *further])
 
-    def fill(self, row: Mapping[str, Any]) -> str:
-        return _PLACEHOLDER.sub(lambda match: _value(row, match[1]) if match[1] else match[0][0], self.text)
+    def literal_task(self) -> Task:
+        """For one prompt, in which braces are text."""
+        return self._task([])
 
+    def _task(self, fields: list[str]) -> Task:
+        prompt, options = _Template(self.prompt, fields), [_Template(option, fields) for option in self.options]
+        system, baseline = _Template(self.system or "", fields), _Template(self.baseline_prompt or "", fields)
 
-def _value(row: Mapping[str, Any], field: str) -> str:
-    names = [field] if field in row else [name for name in row if folded(name) == folded(field)]
-    if len(names) != 1:
-        raise BadRow(f"it has {'several fields like' if names else 'no field'} {field!r}")
-    value = row[names[0]]
-    if value is None or (isinstance(value, str) and not value.strip()):
-        raise BadRow(f"its field {field!r} is empty")
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        def candidates(row: Fields) -> list[Candidate]:
+            return [Candidate(text, [text]) for text in (option.fill(row) for option in options)]
+
+        def request(row: Fields, _: list[Shown]) -> Json:
+            body: Json = {"prompt": prompt.fill(row)}
+            if self.chat or self.system is not None:
+                opening = [] if self.system is None else [{"role": "system", "content": system.fill(row)}]
+                body = {"messages": [*opening, {"role": "user", "content": body["prompt"]}]}
+            if self.baseline_prompt is not None:
+                body["baseline_prompt"] = baseline.fill(row)
+            if self.terminator is not None:
+                body["terminator"] = self.terminator
+            return body | {"normalize": self.normalize}
+
+        # Settings that are off are left out, so that a later release's new ones do not change the digest.
+        settings = {name: value for name, value in asdict(self).items() if value not in (None, False)}
+        description, outdated = [settings.pop("prompt"), settings], {}
+        further = [name for name in prompt.fields if name not in self.header.required]
+        further += [name for template in (*options, system, baseline) for name in template.fields]
+        if further:
+            outdated[digest_of(description)] = f"{{{further[0]}}} was left unfilled"
+            description.append(further)
+        return Task(
+            digest=digest_of(description),
+            fields=fields,
+            candidates=candidates,
+            request=request,
+            fixed_labels=None if any(option.fields for option in options) else self.options,
+            outdated=outdated,
+        )

@@ -46,6 +46,10 @@ def share(hits: Sequence[float], counts: Sequence[int]) -> Estimate:
     return Estimate(value, None if margin is None else _wilson(value, margin, sum(counts)))
 
 
+def independent_share(hits: int, count: int) -> Estimate:
+    return Estimate(hits / count, _wilson(hits / count, 0, count))
+
+
 def _ratio(sums: Sequence[float], counts: Sequence[int]) -> tuple[float, float | None]:
     """The mean over all tokens, and half the width of its interval."""
     total, groups = sum(counts), sum(count > 0 for count in counts)

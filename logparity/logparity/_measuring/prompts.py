@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from logparity._labelling.rows import read_rows
-from logparity._labelling.template import folded
 from logparity._measuring.conversations import conversation_of
 from logparity._reading import (
     NOT_UTF8,
@@ -14,10 +12,13 @@ from logparity._reading import (
     Row,
     bounded_lines,
     filled_lines,
+    folded,
     json_rows,
     open_text,
     peek_at_json,
+    suffix_of,
 )
+from logparity._tables import Header, TextFormat, TextRows
 from logparity_contract.entries import Json
 from logparity_proxy.routes.tokenizer import MAX_TEXT_CHARACTERS
 
@@ -42,7 +43,7 @@ def read_prompts(path: Path, encoding: str | None) -> Iterator[Prompt]:
     """A bad row stops the run, since leaving it out would change the figures."""
     for row in _rows(path, encoding):
         try:
-            if row.fields is None:
+            if row.fields is None or row.problem:
                 raise ValueError(row.problem)
             given = _given(row.fields)
         except ValueError as error:
@@ -51,8 +52,8 @@ def read_prompts(path: Path, encoding: str | None) -> Iterator[Prompt]:
 
 
 def _rows(path: Path, encoding: str | None) -> Iterator[Row]:
-    if path.suffix.lower() in (".csv", ".tsv"):
-        yield from read_rows(path, ["prompt"], encoding)
+    if suffix_of(path) in (".csv", ".tsv"):
+        yield from TextRows(path, str(path), Header(["prompt"]), TextFormat(encoding))
         return
     with open_text(path, encoding) as file:
         is_json, lines = peek_at_json(bounded_lines(file, path, MAX_TEXT_CHARACTERS), path)

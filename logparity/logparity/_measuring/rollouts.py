@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from logparity._labelling.template import folded
-from logparity._reading import CommandError, bounded_lines, json_rows, open_text, peek_at_json
+from logparity._reading import CommandError, bounded_lines, folded, json_rows, open_text, peek_at_json
 from logparity_contract.entries import Json
 from logparity_contract.requests import is_id_list
 
@@ -35,7 +34,7 @@ def read_rollouts(path: Path, encoding: str | None) -> Iterator[Rollout]:
         _, lines = peek_at_json(bounded_lines(file, path, _LONGEST_LINE), path)
         for row in json_rows(lines):
             try:
-                if row.fields is None:
+                if row.fields is None or row.problem:
                     raise ValueError(row.problem)
                 found = [_rollout(row.line, fields) for fields in _each_choice(row.fields)]
             except ValueError as error:

@@ -1,0 +1,126 @@
+"""One run of `logparity choose` over files."""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import typer
+
+from logparity._in_order import in_order
+from logparity._labelling.asking import Asker, Endpoint, connect
+from logparity._labelling.exports import OutputFormat, exporting
+from logparity._labelling.fields import Fields
+from logparity._labelling.inputs import Inputs, open_inputs
+from logparity._labelling.journal import Journal, Work, open_journal
+from logparity._labelling.pacing import Pacer
+from logparity._labelling.preview import preview
+from logparity._labelling.resuming import Pending
+from logparity._labelling.run import result_of
+from logparity._labelling.survey import Description, survey
+from logparity._labelling.tally import Tally
+from logparity._labelling.task import KnownAnswer
+from logparity._reading import CommandError
+from logparity._reporting import progress_bar
+from logparity._results import LogparityError
+from logparity._showing.labels import low_mass_warning
+from logparity._showing.text import visible
+from logparity._tables import TextFormat
+from logparity_contract.entries import Json
+
+_PREVIEWED_ROWS = 3
+_ROWS_BEFORE_A_WARNING = 50
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """A run of neighbouring rows, so that the shards' outputs in order are the whole's."""
+
+    index: int = 0
+    count: int = 1
+
+    def of(self, rows: int) -> range:
+        return range(rows * self.index // self.count, rows * (self.index + 1) // self.count)
+
+
+@dataclass(frozen=True, slots=True)
+class _Placed:
+    inputs: Inputs
+
+    def __iter__(self) -> Iterator[tuple[str, Fields | None]]:
+        return ((file.place(row), row.fields) for file, row in self.inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    description: Description
+    answer: KnownAnswer | None
+    names: list[str]
+    text_format: TextFormat
+    shard: Shard
+    endpoint: Endpoint
+    concurrency: int
+
+    async def show_first_rows(self) -> None:
+        with self._surveyed() as (work, _):
+            async with connect(self.endpoint, Pacer(1)) as asker:
+                for file, row in itertools.islice(work.rows(), _PREVIEWED_ROWS):
+                    lines = await preview(row, work.task, asker)
+                    typer.echo("\n".join([visible(f"--- {file.place(row)}"), *lines, ""]))
+
+    async def label(self, output: Path | None, form: OutputFormat | None) -> Json:
+        """Returns the summary."""
+        try:
+            with (
+                self._surveyed() as (work, rows),
+                exporting(output, form, work.task.fixed_labels) as path,
+                open_journal(path, work) as journal,
+            ):
+                async with connect(self.endpoint, Pacer(self.concurrency, _say)) as asker:
+                    tally = await self._fill(journal, work, rows, asker)
+                if tally.rows != rows:
+                    raise CommandError(f"The input changed during the run: it had {rows} rows, and now {tally.rows}.")
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise CommandError(f"Cannot write {output or 'the results'}: {error.strerror or error}.") from None
+        return tally.summary()
+
+    @contextmanager
+    def _surveyed(self) -> Iterator[tuple[Work, int]]:
+        with open_inputs(self.names, self.description.header, self.text_format) as inputs:
+            found = survey(self.description, _Placed(inputs), self.answer)
+            for remark in (*inputs.notes(), *found.warnings):
+                _say(remark)
+            share = self.shard.of(found.rows)
+            stop = None if share.stop == found.rows else share.stop  # so that rows added meanwhile are noticed
+            yield Work(found.task, inputs, lambda: itertools.islice(inputs, share.start, stop)), len(share)
+
+    async def _fill(self, journal: Journal, work: Work, rows: int, asker: Asker) -> Tally:
+        async def finish(item: Pending) -> tuple[Pending, Json]:
+            try:
+                return item, item.result or await result_of(item.row.fields or {}, work.task, asker)
+            except LogparityError as error:
+                raise CommandError(f"Stopped at {item.file.place(item.row)}: {error.message}") from None
+
+        tally = Tally(work.task)
+        for record in journal.finished:
+            tally.add(record, is_resumed=True)
+        with progress_bar("Labelling") as on_progress:
+            async with aclosing(in_order(journal.pending, finish, self.concurrency)) as results:
+                async for item, result in results:
+                    record = work.record(item, result)
+                    journal.write(record)
+                    tally.add(record, is_resumed=item.result is not None and not item.row.problem)
+                    if "error" in result:
+                        _say(f"{item.file.place(item.row)}: {result['error']}")
+                    elif tally.counts.labelled == _ROWS_BEFORE_A_WARNING < min(rows, 2 * tally.counts.low_mass):
+                        _say(low_mass_warning(tally.summary()))  # while the run is still cheap to stop
+                    on_progress(tally.rows, rows)
+        return tally
+
+
+def _say(text: str) -> None:
+    print(visible(text), file=sys.stderr)  # which a progress bar moves above itself

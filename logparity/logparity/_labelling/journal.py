@@ -1,0 +1,109 @@
+"""The results file: one JSON line for each input row, in order. It is its own record of how far a run has come.
+
+A run appends to it. If a stored line has to change, the run writes a second file beside it, which takes its place at
+the end. Either can be cut off at any byte, and is then resumed.
+"""
+
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from logparity._labelling.inputs import Input, Inputs
+from logparity._labelling.records import encoded, record_of
+from logparity._labelling.resuming import Pending, pair, read_stored, whole_lines
+from logparity._labelling.task import Task
+from logparity._reading import CommandError, Row
+from logparity_contract.entries import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    task: Task
+    inputs: Inputs
+    rows: Callable[[], Iterator[tuple[Input, Row]]]  # this worker's share of them
+
+    def record(self, pending: Pending, result: Json) -> Json:
+        return record_of(self.task, pending.file.name if len(self.inputs.files) > 1 else None, pending.row, result)
+
+    def pending(self, stored: Path | None) -> Iterator[Pending]:
+        return pair(self.rows(), read_stored(stored, self.task) if stored else iter(()), self.inputs)
+
+
+class Journal:
+    """`finished` are the records that it already ends with, and `pending` the rows after those."""
+
+    def __init__(self, file: BinaryIO, finished: Iterator[Json], pending: Iterator[Pending], model: str | None) -> None:
+        self.finished, self.pending = finished, pending
+        self._file, self._model = file, model
+
+    def write(self, record: Json) -> None:
+        model = record.get("model", self._model)
+        if self._model not in (None, model):
+            raise CommandError(f"The earlier rows were labelled by {self._model!r}, and now {model!r} is served.")
+        self._model = model
+        self._file.write(encoded(record))
+        self._file.flush()
+
+
+@contextmanager
+def open_journal(path: Path | None, work: Work) -> Iterator[Journal]:
+    """Standard output if there is no path. A file is left as it is unless it belongs to this run."""
+    if path is None:
+        yield Journal(sys.stdout.buffer, iter(()), work.pending(None), None)
+        return
+    mending = path.with_name(f"{path.name}.mending")
+    with ExitStack() as files:
+        file = files.enter_context(path.open("ab"))
+        _lock(file, path)
+        rows, size, is_intact = _intact_start(path, work)
+        model = next((record["model"] for record in _stored_records(path, work) if "model" in record), None)
+        if is_intact:
+            mending.unlink(missing_ok=True)
+        else:
+            file = files.enter_context(mending.open("ab"))
+            rows, size, _ = _intact_start(mending, work)
+        file.truncate(size)
+        finished = itertools.islice(records_in(path if is_intact else mending), rows)
+        yield Journal(file, finished, itertools.islice(work.pending(None if is_intact else path), rows, None), model)
+        os.fsync(file.fileno())
+    if not is_intact:
+        mending.replace(path)
+
+
+def records_in(path: Path) -> Iterator[Json]:
+    return map(msgspec.json.decode, whole_lines(path))
+
+
+def _stored_records(path: Path, work: Work) -> Iterator[Json]:
+    return (stored.record for stored in read_stored(path, work.task))
+
+
+def _intact_start(path: Path, work: Work) -> tuple[int, int, bool]:
+    """How many rows and bytes are just as this run would write them, and whether that is all of the file."""
+    rows = size = 0
+    pending = work.pending(path)
+    for line in whole_lines(path):
+        item = next(pending, None)
+        if item is None or item.result is None or encoded(work.record(item, item.result)) != line:
+            for _ in pending:  # so that a result further on for another input is found before any request
+                pass
+            return rows, size, False
+        rows, size = rows + 1, size + len(line)
+    return rows, size, True
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CommandError(f"Another run is writing {path}.") from None

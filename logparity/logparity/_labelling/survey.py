@@ -1,0 +1,94 @@
+"""Looks at the input before any request, so that a fault of the whole run costs none."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from logparity._labelling.fields import BadRow, Fields, Misfit, MissingField, value_of
+from logparity._labelling.run import text_to_shorten
+from logparity._labelling.task import KnownAnswer, Task
+from logparity._labelling.task_file import TaskFile
+from logparity._labelling.template import Flags
+from logparity._reading import CommandError, folded
+
+Description = Flags | TaskFile
+PlacedRows = Iterable[tuple[str, Fields | None]]  # each with its place, for messages; None if it cannot be read
+
+_LISTED_FIELDS = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    task: Task
+    rows: int
+    warnings: list[str]
+
+
+def answer_in(field: str, *, is_index: bool) -> KnownAnswer:
+    return KnownAnswer(partial(value_of, name=field), is_index)
+
+
+def survey(description: Description, rows: PlacedRows, answer: KnownAnswer | None = None) -> Survey:
+    """It goes through `rows` twice. `answer` takes the place of a task file's."""
+    wanted = set(map(folded, [*description.header.required, *description.header.optional]))
+    present: set[str] = set()
+    count, is_any_read = 0, False
+    for _, fields in rows:
+        count += 1
+        is_any_read |= fields is not None
+        if fields and present != wanted:
+            present |= wanted.intersection(map(folded, fields))
+    task = description.task(present if is_any_read else wanted)
+    if answer:
+        task = replace(task, answer=answer)
+    _check_fit(task, rows, set(map(folded, task.fields)) - present)
+    if task.answer:
+        _check_answers(task, rows)
+    return Survey(task, count, description.warnings(present) if is_any_read else [])
+
+
+def _check_fit(task: Task, rows: PlacedRows, absent: set[str]) -> None:
+    """A field that no row has may still be in order, if the template only tests for it."""
+    has_fitted, first_misfit = False, None
+    for place, fields in rows:
+        if fields is None:
+            continue
+        try:
+            task.questions(fields)
+            if task.shortening:
+                text_to_shorten(fields, task.shortening.path)
+            has_fitted = True
+        except Misfit as misfit:
+            if isinstance(misfit, MissingField) and folded(misfit.name) in absent:
+                known = ", ".join(map(repr, list(fields)[:_LISTED_FIELDS])) or "none"
+                raise CommandError(f"No row has the field {misfit.name!r}. Those of {place} are {known}.") from None
+            first_misfit = first_misfit or f"{place}: {misfit}"
+        except BadRow:
+            continue
+        if has_fitted and not absent:
+            return
+    if first_misfit and not has_fitted:
+        raise CommandError(f"The task fits no row. {first_misfit}.")
+
+
+def _check_answers(task: Task, rows: PlacedRows) -> None:
+    assert task.answer is not None
+    first_fault = None
+    for place, fields in rows:
+        if fields is None:
+            continue
+        try:
+            task.answer.read(fields)
+            answer, labels = task.known_answer(fields), task.labels(fields)
+        except Misfit as misfit:
+            first_fault = first_fault or f"{place}: {misfit}"
+            continue
+        except BadRow:
+            continue
+        if answer in labels:
+            return
+        if answer is not None:
+            advice = "Indexes count from 0" if task.answer.is_index else "For an index, use --answer-index"
+            first_fault = first_fault or f"{place}: {answer!r} is not among {labels[:_LISTED_FIELDS]}. {advice}"
+    if first_fault:
+        raise CommandError(f"No row's known answer names one of its labels. {first_fault}.")

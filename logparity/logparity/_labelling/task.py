@@ -1,0 +1,104 @@
+"""What is asked about each row, whether flags or a task file say it."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import orjson
+
+from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, is_empty
+from logparity_contract.entries import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    label: str
+    wordings: Sequence[str]
+
+
+class Shown(str):
+    """An option as a prompt lists it. It prints as its text."""
+
+    marker: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """One request, with the label that each of its options stands for."""
+
+    body: Json
+    labels: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class KnownAnswer:
+    read: Callable[[Fields], Any]
+    is_index: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Shortening:
+    path: Sequence[str]
+    keep: Literal["start", "end"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    digest: str  # of all that bears on a result
+    fields: Sequence[str]  # those of a row's that it may read
+    candidates: Callable[[Fields], list[Candidate]]
+    request: Callable[[Fields, list[Shown]], Json]  # all of it but the options
+    fixed_labels: list[str] | None  # None if they come from the row
+    markers: Sequence[str] = ()  # scored in place of the options' own text
+    separator: str = ""
+    rotates: bool = False
+    shortening: Shortening | None = None
+    answer: KnownAnswer | None = None
+    outdated: Mapping[str, str] = field(default_factory=dict)  # why results under another digest are wrong
+
+    def labels(self, row: Fields) -> list[str]:
+        return self.fixed_labels or [candidate.label for candidate in self.candidates(row)]
+
+    def questions(self, row: Fields) -> list[Question]:
+        """The first has the options in their given order."""
+        candidates = self.candidates(row)
+        if self.markers and len(candidates) > len(self.markers):
+            raise Misfit(f"it has {len(candidates)} options, and the task has {len(self.markers)} markers")
+        turns = range(len(candidates) if self.rotates else 1)
+        return [self._question(row, candidates[turn:] + candidates[:turn]) for turn in turns]
+
+    def _question(self, row: Fields, candidates: list[Candidate]) -> Question:
+        shown: list[Shown] = []
+        scored: dict[str, str] = {}  # a row may have the same option twice
+        for place, candidate in enumerate(candidates):
+            shown.append(Shown(candidate.wordings[0]))
+            shown[-1].marker = self.markers[place] if self.markers else None
+            for wording in [self.markers[place]] if self.markers else candidate.wordings:
+                other = scored.setdefault(self.separator + wording, candidate.label)
+                if other != candidate.label:
+                    raise Misfit(f"{wording!r} stands for both {other!r} and {candidate.label!r}")
+        return Question(self.request(row, shown) | {"options": list(scored)}, list(scored.values()))
+
+    def known_answer(self, row: Fields) -> str | None:
+        """The label that the row names, or its own words if they name none."""
+        if self.answer is None:
+            return None
+        try:
+            value, labels = self.answer.read(row), self.labels(row)
+        except BadRow:
+            return None
+        if is_empty(value):
+            return None
+        text = as_text(value).strip()
+        whole = text.removesuffix(".0")  # a data frame makes floats of a column with gaps
+        if self.answer.is_index:
+            return next((label for place, label in enumerate(labels) if str(place) == whole), f"index {text}")
+        if text in labels:
+            return text
+        alike = {label for label in labels if label.strip().casefold() in (text.casefold(), whole)}
+        return alike.pop() if len(alike) == 1 else text
+
+
+def digest_of(description: Any) -> str:
+    return hashlib.sha256(orjson.dumps(description, option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]

@@ -1,0 +1,114 @@
+"""The task that a file describes."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, is_empty
+from logparity._labelling.sandbox import Jinja
+from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task, digest_of
+from logparity._labelling.task_schema import parse_task
+from logparity._reading import SAVE_AS_UTF8, CommandError, folded, read_text
+from logparity._tables import Header
+from logparity_contract.entries import Json
+
+_LONGEST = 1_000_000  # characters
+
+
+class TaskFile:
+    def __init__(self, text: str, name: str) -> None:
+        self.text, self.name = text, name
+        self._schema = schema = parse_task(text, name)
+        try:
+            self._prompt = _compiled(schema.prompt, "prompt")
+            self._messages = [
+                Jinja(message.content, f"messages.{at}.content") for at, message in enumerate(schema.messages or ())
+            ]
+            self._baseline = _compiled(schema.baseline_prompt, "baseline_prompt")
+            self._options = [Jinja(option, f"options.{at}") for at, option in enumerate(schema.options or ())]
+            self._wordings = {
+                label: [Jinja(wording, f"labels.{label}") for wording in wordings]
+                for label, wordings in (schema.labels or {}).items()
+            }
+            self._options_from = _compiled(schema.options_from, "options_from", is_expression=True)
+            self._answer = _compiled(schema.answer or schema.answer_index, "answer", is_expression=True)
+        except CommandError as error:
+            raise CommandError(f"{name}: {error}") from None
+        self._prompts = [template for template in (self._prompt, *self._messages) if template]
+        if not self._fields() and not any("row" in template.variables for template in self._prompts):
+            raise CommandError(f"{name} uses no {{{{ field }}}}, so every row would get the same prompt.")
+        if schema.rotate and not any("options" in template.variables for template in self._prompts):
+            raise CommandError(f"{name}: `rotate` turns `options`, so the prompt must list them from there.")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        # A block of text at the file's end is the same whether or not an editor added the last line break.
+        return cls(read_text(path, None, _LONGEST, SAVE_AS_UTF8) + "\n", str(path))
+
+    @property
+    def header(self) -> Header:
+        """No field is required, since a template may test for one."""
+        return Header([], [*self._fields(), *(name for template in self._prompts for name in template.braced)])
+
+    def warnings(self, present: set[str]) -> list[str]:
+        names = [name for template in self._prompts for name in template.braced if folded(name) in present]
+        return [f"{{{name}}} stays as it is written; in a task file a field is {{{{ {name} }}}}." for name in names]
+
+    def task(self, present: set[str]) -> Task:
+        schema = self._schema
+        has_fixed_options = schema.options and not any(option.variables for option in self._options)
+        shorten = Shortening(schema.shorten.field.split("."), schema.shorten.keep) if schema.shorten else None
+        # Known answers change no result, so they can be added to a finished run.
+        description = schema.model_dump(exclude_defaults=True, exclude={"answer", "answer_index"})
+        return Task(
+            digest=digest_of([description, list(self._wordings)]),
+            fields=self._fields(),
+            candidates=self._candidates,
+            request=self._request,
+            fixed_labels=[option.run({}) for option in self._options]
+            if has_fixed_options
+            else [*self._wordings] or None,
+            markers=schema.markers,
+            separator=schema.separator,
+            rotates=schema.rotate,
+            shortening=shorten,
+            answer=KnownAnswer(self._answer.run, is_index=bool(schema.answer_index)) if self._answer else None,
+        )
+
+    def _fields(self) -> list[str]:
+        wordings = [wording for wordings in self._wordings.values() for wording in wordings]
+        others = [*self._options, *wordings, self._options_from, self._baseline]
+        names = [name for template in self._prompts for name in template.fields if name != "options"]
+        names += [name for template in others if template for name in template.fields]
+        return list(dict.fromkeys(names))
+
+    def _candidates(self, row: Fields) -> list[Candidate]:
+        if self._wordings:
+            return [Candidate(label, [one.run(row) for one in wordings]) for label, wordings in self._wordings.items()]
+        values = self._options_from.run(row) if self._options_from else [option.run(row) for option in self._options]
+        if isinstance(values, str | dict) or not isinstance(values, Iterable):
+            raise Misfit(f"`options_from` gives {as_text(values)[:40]!r} for it, which is not a list")
+        values = list(values)
+        if not values or any(map(is_empty, values)):
+            raise BadRow("one of its options is empty" if values else "it has no options")
+        return [Candidate(text, [text]) for text in map(as_text, values)]
+
+    def _request(self, row: Fields, shown: list[Shown]) -> Json:
+        schema, given = self._schema, {"options": shown}
+        messages = [
+            {"role": message.role, "content": template.run(row, given)}
+            for message, template in zip(schema.messages or (), self._messages, strict=True)
+        ]
+        body = {
+            "prompt": self._prompt and self._prompt.run(row, given),
+            "messages": messages or None,
+            "chat_template_kwargs": schema.chat_template_kwargs,
+            "terminator": schema.terminator,
+            "normalize": schema.normalize,
+            "baseline_prompt": self._baseline and self._baseline.run(row, given),
+        }
+        return {name: value for name, value in body.items() if value is not None}
+
+
+def _compiled(source: str | None, where: str, *, is_expression: bool = False) -> Jinja | None:
+    return None if source is None else Jinja(source, where, is_expression=is_expression)

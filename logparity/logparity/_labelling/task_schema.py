@@ -1,0 +1,122 @@
+"""A task file's YAML, and the keys that it may have."""
+
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
+
+from logparity._client import Normalize
+from logparity._reading import CommandError
+
+Text = Annotated[str, Field(min_length=1)]
+Wordings = Annotated[
+    list[Text], BeforeValidator(lambda given: [given] if isinstance(given, str) else given), Field(min_length=1)
+]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Message(_Section):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str
+
+
+class Shorten(_Section):
+    field: Text
+    keep: Literal["start", "end"] = "start"
+
+
+class TaskSchema(_Section):
+    version: Literal["1"] = "1"
+    prompt: Text | None = None
+    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
+    options: Annotated[list[Text], Field(min_length=1)] | None = None
+    labels: Annotated[dict[Text, Wordings], Field(min_length=1)] | None = None
+    options_from: Text | None = None
+    markers: list[Text] = []
+    rotate: bool = False
+    separator: str = ""
+    terminator: str | None = None
+    normalize: Normalize = "none"
+    baseline_prompt: str | None = None
+    shorten: Annotated[
+        Shorten | None, BeforeValidator(lambda given: {"field": given} if isinstance(given, str) else given)
+    ] = None
+    answer: Text | None = None
+    answer_index: Text | None = None
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        kinds_of_options = sum(given is not None for given in (self.options, self.labels, self.options_from))
+        faults = {
+            "give either `prompt` or `messages`": (self.prompt is None) == (self.messages is None),
+            "give one of `options`, `labels` and `options_from`": kinds_of_options != 1,
+            "`chat_template_kwargs` needs `messages`": self.chat_template_kwargs is not None and not self.messages,
+            "`baseline_prompt` goes together with `normalize: unconditional`": (
+                (self.normalize == "unconditional") != (self.baseline_prompt is not None)
+            ),
+            "give `answer` or `answer_index`, not both": self.answer and self.answer_index,
+            "`options` has one twice": self.options and len(set(self.options)) < len(self.options),
+            "`markers` has one twice": len(set(self.markers)) < len(self.markers),
+            "with `markers` only the marker is scored, so a label takes one wording": (
+                self.markers and any(len(wordings) > 1 for wordings in (self.labels or {}).values())
+            ),
+        }
+        if fault := next((fault for fault, is_there in faults.items() if is_there), None):
+            raise ValueError(fault)
+        return self
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps each scalar as it is typed, so that the options `no` and `1.10` do not become false and 1.1."""
+
+    def construct_task(self, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            return [self.construct_task(item) for item in node.value]
+        if not isinstance(node, yaml.MappingNode):
+            return node.value
+        mapping = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(None, None, "text that opens with a brace needs quotes", key.start_mark)
+            if key.value in mapping:
+                raise yaml.MarkedYAMLError(None, None, f"`{key.value}` is given twice", key.start_mark)
+            is_typed = key.value == "chat_template_kwargs"
+            mapping[key.value] = self.construct_object(value, deep=True) if is_typed else self.construct_task(value)
+        return mapping
+
+
+def parse_task(text: str, name: str) -> TaskSchema:
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise CommandError(f"{name} is not a task: it needs keys such as `prompt` and `options`.")
+        return TaskSchema.model_validate(loader.construct_task(root))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise CommandError(f"{name}, line {line}: {error.problem}{_advice(text, line)}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise CommandError(f"{name} is not YAML: {' '.join(str(error).split())}") from None
+    except ValidationError as error:
+        raise CommandError(f"{name}: {_first_fault(error)}.") from None
+
+
+def _advice(text: str, line: int) -> str:
+    written = "".join(text.split("\n")[line - 1 : line])
+    return "; put text that has a colon or a brace in quotes" if written.count(":") > 1 or "{" in written else ""
+
+
+def _first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    key, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "extra_forbidden":
+        return f"`{key}` is not a key of a task"
+    if key == "version":
+        return f"it has version {fault['input']}, and this release reads version 1"
+    if key == "options" and fault["type"] == "list_type":
+        return "`options` is a list; for a list in the row use `options_from`, and for several wordings `labels`"
+    return f"`{key}`: {message}" if key else message
