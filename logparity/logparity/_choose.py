@@ -167,7 +167,7 @@ def _prompt_text(prompt: str | None, path: Path | None) -> str:
         return prompt
     if path is None or prompt is not None:
         raise CommandError("Give either a prompt or --prompt-file.")
-    return read_text(path, None, _LONGEST_PROMPT, SAVE_AS_UTF8)
+    return read_text(path, None, _LONGEST_PROMPT, undecoded=SAVE_AS_UTF8)
 
 
 def _known_answer(label: str | None, index: str | None) -> KnownAnswer | None:

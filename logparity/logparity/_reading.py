@@ -25,6 +25,10 @@ class CommandError(Exception):
     """A fault of the whole run, which the user must mend."""
 
 
+class OneDocument(CommandError):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     line: int  # where it starts
@@ -66,15 +70,17 @@ def folded(name: str) -> str:
     return _SPACING.sub(" ", name).strip().casefold()
 
 
-def read_text(path: Path, encoding: str | None, longest: int, undecoded: str = NOT_UTF8) -> str:
+def read_text(
+    path: Path, encoding: str | None, longest: int, *, name: str | None = None, undecoded: str = NOT_UTF8
+) -> str:
     """Without the last line break, which editors add."""
-    with open_text(path, encoding) as file:
+    with open_text(path, encoding, name) as file:
         text = file.read(longest + 3).removeprefix("\ufeff").removesuffix("\n")
     if len(text) > longest:
-        raise CommandError(f"{path} has more than {longest:,} characters, which is the limit.")
+        raise CommandError(f"{name or path} has more than {longest:,} characters, which is the limit.")
     if stray := UNDECODED.search(text):
         line = text.count("\n", 0, stray.start()) + 1
-        raise CommandError(f"{path}, line {line}: {undecoded}.")
+        raise CommandError(f"{name or path}, line {line}: {undecoded}.")
     return text
 
 
@@ -96,7 +102,7 @@ def peek_at_json(lines: Iterator[str], path: Path) -> tuple[bool, Iterator[str]]
     start = first.lstrip("\ufeff").strip()
     is_json = suffix_of(path) in (".jsonl", ".ndjson", ".json") or (start[:1] == "{" and start[-1:] == "}")
     if is_json and (start in ("[", "{") or start.startswith("[{")):
-        raise CommandError(f"{path} is one JSON document. JSONL has one object on each line.")
+        raise OneDocument(f"{path} is one JSON document. JSONL has one object on each line.")
     return is_json, itertools.chain(itertools.repeat("\n", blanks), [first.lstrip("\ufeff")], lines)
 
 
@@ -122,6 +128,15 @@ def json_rows(lines: Iterable[str]) -> Iterator[Row]:
         repeated.clear()
         row = _json_row(number, line, decoder)
         yield Row(number, row.fields, row.problem or f"it has two values for {repeated[0]!r}") if repeated else row
+
+
+def document_rows(text: str, name: str) -> Iterator[Row]:
+    """The items of a JSON array, numbered from 1."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{name} is neither JSONL, with one object on each line, nor JSON: {error}.") from None
+    return json_rows(map(json.dumps, document if isinstance(document, list) else [document]))
 
 
 def _json_row(number: int, line: str, decoder: json.JSONDecoder) -> Row:

@@ -1,4 +1,4 @@
-"""Reads the rows of a CSV or JSONL file, one at a time.
+"""Reads the rows of a CSV or JSON file, one at a time.
 
 A CSV's header is the first line that names the fields which are asked for. CleverCSV detects the dialect, among those
 in which that line does so. Its word on quotes counts only for a file that RFC 4180 cannot read.
@@ -17,12 +17,15 @@ from logparity._reading import (
     NOT_UTF8,
     UNDECODED,
     CommandError,
+    OneDocument,
     Row,
     bounded_lines,
+    document_rows,
     folded,
     json_rows,
     open_text,
     peek_at_json,
+    read_text,
     suffix_of,
 )
 
@@ -32,6 +35,8 @@ _DELIMITERS = ",;\t|"
 _HEADER_SEARCH = 20  # lines; a title may come first
 _SAMPLE = 20_000  # characters for the detector
 _LONGEST_FIELD, _LONGEST_LINE = 2**24, 2**26
+_UNDETECTABLE = re.compile("[\0\udc80-\udcff]")  # the detector fails on these
+_NO_DELIMITER = "\x1f"  # for a single column
 _BACKSLASH = re.compile(r'(\\["\\])|\\')
 
 
@@ -83,16 +88,23 @@ class TextRows:
 
     def __init__(self, path: Path, name: str, header: Header, given: TextFormat) -> None:
         self.notes: list[str] = []
+        self.unit = "line"  # what a row's number counts
         self._path, self._name, self._header, self._given = path, name, header, given
         self._layout: _Layout | None = None
 
     def __iter__(self) -> Iterator[Row]:
-        with self._open() as (is_json, lines):
-            if is_json:
-                yield from json_rows(lines)
-                return
-            self._layout = self._layout or self._settle_quoting(self._find_header())
-            yield from self._table_rows(lines, self._layout)
+        try:
+            with self._open() as (is_json, lines):
+                if is_json:
+                    yield from json_rows(lines)
+                    return
+                self._layout = self._layout or self._settle_quoting(self._find_header())
+                yield from self._table_rows(lines, self._layout)
+        except OneDocument:
+            self.unit = "row"
+            yield from document_rows(
+                read_text(self._path, self._given.encoding, _LONGEST_LINE, name=self._name), self._name
+            )
 
     @contextmanager
     def _open(self) -> Iterator[tuple[bool, Iterator[str]]]:
@@ -104,22 +116,26 @@ class TextRows:
             opening = list(itertools.islice(lines, _HEADER_SEARCH))
         csv.field_size_limit(_LONGEST_FIELD)
         for number, line in enumerate(opening, 1):
-            readings = {delimiter: _names(line, delimiter) for delimiter in self._given.delimiter or _DELIMITERS}
-            if fitting := [delimiter for delimiter, names in readings.items() if self._header.matches(names)]:
+            possible = self._given.delimiter or _DELIMITERS
+            if fitting := [delimiter for delimiter in possible if self._header.matches(_names(line, delimiter))]:
                 delimiter = self._delimiter(fitting, line, opening[number:])
-                names = [name for name in readings[delimiter] if name]
-                if repeated := next((name for name in names if names.count(name) > 1), None):
+                names = _names(line, delimiter)
+                if repeated := next((name for name in names if name and names.count(name) > 1), None):
                     raise CommandError(f"{self._name}, line {number}: the header has {repeated!r} twice.")
                 if UNDECODED.search(line):
                     raise CommandError(f"{self._name}, line {number}: {NOT_UTF8}.")
-                return _Layout(number, readings[delimiter], delimiter, self._given.quoting or "double")
+                return _Layout(number, names, delimiter, self._given.quoting or "double")
         raise self._no_header(opening)
 
     def _delimiter(self, fitting: list[str], header: str, below: list[str]) -> str:
         if used := [delimiter for delimiter in fitting if delimiter in header]:
             detected, _ = _detect([header, *below], used)
             return detected or max(used, key=header.count)
-        return "\t" if "\t" in fitting and suffix_of(Path(self._name)) == ".tsv" else fitting[0]  # a single column
+        if self._given.delimiter:
+            return self._given.delimiter
+        # A single column's commas need no quotes. But if every line has one, the header may be short of a name.
+        is_in_doubt = suffix_of(Path(self._name)) != ".tsv" and all("," in line for line in below if line.strip())
+        return "," if is_in_doubt else _NO_DELIMITER
 
     def _no_header(self, opening: list[str]) -> CommandError:
         first = next((line.strip() for line in opening if line.strip()), None)
@@ -184,7 +200,7 @@ def _names(line: str, delimiter: str) -> list[str]:
 def _detect(lines: list[str], delimiters: list[str]) -> tuple[str | None, Quoting]:
     from clevercsv.detect import Detector  # the proxy never needs it
 
-    dialect = Detector().detect(UNDECODED.sub("?", "".join(lines)[:_SAMPLE]), delimiters=delimiters)
+    dialect = Detector().detect(_UNDETECTABLE.sub("?", "".join(lines)[:_SAMPLE]), delimiters=delimiters)
     if dialect is None or dialect.delimiter not in delimiters:
         return None, "double"
     if dialect.quotechar != '"':

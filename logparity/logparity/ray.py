@@ -44,7 +44,8 @@ def choose(
         raise ValueError(str(error)) from None
     # A worker mostly waits for the proxy, and a whole core for each could leave none to read the data.
     defaults = {"compute": ray.data.ActorPoolStrategy(size=workers), "num_cpus": 0.25}
-    return dataset.map_batches(
+    # Ray sizes blocks by bytes, so one could hold hours of work for one worker, and lose them with it.
+    return dataset.repartition(target_num_rows_per_block=batch_size).map_batches(
         Stage,
         batch_size=batch_size,
         batch_format="pyarrow",

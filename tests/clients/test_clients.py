@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import statistics
 from itertools import chain
 from pathlib import Path
@@ -10,13 +9,14 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.clients.running import install, report, result_of, run
+from tests.clients.harness import harness
+from tests.clients.running import report, result_of
 from tests.sidecar.probing import metric
 from tests.support.choices import true_options
-from tests.support.serving import ROOT, SERVERS
+from tests.support.serving import ROOT
 
-HERE = Path(__file__).parent
-QUESTIONS = [json.loads(line) for line in (HERE / "questions.jsonl").read_text().splitlines()]
+QUESTION_FILE = Path(__file__).with_name("questions.jsonl")
+QUESTIONS = [json.loads(line) for line in QUESTION_FILE.read_text().splitlines()]
 FRANCE = "What is the capital of France?"
 ASKED = {"messages": [{"role": "user", "content": FRANCE}]}
 SELECTS = [
@@ -28,43 +28,18 @@ SELECTS = [
 ]
 
 
-def harness(url, model, folder, *arguments):
-    """The accuracy and each option's log-likelihood, or the error that the harness ended with."""
-    install("lm-eval")
-    task = {
-        "task": "small",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(HERE / "questions.jsonl")}},
-        "test_split": "test",
-        "output_type": "multiple_choice",
-        "doc_to_text": "Question: {{question}}\nAnswer:",
-        "doc_to_choice": "choices",
-        "doc_to_target": "answer",
-        "metric_list": [{"metric": "acc"}],
-    }
-    folder.mkdir()
-    (folder / "small.yaml").write_text(json.dumps(task))
-    settings = ",".join([f"model={model}", f"base_url={url}/v1/completions", *arguments])
-    options = ["--model", "local-completions", "--model_args", settings, "--tasks", "small", "--include_path", folder]
-    result = run(SERVERS / "lm-eval/bin/lm_eval", *options, "--batch_size", 3, "--log_samples", "--output_path", folder)
-    if result.returncode:
-        return re.findall(r"^\w*(?:Error|Exception)\b.*", result.stderr, re.MULTILINE)[-1:] or result.stderr[-500:]
-    samples = [json.loads(line) for line in next(folder.rglob("samples_*.jsonl")).read_text().splitlines()]
-    values = [float(value) for sample in samples for value, _ in sample["filtered_resps"]]
-    return statistics.fmean(sample["acc"] for sample in samples), values
-
-
 def test_lm_evaluation_harness(target, proxy, upstream, oracle, tmp_path):
     asked = [(f"Question: {q['question']}\nAnswer:", [f" {choice}" for choice in q["choices"]]) for q in QUESTIONS]
     truth = [[option.logprob for option in true_options(oracle, *question)[1]] for question in asked]
     accuracy = statistics.fmean(row.index(max(row)) == q["answer"] for row, q in zip(truth, QUESTIONS, strict=True))
     expected = [value for row in truth for value in row]
-    result = harness(proxy.base_url, oracle.name, tmp_path / "proxied")
+    result = harness(proxy.base_url, oracle.name, QUESTION_FILE, tmp_path / "proxied")
     assert result == (accuracy, pytest.approx(expected, abs=1e-2))
     report(f"lm-eval, accuracy {accuracy}", result[1], expected, 1e-2)
     if target.name == "llamacpp":
         print(
-            "without the proxy:", harness(upstream, oracle.name, tmp_path / "direct", "tokenizer_backend=huggingface")
+            "without the proxy:",
+            harness(upstream, oracle.name, QUESTION_FILE, tmp_path / "direct", "tokenizer_backend=huggingface"),
         )
 
 

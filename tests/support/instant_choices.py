@@ -9,24 +9,46 @@ from starlette.responses import JSONResponse
 
 class InstantChoices:
     def __init__(self):
-        self.prompts = []
+        self.reset()
+
+    def reset(self):
+        self.prompts, self.bodies, self.keys = [], [], set()
         self.failures = []  # statuses to answer with first
+        self.model = "instant"
+        self.before = None  # awaited with each body; it may give the response
 
     async def __call__(self, scope, receive, send):
-        body = json.loads(await Request(scope, receive).body())
-        await self._answer(body.get("prompt") or body["messages"], body["options"])(scope, receive, send)
+        request = Request(scope, receive)
+        body = json.loads(await request.body())
+        self.keys.add(request.headers.get("authorization"))
+        response = self.before and await self.before(body)
+        if not response and not scope["path"].endswith("/v1/choices"):
+            response = refusal(404)
+        await (response or self._answer(body))(scope, receive, send)
 
-    def _answer(self, prompt, options):
+    def _answer(self, body):
+        prompt, options = body.get("prompt") or body["messages"], body["options"]
         self.prompts.append(prompt)
+        self.bodies.append(body)
         if self.failures:
-            return JSONResponse({"error": {"message": "away", "code": None, "param": None}}, self.failures.pop())
+            return refusal(self.failures.pop())
         if len(prompt) > 1000:
             error = {"message": "prompt: too long", "code": "context_length_exceeded", "param": "prompt"}
             return JSONResponse({"error": error}, 400)
         best = zlib.crc32(str(prompt).encode()) % len(options)
-        fixed = {"healed_logprob": 0.0, "greedy": False, "tokens": []}
-        listed = [
-            {"index": i, "text": text, "probability": float(i == best), "logprob": -len(prompt) - i, **fixed}
-            for i, text in enumerate(options)
-        ]
-        return JSONResponse({"model": "instant", "best": best, "healed": "", "options": listed})
+        probabilities = [float(index == best) for index in range(len(options))]
+        return reply(options, probabilities, [-len(prompt) - index for index in range(len(options))], self.model)
+
+
+def refusal(status, headers=None):
+    return JSONResponse({"error": {"message": "away", "code": None, "param": None}}, status, headers)
+
+
+def reply(options, probabilities, logprobs, model="instant"):
+    fixed = {"healed_logprob": 0.0, "greedy": False, "tokens": []}
+    listed = [
+        {"index": index, "text": text, "probability": probabilities[index], "logprob": logprobs[index], **fixed}
+        for index, text in enumerate(options)
+    ]
+    best = probabilities.index(max(probabilities))
+    return JSONResponse({"model": model, "best": best, "healed": "", "options": listed})

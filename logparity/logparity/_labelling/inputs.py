@@ -25,7 +25,7 @@ class Input:
     rows: Iterable[Row]
 
     def place(self, row: Row) -> str:
-        return f"{self.name}, {'line' if isinstance(self.rows, TextRows) else 'row'} {row.line}"
+        return f"{self.name}, {self.rows.unit if isinstance(self.rows, TextRows) else 'row'} {row.line}"
 
 
 class Inputs:

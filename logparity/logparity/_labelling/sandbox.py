@@ -1,7 +1,7 @@
 """A task file's Jinja. It sees a row and nothing else, and never prints a missing or empty field in silence."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
@@ -68,12 +68,18 @@ class _Environment(ImmutableSandboxedEnvironment):
 def _printed(value: Any) -> str:
     if value is None:
         raise BadRow("a value that the task prints is null")
-    return str(value) if isinstance(value, str | Undefined) else json.dumps(value, ensure_ascii=False, default=_refuse)
+    return str(value) if isinstance(value, str | Undefined) else _as_json(value)
 
 
-def _refuse(value: Any) -> NoReturn:
-    str(value)  # a missing field names itself
-    raise TypeError(f"it prints a {type(value).__name__}, which is not text")
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_listed)
+
+
+def _listed(value: Any) -> list[Any]:
+    """Filters give iterators. A missing field raises its own error here."""
+    if not isinstance(value, Iterable):
+        raise TypeError(f"it gives a {type(value).__name__}, which is not text")
+    return list(value)
 
 
 def _environment() -> _Environment:
@@ -89,7 +95,8 @@ class Jinja:
     """A template, or a bare expression. `where` is its key in the task file."""
 
     def __init__(self, source: str, where: str, *, is_expression: bool = False) -> None:
-        self._where, environment = where, _environment()
+        self._where, self._is_expression = where, is_expression
+        environment = _environment()
         try:
             if is_expression:
                 source = source.strip().removeprefix("{{").removesuffix("}}")
@@ -108,7 +115,7 @@ class Jinja:
         ours = {"row": row, **(given or {})}
         try:
             value = self._run({name: ours[name] if name in ours else _field(row, name) for name in self.variables})
-            return str(value) if isinstance(value, Undefined) else value
+            return json.loads(_as_json(value)) if self._is_expression else value
         except BadRow:
             raise
         except SecurityError as error:

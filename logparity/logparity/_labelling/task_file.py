@@ -1,6 +1,5 @@
 """The task that a file describes."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -43,7 +42,7 @@ class TaskFile:
     @classmethod
     def read(cls, path: Path) -> Self:
         # A block of text at the file's end is the same whether or not an editor added the last line break.
-        return cls(read_text(path, None, _LONGEST, SAVE_AS_UTF8) + "\n", str(path))
+        return cls(read_text(path, None, _LONGEST, undecoded=SAVE_AS_UTF8) + "\n", str(path))
 
     @property
     def header(self) -> Header:
@@ -86,9 +85,8 @@ class TaskFile:
         if self._wordings:
             return [Candidate(label, [one.run(row) for one in wordings]) for label, wordings in self._wordings.items()]
         values = self._options_from.run(row) if self._options_from else [option.run(row) for option in self._options]
-        if isinstance(values, str | dict) or not isinstance(values, Iterable):
+        if not isinstance(values, list):
             raise Misfit(f"`options_from` gives {as_text(values)[:40]!r} for it, which is not a list")
-        values = list(values)
         if not values or any(map(is_empty, values)):
             raise BadRow("one of its options is empty" if values else "it has no options")
         return [Candidate(text, [text]) for text in map(as_text, values)]

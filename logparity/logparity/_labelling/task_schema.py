@@ -95,6 +95,7 @@ def parse_task(text: str, name: str) -> TaskSchema:
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise CommandError(f"{name} is not a task: it needs keys such as `prompt` and `options`.")
+        root.value = [(key, value) for key, value in root.value if not value.tag.endswith(":null")]  # as if left out
         return TaskSchema.model_validate(loader.construct_task(root))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
