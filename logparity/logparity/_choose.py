@@ -134,9 +134,9 @@ def choose(
             concurrency=concurrency,
         )
         if dry_run:
-            asyncio.run(job.show_first_rows())
+            job.show_first_rows()
             return
-        summary = asyncio.run(job.label(target, output_format))
+        summary = job.label(target, output_format)
         reports.save(summary, lambda: summary_page(summary))
         print_summary(Console(stderr=True, highlight=False), summary)
     raise typer.Exit(_SOME_BAD_ROWS if summary["bad"] else 0)

@@ -15,6 +15,7 @@ import msgspec
 from xopen import xopen
 
 UNDECODED = re.compile("[\udc80-\udcff]")
+NOT_PLAIN_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL is most often of UTF-16 without its mark
 NOT_UTF8 = "it is not UTF-8; name the file's encoding, such as --encoding cp1252"
 SAVE_AS_UTF8 = "it is not UTF-8; save the file as that"  # where no flag names its encoding
 _NOT_TEXT = {b"PK\x03\x04": "a spreadsheet or a ZIP archive", b"\xd0\xcf\x11\xe0": "a spreadsheet", b"PAR1": "Parquet"}
@@ -78,7 +79,7 @@ def read_text(
         text = file.read(longest + 3).removeprefix("\ufeff").removesuffix("\n")
     if len(text) > longest:
         raise CommandError(f"{name or path} has more than {longest:,} characters, which is the limit.")
-    if stray := UNDECODED.search(text):
+    if stray := NOT_PLAIN_TEXT.search(text):
         line = text.count("\n", 0, stray.start()) + 1
         raise CommandError(f"{name or path}, line {line}: {undecoded}.")
     return text

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from logparity._reading import (
+    NOT_PLAIN_TEXT,
     NOT_UTF8,
     UNDECODED,
     CommandError,
@@ -35,7 +36,6 @@ _DELIMITERS = ",;\t|"
 _HEADER_SEARCH = 20  # lines; a title may come first
 _SAMPLE = 20_000  # characters for the detector
 _LONGEST_FIELD, _LONGEST_LINE = 2**24, 2**26
-_UNDETECTABLE = re.compile("[\0\udc80-\udcff]")  # the detector fails on these
 _NO_DELIMITER = "\x1f"  # for a single column
 _BACKSLASH = re.compile(r'(\\["\\])|\\')
 
@@ -143,9 +143,7 @@ class TextRows:
             return EmptyFile(f"{self._name} is empty.")
         fields = ", ".join(map(repr, self._header.required)) or " or ".join(map(repr, self._header.optional))
         problem = f"{self._name} has no header with {fields}. It starts with {first[:80]!r}"
-        return CommandError(
-            f"{problem}, and {NOT_UTF8}." if UNDECODED.search(first) or "\0" in first else f"{problem}."
-        )
+        return CommandError(f"{problem}, and {NOT_UTF8}." if NOT_PLAIN_TEXT.search(first) else f"{problem}.")
 
     def _settle_quoting(self, layout: _Layout) -> _Layout:
         if self._given.quoting:
@@ -200,7 +198,8 @@ def _names(line: str, delimiter: str) -> list[str]:
 def _detect(lines: list[str], delimiters: list[str]) -> tuple[str | None, Quoting]:
     from clevercsv.detect import Detector  # the proxy never needs it
 
-    dialect = Detector().detect(_UNDETECTABLE.sub("?", "".join(lines)[:_SAMPLE]), delimiters=delimiters)
+    sample = NOT_PLAIN_TEXT.sub("?", "".join(lines)[:_SAMPLE])  # it fails on those
+    dialect = Detector().detect(sample, delimiters=delimiters)
     if dialect is None or dialect.delimiter not in delimiters:
         return None, "double"
     if dialect.quotechar != '"':

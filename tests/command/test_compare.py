@@ -161,6 +161,8 @@ def test_files_as_people_save_them(tiny, proxied, tmp_path, name, content):
         (b'{"prompt": [1, 2]}', ", line 1: its `prompt` is not text"),
         (b'{"messages": [{"role": "user"}]}', ", line 1: messages[0].content"),
         (b"a\ncaf\xe9", ", line 2: it is not UTF-8"),
+        ("да нет".encode("utf-16-le"), ", line 1: it is not UTF-8"),
+        (b'{"prompt": "a", "prompt": "b"}', ", line 1: it has two values"),
         pytest.param(b"a\n" + b"a" * 4_000_001, ", line 2: it has more than 4,000,000", id="long"),
     ],
 )

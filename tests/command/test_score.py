@@ -93,6 +93,7 @@ def test_a_terminal_gets_colours(proxied):
     ("flag", "content", "named"),
     [
         ("--file", b"", "given is empty"),
+        ("--file", "да нет".encode("utf-16-le"), "given, line 1: it is not UTF-8"),
         ("--file", b"a\ncaf\xe9", "given, line 2: it is not UTF-8"),
         pytest.param("--file", b"a" * 4_000_001, "more than 4,000,000 characters", id="long"),
         ("--messages", b'[\n{"role": }]', "given, line 2: it is not JSON"),

@@ -13,6 +13,7 @@ ROW = {"text": "Hi", "Long name": "x", "meta": {"items": ["p", "q"], "n": 2}, "b
         ("{{ Text }} {{ long_name }} {{ row['Long name'] }}", "Hi x x"),
         ("{{ meta.items[1] }} {{ meta.n }} {{ meta['items'] }}", 'q 2 ["p", "q"]'),
         ("{% if blank or none %}?{% endif %}{{ blank | default('-') }}{{ absent | default('+') }}{{ text }}", "-+Hi"),
+        ("{{ ('[1, 2]' | from_json)[1] }} {{ meta.items | map('upper') }}", '2 ["P", "Q"]'),
         ("{% for option in options %}{{ option }};{% endfor %} {{ text }}", "no;1.10; Hi"),
     ],
 )

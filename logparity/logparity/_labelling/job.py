@@ -1,5 +1,6 @@
 """One run of `logparity choose` over files."""
 
+import asyncio
 import itertools
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 import typer
 
 from logparity._in_order import in_order
-from logparity._labelling.asking import Asker, Endpoint, connect
+from logparity._labelling.asking import Endpoint, connect
 from logparity._labelling.exports import OutputFormat, exporting
 from logparity._labelling.fields import Fields
 from logparity._labelling.inputs import Inputs, open_inputs
@@ -20,7 +21,7 @@ from logparity._labelling.preview import preview
 from logparity._labelling.resuming import Pending
 from logparity._labelling.run import result_of
 from logparity._labelling.survey import Description, survey
-from logparity._labelling.tally import Tally
+from logparity._labelling.tally import Counts, Tally
 from logparity._labelling.task import KnownAnswer
 from logparity._reading import CommandError
 from logparity._reporting import progress_bar
@@ -63,23 +64,28 @@ class Job:
     endpoint: Endpoint
     concurrency: int
 
-    async def show_first_rows(self) -> None:
-        with self._surveyed() as (work, _):
+    def show_first_rows(self) -> None:
+        async def show(work: Work) -> None:
             async with connect(self.endpoint, Pacer(1)) as asker:
                 for file, row in itertools.islice(work.rows(), _PREVIEWED_ROWS):
                     lines = await preview(row, work.task, asker)
                     typer.echo("\n".join([visible(f"--- {file.place(row)}"), *lines, ""]))
 
-    async def label(self, output: Path | None, form: OutputFormat | None) -> Json:
-        """Returns the summary."""
+        with self._surveyed() as (work, _):
+            asyncio.run(show(work))
+
+    def label(self, output: Path | None, form: OutputFormat | None) -> Json:
+        """Returns the summary. Only the requests run in an event loop, which would put off Ctrl-C during a reading."""
         try:
             with (
                 self._surveyed() as (work, rows),
                 exporting(output, form, work.task.fixed_labels) as path,
                 open_journal(path, work) as journal,
             ):
-                async with connect(self.endpoint, Pacer(self.concurrency, _say)) as asker:
-                    tally = await self._fill(journal, work, rows, asker)
+                tally = Tally(work.task)
+                for record in journal.finished:
+                    tally.add(record, is_resumed=True)
+                asyncio.run(self._fill(journal, work, rows, tally))
                 if tally.rows != rows:
                     raise CommandError(f"The input changed during the run: it had {rows} rows, and now {tally.rows}.")
         except BrokenPipeError:
@@ -98,28 +104,31 @@ class Job:
             stop = None if share.stop == found.rows else share.stop  # so that rows added meanwhile are noticed
             yield Work(found.task, inputs, lambda: itertools.islice(inputs, share.start, stop)), len(share)
 
-    async def _fill(self, journal: Journal, work: Work, rows: int, asker: Asker) -> Tally:
+    async def _fill(self, journal: Journal, work: Work, rows: int, tally: Tally) -> None:
         async def finish(item: Pending) -> tuple[Pending, Json]:
             try:
                 return item, item.result or await result_of(item.row.fields or {}, work.task, asker)
             except LogparityError as error:
                 raise CommandError(f"Stopped at {item.file.place(item.row)}: {error.message}") from None
 
-        tally = Tally(work.task)
-        for record in journal.finished:
-            tally.add(record, is_resumed=True)
         with progress_bar("Labelling") as on_progress:
-            async with aclosing(in_order(journal.pending, finish, self.concurrency)) as results:
+            async with (
+                connect(self.endpoint, Pacer(self.concurrency, _say)) as asker,
+                aclosing(in_order(journal.pending, finish, self.concurrency)) as results,
+            ):
                 async for item, result in results:
                     record = work.record(item, result)
                     journal.write(record)
                     tally.add(record, is_resumed=item.result is not None and not item.row.problem)
                     if "error" in result:
                         _say(f"{item.file.place(item.row)}: {result['error']}")
-                    elif tally.counts.labelled == _ROWS_BEFORE_A_WARNING < min(rows, 2 * tally.counts.low_mass):
+                    elif tally.rows < rows and _starts_badly(tally.counts):
                         _say(low_mass_warning(tally.summary()))  # while the run is still cheap to stop
                     on_progress(tally.rows, rows)
-        return tally
+
+
+def _starts_badly(counts: Counts) -> bool:
+    return counts.labelled == _ROWS_BEFORE_A_WARNING and counts.low_mass > counts.labelled / 2
 
 
 def _say(text: str) -> None:

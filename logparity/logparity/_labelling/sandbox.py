@@ -88,6 +88,7 @@ def _environment() -> _Environment:
     )
     # A row must get the same prompt on every worker, and after a resume.
     del environment.filters["random"], environment.globals["lipsum"]
+    environment.filters["from_json"] = lambda text: json.loads(str(text))  # for a list in a CSV's cell
     return environment
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from logparity._measuring.conversations import conversation_of
 from logparity._reading import (
+    NOT_PLAIN_TEXT,
     NOT_UTF8,
-    UNDECODED,
     CommandError,
     Row,
     bounded_lines,
@@ -61,7 +61,7 @@ def _rows(path: Path, encoding: str | None) -> Iterator[Row]:
             yield from json_rows(lines)
             return
         for number, line in filled_lines(lines):
-            if UNDECODED.search(line):
+            if NOT_PLAIN_TEXT.search(line):
                 yield Row(number, problem=NOT_UTF8)
             elif line.startswith(('{"prompt"', '{"messages"', '[{"')):
                 yield Row(number, problem="it looks like JSON, in a file of plain text; name a JSONL file *.jsonl")
