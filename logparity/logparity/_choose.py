@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 from logparity._client import DEFAULT_URL, Normalize
+from logparity._dialects import Quoting, TextFormat
 from logparity._labelling.asking import Endpoint, connect
 from logparity._labelling.exports import OutputFormat
 from logparity._labelling.inputs import expand
@@ -23,14 +24,16 @@ from logparity._reading import SAVE_AS_UTF8, UNDECODED, CommandError, Row, read_
 from logparity._reporting import Encoding, Reports, failing_plainly
 from logparity._results import read_choices
 from logparity._showing.labels import print_choices, print_summary, summary_page
-from logparity._tables import Quoting, TextFormat
 from logparity_contract import paths
 
 _SOME_BAD_ROWS = 1
 _LONGEST_PROMPT = 2**25
+_FOR_ROWS = ("--task", "--output", "--output-format", "--shard", "--answer", "--answer-index", "--json", "--html")
+_IN_A_TASK = ("--option", "--prompt-file", "--chat", "--system", "--terminator", "--normalize", "--baseline-prompt")
 
 
 def choose(
+    context: typer.Context,
     prompt: Annotated[
         str | None, typer.Argument(help="The prompt. With --input it is a template, such as 'Review: {text} Mood:'.")
     ] = None,
@@ -94,30 +97,14 @@ def choose(
     with failing_plainly(" Run the same command to go on." if output else ""):
         endpoint = _endpoint(url, api_key, model)
         if not sources:
-            for_rows: dict[str, object] = {
-                "--task": task,
-                "--output": output,
-                "--output-format": output_format,
-                "--shard": shard,
-            }
-            for_rows |= {"--answer": answer, "--answer-index": answer_index, "--json": json, "--html": html}
-            if flag := _first_given(for_rows):
+            if flag := _first_given(context, _FOR_ROWS):
                 raise CommandError(f"{flag} needs --input.")
             asyncio.run(_choose_once(flags(), endpoint, dry_run))
             return
 
-        in_task = {
-            "The prompt (a pattern for --input needs quotes)": prompt,
-            "--prompt-file": prompt_file,
-            "-o": options,
-        }
-        in_task_too = {
-            "--chat": chat,
-            "--system": system,
-            "--terminator": terminator,
-            "--normalize": normalize != "none",
-        }
-        if task and (flag := _first_given({**in_task, **in_task_too, "--baseline-prompt": baseline_prompt})):
+        if task and prompt is not None:
+            raise CommandError(f"{prompt[:40]!r} cannot be given with --task. A pattern for --input needs quotes.")
+        if task and (flag := _first_given(context, _IN_A_TASK)):
             raise CommandError(f"{flag} cannot be given with --task, whose file says what is asked.")
         target = None if output == Path("-") else output
         if target is None and Path("-") in (json, html):
@@ -151,8 +138,12 @@ async def _choose_once(flags: Flags, endpoint: Endpoint, is_dry: bool) -> None:
             print_choices(Console(), read_choices(await asker.ask_once(paths.CHOICES, task.questions({})[0].body)))
 
 
-def _first_given(flags: dict[str, object]) -> str | None:
-    return next((flag for flag, value in flags.items() if value not in (None, False)), None)
+def _first_given(context: typer.Context, flags: tuple[str, ...]) -> str | None:
+    for parameter in context.command.params:
+        source = context.get_parameter_source(str(parameter.name))
+        if parameter.opts[0] in flags and source is not None and source.name == "COMMANDLINE":
+            return parameter.opts[0]
+    return None
 
 
 def _endpoint(url: str, api_key: str | None, model: str | None) -> Endpoint:

@@ -89,6 +89,11 @@ def test_a_wrong_flag_is_named_before_any_work(label, server, flags, named):
     assert (result.exit_code, named in result.output, server.prompts) == (2, True, []), result.output
 
 
+def test_a_flag_that_would_do_nothing_is_refused(label):
+    assert "--shard needs --input" in label.run("Hi", *A_OR_B, "--shard", "0/2").stderr
+    assert "--system cannot be given with --task" in label.task("", [], "--system", "Judge.").stderr
+
+
 @pytest.mark.parametrize("shards", [3, 11])
 def test_shards_in_order_are_the_whole(label, server, shards):
     content = "id,text\n" + "".join(f"{number},{'row' * (number % 4)}\n" for number in range(10))

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from logparity._tables import Header, TextFormat, TextRows
+from logparity._dialects import Header, TextFormat
+from logparity._tables import TextRows
 from tests.labelling.running import FILES, texts, written
 
 CLEAN = 'id,text\n1,Good café\n2,"Bad, very\nbad"\n'
@@ -101,7 +102,9 @@ def test_a_bad_row_is_reported_and_the_rest_go_on(label, name, content, first):
 
 def test_what_is_left_out_is_counted(label):
     said = label('A title\n\nid,text\n1,a\n,\n2,"b\nc"\n').stderr
-    assert "above the header: 2; blank rows left out: 1; rows that span several lines: 1." in said
+    assert (
+        "above the header: 2; blank rows left out: 1; rows that span several lines, the first from line 6: 1." in said
+    )
 
 
 def test_a_row_that_equals_the_header_is_a_row(label):

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from logparity._dialects import EmptyFile, Header, TextFormat
 from logparity._labelling.extras import parquet
 from logparity._reading import CommandError, Row
-from logparity._tables import EmptyFile, Header, TextFormat, TextRows
+from logparity._tables import TextRows
 
 STANDARD_INPUT = "-"
 

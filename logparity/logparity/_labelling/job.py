@@ -10,6 +10,7 @@ from pathlib import Path
 
 import typer
 
+from logparity._dialects import TextFormat
 from logparity._in_order import in_order
 from logparity._labelling.asking import Endpoint, connect
 from logparity._labelling.exports import OutputFormat, exporting
@@ -28,7 +29,6 @@ from logparity._reporting import progress_bar
 from logparity._results import LogparityError
 from logparity._showing.labels import low_mass_warning
 from logparity._showing.text import visible
-from logparity._tables import TextFormat
 from logparity_contract.entries import Json
 
 _PREVIEWED_ROWS = 3

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Self
 
+from logparity._dialects import Header
 from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, is_empty
 from logparity._labelling.sandbox import Jinja
 from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task, digest_of
 from logparity._labelling.task_schema import parse_task
 from logparity._reading import SAVE_AS_UTF8, CommandError, folded, read_text
-from logparity._tables import Header
 from logparity_contract.entries import Json
 
 _LONGEST = 1_000_000  # characters

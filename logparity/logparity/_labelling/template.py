@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from logparity._client import Normalize
+from logparity._dialects import Header
 from logparity._labelling.fields import BadRow, Fields, as_text, is_empty, value_of
 from logparity._labelling.task import Candidate, Shown, Task, digest_of
 from logparity._reading import CommandError, folded
-from logparity._tables import Header
 from logparity_contract.entries import Json
 
 _PLAIN_NAME = r"[^\W\d][\w .-]*"

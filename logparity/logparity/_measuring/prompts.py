@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from logparity._dialects import Header, TextFormat
 from logparity._measuring.conversations import conversation_of
 from logparity._reading import (
     NOT_PLAIN_TEXT,
@@ -18,7 +19,7 @@ from logparity._reading import (
     peek_at_json,
     suffix_of,
 )
-from logparity._tables import Header, TextFormat, TextRows
+from logparity._tables import TextRows
 from logparity_contract.entries import Json
 from logparity_proxy.routes.tokenizer import MAX_TEXT_CHARACTERS
 
