@@ -46,7 +46,7 @@ class ParquetRows:
                 batches = file.iter_batches(_BATCH, use_threads=False)
                 for number, fields in enumerate(itertools.chain.from_iterable(map(fields_of, batches)), 1):
                     yield Row(number, fields)
-        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:
             raise CommandError(f"Cannot read {self._name} as Parquet: {error}") from None
 
 
