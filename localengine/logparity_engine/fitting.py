@@ -17,6 +17,9 @@ from logparity_kernels.selection import choose
 from logparity_kernels.tiles import Chain
 
 _LENGTH = 12
+# In 16 bits a random text can put a model on a knife edge, where its own logits are tens of nats from float32's. A
+# wrong reading of the model shows on every text, so there one of several must agree.
+_TEXTS_IN_16_BITS = 3
 # The positions of two sequences that each pass reads.
 _WHOLE = (((0, _LENGTH), (0, _LENGTH)),)
 _INTERLEAVED = (((0, 5), (0, 2)), ((5, 6), (2, 11)), ((6, _LENGTH), (11, _LENGTH)))
@@ -32,17 +35,18 @@ def fit(model: Any, device: torch.device) -> Fit:
     own_attention, replacements = model.config._attn_implementation, None
     try:
         layer, scale, cap = _find_head(model)
-        sequences = torch.randint(layer.out_features, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
+        shape = (1 if model.dtype == torch.float32 else _TEXTS_IN_16_BITS, 2, _LENGTH)
+        texts = torch.randint(layer.out_features, shape, generator=torch.Generator().manual_seed(0))
         # The eager attention is the definition; the faster ones may leave out a soft cap.
         model.set_attn_implementation("eager")
-        truth = model(input_ids=sequences, use_cache=False).logits.float().flatten(0, 1)
+        truths = model(input_ids=texts.flatten(0, 1), use_cache=False).logits.float().view(len(texts), 2 * _LENGTH, -1)
         kernels = choose(device, model.dtype, layer.out_features)
         model.set_attn_implementation(attention.NAME)
         replacements = Replacements(kernels, device)
         replacements.make(model.base_model)
         model.base_model.to(device)
         network = PackedNetwork(model, Head(replacements.pack(layer), scale, cap), kernels, 2 * _LENGTH)
-        variance = _try_out(network, sequences.tolist(), truth)
+        variance = _try_out(network, texts.tolist(), truths)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # model code that meets what it does not expect fails in any way, and so may a compiler
@@ -74,14 +78,17 @@ def _find_head(model: Any) -> tuple[torch.nn.Linear, float, float | None]:
     return layer, scale, cap
 
 
-def _try_out(network: PackedNetwork, sequences: list[list[int]], truth: Tensor) -> str | None:
+def _try_out(network: PackedNetwork, texts: list[list[list[int]]], truths: Tensor) -> str | None:
     """Raises if the network is wrong. Returns why it is not invariant, or None."""
-    # In uneven parts, anything but attention that mixes tokens goes wrong.
-    _read(network, sequences, _INTERLEAVED)
-    if len(network.stores) < network.model.config.get_text_config().num_hidden_layers:
-        raise Mismatch("not every layer has an attention that can be replaced")
-    logits, rows = network.logits(range(2 * _LENGTH)), torch.arange(2 * _LENGTH)
-    if not agree(logits.values.cpu(), truth, network.model.dtype):
+    for sequences, truth in zip(texts, truths, strict=True):
+        # In uneven parts, anything but attention that mixes tokens goes wrong.
+        _read(network, sequences, _INTERLEAVED)
+        if len(network.stores) < network.model.config.get_text_config().num_hidden_layers:
+            raise Mismatch("not every layer has an attention that can be replaced")
+        logits, rows = network.logits(range(2 * _LENGTH)), torch.arange(2 * _LENGTH)
+        if agree(logits.values.cpu(), truth, network.model.dtype):
+            break
+    else:
         raise Mismatch("batched logits differ from its own")
     network.kernels.read(logits, rows, truth.argmax(1), 1)  # compiled now, and not in the first request
 

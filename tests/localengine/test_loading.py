@@ -46,6 +46,23 @@ def test_a_model_that_differs_from_our_reading_of_it_is_not_batched(alter, reaso
     assert error_after(model, ids[:1], together(engine.score(ids, 1, 3))[0], 3) <= 1e-4
 
 
+def with_a_knife_edge(model):
+    """Its own pass is far off at one position of the first text that it is tried on."""
+
+    def tip(_model, _inputs, output):
+        if output.logits.shape[1] > 1:
+            output.logits[0, 1] *= -10
+
+    model.register_forward_hook(tip)
+
+
+@pytest.mark.parametrize(("alter", "is_plain"), [(with_a_knife_edge, False), (with_token_shift, True)])
+def test_in_16_bits_one_unsteady_text_is_not_taken_for_another_model(alter, is_plain):
+    model = tiny().bfloat16()
+    alter(model)
+    assert isinstance(engine_for(model).runner, PlainRunner) == is_plain
+
+
 def test_chunked_attention_is_not_taken_for_a_sliding_window(monkeypatch, caplog):
     """The two agree on sequences as short as those that are compared at load."""
     monkeypatch.setattr(modeling_mistral, "create_sliding_window_causal_mask", create_chunked_causal_mask)
