@@ -43,6 +43,13 @@ def test_accuracy_confusion_and_calibration(label):
     assert (summary()["answers"], summary()["resumed"]) == (answers, 9)
 
 
+def test_the_confusion_table_has_a_row_for_each_answer_and_a_column_for_each_choice(label):
+    result = label("text,truth\n0.9 1,b\n0.9 1,b\n0.1 1,b\n", "--answer", "truth", "--json", "summary.json")
+    cells = [{"answer": 1, "choice": 0, "rows": 2}, {"answer": 1, "choice": 1, "rows": 1}]
+    assert summary()["answers"]["confusion"] == cells
+    assert [line.split() for line in result.stderr.splitlines()[1:3]] == [["a", "0", "0"], ["b", "2", "1"]]
+
+
 def test_an_index_is_never_taken_for_an_option_of_the_same_digits(label):
     rows = [{"text": "0.9 1", "x": "1", "y": "0", "truth": truth} for truth in (0, 0.0, "1", 2)]
     flags = ["--answer-index", "truth", "--json", "summary.json"]
