@@ -1,13 +1,27 @@
 """Both forms of the matrix product against float64."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
+from logparity_kernels.cpu import product
 from logparity_kernels.layers import narrowest
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # Of the rows, and of the weights.
 PRECISIONS = [(F32, F32), (F32, BF16), (F32, F16), (BF16, BF16), (F16, F16)]
+WITH_THE_OTHER_PANELS = """
+import sys, torch
+from logparity_kernels.cpu import lanes
+lanes.HAS_WIDE_REGISTERS = not lanes.HAS_WIDE_REGISTERS
+from logparity_kernels.cpu.product import multiply, pack
+rows, weights, bias = torch.load(sys.argv[1])
+matrices = [pack(weight, bias) for weight in weights]
+torch.save([(matrix.packed.shape[2], multiply(rows, matrix)) for matrix in matrices], sys.argv[1])
+"""
 
 
 @pytest.mark.parametrize(("dtype", "stored"), PRECISIONS)
@@ -33,6 +47,19 @@ def test_bfloat16_weights_give_the_bits_of_their_float32_copy(kernels, randn):
     rows, weight = randn(5, 200), randn(77, 200).bfloat16()
     narrow, wide = (kernels.multiply(rows, kernels.pack(stored, None)) for stored in (weight, weight.float()))
     assert torch.equal(narrow, wide)
+
+
+def test_a_cpus_product_has_the_same_bits_with_and_without_avx512(tmp_path):
+    random = torch.Generator().manual_seed(0)
+    rows, weight, bias = (torch.randn(shape, generator=random) for shape in ((16, 700), (77, 700), (77,)))
+    weights, exchange = [weight, weight.bfloat16()], tmp_path / "tensors"
+    torch.save((rows, weights, bias), exchange)
+    own_cache = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}  # this CPU must never load that machine code
+    subprocess.run([sys.executable, "-c", WITH_THE_OTHER_PANELS, exchange], env=own_cache, check=True)
+    for stored, (width, result) in zip(weights, torch.load(exchange), strict=True):
+        matrix = product.pack(stored, bias)
+        assert {width, matrix.packed.shape[2]} == {16, 32}
+        assert torch.equal(product.multiply(rows, matrix), result)
 
 
 @pytest.mark.parametrize("stored", [F32, BF16, F16])

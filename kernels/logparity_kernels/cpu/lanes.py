@@ -7,11 +7,15 @@ therefore depends on that lane's inputs alone. Arrays are flat, and no index is 
 import operator
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from numba import config, types
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+# AVX-512 has 32 registers of a whole vector each. Numba compiles for this CPU, unless it is told of another.
+HAS_WIDE_REGISTERS = "+avx512f" in (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+)
 # Numba has no 16-bit floats, so they come as these integers.
 _BFLOAT16, _FLOAT16 = types.uint16, types.int16
 
