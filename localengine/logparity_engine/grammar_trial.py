@@ -23,7 +23,9 @@ _MAX_BYTES = 2**20
 _LONGEST_PATTERN, _ALL_PATTERNS = 2048, 32_768
 STACK_BYTES = 4 * 2**20
 _MEMORY_BYTES = 512 * 2**20
-_SECONDS = 2  # of the processor, so that a busy machine refuses no more than an idle one
+# Of the processor in user mode, so that neither a busy machine nor one that is slow to hand out memory refuses more.
+_SECONDS = 2
+_SECONDS_WITH_KERNEL = 15
 _WAIT_SECONDS = 60
 # Masks are computed, and grammars freed, on threads whose stacks we do not choose.
 _SMALL_STACK_BYTES = 256 * 2**10
@@ -37,6 +39,7 @@ _TOO_WIDE = f"takes more than {_MEMORY_BYTES >> 20} MiB to compile; use fewer pa
 _CAUSES: dict[int, str] = {
     signal.SIGSEGV: _TOO_DEEP,
     signal.SIGBUS: _TOO_DEEP,
+    signal.SIGVTALRM: _TOO_SLOW,
     signal.SIGXCPU: _TOO_SLOW,
     signal.SIGABRT: _TOO_WIDE,  # as Rust ends when an allocation fails
 }
@@ -96,6 +99,7 @@ def _limit(kind: int, most: int) -> None:
 if __name__ == "__main__":
     threading.excepthook = lambda _: os._exit(1)
     _limit(resource.RLIMIT_CORE, 0)
-    _limit(resource.RLIMIT_CPU, _SECONDS)
+    _limit(resource.RLIMIT_CPU, _SECONDS_WITH_KERNEL)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS)
     _limit(resource.RLIMIT_AS, _MEMORY_BYTES)
     _try(sys.stdin.buffer.read().decode())

@@ -6,6 +6,8 @@ import re
 import jsonschema
 import pytest
 
+from logparity_engine.grammar import Schema, Source
+from logparity_engine.grammar_trial import excess
 from tests.localengine.support import tiny
 from tests.support.formats import TEMPLATES, tokenizer_with
 from tests.support.responses import RESPONSES, as_response_request
@@ -60,6 +62,20 @@ ORDINARY = {
     "300 properties": holding({}) | {"properties": {name: {"type": "null"} for name in ["a", *map(str, range(299))]}},
 }
 
+# A virtual machine can take seconds to hand out fresh memory. This spends them in the kernel, once the limits are set.
+SLOW_KERNEL = """
+import os, sys
+
+def stall(event, arguments):
+    if event == "import" and arguments[0] == "llguidance":
+        with open("/dev/zero", "rb", buffering=0) as zeros:
+            buffer = bytearray(2**24)
+            while os.times().system < {seconds}:
+                zeros.readinto(buffer)
+
+sys.addaudithook(stall)
+"""
+
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
@@ -91,6 +107,18 @@ def test_an_excessive_schema_is_refused_by_its_cause(client, name, param):
     assert (sent.status_code, sent.json()["error"]["param"]) == (400, param)
     assert re.search(words, sent.json()["error"]["message"])
     assert ask(client, TREE, max_tokens=1).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("schema", "seconds", "words"),
+    [(TREE, 2.5, "^None$"), (EXCESSIVE["copies"][0], 2.5, "MiB to compile"), (TREE, 1000, "seconds to compile")],
+    ids=["ordinary", "copies", "endless"],
+)
+def test_the_kernels_time_changes_no_verdict_but_is_bounded(tmp_path, monkeypatch, schema, seconds, words):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_KERNEL.format(seconds=seconds))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    source = Source("start: @reply", {"reply": Schema(schema)}, "response_format")
+    assert re.search(words, str(excess(source.as_json().encode())))
 
 
 @pytest.mark.parametrize("name", ORDINARY)
