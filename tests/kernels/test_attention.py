@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from logparity_kernels.selection import TWINS
 from logparity_kernels.tiles import BLOCK, Chain, Scoring, by_kinship, plan_tiles
 
 CAPACITY = 700
@@ -37,6 +38,8 @@ def true_attention(query, keys, values, path, scoring):
     [
         (torch.float32, 3, (40, 40), Scoring(0.3)),
         (torch.float32, 1, (24, 7), Scoring(0.5, cap=4.0, window=70)),
+        (torch.float32, 5, (48, 32), Scoring(0.3, cap=4.0, window=70)),
+        (torch.float32, 12, (80, 80), Scoring(0.1)),
         (torch.bfloat16, 4, (16, 16), Scoring(0.25, window=3)),
         (torch.float16, 7, (16, 16), Scoring(0.25)),
     ],
@@ -56,6 +59,26 @@ def test_values_are_right_and_have_the_same_bits_alone(kernels, randn, device, d
     torch.testing.assert_close(result.double(), torch.stack(truth), atol=max(3e-6, 2 * torch.finfo(dtype).eps), rtol=0)
     for row in {*range(0, len(paths), 9), *np.cumsum([len(chain.tokens) for chain in chains]) - 1}:
         assert torch.equal(attend(queries[row : row + 1], [Chain(paths[row], [0])])[0], result[row])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scoring", [Scoring(0.2), Scoring(0.2, cap=4.0, window=70)])
+def test_a_token_has_the_same_bits_among_few_queries_as_among_many(dtype, scoring):
+    """The CPU has a form for each."""
+    path = np.random.default_rng(0).permutation(150).astype(np.int32)
+    random = torch.Generator().manual_seed(0)
+    queries, keys, values = (
+        torch.randn(150, *shape, generator=random).to(dtype) for shape in ((6, 80), (2, 80), (2, 48))
+    )
+
+    def attend(first, end):
+        tiles = plan_tiles([Chain(path[:end], [0] * (end - first))], 3, scoring.window, "cpu")
+        return TWINS.attend(queries[first:end], keys, values, tiles, scoring)
+
+    whole = attend(0, 150)
+    for count in (1, 2, 3, 4, 5):
+        for first in range(151 - count):
+            assert torch.equal(attend(first, first + count), whole[first : first + count])
 
 
 def test_more_heads_in_a_group_than_queries_in_a_tile(kernels, randn, device):

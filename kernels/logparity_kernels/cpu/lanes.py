@@ -64,6 +64,19 @@ def _load_as(builder, address, kind):
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=2)
 
 
+def _widened(builder, address, dtype):
+    if dtype == _FLOAT16:
+        return builder.fpext(_load_as(builder, address, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+    if dtype == _BFLOAT16:
+        halves = builder.zext(_load_as(builder, address, ir.VectorType(ir.IntType(16), LANES)), _INTS)
+        return builder.bitcast(builder.shl(halves, _INTS([16] * LANES)), _FLOATS)
+    return _load_as(builder, address, _FLOATS)
+
+
+def _store_at(builder, address, vector):
+    builder.store(vector, builder.bitcast(address, _FLOATS.as_pointer()), align=4)
+
+
 def _lanewise(emit, *kinds):
     """The signature and code of an intrinsic. `emit` takes the builder, and each argument as a vector."""
 
@@ -150,8 +163,6 @@ def load(typing, array, index):
 
     def generate(context, builder, signature, values):
         address = _address(context, builder, array, *values)
-        if array.dtype == _FLOAT16:
-            return builder.fpext(_load_as(builder, address, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
         if array.dtype == _BFLOAT16:
             words = ir.VectorType(_INT, LANES // 2)
             pairs = _load_as(builder, address, words)
@@ -160,7 +171,15 @@ def load(typing, array, index):
                 builder.and_(pairs, words([-1 << 16] * words.count)),
             )
             return builder.bitcast(builder.shuffle_vector(even, odd, _INTS(list(range(LANES)))), _FLOATS)
-        return _load_as(builder, address, _FLOATS)
+        return _widened(builder, address, array.dtype)
+
+    return _LANES(array, types.intp), generate
+
+
+@intrinsic
+def load_in_order(typing, array, index):
+    def generate(context, builder, signature, values):
+        return _widened(builder, _address(context, builder, array, *values), array.dtype)
 
     return _LANES(array, types.intp), generate
 
@@ -168,10 +187,41 @@ def load(typing, array, index):
 @intrinsic
 def store(typing, array, index, lanes):
     def generate(context, builder, signature, values):
-        address = _address(context, builder, array, *values[:2])
-        builder.store(values[2], builder.bitcast(address, _FLOATS.as_pointer()), align=4)
+        _store_at(builder, _address(context, builder, array, *values[:2]), values[2])
 
     return types.void(array, types.intp, lanes), generate
+
+
+def _transposed(builder, vectors):
+    """Trades the two corners off the diagonal, in squares of every size."""
+    for distance in (8, 4, 2, 1):
+        lower = _INTS([lane + LANES - distance if lane & distance else lane for lane in range(LANES)])
+        upper = _INTS([lane + LANES if lane & distance else lane + distance for lane in range(LANES)])
+        vectors = [
+            builder.shuffle_vector(
+                vectors[row & ~distance], vectors[row | distance], upper if row & distance else lower
+            )
+            for row in range(LANES)
+        ]
+    return vectors
+
+
+@intrinsic
+def store_transposed(typing, target, index, array, places, first, width, column):
+    """Stores 16 vectors. Lane `i` of vector `j` is `array[places[first + i] * width + column + j]`."""
+
+    def generate(context, builder, signature, values):
+        into, origin, source, table, start, step, shift = values
+        vectors = []
+        for lane in range(LANES):
+            place = builder.load(builder.gep(_address(context, builder, places, table, start), [_INT(lane)]))
+            address = _address(context, builder, array, source, builder.add(builder.mul(place, step), shift))
+            vectors.append(_widened(builder, address, array.dtype))
+        address = _address(context, builder, target, into, origin)
+        for row, vector in enumerate(_transposed(builder, vectors)):
+            _store_at(builder, builder.gep(address, [_INT(row * LANES)]), vector)
+
+    return types.void(target, types.intp, array, places, types.intp, types.intp, types.intp), generate
 
 
 @intrinsic
