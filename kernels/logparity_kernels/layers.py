@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from logparity_kernels.arrays import flat
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class Matrix:
     """`rows @ weight.T + bias`, accumulated in float32."""
 
@@ -16,12 +22,17 @@ class Matrix:
     outputs: int
     inputs: int
 
+    @cached_property
+    def arrays(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The weight and the bias for the CPU's kernel, to which an empty bias is none."""
+        return flat(self.packed), np.empty(0, np.float32) if self.bias is None else flat(self.bias)
+
     def check(self, rows: Tensor) -> None:
         if rows.shape[-1] != self.inputs:
             raise ValueError(f"a matrix with {self.inputs} inputs does not fit rows of {rows.shape[-1]}")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Norm:
     """RMSNorm, or LayerNorm if it is centred."""
 
@@ -30,8 +41,13 @@ class Norm:
     epsilon: float
     centred: bool
 
+    @cached_property
+    def arrays(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The weight and the bias for the CPU's kernel."""
+        return flat(self.weight), flat(self.bias)
+
     def check(self, rows: Tensor) -> None:
-        if rows.shape[-1] != len(self.weight):
+        if rows.shape[-1] != self.weight.numel():
             raise ValueError(f"a norm of width {len(self.weight)} does not fit rows of {rows.shape[-1]}")
 
 

@@ -29,6 +29,8 @@ class Replacements:
 
     def make(self, model: torch.nn.Module) -> None:
         for module in model.modules():
+            # torch finds a child only after Python's own lookup has failed, and a small model feels that.
+            vars(module).update(module.named_children())
             if forward := self._forward_for(module):
                 module.forward = forward
                 self._modules.append(module)

@@ -1,15 +1,11 @@
-"""Compiles kernels, and hands them tensors."""
+"""Compiles kernels."""
 
 import zlib
 from pathlib import Path
 from typing import Any
 
 import numba
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-_AS_INTEGERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
 
 
@@ -26,10 +22,3 @@ def kernel(function: Any) -> Any:
         return numba.njit(function, nogil=True, error_model="numpy", cache=True)
     except RuntimeError:
         return numba.njit(function, nogil=True, error_model="numpy")
-
-
-def flat(tensor: Tensor) -> NDArray[Any]:
-    """The same memory if it is contiguous, and otherwise a copy."""
-    if tensor.dtype in _AS_INTEGERS:
-        tensor = tensor.view(_AS_INTEGERS[tensor.dtype])
-    return tensor.numpy().ravel()

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logparity_kernels.cpu.compiling import flat, helper
+from logparity_kernels.arrays import flat
+from logparity_kernels.cpu.compiling import helper
 from logparity_kernels.cpu.functions import exp, highest, load_until, maximum, soft_cap, store_until, total
 from logparity_kernels.cpu.lanes import LANES, if_less, splat
 from logparity_kernels.cpu.product import multiply

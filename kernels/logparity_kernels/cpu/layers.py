@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from logparity_kernels.cpu.compiling import flat, helper, kernel
+from logparity_kernels.arrays import as_floats, as_tensor
+from logparity_kernels.cpu.compiling import helper, kernel
 from logparity_kernels.cpu.functions import exp, load_until, maximum, store_until, total
 from logparity_kernels.cpu.lanes import LANES, fma, if_less, splat
 from logparity_kernels.cpu.threads import threaded
@@ -17,15 +17,17 @@ _SILU, _GELU = int(Activation.SILU), int(Activation.GELU)
 
 def normalize(rows: Tensor, norm: Norm) -> Tensor:
     norm.check(rows)
-    result = torch.empty(rows.shape, dtype=torch.float32)
-    _normalize(flat(rows.float()), flat(norm.weight), flat(norm.bias), flat(result), norm.epsilon, norm.centred)
-    return result.to(rows.dtype)
+    floats = as_floats(rows)
+    result = np.empty(floats.shape, np.float32)
+    _normalize(floats.ravel(), *norm.arrays, result.ravel(), norm.epsilon, norm.centred)
+    return as_tensor(result, rows.dtype)
 
 
 def activate(values: Tensor, activation: Activation) -> Tensor:
-    result = torch.empty(values.shape, dtype=torch.float32)
-    _activate(result.numel(), flat(values.float()), flat(result), int(activation))
-    return result.to(values.dtype)
+    floats = as_floats(values)
+    result = np.empty(floats.shape, np.float32)
+    _activate(result.size, floats.ravel(), result.ravel(), int(activation))
+    return as_tensor(result, values.dtype)
 
 
 @kernel

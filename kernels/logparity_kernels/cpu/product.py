@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logparity_kernels.cpu.compiling import flat, helper
+from logparity_kernels.arrays import as_floats, as_tensor
+from logparity_kernels.cpu.compiling import helper
 from logparity_kernels.cpu.functions import load_until, store_until
 from logparity_kernels.cpu.lanes import HAS_WIDE_REGISTERS, LANES, add_products, load, prefetch, splat, store, zero_sums
 from logparity_kernels.cpu.threads import threaded
@@ -25,7 +26,6 @@ _HEIGHT = 6
 # Rows go in bands that stay in a core's second cache while the panels pass.
 _BAND_VALUES = 2**16
 _LEAST_BAND = 4 * _HEIGHT
-_NO_BIAS = np.empty(0, np.float32)
 
 
 def _lane_order(dtype: torch.dtype) -> Tensor:
@@ -49,12 +49,11 @@ def unpack(matrix: Matrix) -> Tensor:
 def multiply(rows: Tensor, matrix: Matrix, dtype: torch.dtype | None = None) -> Tensor:
     """The result is rounded to `dtype`, or to that of the rows."""
     matrix.check(rows)
+    floats, inputs, outputs = as_floats(rows), matrix.inputs, matrix.outputs
     # For a result as large as logits, NumPy asks Linux for huge pages.
-    result = torch.from_numpy(np.empty((*rows.shape[:-1], matrix.outputs), np.float32))
-    bias = _NO_BIAS if matrix.bias is None else flat(matrix.bias)
-    arrays = flat(rows.float()), flat(matrix.packed), bias, flat(result)
-    _multiply(result.numel() * matrix.inputs, *arrays, matrix.inputs, matrix.outputs)
-    return result.to(dtype or rows.dtype)
+    result = np.empty((*floats.shape[:-1], outputs), np.float32)
+    _multiply(result.size * inputs, floats.ravel(), *matrix.arrays, result.ravel(), inputs, outputs)
+    return as_tensor(result, dtype or rows.dtype)
 
 
 @helper

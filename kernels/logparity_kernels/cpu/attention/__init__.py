@@ -1,11 +1,11 @@
 """Paged attention, in two forms that round alike: one for tiles with many queries, and one for those with few."""
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from logparity_kernels.arrays import as_floats, as_tensor, flat
 from logparity_kernels.cpu.attention.few import MOST_QUERIES, attend_few
 from logparity_kernels.cpu.attention.many import attend_many
-from logparity_kernels.cpu.compiling import flat
 from logparity_kernels.cpu.lanes import LANES
 from logparity_kernels.cpu.threads import threaded
 from logparity_kernels.tiles import BLOCK, Scoring, Tiles
@@ -18,12 +18,12 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, tiles: Tiles, scoring:
     """Queries are [rows, heads, width], and the stores [slots, key heads, width]."""
     count, heads, width = queries.shape
     key_heads, value_width = values.shape[1:]
-    result = torch.empty((count, heads, value_width), dtype=torch.float32)
-    arrays = flat(queries.float()), flat(keys), flat(values), flat(result), *(part.numpy() for part in tiles)
+    result = np.empty((count, heads, value_width), np.float32)
+    arrays = as_floats(queries).ravel(), flat(keys), flat(values), result.ravel(), *(part.numpy() for part in tiles)
     shape = key_heads, heads // key_heads, width, value_width
     options = float(scoring.scale), float(scoring.cap or 0), scoring.window or _NO_WINDOW
-    _attend(queries.numel() * BLOCK, *arrays, *shape, *options)
-    return result.to(queries.dtype)
+    _attend(result.size * BLOCK, *arrays, *shape, *options)
+    return as_tensor(result, queries.dtype)
 
 
 @threaded
