@@ -37,6 +37,6 @@ def _attend(
     for job in range(part, len(tiles) * key_heads, parts):
         head, tile = divmod(job, len(tiles))
         if fills_lanes and (tiles[tile, 1] - tiles[tile, 0]) * group <= MOST_QUERIES:
-            attend_few(tile, head, arrays, plan, shape, scoring)
+            attend_few(tile, (job + parts) % len(tiles), head, arrays, plan, shape, scoring)
         else:
             attend_many(tile, head, arrays, plan, shape, scoring)

@@ -29,7 +29,7 @@ _OFFSETS = np.arange(BLOCK, dtype=np.float32)
 
 
 @helper
-def attend_few(tile, head, arrays, plan, shape, scoring):
+def attend_few(tile, next_tile, head, arrays, plan, shape, scoring):
     """Both widths must be multiples of `LANES`."""
     (queries, keys, values, result), (tiles, segments, slots, positions) = arrays, plan
     key_heads, group, width, value_width = shape
@@ -37,7 +37,8 @@ def attend_few(tile, head, arrays, plan, shape, scoring):
     lane_keys, scores = np.empty(width * LANES, np.float32), np.empty(MOST_QUERIES * BLOCK, np.float32)
     mixed, masses = np.zeros(used * value_width, np.float32), np.zeros(used, np.float32)
     peaks, decays, reaches = np.full(used, NO_PEAK, np.float32), np.empty(used, np.float32), np.empty(used, np.float32)
-    rows, vectors, places = np.empty(used, np.int64), np.empty(used, np.int64), np.empty(2 * BLOCK, np.int64)
+    rows, vectors = np.empty(used, np.int64), np.empty(used, np.int64)
+    places, upcoming = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64)
     for query in range(used):
         rows[query], member = divmod(tiles[tile, 0] * group + query, group)
         vectors[query] = (rows[query] * key_heads + head) * group + member
@@ -46,9 +47,12 @@ def attend_few(tile, head, arrays, plan, shape, scoring):
         end = note_reaches(reaches, rows, positions, segments, segment)
         for start in range(segments[segment, 2], end, BLOCK):
             count = min(BLOCK, end - start)
-            # Of this block and the next. The last key stands in for those that are missing, which no query sees.
-            for key in range(2 * BLOCK):
-                places[key] = slots[segments[segment, 4] + min(start + key, end - 1)] * key_heads + head
+            _find_block(places, segments, slots, segment, start, key_heads, head)
+            if start + BLOCK < end:
+                _find_block(upcoming, segments, slots, segment, start + BLOCK, key_heads, head)
+            else:
+                following = segment + 1 if segment + 1 < tiles[tile, 3] else tiles[next_tile, 2]
+                _find_block(upcoming, segments, slots, following, segments[following, 2], key_heads, head)
             if start == segments[segment, 2]:
                 fetch(keys, places, count, width)
             for key in range(0, count, LANES):
@@ -62,12 +66,19 @@ def attend_few(tile, head, arrays, plan, shape, scoring):
                 decay = exp(splat(peaks[query]) - higher)
                 peaks[query], decays[query] = higher, get_lane(decay, 0)
                 masses[query] = get_lane(fma(masses[query], decay, added), 0)
-            _mix(mixed, decays, scores, values, places, count, value_width, keys, width)
+            _mix(mixed, decays, scores, values, places, count, value_width, keys, upcoming, width)
 
     for query in range(used):
         for column in range(0, value_width, LANES):
             mean = load(mixed, query * value_width + column) / masses[query]
             store(result, vectors[query] * value_width + column, mean)
+
+
+@helper
+def _find_block(places, segments, slots, segment, start, key_heads, head):
+    """The segment's last key stands in for those that are missing, which no query sees."""
+    for key in range(BLOCK):
+        places[key] = slots[segments[segment, 4] + min(start + key, segments[segment, 3] - 1)] * key_heads + head
 
 
 @helper
@@ -87,13 +98,13 @@ def _weigh(scores, origin, count, reach, peak, scoring):
 
 
 @helper
-def _mix(mixed, decays, weights, values, places, count, width, keys, key_width):
+def _mix(mixed, decays, weights, values, places, count, width, keys, upcoming, key_width):
     for first in range(0, len(decays), HEIGHT):
         starts = six(first, len(decays) - 1, BLOCK)
         for column in range(0, width, LANES):
             sums = zero_sums(starts)
             for key in range(count):
-                prefetch(keys, places[BLOCK + key] * key_width + column)
+                prefetch(keys, upcoming[key] * key_width + column)
                 sums = add_products(sums, weights, starts, key, load_in_order(values, places[key] * width + column))
             for query in range(first, min(first + HEIGHT, len(decays))):
                 index = query * width + column
