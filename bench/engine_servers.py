@@ -15,7 +15,7 @@ from bench.engine_timing import MODEL, NEW_TOKENS, PROMPT_TOKENS, SEQUENCES, fre
 from tests.support.serving import ROOT, free_port, in_process, proxy_in_process
 
 CONTEXTS, CONTEXT_TOKENS, ENDINGS, ENDING_TOKENS = 2, 300, 4, 10
-ROUNDS = 5
+ROUNDS = 13  # on a shared host one round can take half as long again as the next
 
 
 def post_all(url: str, bodies: list[dict]) -> list[dict]:
