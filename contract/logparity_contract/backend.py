@@ -20,11 +20,22 @@ from logparity_contract.memory import Allowance
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
-from logparity_contract.weights import WeightUpdates
 
 Chunks = AsyncGenerator[Chunk, None]
 _VOLATILE = ("created", "permission", "status")
-_NO_UPDATES = WeightUpdates()
+
+
+class Updates:
+    """Counts the weight updates that have begun. This one sees none."""
+
+    count = 0
+
+    async def settled(self) -> int:
+        """The count, once none is under way."""
+        return self.count
+
+
+_NO_UPDATES = Updates()
 
 
 @dataclass(slots=True)
@@ -55,7 +66,7 @@ class Caller:
     lifetime: Lifetime | None = None
     memory: Allowance = field(default_factory=Allowance)
     weights: str | None = None  # their version, once the server has named it
-    updates: WeightUpdates = _NO_UPDATES
+    updates: Updates = _NO_UPDATES
     updates_before: int = 0
 
     def check_same_upstream(self) -> None:

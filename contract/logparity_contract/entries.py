@@ -117,6 +117,29 @@ class Chunk:
     reply_fields: Json = field(default_factory=dict)
 
 
+def merge(chunks: Sequence[Chunk]) -> Chunk:
+    """The chunks of one choice as a single chunk. An unstreamed server message is whole in the last."""
+    first, last = chunks[0], chunks[-1]
+    return Chunk(
+        entries=[entry for chunk in chunks for entry in chunk.entries],
+        text="".join(chunk.text for chunk in chunks),
+        message=last.message,
+        finish=last.finish,
+        end_token=last.end_token,
+        prompt_ids=first.prompt_ids,
+        prompt_entries=first.prompt_entries,
+        usage=last.usage,
+        choice_fields={key: value for chunk in chunks for key, value in chunk.choice_fields.items()},
+        reply_fields={key: value for chunk in chunks for key, value in chunk.reply_fields.items()},
+    )
+
+
+def message_as_delta(message: Json) -> Json:
+    """A whole message, to be replayed as one chunk of a stream."""
+    calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls") or ())]
+    return message | {"tool_calls": calls}
+
+
 def clean_value(value: float | None) -> float | None:
     """A value that meets V4, or None for a sentinel."""
     if value is None or value <= _MASKED:

@@ -8,7 +8,8 @@ import asyncio
 import ctypes
 import platform
 
-from logparity_contract.memory import MIB, MemoryBudget
+from logparity_contract.memory import MIB
+from logparity_proxy.web.memory import MemoryBudget
 
 # mallopt's parameters. Left alone, the first two rise with every large block that is freed.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logparity_contract.errors import SetupError
-from logparity_contract.weights import updates_weights
+from logparity_proxy.models.weights import updates_weights
 
 
 class Middleware:

@@ -18,12 +18,12 @@ from logparity_contract.backend import Backend, Caller, Model, ModelInfo
 from logparity_contract.clauses import Repair
 from logparity_contract.errors import SetupError
 from logparity_contract.profile import Profile
-from logparity_contract.weights import WeightUpdates
 from logparity_proxy.app import create_app
 from logparity_proxy.config import Config
 from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.models.source import Source
+from logparity_proxy.models.weights import WeightUpdates
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.context import find_route
 from logparity_proxy.web.metrics import Metrics
@@ -65,7 +65,7 @@ class Proxy:
         )
         self._readiness = Readiness(source)
         self.admission = Admission(settings.limits, metrics)
-        self._auditor = Auditor(settings.audit_rate, self.admission.memory, metrics)
+        self._auditor = Auditor(settings.audit_rate, self.admission.memory.share_if_free, metrics)
 
         self._upstream: Upstream | None = None
         if transport is not None:

@@ -14,8 +14,8 @@ from logparity_contract.errors import SetupError, quoted
 from logparity_contract.headers import fits_header
 from logparity_contract.influences import Mode
 from logparity_contract.requests import Timing
-from logparity_contract.weights import UPDATING_PATHS, updates_weights
 from logparity_proxy.config import Checks, Keys, Limits, Policy
+from logparity_proxy.models.weights import UPDATING_PATHS, updates_weights
 from logparity_proxy.web.passing import is_plain, matcher
 
 DEFAULT_ENGINE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,22 +7,22 @@ from starlette.types import ASGIApp
 
 from logparity_contract import paths
 from logparity_contract.backend import Forward
-from logparity_contract.weights import WeightUpdates
 from logparity_proxy.config import Config
 from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
+from logparity_proxy.models.weights import WeightUpdates
 from logparity_proxy.routes import (
-    choices,
-    completions,
     embeddings,
     passthrough,
-    responses,
     sglang,
     sglang_score,
     status,
     tokenizer,
     vllm,
 )
+from logparity_proxy.routes.choices.handler import choices
+from logparity_proxy.routes.completions.handler import chat, legacy
+from logparity_proxy.routes.responses.handler import responses
 from logparity_proxy.routes.sglang_select import SentPrompts
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.context import OpenRoute
@@ -57,6 +57,7 @@ def create_app(
     app.router.redirect_slashes = False
     app.state.readiness = readiness
     app.state.metrics = metrics
+    app.state.updates = updates
     app.state.forward = forward
     app.state.sent_prompts = SentPrompts()
     return app
@@ -64,11 +65,11 @@ def create_app(
 
 def _own_routes() -> list[Route]:
     return [
-        Route(paths.CHAT, completions.chat, methods=["POST"]),
-        Route(paths.COMPLETIONS, completions.legacy, methods=["POST"]),
-        Route(paths.CHOICES, choices.choices, methods=["POST"]),
+        Route(paths.CHAT, chat, methods=["POST"]),
+        Route(paths.COMPLETIONS, legacy, methods=["POST"]),
+        Route(paths.CHOICES, choices, methods=["POST"]),
         Route(paths.EMBEDDINGS, embeddings.embeddings, methods=["POST"]),
-        Route(paths.RESPONSES, responses.responses, methods=["POST"]),
+        Route(paths.RESPONSES, responses, methods=["POST"]),
         Route(paths.GENERATE, sglang.generate, methods=["POST"]),
         Route(paths.SCORE, sglang_score.score, methods=["POST"]),
         Route(paths.INFERENCE, vllm.generate, methods=["POST"]),

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from logparity_adapters.client import large
-from logparity_contract import bodies, pieces
 from logparity_contract.backend import Caller
 from logparity_contract.errors import ApiError, UpstreamFault
+from logparity_proxy.web import bodies, pieces
 
 _TEXTS = st.sampled_from(["", "]", "}},{", '"', "\\", '"top_logprobs":[', "\0", "\U0001f999"])
 _KEYS = _TEXTS | st.sampled_from(["prompt_logprobs", "top_logprobs", "logprobs", "content"])

@@ -14,7 +14,8 @@ from logparity import _memory_limit
 from logparity._settings import ServeSettings
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_contract.errors import ApiError, SetupError
-from logparity_contract.memory import MIB, Allowance, MemoryBudget
+from logparity_contract.memory import MIB
+from logparity_proxy.web.memory import MemoryBudget, Share
 from tests.resilience.asking import PLAIN_CHAT, TEMPERED, holding, is_ours, is_right
 from tests.sidecar.probing import connect, failure_of, metric, wire_form
 from tests.support import extremes
@@ -142,7 +143,7 @@ async def test_requests_that_wait_for_each_others_memory_do_not_all_time_out():
             allowance.close()
 
     async with asyncio.timeout(10):
-        first, second = await asyncio.gather(*(grow(Allowance(budget)) for _ in range(2)), return_exceptions=True)
+        first, second = await asyncio.gather(*(grow(Share(budget)) for _ in range(2)), return_exceptions=True)
     assert first is None
     assert isinstance(second, ApiError)
     assert second.code == "overloaded"

@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from logparity_contract.backend import Chunks
-from logparity_contract.entries import Chunk
+from logparity_contract.entries import Chunk, merge
 from logparity_contract.offload import take_turn
-from logparity_contract.rendering import merge
 from logparity_proxy.planning.memory import CHOICES_AT_ONCE
 
 

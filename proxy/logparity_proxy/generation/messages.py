@@ -4,10 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from logparity_contract.backend import Caller, Model
-from logparity_contract.entries import Chunk, Json
+from logparity_contract.entries import Chunk, Json, merge, message_as_delta
 from logparity_contract.markup import Markup
 from logparity_contract.prompt import Prompt
-from logparity_contract.rendering import merge, message_as_delta
 
 # The same choice from the server's chat route, without the tokens given. None if it went another way before their end.
 Again = Callable[[Sequence[int]], Awaitable[Chunk | None]]

@@ -7,18 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
-from logparity_contract.accounting import Accountant
-from logparity_contract.alignment import Aligner
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
 from logparity_contract.clauses import Clause, Repair
-from logparity_contract.entries import Chunk, check_entries
+from logparity_contract.entries import Chunk, check_entries, merge, message_as_delta
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.influences import IDENTITY_FIELDS, View
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
-from logparity_contract.rendering import merge, message_as_delta
 from logparity_contract.requests import ChatRequest, GenerationRequest
-from logparity_contract.transcript import Transcript
 from logparity_proxy.config import Policy
 from logparity_proxy.generation import prompts
 from logparity_proxy.generation.invariants import check_chunk, check_counts
@@ -28,6 +24,9 @@ from logparity_proxy.models.registry import ModelRegistry
 from logparity_proxy.planning import budget, doubt, memory
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
+from logparity_proxy.reading.accounting import Accountant
+from logparity_proxy.reading.alignment import Aligner
+from logparity_proxy.reading.transcript import Transcript
 from logparity_proxy.repairs.bias import emulate, shifted_seed
 from logparity_proxy.repairs.prompt_scores import PromptScores, scores_for
 from logparity_proxy.repairs.refine import Refiner

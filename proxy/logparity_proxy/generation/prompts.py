@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from logparity_contract.backend import Caller, Model
-from logparity_contract.bias import NotOneToken, not_one_token, resolve_bias
 from logparity_contract.errors import ErrorCode, InvalidRequest
 from logparity_contract.offload import offload, size_of_entries, take_turn
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import CompletionRequest, GenerationRequest
+from logparity_proxy.generation.bias import NotOneToken, not_one_token, resolve_bias
 from logparity_proxy.planning.plan import Plan, Strategy
 
 _BIAS_TEXT_SHOWN = 200

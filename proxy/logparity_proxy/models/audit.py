@@ -5,14 +5,14 @@ import logging
 import random
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from logparity_contract.backend import Caller
 from logparity_contract.entries import NOISE, Chunk, Entry
 from logparity_contract.errors import ApiError
-from logparity_contract.memory import Allowance, MemoryBudget
+from logparity_contract.memory import Allowance
 from logparity_contract.offload import size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_proxy.models.canary import next_alternatives
@@ -50,9 +50,9 @@ class Sample:
 
 
 class Auditor:
-    def __init__(self, rate: float, memory: MemoryBudget, observer: Observer) -> None:
+    def __init__(self, rate: float, memory_if_free: Callable[[int], Allowance | None], observer: Observer) -> None:
         self._rate = rate
-        self._memory = memory
+        self._memory_if_free = memory_if_free
         self._observer = observer
         self._tasks: set[asyncio.Task[None]] = set()
         self._noise: WeakKeyDictionary[Watch, deque[float]] = WeakKeyDictionary()
@@ -64,9 +64,8 @@ class Auditor:
         """The audit has the request's key, cache and call budget. It never waits for memory or for other audits."""
         if sample.watch is None or not sample.entries or caller.inexact:
             return
-        memory = Allowance(self._memory)
         cost = 2 * size_of_entries(len(sample.tokens), _ALTERNATIVES)
-        if len(self._tasks) >= _AT_ONCE or not memory.reserve_if_free(cost):
+        if len(self._tasks) >= _AT_ONCE or (memory := self._memory_if_free(cost)) is None:
             self._observer.audited(Outcome.UNANSWERED)
             return
         task = asyncio.create_task(self._audit(sample, sample.watch, replace(caller, memory=memory)))

@@ -16,10 +16,10 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest, Unsupported, UpstreamFault, no_such_route, quoted
 from logparity_contract.headers import going_up
-from logparity_contract.weights import updates_weights
 from logparity_proxy.config import without_key
-from logparity_proxy.generation.writer import inexact_field
+from logparity_proxy.models.weights import updates_weights
 from logparity_proxy.planning import refusals
+from logparity_proxy.routes.closing import inexact_field
 from logparity_proxy.web.context import RequestContext, context_of
 from logparity_proxy.web.passing import is_plain
 from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, written_response
@@ -99,7 +99,7 @@ async def _forward(request: Request, body: bytes) -> Response:
     )
     target = quote(path, "/@:=+") + (f"?{quote(query, _IN_A_QUERY)}" if query else "")
     context.caller.count_call()
-    with context.caller.updates.passing() if updates_weights(request.method, path) else nullcontext():
+    with request.app.state.updates.passing() if updates_weights(request.method, path) else nullcontext():
         reply: Forwarded = await forward(request.method, target, body, caller)
     if reply.status >= 400 and context.keys.upstream is not None:
         return await _error_without_key(reply, context)

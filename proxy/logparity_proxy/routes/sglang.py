@@ -9,21 +9,20 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract import pieces
 from logparity_contract.backend import Chunks
-from logparity_contract.bodies import parse_body
-from logparity_contract.choices import MAX_OPTIONS
-from logparity_contract.entries import Chunk, Entry, Json
+from logparity_contract.entries import Chunk, Entry, Json, merge
 from logparity_contract.errors import InvalidRequest
 from logparity_contract.offload import offload
-from logparity_contract.rendering import merge
 from logparity_contract.requests import CompletionRequest, Shape
 from logparity_proxy.generation import pipeline, prompts
 from logparity_proxy.generation.fanout import collect
-from logparity_proxy.generation.writer import inexact_field
 from logparity_proxy.planning import doubt, refusals
 from logparity_proxy.planning.memory import cost_of_entries
+from logparity_proxy.routes.choices.request import MAX_OPTIONS
+from logparity_proxy.routes.closing import inexact_field
 from logparity_proxy.routes.sglang_select import SentPrompts, select
+from logparity_proxy.web import pieces
+from logparity_proxy.web.bodies import parse_body
 from logparity_proxy.web.context import RequestContext, context_of
 from logparity_proxy.web.responses import Batches, EventStream, JsonResponse, plan_headers, written_response
 

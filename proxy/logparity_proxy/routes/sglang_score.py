@@ -8,20 +8,21 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract import paths, pieces
+from logparity_contract import paths
 from logparity_contract.backend import Caller, Model
-from logparity_contract.choices import MAX_OPTIONS
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.offload import all_of, offload
 from logparity_contract.requests import MAX_SEQUENCES, Shape, is_id_list
 from logparity_proxy.generation import prompts
-from logparity_proxy.generation.writer import closing_fields
 from logparity_proxy.planning import budget, doubt
 from logparity_proxy.planning.memory import CHOICES_AT_ONCE, cost_of_entries
 from logparity_proxy.planning.planner import plan_choices
 from logparity_proxy.repairs.rescore import check_length
 from logparity_proxy.routes import passthrough
+from logparity_proxy.routes.choices.request import MAX_OPTIONS
+from logparity_proxy.routes.closing import closing_fields
+from logparity_proxy.web import pieces
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import plan_headers, written_response
 

@@ -14,9 +14,9 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.prompt import shared_length
-from logparity_proxy.choices import healing
-from logparity_proxy.choices.scoring import Scored, score_split
 from logparity_proxy.planning.planner import plan_choices
+from logparity_proxy.routes.choices import healing
+from logparity_proxy.routes.choices.scoring import Scored, score_split
 from logparity_proxy.web.context import RequestContext
 
 _REMEMBERED = 4096

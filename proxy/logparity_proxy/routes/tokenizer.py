@@ -7,7 +7,6 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract import pieces
 from logparity_contract.backend import Model
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import InvalidRequest, Unsupported
@@ -16,6 +15,7 @@ from logparity_contract.requests import Conversation, Shape
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.planning import refusals
 from logparity_proxy.routes import passthrough
+from logparity_proxy.web import pieces
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import JsonResponse, written_response
 

@@ -10,19 +10,20 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract import paths, pieces
+from logparity_contract import paths
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import ApiError, InvalidRequest
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.offload import offload
-from logparity_contract.rendering import ChatRenderer, at_once
 from logparity_contract.requests import CompletionRequest, Shape, StreamOptions
 from logparity_proxy.generation import pipeline
 from logparity_proxy.generation.fanout import collect, interleave
-from logparity_proxy.generation.writer import closing_fields
 from logparity_proxy.planning import refusals
 from logparity_proxy.routes import passthrough
+from logparity_proxy.routes.closing import closing_fields
+from logparity_proxy.routes.completions.rendering import ChatRenderer, at_once
+from logparity_proxy.web import pieces
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import TIMING_HEADER, Batches, EventStream, plan_headers, written_response
 

@@ -3,9 +3,10 @@
 import asyncio
 
 from logparity_contract.errors import ApiError, ErrorCode, overloaded
-from logparity_contract.memory import MIB, MemoryBudget
+from logparity_contract.memory import MIB
 from logparity_proxy.config import Limits
 from logparity_proxy.web.cancellation import Cancellation
+from logparity_proxy.web.memory import MemoryBudget
 from logparity_proxy.web.metrics import Metrics
 
 # What is not the requests': the program, each token of a loaded vocabulary, and the allocator's gaps.

@@ -11,15 +11,15 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from logparity_contract.backend import Caller
-from logparity_contract.bodies import parse_body
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
 from logparity_contract.headers import going_up
 from logparity_contract.offload import offload
-from logparity_contract.weights import WeightUpdates
 from logparity_proxy.config import Config
 from logparity_proxy.models.audit import Sample
 from logparity_proxy.models.registry import ModelRegistry
+from logparity_proxy.models.weights import WeightUpdates
+from logparity_proxy.web.bodies import parse_body
 
 T = TypeVar("T")
 

@@ -17,13 +17,14 @@ from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, quoted
 from logparity_contract.headers import fits_header
 from logparity_contract.memory import Allowance, cost_of_parsing
 from logparity_contract.offload import offload
-from logparity_contract.weights import WeightUpdates, updates_weights
 from logparity_proxy.config import Config, Keys, Limits, without_key
 from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
+from logparity_proxy.models.weights import WeightUpdates, updates_weights
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.cancellation import Cancellation, client_left
 from logparity_proxy.web.context import SCOPE_KEY, RequestContext
+from logparity_proxy.web.memory import Share
 from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.passing import PassedRoute
 from logparity_proxy.web.responses import REPAIRS_HEADER, error_response
@@ -159,7 +160,7 @@ class Admit:
             return
         with Cancellation(send) as cancellation:
             self.admission.enter(cancellation)
-            memory = context.caller.memory = Allowance(self.admission.memory)
+            memory = context.caller.memory = Share(self.admission.memory)
             try:
                 self._check_headers(context.headers)
                 await self.readiness.admit(context.caller)  # first, so that no upload is held without a key

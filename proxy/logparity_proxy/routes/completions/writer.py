@@ -5,14 +5,14 @@ import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
-from logparity_contract import pieces
-from logparity_contract.backend import Caller
 from logparity_contract.entries import Chunk, Json
 from logparity_contract.offload import LARGE, SMALL, offload, size_of_entries, take_turn
-from logparity_contract.rendering import ChatRenderer, ChoiceRenderer, CompletionRenderer
 from logparity_contract.requests import ChatRequest, CompletionRequest
 from logparity_proxy.generation import pipeline
 from logparity_proxy.generation.fanout import collect, interleave
+from logparity_proxy.routes.closing import closing_fields
+from logparity_proxy.routes.completions.rendering import ChatRenderer, ChoiceRenderer, CompletionRenderer
+from logparity_proxy.web import pieces
 
 _CHOICE_TOKENS = 16  # setting up a choice takes about as long as placing so many
 
@@ -115,15 +115,6 @@ def _renderers(prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> lis
             for index in range(request.sequences)
         ]
     return [ChatRenderer(index, request, vocabulary) for index in range(request.n)]
-
-
-def closing_fields(caller: Caller, names_weights: bool) -> Json:
-    """What is known of a reply only at its end."""
-    return ({"weight_version": caller.weights} if names_weights else {}) | inexact_field(caller)
-
-
-def inexact_field(caller: Caller) -> Json:
-    return {"logparity": {"inexact": sorted(caller.inexact)}} if caller.inexact else {}
 
 
 def _add(total: Json, usage: Json) -> None:

@@ -9,9 +9,9 @@ from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, ErrorCode
 from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest
 from logparity_proxy.generation import pipeline
-from logparity_proxy.generation.writer import ReplyWriter
 from logparity_proxy.planning.plan import Strategy
 from logparity_proxy.planning.planner import needs_no_profile
+from logparity_proxy.routes.completions.writer import ReplyWriter
 from logparity_proxy.web.context import RequestContext, context_of
 from logparity_proxy.web.responses import TIMING_HEADER, EventStream, plan_headers, written_response
 

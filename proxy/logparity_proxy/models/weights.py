@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from logparity_contract.backend import Updates
+
 _UPDATING = re.compile(
     r"update_weight|weight_update|load_lora|lora-adapters|collective_rpc|checkpoint/restore"
     r"|/sleep|/wake_up|_memory_occupation|/api/(create|pull|copy)"
@@ -22,7 +24,7 @@ def updates_weights(method: str, path: str) -> bool:
     return method not in ("GET", "HEAD", "OPTIONS") and _UPDATING.search(path) is not None
 
 
-class WeightUpdates:
+class WeightUpdates(Updates):
     """`count` rises as an update begins. One that fails counts too, since it may have changed some weights."""
 
     def __init__(self) -> None:
@@ -41,7 +43,6 @@ class WeightUpdates:
             self._ended.set()
 
     async def settled(self) -> int:
-        """The count, once none is under way."""
         while self._under_way:
             self._ended.clear()
             await self._ended.wait()

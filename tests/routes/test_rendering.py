@@ -4,13 +4,13 @@ import orjson
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logparity_contract.chat_entries import Form, openings_for, write_entries
-from logparity_contract.entries import Alternatives, Chunk, Entry, measured
+from logparity_contract.entries import Alternatives, Chunk, Entry, measured, merge
 from logparity_contract.prompt import Prompt
-from logparity_contract.rendering import ChatRenderer, CompletionRenderer, merge
 from logparity_contract.requests import ChatRequest, CompletionRequest
-from logparity_contract.transcript import Transcript
 from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.reading.transcript import Transcript
+from logparity_proxy.routes.completions.chat_entries import Form, openings_for, write_entries
+from logparity_proxy.routes.completions.rendering import ChatRenderer, CompletionRenderer
 from tests.support.wire import fold
 
 PIECES = [b"<end>", b"<pad>", b"a", b"b", b"ab", b" a", b"ba b", b"\xf0\x9f", b"\xa6", b"\x99", b"\x99a", b"a"]

@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logparity_contract import pieces
-from logparity_contract.alignment import Aligner
-from logparity_contract.entries import Alternatives, Chunk, Entry
+from logparity_contract.entries import Alternatives, Chunk, Entry, merge
 from logparity_contract.errors import InvalidRequest
 from logparity_contract.markup import ANY_SPACE, Markup, MessageReader, ReasoningBlock
-from logparity_contract.rendering import ChatRenderer, merge
-from logparity_contract.responses.rendering import ResponseRenderer
-from logparity_contract.responses.request import ResponsesRequest
-from logparity_contract.transcript import Transcript
 from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.reading.alignment import Aligner
+from logparity_proxy.reading.transcript import Transcript
+from logparity_proxy.routes.completions.rendering import ChatRenderer
+from logparity_proxy.routes.responses.rendering import ResponseRenderer
+from logparity_proxy.routes.responses.request import ResponsesRequest
+from logparity_proxy.web import pieces
 from tests.support.responses import LOGPROBS, entries_in, response_of, said_in
 
 PIECES = [b"a", b"b", b" a", b"ab.", b" ", b"\n", "é".encode(), b"\xf0\x9f", b"\xa6\x99", b"\x99 \xf0\x9f\xa6", b"t"]

@@ -3,17 +3,17 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract import pieces
 from logparity_contract.backend import Caller, Model
-from logparity_contract.choices import ChoicesRequest
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Entry, Json
 from logparity_contract.requests import Conversation
 from logparity_contract.vocabulary import Vocabulary
-from logparity_proxy.choices import healing, scoring
-from logparity_proxy.generation.writer import inexact_field
 from logparity_proxy.planning import doubt, refusals
 from logparity_proxy.planning.planner import plan_choices
+from logparity_proxy.routes.choices import healing, scoring
+from logparity_proxy.routes.choices.request import ChoicesRequest
+from logparity_proxy.routes.closing import inexact_field
+from logparity_proxy.web import pieces
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import plan_headers, written_response
 

@@ -13,7 +13,7 @@ from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry
 from logparity_contract.profile import Logprobs, Profile, Tokens
-from logparity_proxy.choices.healing import split_text
+from logparity_proxy.routes.choices.healing import split_text
 from tests.support.oracle import SMOL, Oracle
 
 PARTS = st.sampled_from(

@@ -5,11 +5,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from logparity_contract.accounting import Accountant
 from logparity_contract.entries import Chunk, Entry
 from logparity_contract.errors import UpstreamFault
-from logparity_contract.transcript import Transcript
 from logparity_contract.vocabulary import Vocabulary, sentencepiece_bytes
+from logparity_proxy.reading.accounting import Accountant
+from logparity_proxy.reading.transcript import Transcript
 
 PIECES = [b"<end>", b"Yes", b" it", b" is", b".", b"\xf0\x9f", b"<think>", b"</think>", b"<call>", b'{"a', b"\n"]
 PIECES += [b"\xc3", b"\xa9", b"\xf0"]

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from logparity_contract.backend import Caller, Model
-from logparity_contract.choices import ChoicesRequest
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Entry, check_entries
 from logparity_contract.errors import Unsupported
-from logparity_proxy.choices.healing import Split
 from logparity_proxy.config import Policy
 from logparity_proxy.planning import budget
+from logparity_proxy.routes.choices.healing import Split
+from logparity_proxy.routes.choices.request import ChoicesRequest
 
 
 @dataclass(frozen=True, slots=True)

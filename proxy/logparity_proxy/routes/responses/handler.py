@@ -9,23 +9,24 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract import paths, pieces
-from logparity_contract.alignment import Aligner
+from logparity_contract import paths
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault
 from logparity_contract.events import encode_event
 from logparity_contract.influences import BOOKKEEPING_FIELDS
 from logparity_contract.offload import offload, size_of_entries
-from logparity_contract.responses.rendering import ResponseRenderer
-from logparity_contract.responses.request import ResponsesHead, ResponsesRequest, in_own_terms
 from logparity_proxy.config import without_key
 from logparity_proxy.generation import pipeline
 from logparity_proxy.generation.fanout import collect
-from logparity_proxy.generation.writer import closing_fields
 from logparity_proxy.planning import refusals
 from logparity_proxy.planning.memory import cost_of_entries
+from logparity_proxy.reading.alignment import Aligner
+from logparity_proxy.routes.closing import closing_fields
 from logparity_proxy.routes.passthrough import body_for_upstream, document_of, marked
+from logparity_proxy.routes.responses.rendering import ResponseRenderer
+from logparity_proxy.routes.responses.request import ResponsesHead, ResponsesRequest, in_own_terms
+from logparity_proxy.web import pieces
 from logparity_proxy.web.context import RequestContext, context_of
 from logparity_proxy.web.responses import (
     NO_REPAIRS,

@@ -10,14 +10,14 @@ from functools import partial
 from itertools import count, dropwhile
 from typing import Any
 
-from logparity_contract.chat_entries import Form, openings_for, write_entries
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.markup import MARK, REASONING_FIELDS
-from logparity_contract.pieces import array_of
-from logparity_contract.rendering import ENTRIES_AT_ONCE, at_once
 from logparity_contract.requests import ChatRequest
-from logparity_contract.responses.request import ResponsesRequest
 from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.routes.completions.chat_entries import Form, openings_for, write_entries
+from logparity_proxy.routes.completions.rendering import ENTRIES_AT_ONCE, at_once
+from logparity_proxy.routes.responses.request import ResponsesRequest
+from logparity_proxy.web.pieces import array_of
 
 _REASONING, _MESSAGE = "reasoning", "message"
 _PART_TYPES = {_REASONING: "reasoning_text", _MESSAGE: "output_text"}

@@ -13,8 +13,8 @@ from itertools import accumulate
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.markup import CALL_FIELDS, REASONING_FIELDS, TEXT_FIELDS, WORD, find_in_order, without_marks
 from logparity_contract.prompt import utf8_decoder
-from logparity_contract.transcript import text_bytes
 from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.reading.transcript import text_bytes
 
 _CONTINUING = range(0x80, 0xC0)  # the bytes that can only follow another in UTF-8
 _LONGEST_WAIT = 32  # chunks; a text that its entries do not spell by then goes on without them

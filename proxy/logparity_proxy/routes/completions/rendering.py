@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from logparity_contract.chat_entries import Form, openings_for, write_entries
 from logparity_contract.entries import Chunk, Entry, Json
-from logparity_contract.pieces import array_of
 from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import OffsetCounter, Prompt
 from logparity_contract.requests import GenerationRequest
-from logparity_contract.transcript import text_bytes
 from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.reading.transcript import text_bytes
+from logparity_proxy.routes.completions.chat_entries import Form, openings_for, write_entries
+from logparity_proxy.web.pieces import array_of
 
 _NOTHING: tuple[object, ...] = (None, "", [])
 # How many entries of each shape are rendered at a time: a few milliseconds' work.
@@ -115,12 +115,6 @@ def _each(entries: Sequence[Entry], render: Callable[[Entry], object], step: int
     return array_of(entries, lambda run: list(map(render, run)), step)
 
 
-def message_as_delta(message: Json) -> Json:
-    """A whole message, to be replayed as one chunk of a stream."""
-    calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls") or ())]
-    return message | {"tool_calls": calls}
-
-
 class CompletionRenderer(ChoiceRenderer):
     def __init__(
         self, index: int, request: GenerationRequest, vocabulary: Vocabulary, prompt: Prompt, offsets: list[int]
@@ -179,20 +173,3 @@ class CompletionRenderer(ChoiceRenderer):
             if value is not None:
                 values.setdefault(self._spell(token), value)
         return values
-
-
-def merge(chunks: Sequence[Chunk]) -> Chunk:
-    """The chunks of one choice as a single chunk. An unstreamed server message is whole in the last."""
-    first, last = chunks[0], chunks[-1]
-    return Chunk(
-        entries=[entry for chunk in chunks for entry in chunk.entries],
-        text="".join(chunk.text for chunk in chunks),
-        message=last.message,
-        finish=last.finish,
-        end_token=last.end_token,
-        prompt_ids=first.prompt_ids,
-        prompt_entries=first.prompt_entries,
-        usage=last.usage,
-        choice_fields={key: value for chunk in chunks for key, value in chunk.choice_fields.items()},
-        reply_fields={key: value for chunk in chunks for key, value in chunk.reply_fields.items()},
-    )

@@ -1,0 +1,1 @@
+"""Reads generated tokens as text and as a message."""
