@@ -85,7 +85,8 @@ def _locate(source: str) -> Path:
 
 def _download(source: str) -> Path:
     # Slow to import, and a sidecar with a folder never needs them.
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if cached := _HUB_CACHE_PATH.search(source):
@@ -97,6 +98,13 @@ def _download(source: str) -> Path:
     wanted = [*_TOKENIZERS, *_SETTINGS, _TEMPLATE]
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+            found = []
+            for file in wanted:  # by name, as transformers does, since a mirror may not list a repository
+                try:
+                    found.append(hf_hub_download(name, file, revision=revision))
+                except EntryNotFoundError as error:
+                    if found and getattr(getattr(error.__cause__, "response", None), "status_code", 404) != 404:
+                        raise
+            return Path(found[0]).parent
     except Exception as error:  # the hub client raises its own, its HTTP library's and the system's errors
         raise FileNotFoundError(f"no such folder, and the hub gave {type(error).__name__}") from error
