@@ -44,10 +44,9 @@ def test_a_change_of_flags(oracle):
 
 @pytest.mark.server("vllm")
 def test_a_weight_update(tmp_path, oracle):
-    files = huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(f"{files}/{name}", tmp_path)
-    weights = safetensors.torch.load_file(f"{files}/model.safetensors")
+        shutil.copy(huggingface_hub.hf_hub_download(SMOL, name), tmp_path)
+    weights = safetensors.torch.load_file(huggingface_hub.hf_hub_download(SMOL, "model.safetensors"))
     weights["model.norm.weight"] /= 2
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
 

@@ -31,7 +31,10 @@ spec:
             - --include=*.json
             - --include=*.jinja
             - --include=*.model
+            - --include=*.tiktoken
             - --include=*.txt
+            # A server runs these only under --trust-remote-code, as Kimi needs. The proxy never does.
+            - --include=*.py
           envFrom: &settings
             - configMapRef: {name: logparity}
           env:
