@@ -91,6 +91,9 @@ class Delegating(Backend):
     def forward_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
         return self._backend.forward_stream(path, body, caller)
 
+    def without_tokenizer(self, fields: Json, caller: Caller) -> Json | None:
+        return self._backend.without_tokenizer(fields, caller)
+
     async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         return await self._backend.relay(path, body, caller)
 

@@ -300,8 +300,12 @@ class Backend(ABC):
         """The data of such a route's events."""
         raise no_such_route(path)
 
+    def without_tokenizer(self, fields: Json, caller: Caller) -> Json | None:
+        """A body to relay for a model that cannot be probed, or None if only a profile could vouch for the fields."""
+        return None
+
     async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
-        """The server's own reply. Called, like `relay_stream`, only where the profile allows relaying."""
+        """The server's own reply. Called, like `relay_stream`, only where relaying was found to be safe."""
         raise TypeError("this backend has no routes of its own")
 
     def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:

@@ -43,6 +43,7 @@ class ErrorCode(StrEnum):
     OVERLOADED = auto()
     SHUTTING_DOWN = auto()
     MISCONFIGURED = auto()
+    TOKENIZER_UNAVAILABLE = auto()
     INTERNAL_ERROR = auto()
 
 
@@ -122,6 +123,15 @@ class SetupError(ApiError):
 
     def __init__(self, message: str) -> None:
         super().__init__(500, message, code=ErrorCode.MISCONFIGURED)
+
+
+class NoTokenizer(SetupError):
+    """A model's tokenizer is missing, unreadable or wrong. Its files may yet appear, and much can do without it."""
+
+    def __init__(self, message: str, *, is_on_its_way: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.code = 503, ErrorCode.TOKENIZER_UNAVAILABLE
+        self.is_on_its_way = is_on_its_way
 
 
 def over_budget(unit: str, budget: int) -> Unsupported:

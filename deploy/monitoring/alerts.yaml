@@ -14,6 +14,13 @@ groups:
         annotations:
           summary: The server's replicas give logprobs different meanings, so requests cost extra calls.
 
+      - alert: LogparityLacksTokenizer
+        expr: max by (job) (logparity_models_without_tokenizer) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A model's tokenizer is missing, so requests for logprobs fail. The log has the cause and the remedy.
+
       - alert: LogparityRefusesMany
         expr: |
           sum by (job, clause) (rate(logparity_refusals_total[10m]))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 
 import pytest
@@ -12,7 +11,6 @@ from logparity._cli import app
 from logparity._settings import ServeSettings, flag_of
 from logparity_contract.errors import SetupError
 from logparity_proxy.web.metrics import Metrics
-from tests.support.oracle import GPT2
 from tests.support.readme import assert_first_example_prints_what_it_shows
 from tests.support.serving import (
     ROOT,
@@ -68,16 +66,9 @@ def test_a_bad_option_is_named(arguments, named):
     assert (result.exit_code, named in result.output) == (2, True), result.output
 
 
-def test_a_tokenizer_that_disagrees_ends_the_start(tiny):
-    with in_thread(SimulatedSglang(tiny)) as url:
-        command = [sys.executable, "-m", "logparity", "serve", "--port", "0", "--upstream", url, "--tokenizer", GPT2]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (result.returncode, "is not the upstream's" in result.stderr) == (2, True), result.stderr
-
-
 @pytest.mark.parametrize(
     ("settings", "named"),
-    [({"model": "other"}, "--model"), ({"tokenizer": "/no/such"}, "--tokenizer"), ({"upstream_api_key": "x"}, "key")],
+    [({"model": "other"}, "--model"), ({"upstream_api_key": "x"}, "key")],
 )
 def test_what_waiting_cannot_mend_is_fatal(tiny, settings, named):
     with in_thread(SimulatedSglang(tiny, key="k")) as url, pytest.raises(SetupError, match=named):

@@ -15,6 +15,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'logparity_models_without_tokenizer{job="a"}', values: 1+0x10}
+      - {series: 'logparity_models_without_tokenizer{job="calm"}', values: 1+0x3 0+0x7}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: LogparityLacksTokenizer
+        exp_alerts:
+          - exp_labels: {job: a, severity: critical}
+            exp_annotations:
+              summary: A model's tokenizer is missing, so requests for logprobs fail. The log has the cause and the remedy.
+
+  - interval: 1m
+    input_series:
       - {series: 'logparity_canaries_total{job="a", outcome="differed"}', values: 0+30x40}
       - {series: 'logparity_canaries_total{job="calm", outcome="differed"}', values: 0+30x20 600+0x20}
     alert_rule_test:

@@ -19,6 +19,7 @@ BACKENDS = ["vllm", "sglang", "tgi"]
 KEYS = {"api-key": "key-of-callers", "upstream-api-key": "key-of-server"}
 # One token: TGI takes only text, and no text may spell what a random model goes on to write.
 REQUEST = {"model": "smollm2", "prompt": "Hi", "logprobs": 8, "echo": True, "temperature": 0.5, "max_tokens": 1}
+WITH_ONNX = "sentence-transformers/all-MiniLM-L6-v2"  # small, and with copies of its weights that are not wanted
 
 
 def apply(folder, namespace):
@@ -91,12 +92,15 @@ def test_it_becomes_ready_from_a_folder_with_no_hub_an_alias_and_a_key(backend, 
 
 
 @pytest.mark.parametrize("backend", ["sglang"])
-def test_without_the_folder_the_same_start_fails(backend, pod, tiny):
-    proxy = pod.container("logparity")
-    del proxy.env["LOGPARITY_TOKENIZER"]
-    with serving(stand_in(backend, pod.container("server"), tiny), pod):
-        result = pod.node.execute(proxy.command, proxy)
-    assert (result.returncode, "--tokenizer" in result.stderr) == (2, True), result.stderr
+def test_without_the_folder_it_serves_plain_text_and_names_the_remedy(backend, pod, namespace, tiny):
+    with (
+        serving(stand_in(backend, pod.container("server"), tiny), pod),
+        pod.node.running(pod.container("logparity")) as proxy,
+        pod.client(*namespace.all("services"), KEYS["api-key"]) as client,
+    ):
+        proxy.wait_until(lambda: pod.passes("logparity", "readiness"))
+        assert client.post(LEGACY, json={"prompt": "Hi", "max_tokens": 1}).status_code == 200
+        assert "--tokenizer" in client.post(LEGACY, json=REQUEST).json()["error"]["message"]
 
 
 @pytest.mark.parametrize("backend", ["sglang"])
@@ -123,6 +127,7 @@ def test_a_stream_outlives_sigterm(backend, pod, namespace, tiny):
 @pytest.mark.parametrize("backend", ["vllm"])
 def test_the_download_fills_the_shared_folder(pod):
     download = pod.container("download")
+    download.command[download.command.index(download.env["MODEL"])] = WITH_ONNX
     download.env |= {name: value for name, value in os.environ.items() if name.startswith(("HF_HUB_DISABLE", "SSL_"))}
     download.env["HF_ENDPOINT"] = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
     result = pod.node.execute(download.command, download)

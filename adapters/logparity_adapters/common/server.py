@@ -11,9 +11,10 @@ from logparity_adapters.common.openai_replies import finish_reason
 from logparity_adapters.options import ServerOptions
 from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller, ModelInfo
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest
-from logparity_contract.influences import BOOKKEEPING_FIELDS, PENALTY_FIELDS
+from logparity_contract.influences import BOOKKEEPING_FIELDS, NEUTRAL_SAMPLING, PENALTY_FIELDS
 
 # OpenAI's fields that change a reply, and that none of these servers acts on.
 UNIMPLEMENTED_FIELDS = frozenset(
@@ -26,10 +27,19 @@ PLAIN_CHAT_FIELDS = BOOKKEEPING_FIELDS | {
     *("messages", "max_tokens", "temperature", "top_p", "stop", "seed", *PENALTY_FIELDS),
     *("tools", "parallel_tool_calls", "response_format", "reasoning_effort", "chat_template_kwargs"),
 }
+# These hold no id, which could end a server if it were outside the vocabulary, and ask for no value.
+TEXT_FIELDS = PLAIN_CHAT_FIELDS | {
+    *("model", "prompt", "n", "tool_choice", "continue_final_message", "add_generation_prompt", "add_special_tokens"),
+    *("min_tokens", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "no_stop_trim"),
+    *("structured_outputs", "include_reasoning", "cache_salt", "priority", *NEUTRAL_SAMPLING),
+}
 
 
 class ServerBackend(Backend):
     own_route: ClassVar[str | None] = None  # one of those that the adapter cannot do without
+    ends_streams_with_done: ClassVar[bool] = True
+    relays_without_tokenizer = TEXT_FIELDS
+    may_cut_prompts = False
 
     def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         self.upstream = upstream
@@ -67,6 +77,11 @@ class ServerBackend(Backend):
                 for listing in listed["data"]
             ]
 
+    def without_tokenizer(self, fields: Json, caller: Caller) -> Json | None:
+        if self.may_cut_prompts:
+            caller.mark(Clause.C6)
+        return fields if fields.keys() <= self.relays_without_tokenizer else None
+
     async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         reply = await self.upstream.read(path, body, caller)
         endings: dict[int, bool] = {}
@@ -76,7 +91,8 @@ class ServerBackend(Backend):
 
     async def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
         endings: dict[int, bool] = {}
-        async with aclosing(self.upstream.events(path, body, caller)) as batches:
+        events = self.upstream.events(path, body, caller, ends_with_done=self.ends_streams_with_done)
+        async with aclosing(events) as batches:
             async for batch in batches:
                 for data in batch:
                     _note_endings(parse_reply(data), endings)

@@ -16,7 +16,7 @@ from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, SetupError, UpstreamFault
+from logparity_contract.errors import ApiError, NoTokenizer, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING, View
 from logparity_contract.profile import (
     USUAL_ALTERNATIVES,
@@ -79,7 +79,7 @@ class Generic(ServerBackend):
         chat_count = await self._count(paths.CHAT, {"messages": probes.CONVERSATION}, caller)
         renders_like_us = await _renders_like_us(tokenizer, chat_count, caller)
         if not (completes or renders_like_us):
-            raise SetupError(
+            raise NoTokenizer(
                 f"The upstream's token counts do not fit the tokenizer of {tokenizer.source!r}. Pass --tokenizer."
             )
         driver = GenericDriver(

@@ -8,7 +8,12 @@ from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common.marks import reasoning_marks
-from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.common.server import (
+    PLAIN_CHAT_FIELDS,
+    UNIMPLEMENTED_FIELDS,
+    VENDOR_STEERING_FIELDS,
+    ServerBackend,
+)
 from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.driver import OllamaDriver
 from logparity_adapters.ollama.streams import REPEAT_LIMIT
@@ -18,7 +23,7 @@ from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import SetupError, Unsupported, UpstreamFault
+from logparity_contract.errors import NoTokenizer, Unsupported, UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, View
 from logparity_contract.markup import ANY_SPACE, Markup, ReasoningBlock
 from logparity_contract.profile import (
@@ -91,6 +96,8 @@ _USUAL_END_TOKENS = (b"<|im_end|>", b"<|eot_id|>", b"<|endoftext|>", b"<|end_of_
 
 class Ollama(ServerBackend):
     own_route = "/api/version"
+    relays_without_tokenizer = PLAIN_CHAT_FIELDS | {"model", "prompt"}
+    may_cut_prompts = True
 
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         return next((info for info in served if info.name.lower() in (name.lower(), f"{name.lower()}:latest")), None)
@@ -168,7 +175,7 @@ class Ollama(ServerBackend):
             if same and await given.match_counts(count):
                 return given, True
             if len(await self.list_models(caller)) == 1:
-                raise SetupError(
+                raise NoTokenizer(
                     f"The tokenizer of {self.options.tokenizer!r} is not the upstream's. Leave out --tokenizer."
                 )
         codec = named

@@ -8,7 +8,7 @@ from dataclasses import replace
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.common.server import PLAIN_CHAT_FIELDS, UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.common.server import PLAIN_CHAT_FIELDS, TEXT_FIELDS, UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.sglang.chat_probe import ChatFindings, probe_chat
 from logparity_adapters.sglang.driver import SglangDriver, read_input
@@ -21,7 +21,7 @@ from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, SetupError, UpstreamFault
+from logparity_contract.errors import ApiError, NoTokenizer, SetupError, UpstreamFault
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
@@ -72,8 +72,10 @@ class Sglang(ServerBackend):
     async def obstacle(self, caller: Caller) -> str | None:
         if (settings := await self._settings(caller)) is None:
             return "The upstream does not expose SGLang's information routes, which say what it is safe to send."
-        if not _truncates_prompts(settings):
-            self.relays_unprobed = PLAIN_CHAT_FIELDS - _ignored_fields(_release(settings), settings)
+        ignored, self.may_cut_prompts = _ignored_fields(_release(settings), settings), _truncates_prompts(settings)
+        self.relays_without_tokenizer = TEXT_FIELDS - ignored - ({"min_p"} if _min_p_is_fatal(settings) else set())
+        if not self.may_cut_prompts:
+            self.relays_unprobed = PLAIN_CHAT_FIELDS - ignored
         return None
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
@@ -97,7 +99,7 @@ class Sglang(ServerBackend):
             incremental=bool(settings.get("incremental_streaming_output") or settings.get("stream_output")),
             lists_chosen_ids=release >= (0, 4, 4),
             steers_all=any(map(settings.get, _STEERING_SETTINGS)),
-            min_p_is_fatal=bool(settings.get("enable_deterministic_inference")) and release < (1, 0, 1),
+            min_p_is_fatal=_min_p_is_fatal(settings),
         )
         applies_bias = await probes.applies_bias(driver, caller)
         size = await _vocabulary_size(driver, caller) if applies_bias else None
@@ -170,6 +172,10 @@ def _release(settings: Json) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", settings.get("version", ""))[:3])) or _OLDEST
 
 
+def _min_p_is_fatal(settings: Json) -> bool:
+    return bool(settings.get("enable_deterministic_inference")) and _release(settings) < (1, 0, 1)
+
+
 def _truncates_prompts(settings: Json) -> bool:
     return _release(settings) < (0, 4, 2) or bool(settings.get("allow_auto_truncate"))
 
@@ -195,7 +201,7 @@ def _context_length(info: ModelInfo, settings: Json, files: ModelFiles) -> int:
     length = info.listing.get("max_model_len") or settings.get("context_length")
     length = length or files.model_config().get("max_position_embeddings")
     if not length:
-        raise SetupError("This SGLang does not state its context length. Pass --tokenizer a folder with config.json.")
+        raise NoTokenizer("This SGLang does not state its context length. Pass --tokenizer a folder with config.json.")
     return int(length)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.common.server import TEXT_FIELDS, UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tgi.driver import TgiDriver
@@ -17,8 +17,9 @@ from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
-from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
+from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, PENALTY_FIELDS, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     ChatRoute,
@@ -73,6 +74,8 @@ _ABSURD = 2**31
 
 class Tgi(ServerBackend):
     own_route = "/info"
+    ends_streams_with_done = False  # 2.0.4 does not
+    relays_without_tokenizer = TEXT_FIELDS - _IGNORED_FIELDS - _CHAT_ROUTE.ignored_fields - {"n"}
 
     def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         super().__init__(upstream, options)
@@ -96,6 +99,14 @@ class Tgi(ServerBackend):
 
     async def check_key(self, caller: Caller) -> None:
         await self._encode("a", caller)
+
+    def without_tokenizer(self, fields: Json, caller: Caller) -> Json | None:
+        is_legacy_grammar = "prompt" in fields and "response_format" in fields  # that route would drop it
+        if is_legacy_grammar or super().without_tokenizer(fields, caller) is None:
+            return None
+        if any(map(fields.get, PENALTY_FIELDS)):
+            caller.mark(Clause.F5)
+        return parameters.chat_body(fields)
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         launch = await self.upstream.get("/info", caller)

@@ -4,6 +4,8 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from enum import Enum, auto
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -14,11 +16,22 @@ from logparity_adapters.tokenizing import tekken
 from logparity_contract.errors import SetupError
 from logparity_contract.vocabulary import Vocabulary, byte_level_bytes, is_byte_fallback, sentencepiece_bytes
 
+_LARGEST_FILE = 2**27
+
+
+class Splitting(Enum):
+    """How far a codec's files say how text is split into words."""
+
+    DEFINED = auto()
+    NAMED = auto()  # the pattern is ours, and the server's tokenizer may also normalise text
+    GUESSED = auto()
+
 
 class Codec(ABC):
     """Neither method adds special tokens; both read their text as special."""
 
     vocabulary: Vocabulary
+    splitting = Splitting.DEFINED
 
     @abstractmethod
     def ids(self, text: str) -> list[int]: ...
@@ -32,17 +45,26 @@ class Codec(ABC):
 _IN_USE: WeakValueDictionary[bytes, Codec] = WeakValueDictionary()
 
 
+def shared_codec(definition: bytes, parse: Callable[[], Codec]) -> Codec:
+    digest = hashlib.sha256(definition).digest()
+    return _IN_USE.get(digest) or _IN_USE.setdefault(digest, parse())
+
+
+def read_whole(path: Path) -> bytes:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise ValueError("it is too large to be a tokenizer")
+    return path.read_bytes()
+
+
 def read_codec(path: Path) -> Codec:
+    """For the formats that hold a whole tokenizer in one file."""
+    data = read_whole(path)
     try:
-        data = path.read_bytes()
-        digest = hashlib.sha256(data).digest()
-        return _IN_USE.get(digest) or _IN_USE.setdefault(digest, _parse(path.name, data))
+        return shared_codec(data, lambda: _parse(path.name, data))
     except SetupError:
         raise
     except Exception as error:  # `tokenizers` raises plain Exception
-        raise SetupError(
-            f"{path.name} is not a tokenizer.json, a tekken.json or a SentencePiece model; check --tokenizer."
-        ) from error
+        raise ValueError("it is damaged, or no tokenizer") from error
 
 
 def _parse(name: str, data: bytes) -> Codec:
@@ -54,7 +76,8 @@ def _parse(name: str, data: bytes) -> Codec:
 class JsonCodec(Codec):
     """A `tokenizer.json`: byte-level BPE, or a converted SentencePiece model."""
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, splitting: Splitting = Splitting.DEFINED) -> None:
+        self.splitting = splitting
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()

@@ -1,68 +1,108 @@
 """Finds a model's tokenizer and settings, in a folder or on the Hugging Face hub."""
 
+import asyncio
 import json
 import re
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from logparity_adapters.tokenizing import tekken
+from logparity_adapters.tokenizing import gguf, tekken
 from logparity_contract.entries import Json
-from logparity_contract.errors import SetupError
+from logparity_contract.errors import NoTokenizer
 
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", tekken.FILE_NAME)
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", tekken.FILE_NAME, "tiktoken.model")
+_OTHER_TOKENIZERS = ("*.tiktoken", "*.gguf")  # only a folder can be searched for these
 _TEMPLATE = "chat_template.jinja"
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json", _TEMPLATE)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_CACHE_PATH = re.compile(r"models--([\w.]+(?:-[\w.]+)*)--([\w.-]+)/snapshots/(\w+)")
+_PATIENCE_SECONDS = 10
+_REMEDY = "Pass --tokenizer with the model's name on the hub, a folder that holds its tokenizer, or its GGUF file."
 
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
+    """The settings beside a tokenizer, or those inside a GGUF file."""
+
+    source: str
+    _tokenizer: Json
+    _model: Json
+    _generation: Json | None
+
+    def tokenizer_config(self) -> Json:
+        return self._tokenizer
+
+    def model_config(self) -> Json:
+        return self._model
+
+    def generation_config(self) -> Json | None:
+        """None where it cannot be known."""
+        return self._generation
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
     source: str
     tokenizer: Path
 
-    def settings(self, name: str) -> Json | None:
-        path = self.tokenizer.parent / name
-        if not path.is_file():
-            return None
-        try:
-            document = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise SetupError(f"Cannot read {name} of {self.source!r}: {error}") from error
-        if not isinstance(document, dict):
-            raise SetupError(f"{name} of {self.source!r} is not a JSON object.")
-        return document
 
-    def model_config(self) -> Json:
-        config = self.settings("config.json") or {}
-        return config | (config.get("text_config") or {})
-
-    def generation_config(self) -> Json | None:
-        """None where it cannot be known: beside a bare tokenizer, a missing file says nothing."""
-        found = self.settings("generation_config.json")
-        return {} if found is None and self.model_config() else found
-
-    def tokenizer_config(self) -> Json:
-        config = (self.settings("special_tokens_map.json") or {}) | (self.settings("tokenizer_config.json") or {})
-        if self.tokenizer.name == tekken.FILE_NAME:
-            config = tekken.SPECIAL_ROLES | config
-        template = self.tokenizer.parent / _TEMPLATE
-        return config | {"chat_template": template.read_text("utf-8")} if template.is_file() else config
+_SEARCHES: dict[tuple[str, ...], Future[Found]] = {}
 
 
-def find_files(sources: Sequence[str]) -> ModelFiles:
-    """The first of `sources` that has a tokenizer. They come from the operator or the upstream, never a caller."""
-    problems = []
-    for source in dict.fromkeys(sources):
-        try:
-            return ModelFiles(source, _locate(source))
-        except FileNotFoundError as error:
-            problems.append(f"{source!r}: {error}")
-    raise SetupError(
-        f"Found no tokenizer ({'; '.join(problems)}). Pass --tokenizer with the model's name on the hub, or with a "
-        "folder that holds its tokenizer.json, tokenizer.model or tekken.json."
-    )
+async def find_tokenizer(sources: Sequence[str]) -> Found:
+    """The first of `sources` that has one. They come from the operator or the upstream, never a caller.
+
+    A search that takes long goes on alone, and the next call for the same sources joins it.
+    """
+    key = tuple(dict.fromkeys(sources))
+    if (search := _SEARCHES.get(key)) is None:
+        search = _SEARCHES[key] = Future()
+        search.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        # An executor's thread would keep the process from ending while the hub hangs.
+        threading.Thread(target=_search_into, args=(search, key), name="logparity-files", daemon=True).start()
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):  # `wait_for` loses a cancellation that comes with the result
+            return await asyncio.wrap_future(search)
+    except TimeoutError:
+        raise NoTokenizer(
+            f"The tokenizer of {key[0]!r} is still being fetched. {_REMEDY}", is_on_its_way=True
+        ) from None
+    finally:
+        if search.done():
+            _SEARCHES.pop(key, None)
+
+
+def settings_beside(found: Found) -> ModelFiles:
+    folder = found.tokenizer.parent
+    tokenizer = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    if found.tokenizer.name == tekken.FILE_NAME:
+        tokenizer = tekken.SPECIAL_ROLES | tokenizer
+    if (template := folder / _TEMPLATE).is_file():
+        tokenizer["chat_template"] = template.read_text("utf-8")
+    model, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
+    model |= model.get("text_config") or {}
+    # Beside a bare tokenizer, a missing file says nothing.
+    return ModelFiles(found.source, tokenizer, model, generation if generation or model else None)
+
+
+def settings_inside(found: Found, metadata: Json) -> ModelFiles:
+    """A GGUF file's neighbours may be other models'."""
+    own = gguf.tokenizer_part(metadata)
+    tokenizer = gguf.special_roles(own) | {"chat_template": metadata.get("tokenizer.chat_template")}
+    model = {
+        "vocab_size": len(own["tokens"]),
+        "max_position_embeddings": metadata.get(f"{metadata.get('general.architecture')}.context_length"),
+        "eos_token_id": [own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own],
+    }
+    return ModelFiles(found.source, tokenizer, model, None)
+
+
+def unreadable(found: Found, error: Exception) -> NoTokenizer:
+    reason = getattr(error, "strerror", None) or str(error)[:200]
+    return NoTokenizer(f"Cannot read the tokenizer of {found.source!r} ({found.tokenizer.name}: {reason}). {_REMEDY}")
 
 
 def public_name(source: str) -> str:
@@ -72,39 +112,55 @@ def public_name(source: str) -> str:
     return source if _HUB_NAME.fullmatch(source) else Path(source).name
 
 
+def _search_into(search: Future[Found], sources: Sequence[str]) -> None:
+    try:
+        search.set_result(_search(sources))
+    except Exception as error:
+        search.set_exception(error)
+
+
+def _search(sources: Sequence[str]) -> Found:
+    problems = []
+    for source in sources:
+        try:
+            return Found(source, _locate(source))
+        except OSError as error:
+            problems.append(f"{source!r}: {error.strerror or error}")
+            if isinstance(error, ConnectionError):  # it may well have one, and the next source is a worse guess
+                break
+    raise NoTokenizer(f"Found no tokenizer ({'; '.join(problems)}). {_REMEDY}")
+
+
 def _locate(source: str) -> Path:
     path = Path(source).expanduser()
     if path.is_file():
         return path
-    folder = path if path.is_dir() else _download(source)
-    for name in _TOKENIZERS:
-        if (folder / name).is_file():
-            return folder / name
-    raise FileNotFoundError(f"it has none of {', '.join(_TOKENIZERS)}")
-
-
-def _download(source: str) -> Path:
-    # Slow to import, and a sidecar with a folder never needs them.
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
+    if path.is_dir():
+        return _in_folder(path)
     if cached := _HUB_CACHE_PATH.search(source):
-        name, revision = f"{cached[1]}/{cached[2]}", cached[3]
+        repository, revision = f"{cached[1]}/{cached[2]}", cached[3]
     elif _HUB_NAME.fullmatch(source):
-        name, revision = source, None
+        repository, revision = source, "main"
     else:
-        raise FileNotFoundError("no such folder")
-    wanted = [*_TOKENIZERS, *_SETTINGS, _TEMPLATE]
+        raise FileNotFoundError("no such file or folder here")
+    from logparity_adapters.tokenizing import hub  # slow to import, and a sidecar with a folder never needs it
+
+    return hub.fetch(repository, revision, _TOKENIZERS, _SETTINGS)
+
+
+def _in_folder(folder: Path) -> Path:
+    for pattern in (*_TOKENIZERS, *_OTHER_TOKENIZERS):
+        # The first of a GGUF model's parts has the metadata, and its image encoder has no tokenizer.
+        for path in sorted(folder.glob(pattern)):
+            if path.is_file() and "mmproj" not in path.name:
+                return path
+    raise FileNotFoundError(f"it has no readable {', '.join((*_TOKENIZERS, *_OTHER_TOKENIZERS))}")
+
+
+def _read_json(path: Path) -> Json:
+    if not path.is_file():
+        return {}
     try:
-        with disable_progress_bars():
-            found = []
-            for file in wanted:  # by name, as transformers does, since a mirror may not list a repository
-                try:
-                    found.append(hf_hub_download(name, file, revision=revision))
-                except EntryNotFoundError as error:
-                    if found and getattr(getattr(error.__cause__, "response", None), "status_code", 404) != 404:
-                        raise
-            return Path(found[0]).parent
-    except Exception as error:  # the hub client raises its own, its HTTP library's and the system's errors
-        raise FileNotFoundError(f"no such folder, and the hub gave {type(error).__name__}") from error
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(f"the {path.name} beside it is unreadable, or not a JSON object") from error

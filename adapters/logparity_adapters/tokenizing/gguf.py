@@ -3,34 +3,31 @@
 import json
 from collections.abc import Iterator
 
-from logparity_adapters.tokenizing.codecs import JsonCodec
+from logparity_adapters.tokenizing.codecs import Codec, JsonCodec, Splitting, shared_codec
+from logparity_adapters.tokenizing.splits import SPLITS
 from logparity_contract.entries import Json
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+_PREFIX = "tokenizer.ggml."
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SAME_SPLIT = {"starcoder": "smollm", "refact": "smollm", "command-r": "smollm", "deepseek-r1-qwen": "qwen2"}
 
 
-def _by_words(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def tokenizer_part(metadata: Json) -> Json:
+    """What the other functions here take."""
+    own = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    if own.get("model") not in ("gpt2", "llama", "gemma4"):
+        raise ValueError("it holds no BPE or SentencePiece tokenizer")
+    return own
 
 
-def _by_case(digits: str, ending: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+def special_roles(metadata: Json) -> Json:
+    ids = {role: metadata.get(f"{name}_token_id") for role, name in _ROLES.items()}
+    return {role: metadata["tokens"][token] for role, token in ids.items() if token is not None}
 
 
-# By GGUF's name: the patterns, and whether a whole word in the vocabulary is taken without merging.
-_SPLITS = {
-    "gpt-2": ([_GPT2], False),
-    "smollm": ([r"\p{N}", _GPT2], False),
-    "llama-bpe": ([_by_words(r"\p{N}{1,3}")], True),
-    "qwen2": ([_by_words(r"\p{N}")], False),
-    "gpt-4o": ([_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?")], False),
-    "tekken": ([_by_case(r"\p{N}", "")], True),
-}
+def likeliest_codec(metadata: Json) -> Codec:
+    return shared_codec(json.dumps(metadata).encode(), lambda: next(candidate_codecs(metadata)))
 
 
 def candidate_codecs(metadata: Json) -> Iterator[JsonCodec]:
@@ -44,27 +41,29 @@ def candidate_codecs(metadata: Json) -> Iterator[JsonCodec]:
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
 
-    def codec(model: Json, **parts: Json) -> JsonCodec:
+    def codec(model: Json, splitting: Splitting, **parts: Json) -> JsonCodec:
         bpe = {"type": "BPE", "vocab": vocabulary, **model}
-        return JsonCodec(json.dumps({"version": "1.0", "added_tokens": added, "model": bpe, **parts}))
+        return JsonCodec(json.dumps({"version": "1.0", "added_tokens": added, "model": bpe, **parts}), splitting)
 
     if metadata["model"] == "gpt2":
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        for name in sorted(_SPLITS, key=lambda name: name != metadata.get("pre")):
-            patterns, whole_words = _SPLITS[name]
+        named = _SAME_SPLIT.get(metadata.get("pre", ""), metadata.get("pre"))
+        for name in sorted(SPLITS, key=lambda name: name != named):
+            patterns, whole_words = SPLITS[name]
             splits = [
                 {"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns
             ]
             steps = {"type": "Sequence", "pretokenizers": [*splits, byte_level]}
-            yield codec(
-                {"merges": metadata["merges"], "ignore_merges": whole_words}, pre_tokenizer=steps, decoder=byte_level
-            )
+            merging = {"merges": metadata["merges"], "ignore_merges": whole_words}
+            splitting = Splitting.NAMED if name == named else Splitting.GUESSED
+            yield codec(merging, splitting, pre_tokenizer=steps, decoder=byte_level)
         return
     model = {"merges": metadata.get("merges") or _merges(vocabulary, metadata["scores"]), "byte_fallback": True}
     stated = metadata.get("add_space_prefix", True)
     for prefix in (stated, not stated):
         normalizers = [*([{"type": "Prepend", "prepend": "▁"}] if prefix else []), _replacing(" ", "▁")]
-        yield codec(model, normalizer={"type": "Sequence", "normalizers": normalizers}, decoder=_replacing("▁", " "))
+        normalizer = {"type": "Sequence", "normalizers": normalizers}
+        yield codec(model, Splitting.NAMED, normalizer=normalizer, decoder=_replacing("▁", " "))
 
 
 def unused_tokens(metadata: Json) -> frozenset[int]:

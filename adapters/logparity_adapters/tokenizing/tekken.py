@@ -2,10 +2,8 @@
 
 from base64 import b64decode
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
-
+from logparity_adapters.tokenizing import ranks
 from logparity_contract.entries import Json
-from logparity_contract.vocabulary import byte_level_piece
 
 FILE_NAME = "tekken.json"
 SPECIAL_ROLES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
@@ -22,20 +20,7 @@ def as_tokenizer_json(tekken: Json) -> str:
     reserved = config["default_num_special_tokens"]
     listed = {token["rank"]: token["token_str"] for token in tekken.get("special_tokens") or ()}
     names = listed or dict(enumerate(_FIRST_SPECIAL_TOKENS.split()))
-    special = [names.get(token, f"<SPECIAL_{token}>") for token in range(reserved)]
-    ranked = tekken["vocab"][: config["default_vocab_size"] - reserved]
-    ordinary = {byte_level_piece(b64decode(token["token_bytes"])): reserved + token["rank"] for token in ranked}
-
-    ids = {name: token for token, name in enumerate(special)} | ordinary
-    tokenizer = Tokenizer(models.BPE(ids, _merges(ordinary), ignore_merges=True))
-    words = pre_tokenizers.Split(Regex(config["pattern"]), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([AddedToken(name, normalized=False) for name in special])
-    return str(tokenizer.to_str())
-
-
-def _merges(ranked: dict[str, int]) -> list[tuple[str, str]]:
-    """Any two tokens that spell a third may merge, in the order of that one's rank."""
-    halves = ((piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece)))
-    return [(left, right) for left, right in halves if left in ranked and right in ranked]
+    special = {token: (names.get(token, f"<SPECIAL_{token}>"), True) for token in range(reserved)}
+    listing = tekken["vocab"][: config["default_vocab_size"] - reserved]
+    ranked = {b64decode(token["token_bytes"]): reserved + token["rank"] for token in listing}
+    return ranks.as_tokenizer_json(ranked, config["pattern"], special)

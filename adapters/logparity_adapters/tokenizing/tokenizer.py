@@ -8,13 +8,14 @@ from typing import Any, Self
 
 import jinja2
 
-from logparity_adapters.tokenizing.codecs import Codec, read_codec
-from logparity_adapters.tokenizing.files import ModelFiles, find_files
+from logparity_adapters.tokenizing import files, gguf, gguf_file, tiktoken
+from logparity_adapters.tokenizing.codecs import Codec, Splitting, read_codec
+from logparity_adapters.tokenizing.files import Found, ModelFiles
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, InvalidRequest, SetupError, Unsupported
+from logparity_contract.errors import ApiError, InvalidRequest, NoTokenizer, SetupError, Unsupported
 from logparity_contract.offload import in_thread, offload
 from logparity_contract.prompt import Prompt
 
@@ -33,6 +34,12 @@ _HARD_SAMPLES = (
     "  It's  1234567 or 3.14,\tWE'RE told!\n\n\n    x = y[0]  2\r\n"
     "  caf\u00e9 na\u00efve \u4f60\u597d \U0001f999 a/b.\n ",
     " one",
+)
+# Where a split pattern of ours tends to part from the model's own: combining marks, Thai, Arabic, Hindi and Han.
+_SCRIPT_SAMPLE = (
+    "cafe\u0301 \u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35\u0e04\u0e23\u0e31\u0e1a "
+    "\u0645\u064e\u0631\u0652\u062d\u064e\u0628\u064b\u0627 \u0928\u092e\u0938\u094d\u0924\u0947 "
+    "\u4e2d\u6587camelCase\u7684\u3067\u3059 (x.y)\n//z"
 )
 
 
@@ -84,11 +91,31 @@ class Tokenizer:
 
     @classmethod
     async def load(cls, sources: Sequence[str]) -> tuple["Tokenizer", ModelFiles]:
-        def read() -> tuple[Tokenizer, ModelFiles]:
-            files = find_files(sources)
-            return cls(read_codec(files.tokenizer), files.tokenizer_config(), files.source), files
+        """Every failure is a `NoTokenizer`."""
+        found = await files.find_tokenizer(sources)
+        try:
+            return await in_thread(_WORKERS, cls._read, found)
+        except Exception as error:  # a wrong file can fail in any way, and `tokenizers` raises plain Exception
+            raise files.unreadable(found, error) from error
 
-        return await in_thread(_WORKERS, read)
+    @classmethod
+    def _read(cls, found: Found) -> tuple["Tokenizer", ModelFiles]:
+        path = found.tokenizer
+        if gguf_file.is_gguf(path):
+            metadata = gguf_file.read_metadata(path)
+            settings, own = files.settings_inside(found, metadata), gguf.tokenizer_part(metadata)
+            tokenizer = cls(gguf.likeliest_codec(own), settings.tokenizer_config(), found.source)
+            return tokenizer.with_padding(gguf.unused_tokens(own)), settings
+
+        settings = files.settings_beside(found)
+        config = settings.tokenizer_config()
+        codec = tiktoken.read_codec(path, config) if tiktoken.is_tiktoken(path) else read_codec(path)
+        tokenizer = cls(codec, config, found.source)
+        # GPT-2 leaves its start token to transformers' code. A null, as Qwen has, says that there is none.
+        start = settings.model_config().get("bos_token_id")
+        if "bos_token" not in config and start in codec.vocabulary.special:
+            tokenizer.info["bos_token"] = codec.vocabulary.literal(start).decode()
+        return tokenizer, settings
 
     def resized(self, size: int) -> Self:
         """For a model whose output layer has this many ids."""
@@ -137,13 +164,22 @@ class Tokenizer:
                 if vocabulary.join(ours).replace(b" ", b"") != vocabulary.join(theirs).replace(b" ", b""):
                     raise self._disagreement(ours, theirs)
                 self._server_encode = server_encode
+        if not await self._splits_scripts_alike(server_encode, caller):
+            self._server_encode = server_encode
+
+    async def _splits_scripts_alike(self, server_encode: ServerEncode, caller: Caller) -> bool:
+        """No sample can show that a guess is right for every text."""
+        if self._codec.splitting is not Splitting.NAMED:
+            return self._codec.splitting is Splitting.DEFINED
+        return self._defaults.wrap(self._codec.ids(_SCRIPT_SAMPLE)) == await server_encode(_SCRIPT_SAMPLE, caller)
 
     async def match_counts(self, count: Callable[[str], Awaitable[int]]) -> bool:
         """The same, as far as it can be told, for a server that only says how many tokens a text has."""
         added = await count(_PLAIN_SAMPLE) - len(self._codec.ids(_PLAIN_SAMPLE))
         start = self.special_token("bos_token")
         self._defaults = DefaultTokens([start] if added == 1 and start is not None else [], [])
-        for sample in (_PLAIN_SAMPLE, *_HARD_SAMPLES):
+        further = [_SCRIPT_SAMPLE] if self._codec.splitting is Splitting.GUESSED else []
+        for sample in (_PLAIN_SAMPLE, *_HARD_SAMPLES, *further):
             if await count(sample) != len(self._defaults.wrap(self._codec.ids(sample))):
                 return False
         return True
@@ -192,9 +228,9 @@ class Tokenizer:
             candidates.append(b"".join(p.removeprefix(b" ") if o else p for p, o in zip(pieces, opens, strict=False)))
         return [data.decode(errors="replace") for data in candidates]
 
-    def end_tokens(self, files: ModelFiles) -> frozenset[int]:
+    def end_tokens(self, settings: ModelFiles) -> frozenset[int]:
         stated = [self.special_token("eos_token")]
-        for config in (files.model_config(), files.generation_config() or {}):
+        for config in (settings.model_config(), settings.generation_config() or {}):
             ids = config.get("eos_token_id")
             stated += ids if isinstance(ids, list) else [ids]
         return frozenset(token for token in stated if token is not None)
@@ -217,9 +253,9 @@ class Tokenizer:
         async with caller.memory.using(_MEMORY_PER_BYTE * max(sizes) + _ID_BYTES * sum(sizes)):
             return await in_thread(_WORKERS, lambda: [self._codec.ids(text) for text in texts])
 
-    def _disagreement(self, ours: list[int], theirs: list[int]) -> SetupError:
+    def _disagreement(self, ours: list[int], theirs: list[int]) -> NoTokenizer:
         start = next((i for i, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), 0)
-        return SetupError(
+        return NoTokenizer(
             f"The tokenizer of {self.source!r} is not the upstream's: where it has the ids {ours[start : start + 5]}, "
             f"the upstream has {theirs[start : start + 5]}. Pass --tokenizer with the served model's own."
         )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from logparity_contract.backend import Caller
-from logparity_contract.errors import ApiError, ErrorCode, SetupError, Unsupported
+from logparity_contract.errors import ApiError, ErrorCode, NoTokenizer, SetupError, Unsupported
 from logparity_proxy.config import without_key
 from logparity_proxy.models.registry import ModelRegistry
 from logparity_proxy.models.source import Cause, Source
@@ -31,20 +31,22 @@ class Readiness:
         self._recovery: asyncio.Task[None] | None = None
 
     async def start(self, *, keep_trying: bool = False, once: bool = False) -> None:
-        """Return when the default model is probed. A fault in the settings is raised, unless `keep_trying`.
+        """Return when the default model is probed, or lacks only its tokenizer.
 
-        With `once` every failure is raised, for a command that should not wait for a server.
+        A fault in the settings is raised, unless `keep_trying`. With `once` every failure is, a missing tokenizer too,
+        for a command that should not wait for a server.
         """
         pause = _FIRST_PAUSE
         while self._waiting_for is not None:
             self._is_stale = False
             try:
-                await self._probe_default()
+                await self._probe_default(needs_tokenizer=once)
                 if not self._is_stale:
                     self._waiting_for = None
             except ApiError as error:
                 error.message = without_key(error.message, self._source.probe_authorization)
-                if once or (isinstance(error, SetupError) and not (keep_trying or self._is_stale)):
+                is_final = once or (isinstance(error, SetupError) and not (keep_trying or self._is_stale))
+                if is_final and not (isinstance(error, NoTokenizer) and error.is_on_its_way):
                     raise
                 self._wait_for(error.message)
             except Exception:
@@ -143,7 +145,7 @@ class Readiness:
             _log.info("Waiting for the upstream: %r", problem)
         self._waiting_for = problem
 
-    async def _probe_default(self) -> None:
+    async def _probe_default(self, *, needs_tokenizer: bool) -> None:
         registry, authorization = self._registry, self._source.probe_authorization
         caller = Caller(authorization, probing=True)
         try:
@@ -153,6 +155,9 @@ class Readiness:
             await registry.watch(None, caller, is_first=True)
         except Unsupported as error:  # such as an embedding model, first among several
             _log.warning("The default model cannot be probed: %r", error.message)
+        except NoTokenizer:  # the registry has logged it, and tries again
+            if needs_tokenizer:
+                raise
         except ApiError as error:
             if error.code == ErrorCode.MODEL_NOT_FOUND:
                 raise SetupError(f"{error.message} Check --model.") from error

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from logparity_contract.backend import Backend, Caller, Lifetime, Model, ModelInfo
-from logparity_contract.errors import ApiError, ErrorCode, quoted
+from logparity_contract.errors import ApiError, ErrorCode, NoTokenizer, quoted
+from logparity_proxy.models.retry import Retry
 from logparity_proxy.models.source import Cause, Source
 from logparity_proxy.models.watch import Probed, Watch, examine
 
@@ -49,6 +50,7 @@ class ModelRegistry:
         self._backend: Backend | None = None
         self._tenants: dict[str | None, _Tenant] = {}  # the one whose list is oldest comes first
         self._watches: dict[_ModelId, Watch] = {}
+        self._retries: dict[_ModelId, Retry] = {}
         self._shared: dict[Hashable, asyncio.Task[Any]] = {}
         self._probing = asyncio.Lock()
         self._restarts = 0
@@ -83,6 +85,8 @@ class ModelRegistry:
         tenant, info = await self._find(name, caller)
         model_id = tenant.id_of(info)
         if (watch := self._watches.get(model_id)) is None:
+            if retry := self._retries.get(model_id):
+                raise retry.refusal(caller.authorization)
             if not is_first:
                 await self._until_ready()
             base = next((other for other in tenant.served if other.name == info.base), info)
@@ -99,6 +103,12 @@ class ModelRegistry:
         """Makes no call."""
         info = self.known(name, caller)
         return self._watches.get(self._tenants[caller.authorization].id_of(info)) if info else None
+
+    def lacks_tokenizer(self, name: str, caller: Caller) -> str | None:
+        """Why, if the model does. Makes no call."""
+        info = self.known(name, caller)
+        retry = self._retries.get(self._tenants[caller.authorization].id_of(info)) if info else None
+        return retry.problem.message if retry else None
 
     def known(self, name: str | None, caller: Caller) -> ModelInfo | None:
         """Makes no call."""
@@ -121,7 +131,8 @@ class ModelRegistry:
         """Requests under way may finish their current call, and make no other. Returns the tasks that are left."""
         self._lifetime.is_over = True
         watches, self._watches = self._watches.values(), {}
-        return [*self._shared.values(), *(task for watch in watches for task in watch.close())]
+        retries, self._retries = [retry.close() for retry in self._retries.values()], {}
+        return [*self._shared.values(), *retries, *(task for watch in watches for task in watch.close())]
 
     async def _share(self, purpose: Hashable, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         """Requests that come together wait for one task, which goes on if they leave."""
@@ -189,7 +200,7 @@ class ModelRegistry:
         return tenant
 
     def _drop_unlisted(self, changed: set[_ModelId]) -> None:
-        for model_id in list(self._watches):
+        for model_id in [*self._watches, *self._retries]:
             is_listed = any(tenant.ids.get(model_id.name) == model_id for tenant in self._tenants.values())
             if model_id in changed or not is_listed:
                 self.source.observer.reprobed(Cause.MODEL_CHANGED)
@@ -199,8 +210,29 @@ class ModelRegistry:
         if watch := self._watches.pop(model_id, None):
             self._may_be_other_kind = True
             watch.close()
+        if retry := self._retries.pop(model_id, None):
+            self._may_be_other_kind = True
+            retry.close()
 
     async def _probe_first(self, model_id: _ModelId, base: ModelInfo, authorization: str | None) -> Watch:
+        try:
+            return await self._start_watch(model_id, base, authorization)
+        except NoTokenizer as problem:
+            self._prober(authorization).check_same_upstream()  # nothing would end the retries of a closed registry
+            if model_id not in self._retries:
+                attempt = partial(self._retry, model_id)
+                self._retries[model_id] = Retry(base.name, problem, attempt, authorization, self.source)
+            raise self._retries[model_id].refusal(authorization) from None
+
+    async def _retry(self, model_id: _ModelId, authorization: str | None) -> None:
+        if await self._operator_lists(model_id):
+            authorization = self.source.probe_authorization
+        # If the model has changed, this ends its retry, and so this task.
+        tenant = await self._list(self._prober(authorization))
+        if base := tenant.by_name.get(model_id.name):
+            await self._start_watch(model_id, base, authorization)
+
+    async def _start_watch(self, model_id: _ModelId, base: ModelInfo, authorization: str | None) -> Watch:
         async with self._probing:
             if (watch := self._watches.get(model_id)) is not None:
                 return watch
@@ -213,6 +245,8 @@ class ModelRegistry:
             prober.check_same_upstream()
         probe = partial(self._probe_again, model_id)
         watch = self._watches[model_id] = Watch(probed, self.source, prober, probe, partial(self._drop, model_id))
+        if retry := self._retries.pop(model_id, None):
+            retry.close()
         if restarts != self._restarts:
             watch.restarted(is_scorer=False, at_once=True)
         return watch

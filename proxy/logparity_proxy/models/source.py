@@ -38,6 +38,9 @@ class Observer(Protocol):
 
     def served_in_doubt(self) -> None: ...
 
+    def lacks_tokenizer(self, change: int) -> None:
+        """One more model does, or one fewer."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Source:

@@ -1,6 +1,7 @@
 """What the proxy says of itself and of the models behind it."""
 
 import importlib.metadata
+from contextlib import suppress
 from dataclasses import asdict
 
 from starlette.requests import Request
@@ -8,6 +9,7 @@ from starlette.responses import Response
 
 from logparity_contract.backend import Model
 from logparity_contract.entries import Json
+from logparity_contract.errors import NoTokenizer
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.capabilities import find_capabilities
 from logparity_proxy.routes import passthrough
@@ -60,11 +62,20 @@ async def capabilities(request: Request) -> Response:
     """Lists the models that have been probed, since a probe may load one. `?model=` probes and lists just that."""
     context, asked = context_of(request), request.query_params.get("model")
     served = await context.models.refresh(context.caller)
-    model = await context.models.model(asked, context.caller)
-    watches = {} if asked else {info.name: context.models.probed(info.name, context.caller) for info in served}
-    found = {asked: model} if asked else {name: watch.model for name, watch in watches.items() if watch}
-    described = [_describe(name, model, context.policy) for name, model in found.items()]
-    return JsonResponse({"version": _CAPABILITIES_VERSION, "models": described})
+    if asked:
+        model = await context.models.model(asked, context.caller)
+        return JsonResponse({"version": _CAPABILITIES_VERSION, "models": [_describe(asked, model, context.policy)]})
+
+    with suppress(NoTokenizer):
+        await context.models.model(None, context.caller)
+    described, lacking = [], []
+    for info in served:
+        if watch := context.models.probed(info.name, context.caller):
+            described.append(_describe(info.name, watch.model, context.policy))
+        elif problem := context.models.lacks_tokenizer(info.name, context.caller):
+            lacking.append({"id": info.name, "problem": problem})
+    document = {"version": _CAPABILITIES_VERSION, "models": described}
+    return JsonResponse(document | {"without_tokenizer": lacking} if lacking else document)
 
 
 def _describe(name: str, model: Model, policy: Policy) -> Json:

@@ -35,6 +35,9 @@ class Metrics:
         self.queued = gauge("requests_queued", "Requests that upload their body or wait for a slot")
         self.memory_budget = gauge("memory_budget_bytes", "The part of --max-memory that requests may have")
         self.memory_reserved = gauge("memory_reserved_bytes", "The memory that requests have reserved")
+        self._without_tokenizer = gauge(
+            "models_without_tokenizer", "Models that serve only plain text, for lack of one"
+        )
         self._requests = counter("requests", "Finished requests", "route", "status")
         self._errors = counter("errors", "Failed requests, also streams that had begun with status 200", "code")
         self._repairs = counter("repairs", "Repairs planned for replies", "repair", "clause")
@@ -75,6 +78,9 @@ class Metrics:
 
     def served_in_doubt(self) -> None:
         self._in_doubt.inc()
+
+    def lacks_tokenizer(self, change: int) -> None:
+        self._without_tokenizer.inc(change)
 
     def record(self, context: RequestContext, seconds: float) -> None:
         """Counts a request that has ended, and writes its line of the access log."""
