@@ -13,7 +13,7 @@ from tests.deploy.servers import flags_of, stand_in
 from tests.deploy.tools import DEPLOY, attempt, output
 from tests.support.judge import violations
 from tests.support.serving import in_thread
-from tests.support.wire import LEGACY
+from tests.support.wire import CHAT, LEGACY
 
 BACKENDS = ["vllm", "sglang", "tgi"]
 KEYS = {"api-key": "key-of-callers", "upstream-api-key": "key-of-server"}
@@ -99,7 +99,8 @@ def test_without_the_folder_it_serves_plain_text_and_names_the_remedy(backend, p
         pod.client(*namespace.all("services"), KEYS["api-key"]) as client,
     ):
         proxy.wait_until(lambda: pod.passes("logparity", "readiness"))
-        assert client.post(LEGACY, json={"prompt": "Hi", "max_tokens": 1}).status_code == 200
+        plain = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        assert client.post(CHAT, json=plain).status_code == 200
         assert "--tokenizer" in client.post(LEGACY, json=REQUEST).json()["error"]["message"]
 
 
