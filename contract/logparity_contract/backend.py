@@ -13,12 +13,12 @@ from typing import Any, Protocol
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault, no_such_route, over_budget
+from logparity_contract.formats import MessageStyle, Region
 from logparity_contract.headers import ReplyHeaders
 from logparity_contract.influences import View
-from logparity_contract.markup import Markup, MessageReader, Reader
 from logparity_contract.memory import Allowance
 from logparity_contract.profile import Profile, Scoring
-from logparity_contract.prompt import Prompt
+from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.vocabulary import Vocabulary
 
 Chunks = AsyncGenerator[Chunk, None]
@@ -89,6 +89,11 @@ class Caller:
     def mark(self, clause: Clause) -> None:
         if clause not in self.inexact:
             self.inexact.append(clause)
+
+    @property
+    def has_inexact_entries(self) -> bool:
+        """A reply that misses only C7 has right and complete ones."""
+        return any(clause is not Clause.C7 for clause in self.inexact)
 
     def saw_weights(self, version: str | None) -> None:
         if version is None:
@@ -183,6 +188,20 @@ class Driver(ABC):
     async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
         """Each text's own ids, without added special tokens."""
 
+    async def with_other_end(self, prompt: Prompt, text: str, vocabulary: Vocabulary, caller: Caller) -> Prompt:
+        """For a text that begins as the prompt's does. Its ids stay up to the last special token that both have."""
+        shared, rest = shared_length(prompt.text, text), b""
+        for at in reversed(range(len(prompt.ids))):
+            rest = vocabulary.literal(prompt.ids[at]) + rest
+            if vocabulary.is_special(prompt.ids[at]) or not at:
+                if not prompt.text.endswith(tail := rest.decode(errors="replace")):
+                    break
+                if (start := len(prompt.text) - len(tail)) <= shared:
+                    own = await self.encode(text[start:], caller, add_special_tokens=False)
+                    return Prompt([*prompt.ids[:at], *own.ids], text, opening=prompt.opening)
+        own = await self.encode(text, caller, add_special_tokens=False)
+        return Prompt([*prompt.ids[: prompt.opening], *own.ids], text, opening=prompt.opening)
+
     @abstractmethod
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks: ...
 
@@ -214,21 +233,16 @@ class Driver(ABC):
     ) -> Alternatives:
         """The best tokens after `prefix`, raw or at a temperature. Empty if the server does not show them."""
 
-    def reader(self, markup: Markup, prompt: Prompt, fields: Mapping[str, Any]) -> Reader:
-        """For one chat reply on the token route."""
-        return MessageReader(
-            markup,
-            prompt=prompt.text,
-            continues=bool(fields.get("continue_final_message")),
-            reads_calls="tools" in fields and fields.get("tool_choice") != "none",
-        )
+    def regions(self, style: MessageStyle, prompt: Prompt, fields: Mapping[str, Any]) -> Sequence[Region]:
+        """What a chat reply on the token route may hold."""
+        return style.format.regions_for(fields)
 
     async def read_calls(
         self, fields: Mapping[str, Any], text: str, caller: Caller, *, is_whole: bool
     ) -> list[Json] | None:
         """The tool calls that the server's parser finds in a text. None for a whole one that its grammar forbids.
 
-        Called only for the text that the `reader` leaves to it.
+        Called only where the style says that the server reads calls.
         """
         raise TypeError("this backend parses no text for us")
 

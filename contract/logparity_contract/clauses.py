@@ -26,6 +26,7 @@ class Clause(StrEnum):
     C4 = "C4"  # several choices
     C5 = "C5"  # prompt_logprobs
     C6 = "C6"  # the prompt that messages become
+    C7 = "C7"  # the message is what the entries spell
 
     L1 = "L1"  # the shape of completion logprobs
     L2 = "L2"  # an entry for every token

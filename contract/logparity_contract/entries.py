@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from operator import gt
 from typing import Any, Self, overload
 
@@ -100,6 +101,15 @@ class Entry:
             self.logprob = self.top.logprobs[0] - self.margin
 
 
+class Kind(Enum):
+    """What a part of a reply is."""
+
+    REASONING = auto()
+    CONTENT = auto()
+    CALL = auto()
+    DELIMITER = auto()
+
+
 @dataclass(slots=True)
 class Chunk:
     """The next part of one choice. An unstreamed reply is a single chunk, and only the last has `finish`."""
@@ -110,6 +120,8 @@ class Chunk:
     finish: str | None = None
     end_token: bool = False  # whether the last entry is a token that ends generation
     unlisted: int = 0  # how many tokens ended the text without an entry, where the job needs none for them
+    overrun: int = 0  # how many of the bytes that the entries spell lie past the end of the text
+    kind: Kind | None = None  # of the entries, once they are sliced
     prompt_ids: Sequence[int] | None = None
     prompt_entries: list[Entry] | None = None
     usage: Json = field(default_factory=dict)
@@ -126,6 +138,7 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
         message=last.message,
         finish=last.finish,
         end_token=last.end_token,
+        overrun=last.overrun,
         prompt_ids=first.prompt_ids,
         prompt_entries=first.prompt_entries,
         usage=last.usage,

@@ -10,8 +10,8 @@ from enum import Enum, auto
 from typing import Any
 
 from logparity_contract.clauses import Clause, Repair
+from logparity_contract.formats import MessageStyle, ReplyFormat
 from logparity_contract.influences import View
-from logparity_contract.markup import Markup
 
 USUAL_ALTERNATIVES = 20  # OpenAI's limit, and most servers' default
 MAX_ALTERNATIVES = 1000
@@ -121,7 +121,8 @@ class PlainChat:
     fields: frozenset[str] | None  # the request fields that it carries; None for any but the `foreign_fields`
     foreign_fields: frozenset[str] = frozenset()
     simple_only: bool = False  # whether only messages that are a role and a string render as on the server
-    markup: Markup | None = None  # where the server's parser would find reasoning or tool calls in the text
+    continues_only: bool = False  # whether it is only for a continued message, which the chat route would close
+    style: MessageStyle | None = None  # where the server's parser would find reasoning or tool calls in the text
     drops_first_space: bool = False  # whether the server's chat route leaves out a SentencePiece dummy space
     binds_replies: bool = False  # whether its grammars can demand a call, and leave room for reasoning
     obstacles: Mapping[Demand, Obstacle] = field(default_factory=dict)
@@ -168,6 +169,7 @@ class Profile:
     sampler: Sampler = field(default_factory=Sampler)
     tokens: Tokens = field(default_factory=Tokens)
     routes: Routes = field(default_factory=Routes)
+    format: ReplyFormat = field(default_factory=ReplyFormat)
     notes: Notes = field(default_factory=Notes)
 
     @property

@@ -10,13 +10,17 @@ import pytest
 
 from logparity_adapters.local import chat
 from logparity_adapters.local.outline import outline_of
-from logparity_adapters.local.reader import ReplyReader
 from logparity_adapters.local.rules import source_for
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
+from logparity_contract.entries import Chunk
 from logparity_contract.errors import InvalidRequest, UpstreamFault
+from logparity_contract.formats import begun_text
 from logparity_contract.profile import Demand
 from logparity_engine.grammar import Grammars
+from logparity_proxy.generation.messages import MessageWriter
+from logparity_proxy.reading.regions import functions_of
+from logparity_proxy.reading.spans import Reader, Speller
 from tests.support.formats import DECLARED, END, TEMPLATES, tokenizer_with
 
 pytestmark = pytest.mark.model
@@ -47,7 +51,7 @@ class Model:
         self.vocabulary, self.end = own.vocabulary, self.loaded.eos_token_id
         self.format = chat.read_format(self.loaded, own, [self.end])
         self.plain_chat = chat.describe(self.format, "test", own.vocabulary)
-        self.grammars = Grammars(own.vocabulary, [self.end], self.plain_chat.markup.special_tokens)
+        self.grammars = Grammars(own.vocabulary, [self.end], self.plain_chat.style.special_tokens)
 
     def outline(self, fields):
         fields = {"messages": [USER]} | fields
@@ -57,14 +61,20 @@ class Model:
         """The thought, the content and the calls, which must not depend on how the text is cut."""
         messages = []
         for size in (len(text) or 1, 1, 3):
-            reader, message = ReplyReader(self.outline(fields)), {}
-            for at in range(0, len(text) + 1, size):
-                for name, part in reader.feed(text[at : at + size], final=at + size > len(text)).items():
-                    message[name] = message[name] + part if name in message else part
+            parts = [Chunk(message={"content": text[at : at + size]}) for at in range(0, len(text) + 1, size)]
+            parts[-1].finish = "length"
+            message = asyncio.run(self._write(parts, {"messages": [USER]} | fields))
             calls = [tuple(call["function"].values()) for call in message.get("tool_calls", ())]
             messages.append((message.get("reasoning_content", ""), message.get("content", ""), calls))
         assert messages == messages[:1] * 3
         return messages[0]
+
+    async def _write(self, chunks, fields):
+        style, calls = self.plain_chat.style, self.outline(fields).calls
+        start = style.format.start(self.format.renderer.render(fields), begun_text(fields))
+        reader = Reader([*style.format.regions, *([calls.region] if calls else [])], start, functions_of(fields))
+        writer = MessageWriter(style, Speller(self.vocabulary), reader, fields, None, None, streams=False, again=None)
+        return [await writer.advance(chunk) for chunk in chunks][-1].message
 
     def grammar(self, **fields):
         return asyncio.run(self.grammars.compile(source_for(self.outline(fields))))
@@ -150,7 +160,7 @@ def test_only_the_assistants_turn_can_open_a_thought(name, begun, read):
     [
         (f"I look.\n{GOOD}\n{GOOD}\n", "I look.", 2),
         (f"{GOOD} Done.", " Done.", 1),
-        (f"{GOOD}\n{GOOD[:30]}", GOOD[:30], 1),
+        (f"{GOOD}\n{GOOD[:30]}", f"\n{GOOD[:30]}", 1),
         (f"{CALL % '{oops'}{GOOD}", CALL % "{oops", 1),
         *((f"So {CALL % given}", f"So {CALL % given}", 0) for given in ("[1]", '{"a": NaN}', "[" * 5000)),
     ],
@@ -182,7 +192,8 @@ def test_an_argument_that_is_not_closed_is_never_lost(rest):
         ("parameters", [Demand.BOUND_FREE_CALLS, Demand.CALLS_OR_SCHEMA]),
         ("no tools", [Demand.FREE_CALLS]),
         ("unknown calls", [Demand.FREE_CALLS, Demand.FORCED_CALLS]),
-        ("unknown thoughts", [Demand.FREE_CALLS, Demand.FORCED_CALLS, Demand.SCHEMA]),
+        ("unknown thoughts", []),
+        ("unknown thoughts, never opened", [Demand.FREE_CALLS, Demand.FORCED_CALLS, Demand.SCHEMA]),
     ],
 )
 def test_what_a_format_cannot_give(name, demands):

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from logparity_contract.clauses import Repair
+from logparity_contract.entries import Kind
+from logparity_contract.formats import MessageStyle, Region, ReplyFormat, literal
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
-from logparity_contract.markup import Markup, ReasoningBlock
 from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 
 _PLAIN_FIELDS = frozenset({*NEUTRAL_SAMPLING, "messages", "max_tokens", "logit_bias"})
@@ -12,10 +13,8 @@ _SCORING = Scoring(reuses_prefix=True, while_generating=True)
 _CHAT_ROUTE = ChatRoute(
     gives_tokens=True, gives_values=True, streams_entries=True, scores_prompt=True, keeps_stop_entries=True
 )
-_THOUGHT = ReasoningBlock(
-    opening="<think>", closing="</think>", field="reasoning", after_opening="", after_closing="", trims_end=False
-)
-_READ_BY_US = PlainChat(fields=None, markup=Markup(reasoning=_THOUGHT, call="<tool_call>"))
+_THOUGHT = Region(Kind.REASONING, literal("<think>"), literal("</think>"))
+_READ_BY_US = PlainChat(fields=None, style=MessageStyle(format=ReplyFormat(regions=(_THOUGHT,))))
 _TEMPERED = View(Influence.TEMPERATURE | Influence.BIAS | Influence.PENALTIES | Influence.GRAMMAR, Influence.OTHER)
 
 RAW = Profile(

@@ -7,52 +7,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logparity_contract.entries import Alternatives, Chunk, Entry, merge
+from logparity_contract.entries import merge
 from logparity_contract.errors import InvalidRequest
-from logparity_contract.markup import ANY_SPACE, Markup, MessageReader, ReasoningBlock
-from logparity_contract.vocabulary import Vocabulary
-from logparity_proxy.reading.alignment import Aligner
-from logparity_proxy.reading.transcript import Transcript
 from logparity_proxy.routes.completions.rendering import ChatRenderer
 from logparity_proxy.routes.responses.rendering import ResponseRenderer
 from logparity_proxy.routes.responses.request import ResponsesRequest
 from logparity_proxy.web import pieces
+from tests.reading.test_comparison import CHANNELS, FINAL, QWEN, SAMPLES, TOOLS
 from tests.support.responses import LOGPROBS, entries_in, response_of, said_in
+from tests.support.scripted import END, VOCABULARY, follow, spelled, streamed, tokens_of, whole
 
 PIECES = [b"a", b"b", b" a", b"ab.", b" ", b"\n", "é".encode(), b"\xf0\x9f", b"\xa6\x99", b"\x99 \xf0\x9f\xa6", b"t"]
-PIECES += [b"<pad>", b"<think>", b"</think>"]
-SPECIAL, OPENING, CLOSING = range(len(PIECES) - 3, len(PIECES))
-VOCABULARY = Vocabulary(PIECES, [SPECIAL])
-SPACES = {"after_opening": ANY_SPACE, "after_closing": ANY_SPACE}
-MARKUP = Markup(
-    reasoning=ReasoningBlock(opening="<think>", closing="</think>", field="reasoning", trims_end=True, **SPACES)
-)
-USAGE = {"prompt_tokens": 1, "completion_tokens": 1}
 
-tokens = st.lists(st.integers(0, SPECIAL), min_size=1, max_size=12)
+tokens = st.lists(st.sampled_from(tokens_of(*PIECES, "<pad>")), min_size=1, max_size=12)
 cuts = st.sets(st.integers(1, 26))
 
 
-def generated(ids, cut_at, stops=(), markup=None):
-    """The chunks as the pipeline has them before they are aligned."""
-    entries = [Entry(token, -1.0 - at, Alternatives.of([(SPECIAL, -0.5)])) for at, token in enumerate(ids)]
+def generated(ids, cut_at, template=None, **fields):
     ends = [*sorted(at for at in cut_at if at < len(ids)), len(ids)]
-    transcript, reader = Transcript(VOCABULARY, {"stop": stops}, every_token=False), markup and MessageReader(markup)
-    for start, end in zip([0, *ends], ends, strict=False):
-        chunk = transcript.advance(Chunk(entries[start:end], finish="length" if end == len(ids) else None, usage=USAGE))
-        chunk.message = reader.feed(chunk.text, final=bool(chunk.finish)) if reader else None
-        yield chunk
-        if chunk.finish:
-            return
-
-
-def aligned(chunks):
-    aligner = Aligner(VOCABULARY)
-    return [piece for chunk in chunks for piece in aligner.advance(chunk)]
-
-
-def spelled(entries):
-    return b"".join(VOCABULARY.own_bytes(entry.id) or b"" for entry in entries).decode(errors="replace")
+    return follow(streamed([ids[a:b] for a, b in zip([0, *ends], ends, strict=False)]), template, **fields).chunks
 
 
 def as_sent(document):
@@ -63,7 +36,7 @@ def as_response(chunks, *, stream):
     asked = {"input": "Hi", "top_logprobs": 1, "stream": stream}
     request = ResponsesRequest.from_json(asked)
     renderer = ResponseRenderer(request, request.as_chat(), VOCABULARY, "m")
-    for chunk in aligned(chunks):
+    for chunk in chunks:
         renderer.advance(chunk)
     renderer.finish(chunk, {})
     text = "".join(f"event: {e['type']}\ndata: {pieces.write(e).decode()}\n\n" for e in renderer.take_events())
@@ -78,8 +51,7 @@ def as_chat(chunks):
 @settings(max_examples=500)
 @given(tokens, cuts, st.sampled_from([(), ("ab. z",), ("b. a", "é\n")]))
 def test_each_chunks_entries_spell_its_text(ids, cut_at, stops):
-    given_ = list(generated(ids, cut_at, stops))
-    whole, chunks = merge(given_), aligned(given_)
+    whole, chunks = merge(generated(ids, (), stop=list(stops))), generated(ids, cut_at, stop=list(stops), stream=True)
     assert (merge(chunks).text, merge(chunks).entries) == (whole.text, whole.entries)
     assert [chunk.finish for chunk in chunks] == [None] * (len(chunks) - 1) + [whole.finish]
     for chunk in chunks:
@@ -90,7 +62,7 @@ def test_each_chunks_entries_spell_its_text(ids, cut_at, stops):
 @settings(max_examples=150)
 @given(tokens, cuts, st.booleans())
 def test_a_response_has_chats_entries(ids, cut_at, stream):
-    chat, response = as_chat(generated(ids, cut_at)), as_response(generated(ids, cut_at), stream=stream)
+    chat, response = as_chat(generated(ids, ())), as_response(generated(ids, cut_at, stream=True), stream=stream)
     assert entries_in(response) == chat["logprobs"]["content"]
     assert said_in(response) == ("", chat["message"]["content"], [])
 
@@ -98,9 +70,9 @@ def test_a_response_has_chats_entries(ids, cut_at, stream):
 @settings(max_examples=300)
 @given(tokens, tokens, cuts, st.booleans())
 def test_a_thought_and_an_answer_each_have_their_own_entries(thought, answer, cut_at, stream):
-    ids = [OPENING, *thought, CLOSING, *answer]
-    response = as_response(generated(ids, cut_at, markup=MARKUP), stream=stream)
-    texts = [spelled(map(Entry, own)) for own in (thought, answer)]
+    ids = tokens_of("<think>", *thought, "</think>", *answer)
+    response = as_response(generated(ids, cut_at, QWEN, stream=True), stream=stream)
+    texts = [spelled(whole(own)[0].entries) for own in (thought, answer)]
     assert said_in(response)[:2] == (texts[0].strip(), texts[1].lstrip())
     for part in (item["content"][0] for item in response["output"]):
         own = b"".join(bytes(entry["bytes"]) for entry in part["logprobs"]).decode(errors="replace")
@@ -109,11 +81,26 @@ def test_a_thought_and_an_answer_each_have_their_own_entries(thought, answer, cu
     assert all(entry in chats for entry in entries_in(response))
 
 
-def test_text_that_no_entries_spell_waits_only_so_long():
-    aligner = Aligner(VOCABULARY)
-    sent = [aligner.advance(Chunk([Entry(0)], message={"content": "z"})) for _ in range(40)]
-    assert [at for at, chunks in enumerate(sent) if chunks] == [32]
-    assert (sent[32][0].message, sent[32][0].entries) == ({"content": "z" * 33}, [])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("answer", ["a", "s", "in", "Yes indeed"])
+def test_an_answers_first_entry_is_its_first_token_and_no_headers(answer, stream):
+    chunks = whole(tokens_of(FINAL + answer, END), {"reasoning": "Hm, so.", "content": answer})
+    response = as_response(follow(chunks, CHANNELS, in_slices=True).chunks, stream=stream)
+    listed = ["".join(entry["token"] for entry in item["content"][0]["logprobs"]) for item in response["output"]]
+    assert listed == ["Hm, so.", answer]
+
+
+def test_a_call_has_its_own_entries_and_none_of_the_thoughts():
+    sample = SAMPLES["addressed"]
+    reply = sample.follow(whole(tokens_of(sample.text, END), sample.message()), in_slices=True)
+    call = as_response(reply.chunks, stream=False)["output"][-1]
+    assert "".join(entry["token"] for entry in call["logprobs"]) == sample.calls
+
+
+def test_a_response_in_an_unknown_format_has_every_entry():
+    text = "<muse>a</muse>b"
+    reply = follow(whole(tokens_of(text, END), {"reasoning": "a", "content": "b"}), tools=TOOLS, in_slices=True)
+    assert "".join(entry["token"] for entry in entries_in(as_response(reply.chunks, stream=False))) == text
 
 
 def test_a_conversation_becomes_the_messages_that_chat_would_have():

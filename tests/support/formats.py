@@ -48,6 +48,7 @@ TEMPLATES = {
     "no tools": template().replace("{{ tools | tojson }}", ""),
     "unknown calls": template("<use {{ name }}>{{ given | tojson }}</use>"),
     "unknown thoughts": template(_TAGGED, "<muse>%s</muse>"),
+    "unknown thoughts, never opened": template(_TAGGED, "%s\n\n"),
 }
 DECLARED = {
     "start_anchor": "assistant: ",

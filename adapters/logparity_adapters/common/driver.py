@@ -1,16 +1,17 @@
 """The bases of drivers. A driver never changes: a probe that learns something makes a new one with `replace`."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from logparity_adapters.common.trie import Walker
+from logparity_adapters.formats.finding import Evidence, Findings, probe_format
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Caller, Detail, Driver, Job, Model
-from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, Entry, measured
+from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, Entry, Json, measured
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
@@ -72,6 +73,15 @@ class TokenizingDriver(Driver):
             end_tokens=self.end_tokens,
             origin=origin or public_name(self.tokenizer.source),
         )
+
+    async def find_format(self, on_server: Callable[[Json], Awaitable[str | None]] | None = None) -> Findings:
+        evidence = Evidence(
+            source=self.tokenizer.info["chat_template"] or "",
+            vocabulary=self.vocabulary,
+            end_tokens=self.end_tokens,
+            declared=self.tokenizer.declared_format,
+        )
+        return await probe_format(self.tokenizer.template, evidence, on_server)
 
     async def encode(self, text: str, caller: Caller, *, add_special_tokens: bool = True) -> Prompt:
         return await self.tokenizer.encode(text, caller, add_special_tokens=add_special_tokens)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from logparity_adapters.client.reading import is_objection
 from logparity_contract.backend import Caller, Detail, Driver, Job
-from logparity_contract.entries import Entry
+from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS, Influence, View
 from logparity_contract.profile import USUAL_ALTERNATIVES, Fact
@@ -159,3 +159,9 @@ def are_logits(rows: Sequence[Sequence[float]], vocabulary_size: int) -> bool:
     """Whether rows of top values cannot be logprobs: too much mass, or a best token below uniform."""
     uniform = -math.log(vocabulary_size)
     return any(max(row) > 0.01 or sum(map(math.exp, row)) > 1.05 or max(row) < uniform - 0.5 for row in rows)
+
+
+async def rendering(driver: Driver, fields: Json, caller: Caller) -> str | None:
+    """The prompt that the server makes of a conversation, unless it objects."""
+    prompt = await unless_objected(driver.encode_chat(fields, caller))
+    return None if prompt is None else prompt.text

@@ -121,6 +121,7 @@ class Generic(ServerBackend):
                 chat=chat_route,
                 ignored_fields=UNIMPLEMENTED_FIELDS,
             ),
+            format=(await driver.find_format()).with_guesses,
             notes=replace(_notes(view, applies_bias=applies_bias, takes_ids=driver.takes_ids), fallback=self._fallback),
         )
         return driver.as_model(profile)

@@ -10,6 +10,7 @@ import jinja2
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.llamacpp import parameters
 from logparity_adapters.llamacpp.chat_probe import has_reasoning_budget, probe_plain_chat
 from logparity_adapters.llamacpp.driver import LlamacppDriver
@@ -125,7 +126,9 @@ class Llamacpp(ServerBackend):
         template = props.get("chat_template") or ""
         has_budget = await probes.unless_objected(has_reasoning_budget(driver, template, caller))
         driver = replace(driver, launch=replace(launch, has_budget=has_budget))
-        plain_chat = await probe_plain_chat(driver, template, caller)
+        evidence = Evidence(source=template, vocabulary=vocabulary, end_tokens=driver.end_tokens)
+        found = await probe_format(_template(props), evidence)
+        plain_chat = await probe_plain_chat(driver, template, found, caller)
 
         profile = Profile(
             backend="llamacpp",
@@ -148,6 +151,7 @@ class Llamacpp(ServerBackend):
             # Whether it shifts its context shows only once a reply has filled it.
             tokens=Tokens(gives_ids=True, knows_prompts=True, caps_replies=True),
             routes=_routes(props, plain_chat),
+            format=found.with_guesses,
             notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies={} if is_raw else _REMEDIES),
         )
         file_name = public_name(props.get("model_path") or "")

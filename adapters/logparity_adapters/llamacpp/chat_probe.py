@@ -9,15 +9,16 @@ from dataclasses import replace
 import orjson
 
 from logparity_adapters.client.reading import expected_shape
-from logparity_adapters.common import marks
 from logparity_adapters.common.probes import QUESTION, ordinary_tokens, unless_objected
+from logparity_adapters.formats import samples
+from logparity_adapters.formats.finding import Findings
 from logparity_adapters.llamacpp.driver import LlamacppDriver
 from logparity_adapters.llamacpp.parameters import CHAT_ROUTE_FIELDS
 from logparity_contract import paths
 from logparity_contract.backend import Caller
-from logparity_contract.entries import Json
+from logparity_contract.entries import Json, Kind
+from logparity_contract.formats import ANY_SPACE, MessageStyle, Place, Region, ReplyFormat, Thought, literal
 from logparity_contract.influences import TOOL_FIELDS
-from logparity_contract.markup import ANY_SPACE, Markup, MessageReader, ReasoningBlock
 from logparity_contract.profile import PlainChat
 
 _FIELD = "reasoning_content"
@@ -33,24 +34,27 @@ async def has_reasoning_budget(driver: LlamacppDriver, template: str, caller: Ca
     return bool(_MAY_REASON.search(template)) and await probe.may_reason() and await probe.has_budget()
 
 
-async def probe_plain_chat(driver: LlamacppDriver, template: str, caller: Caller) -> PlainChat | None:
+async def probe_plain_chat(driver: LlamacppDriver, template: str, found: Findings, caller: Caller) -> PlainChat | None:
     """None where the server parses replies in a way that we cannot follow."""
     probe = _Probe(driver, caller)
-    block = marks.reasoning_marks(template)
     # A budget binds only the chat route, and it ends the server where it meets a probe's grammar.
     if driver.launch.has_budget is not False:
         return None
-    if block is not None:
-        markup = await unless_objected(probe.reasoning_markup(*block))
+    if found.format.thought is not None:
+        style = await unless_objected(probe.thinking_style(found.format, found.format.thought))
+    elif found.format.regions or (_MAY_REASON.search(template) and await probe.may_reason()):
+        style = None
     else:
-        markup = None if _MAY_REASON.search(template) and await probe.may_reason() else Markup(reasoning=None)
-    if markup is None:
+        style = MessageStyle(format=ReplyFormat())
+    if style is None:
         return None
-    call = None if driver.launch.grammar else await probe.call()  # on the chat route, tools take a grammar's place
-    if call is None:
-        return PlainChat(fields=None, foreign_fields=CHAT_ROUTE_FIELDS | TOOL_FIELDS, markup=markup)
-    markup = replace(markup, call=call.mark, special_tokens=markup.special_tokens | call.special_tokens)
-    return PlainChat(fields=None, foreign_fields=CHAT_ROUTE_FIELDS, markup=markup)
+    style = replace(style, special_tokens=found.special_tokens(driver.vocabulary), server_reads_calls=True)
+    # On the chat route, tools take a grammar's place.
+    if driver.launch.grammar or found.call_tag is None or not await probe.reads_call(found.call_sample.strip()):
+        return PlainChat(fields=None, foreign_fields=CHAT_ROUTE_FIELDS | TOOL_FIELDS, style=style)
+    calls = found.format.calls or (Region(Kind.CALL, literal(found.call_tag)),)
+    style = replace(style, format=replace(style.format, calls=calls))
+    return PlainChat(fields=None, foreign_fields=CHAT_ROUTE_FIELDS, style=style)
 
 
 class _Probe:
@@ -64,39 +68,30 @@ class _Probe:
         text = await unless_objected(self._driver.render(_THINKING | {"messages": begun}, self._caller))
         return text is None or _THOUGHT in text
 
-    async def reasoning_markup(self, opening: str, closing: str) -> Markup | None:
-        prompt = await self._driver.render(_THINKING, self._caller)
-        is_open = prompt.rstrip().endswith(opening)
-        sample = f"{'' if is_open else opening}{_SPACE}a\n{closing}{_SPACE}b"
+    async def thinking_style(self, found: ReplyFormat, thought: Thought) -> MessageStyle | None:
+        is_open = found.start(await self._driver.render(_THINKING, self._caller)).place is Place.THOUGHT
+        opening, answer_opening = "" if is_open else thought.opening, (found.answer_opening or "").strip()
+        sample = f"{opening}{_SPACE}a\n{thought.closing}{answer_opening}{_SPACE}b"
         message = await self._said(sample)
         if message == {"content": sample}:  # --reasoning-format none
-            return Markup(reasoning=None)
-        thought, content = message.get(_FIELD, ""), message.get("content", "")
-        tokens = [token for part in await self._driver.split([opening, closing], self._caller) for token in part]
-        markup = Markup(
-            reasoning=ReasoningBlock(
-                opening=opening,
-                closing=closing,
-                field=_FIELD,
-                after_opening=_dropped_before(thought),
-                after_closing=_dropped_before(content),
-                trims_end=thought == thought.rstrip(),
-            ),
-            special_tokens=self._driver.vocabulary.special_among(tokens),
-            drops_leading_space=not is_open and await self._said(" b") == {"content": "b"},
-            shows_lone_marks=not is_open and await self._said(opening) == {"content": opening},
-        )
-        reads_alike = MessageReader(markup, prompt=prompt).feed(sample, final=True) == message
-        return markup if reads_alike else None
-
-    async def call(self) -> marks.SampleCall | None:
-        driver, asking = self._driver, {"messages": QUESTION, "tools": marks.TOOLS}
-        call = await marks.sample_call(driver, driver.vocabulary, driver.end_tokens, self._caller)
-        if call is None:
+            return MessageStyle(format=ReplyFormat())
+        if {name: str(text).strip() for name, text in message.items()} != {_FIELD: "a", "content": "b"}:
             return None
-        read = await driver.read_calls(asking, call.text, self._caller, is_whole=True)
+        is_bare = not (is_open or answer_opening)  # whether a reply may begin with its answer
+        return MessageStyle(
+            format=replace(found, calls=()),
+            before_thought=_dropped_before(message[_FIELD]),
+            before_answer=_dropped_before(message["content"]),
+            trims_thought=message[_FIELD].endswith("a"),
+            drops_leading_space=is_bare and await self._said(" b") == {"content": "b"},
+            shows_lone_delimiters=not is_open and await self._said(opening) == {"content": opening},
+        )
+
+    async def reads_call(self, sample: str) -> bool:
+        asking = {"messages": QUESTION, "tools": samples.TOOLS}
+        read = await self._driver.read_calls(asking, sample, self._caller, is_whole=True)
         with expected_shape():
-            return call if [found["function"]["name"] for found in read or ()] == [marks.TOOL_NAME] else None
+            return [found["function"]["name"] for found in read or ()] == [samples.NAME]
 
     async def has_budget(self) -> bool:
         """`--reasoning-budget` shows in that a request's own budget is then ignored."""

@@ -7,13 +7,14 @@ from typing import Any
 
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS
 from logparity_adapters.local import chat
+from logparity_adapters.local.chat import Format
 from logparity_adapters.local.driver import MEANINGS, LocalDriver
-from logparity_adapters.local.formats import Format
 from logparity_adapters.options import EngineOptions
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Backend, Caller, Model, ModelInfo
 from logparity_contract.errors import SetupError
+from logparity_contract.formats import ReplyFormat
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS
 from logparity_contract.profile import Logprobs, Notes, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 from logparity_engine.engine import Engine
@@ -59,7 +60,7 @@ class Local(Backend):
         tokenizer = tokenizer.resized(size)
         found = await asyncio.to_thread(chat.read_format, loaded, tokenizer, ends)
         plain_chat = chat.describe(found, self._name, tokenizer.vocabulary) if found else None
-        shown = plain_chat.markup.special_tokens if plain_chat and plain_chat.markup else ()
+        shown = plain_chat.style.special_tokens if plain_chat and plain_chat.style else ()
         self._engine = Engine(runner)
         driver = LocalDriver(
             tokenizer=tokenizer,
@@ -120,5 +121,6 @@ def _profile(runner: Runner, found: Format | None, plain_chat: PlainChat | None)
             ignored_fields=_IGNORED_FIELDS if found and found.reads_effort else _IGNORED_FIELDS | {"reasoning_effort"},
             chat_only_fields=TOOL_FIELDS | {"messages", "reasoning_effort"},
         ),
+        format=found.findings.format if found else ReplyFormat(),
         notes=Notes(invariant=runner.variance is None, variance=runner.variance),
     )

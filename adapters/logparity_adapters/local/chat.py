@@ -1,18 +1,33 @@
-"""A model's format in the profile's terms: the marks that the proxy must keep in the text, and what it must refuse."""
+"""A model's format in the engine's terms: how its messages are written, and what must be refused."""
 
+import json
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
-from logparity_adapters.local.conversation import Renderer
-from logparity_adapters.local.formats import Format, find_format
-from logparity_adapters.local.reader import THOUGHT_FIELD
+from logparity_adapters.formats import known, samples
+from logparity_adapters.formats.calls import region_for
+from logparity_adapters.formats.conversation import Renderer
+from logparity_adapters.formats.finding import CallFormat, Evidence, Findings, call_format, find_format
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.markup import ANY_SPACE, Markup, ReasoningBlock
+from logparity_contract.formats import MessageStyle
 from logparity_contract.profile import Demand, Obstacle, PlainChat
 from logparity_contract.vocabulary import Vocabulary
 
+_EFFORTS = ("none", "low", "high")
 _DECLARE = "give the tokenizer a response_template that reads the calls which its chat template writes"
 _FORCE = "set tool_choice to required"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Format:
+    renderer: Renderer
+    findings: Findings
+    reads_effort: bool
+    hides_thought: bool  # whether the model thinks between delimiters that are unknown
+    shows_tools: bool  # whether the template puts them in the prompt
+    free_calls: CallFormat | None  # the model's own; None if it has none, or an unknown one
+    forced_calls: CallFormat | None
 
 
 def read_format(loaded: Any, tokenizer: Tokenizer, end_tokens: Collection[int]) -> Format | None:
@@ -21,26 +36,40 @@ def read_format(loaded: Any, tokenizer: Tokenizer, end_tokens: Collection[int]) 
         return None
     for_tools = loaded.chat_template.get("tool_use") if isinstance(loaded.chat_template, dict) else None
     renderer = Renderer(template=template, tool_template=template.with_source(for_tools) if for_tools else template)
-    ends = [tokenizer.vocabulary.spell(token) for token in end_tokens]
-    return find_format(renderer, tokenizer.info["chat_template"], getattr(loaded, "response_template", None), ends)
+    renderer = samples.fitted(renderer)
+    evidence = Evidence(
+        source=tokenizer.info["chat_template"],
+        vocabulary=tokenizer.vocabulary,
+        end_tokens=end_tokens,
+        declared=getattr(loaded, "response_template", None),
+    )
+    findings = find_format(samples.from_template(renderer), evidence)
+    prompts = {samples.rendered(renderer, samples.conversation(reasoning_effort=effort)) for effort in _EFFORTS}
+    reads_effort = len(prompts - {""}) > 1
+    hides_thought = findings.hides_thought or (findings.format.thought is None and reads_effort)
+    shows_tools = samples.NAME in samples.rendered(renderer, samples.conversation(tools=samples.TOOLS))
+    own = findings.calls if shows_tools and not hides_thought else None
+    is_unknown = hides_thought or (shows_tools and own is None)
+    return Format(
+        renderer=renderer,
+        findings=findings,
+        reads_effort=reads_effort,
+        hides_thought=hides_thought,
+        shows_tools=shows_tools,
+        free_calls=own,
+        forced_calls=None if is_unknown else own if own and own.syntax else _plain_calls(),
+    )
+
+
+def _plain_calls() -> CallFormat:
+    return call_format(region_for(known.PLAIN), known.PLAIN_SAMPLE % (samples.NAME, json.dumps(samples.ARGUMENTS)), "")
 
 
 def describe(found: Format, name: str, vocabulary: Vocabulary) -> PlainChat:
-    calls = found.free_calls
-    block, written = None, calls.sample if calls else ""
-    if (thought := found.thought) is not None:
-        written += thought.opening + thought.closing
-        block = ReasoningBlock(
-            opening=thought.opening,
-            closing=thought.closing,
-            field=THOUGHT_FIELD,
-            after_opening=ANY_SPACE,
-            after_closing=ANY_SPACE,
-            trims_end=True,
-        )
-    special = frozenset(token for token in vocabulary.special if vocabulary.literal(token).decode() in written)
-    markup = Markup(reasoning=block, call=calls.mark if calls else None, special_tokens=special)
-    return PlainChat(fields=None, markup=markup, binds_replies=True, obstacles=_obstacles(found, name))
+    style = MessageStyle(
+        format=found.findings.format, special_tokens=found.findings.special_tokens(vocabulary), trims_before_calls=True
+    )
+    return PlainChat(fields=None, style=style, binds_replies=True, obstacles=_obstacles(found, name))
 
 
 def _obstacles(found: Format, name: str) -> dict[Demand, Obstacle]:
@@ -52,14 +81,14 @@ def _obstacles(found: Format, name: str) -> dict[Demand, Obstacle]:
         problem = f"The chat template of {name!r} has no place for tools, so the model cannot choose to call one"
         return {Demand.FREE_CALLS: Obstacle(problem, f"Leave it out, or {_FORCE}", "tools")}
     if found.free_calls is None:
-        remedy = f"Leave it out, or {_DECLARE}" if found.writes_calls else "Leave it out"
+        remedy = f"Leave it out, or {_DECLARE}" if found.findings.call_sample else "Leave it out"
         unknown = Obstacle(f"The format of the tool calls of {name!r} is unknown", remedy, "tools")
         return {Demand.FREE_CALLS: unknown, Demand.FORCED_CALLS: unknown}
     if found.free_calls.syntax is None:
         problem = f"The arguments that {name!r} writes are not JSON, so no grammar can bind a call that it chooses"
         remedy = f"Leave out strict, parallel_tool_calls and response_format, or {_FORCE}"
         return dict.fromkeys((Demand.BOUND_FREE_CALLS, Demand.CALLS_OR_SCHEMA), Obstacle(problem, remedy, "tools"))
-    if found.free_calls.mark.startswith("{"):
+    if found.free_calls.opening.startswith("{"):
         problem = f"A tool call of {name!r} cannot be told from an answer in JSON"
         return {Demand.CALLS_OR_SCHEMA: Obstacle(problem, f"Leave it out, or {_FORCE}", "response_format")}
     return {}

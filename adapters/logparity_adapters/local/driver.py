@@ -6,15 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from logparity_adapters.common.driver import TokenizingDriver
-from logparity_adapters.local.formats import Format
+from logparity_adapters.local.chat import Format
 from logparity_adapters.local.outline import Outline, outline_of
-from logparity_adapters.local.reader import ReplyReader
 from logparity_adapters.local.rules import source_for
 from logparity_adapters.local.tools import read_tool_use
 from logparity_contract.backend import Caller, Chunks, Job
 from logparity_contract.entries import Entry
+from logparity_contract.formats import MessageStyle, Region
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
-from logparity_contract.markup import Markup, Reader
 from logparity_contract.prompt import Prompt
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammar, Grammars
@@ -39,8 +38,9 @@ class LocalDriver(TokenizingDriver):
         read_tool_use(fields)  # a template takes malformed tools without a word
         return await self.tokenizer.encode_chat(fields, caller, self.format.renderer.render if self.format else None)
 
-    def reader(self, markup: Markup, prompt: Prompt, fields: Mapping[str, Any]) -> Reader:
-        return ReplyReader(outline_of(fields, prompt.text, self.format))
+    def regions(self, style: MessageStyle, prompt: Prompt, fields: Mapping[str, Any]) -> Sequence[Region]:
+        calls = outline_of(fields, prompt.text, self.format).calls
+        return (*style.format.regions, calls.region) if calls else style.format.regions
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         fields = job.fields

@@ -1,13 +1,15 @@
 """What one reply may hold. The grammar and the reader both follow it, so they cannot disagree."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from logparity_adapters.local.formats import CallFormat, Format, Thought
+from logparity_adapters.formats.finding import CallFormat
+from logparity_adapters.local.chat import Format
 from logparity_adapters.local.tools import ToolUse, read_tool_use
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, quoted
+from logparity_contract.formats import Place, Region, Thought, begun_text, literal
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +19,13 @@ class Calls:
     is_bound: bool  # by a grammar
     stand_alone: bool  # whether they must be the whole answer
 
+    @property
+    def region(self) -> Region:
+        """Under a grammar only the text that brings it into force may open a call."""
+        own = self.format.region
+        opening = literal(self.format.opening) if self.is_bound and own.leads else own.opening
+        return replace(own, opening=opening, leads=self.stand_alone)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outline:
@@ -24,7 +33,7 @@ class Outline:
 
     thought: Thought | None = None
     is_thinking: bool = False  # whether the prompt has opened the thought
-    follows_mark: bool = False  # and holds none of its text
+    answer_opening: str = ""
     schema: Json | None = None  # of the answer
     calls: Calls | None = None
 
@@ -34,22 +43,15 @@ def outline_of(fields: Mapping[str, Any], prompt: str, found: Format | None) -> 
     schema = _schema(fields["response_format"]) if "response_format" in fields else None
     if found is None or "messages" not in fields:
         return Outline(schema=schema)
-    calls = _calls(read_tool_use(fields), found, has_schema=schema is not None)
-    if (thought := found.thought) is None:
-        return Outline(schema=schema, calls=calls)
-
-    # Only the assistant's own turn counts: a user may well write about these marks.
-    begun = _begun(fields)
-    before = prompt.rstrip().removesuffix(begun).rstrip()
-    turn = (thought.opening if before.endswith(thought.opening) else "") + begun
-    is_thinking = turn.rfind(thought.opening) > turn.rfind(thought.closing)
-    is_past = not is_thinking and (bool(begun) or before.endswith(thought.closing))
+    own, begun = found.findings.format, begun_text(fields)
+    place, opening = own.start(prompt, begun).place, (own.answer_opening or "").strip()
+    has_opened = place is Place.ANSWER and (bool(begun) or prompt.rstrip().endswith(opening))
     return Outline(
-        thought=None if is_past else thought,
-        is_thinking=is_thinking,
-        follows_mark=turn.endswith(thought.opening),
+        thought=None if place is Place.ANSWER else own.thought,
+        is_thinking=place is Place.THOUGHT,
+        answer_opening="" if has_opened else opening,
         schema=schema,
-        calls=calls,
+        calls=_calls(read_tool_use(fields), found, has_schema=schema is not None),
     )
 
 
@@ -57,13 +59,9 @@ def _calls(use: ToolUse | None, found: Format, *, has_schema: bool) -> Calls | N
     if use is None or (written := found.forced_calls if use.is_forced else found.free_calls) is None:
         return None
     is_bound = written.syntax is not None and (use.is_bound or has_schema)
-    stand_alone = written.stands_alone or use.is_forced or has_schema
+    has_headers = is_bound and bool((found.findings.format.answer_opening or "").strip())
+    stand_alone = written.region.leads or use.is_forced or has_schema or has_headers
     return Calls(format=written, use=use, is_bound=is_bound, stand_alone=stand_alone)
-
-
-def _begun(fields: Mapping[str, Any]) -> str:
-    content = fields["messages"][-1].get("content") or "" if fields.get("continue_final_message") else ""
-    return (content if isinstance(content, str) else "\n".join(part["text"] for part in content)).strip()
 
 
 def _schema(response_format: Json) -> Json:

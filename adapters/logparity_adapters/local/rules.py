@@ -27,9 +27,9 @@ def source_for(outline: Outline) -> Source | None:
     if calls is None or not calls.use.is_forced:
         if outline.schema is None:
             answers.append("TEXT")
-            rules["TEXT"] = "ANY" + _unless_thought(outline)
+            rules["TEXT"] = f"({_literal(outline.answer_opening)} ANY){_unless_thought(outline)}"
         else:
-            answers.append(_gap(outline) + "@answer")
+            answers.append(f"{_gap(outline)}{_literal(outline.answer_opening)} @answer")
             schemas["answer"] = Schema(outline.schema)
     rules["start"] = " | ".join(answers)
     if outline.thought is not None:
@@ -38,12 +38,15 @@ def source_for(outline: Outline) -> Source | None:
         rules["start"] = f"thought{'' if outline.is_thinking else '?'} ({rules['start']})"
     text = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
     return Source(
-        text, schemas, "response_format" if calls is None else "tools", has_marks=bool(calls or outline.thought)
+        text,
+        schemas,
+        "response_format" if calls is None else "tools",
+        has_marks=bool(calls or outline.thought or outline.answer_opening),
     )
 
 
 def _call_rules(calls: Calls, outline: Outline) -> dict[str, str]:
-    syntax, mark = calls.format.syntax, calls.format.mark
+    syntax, mark = calls.format.syntax, calls.format.opening
     assert syntax is not None
     if calls.use.is_forced or outline.schema is not None:
         lead = _gap(outline) + _literal(mark)

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape
-from logparity_adapters.common.marks import reasoning_marks
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.driver import OllamaDriver
 from logparity_adapters.ollama.streams import REPEAT_LIMIT
@@ -19,8 +19,8 @@ from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import SetupError, Unsupported, UpstreamFault
+from logparity_contract.formats import MessageStyle, ReplyFormat
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, View
-from logparity_contract.markup import ANY_SPACE, Markup, ReasoningBlock
 from logparity_contract.profile import (
     USUAL_ALTERNATIVES,
     ChatRoute,
@@ -128,6 +128,8 @@ class Ollama(ServerBackend):
         gives_entries = await self._takes_logprobs(caller)
 
         text_stops = [stop for stop in stops if driver.vocabulary.find(stop.encode()) not in driver.end_tokens]
+        source = str(shown.get("template", ""))  # in Go's language, which only the server renders
+        found = await probe_format(None, Evidence(source=source, vocabulary=driver.vocabulary, end_tokens=()))
         profile = Profile(
             backend="ollama",
             version=version["version"],
@@ -146,7 +148,8 @@ class Ollama(ServerBackend):
             tokens=Tokens(
                 gives_ids=False, knows_prompts=knows_prompts, truncates_prompts=False, caps_replies=knows_prompts
             ),
-            routes=_routes(able, _markup(shown)),
+            routes=_routes(able, _style(shown, found.format)),
+            format=found.with_guesses,
             notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies=_REMEDIES if gives_entries else _UPGRADE),
         )
         # The tokenizer's source is no name for the model.
@@ -214,21 +217,17 @@ def _end_tokens(metadata: Json, stops: Sequence[str], vocabulary: Vocabulary) ->
     return frozenset([*stated, *metadata.get("eos_token_ids", ()), *special])
 
 
-def _markup(shown: Json) -> Markup | None:
-    """How the server parses thoughts where it takes their marks from the template, and has no parser for the model."""
-    block = reasoning_marks(str(shown.get("template", "")))
-    if block is None or re.search(r"^PARSER ", str(shown.get("modelfile", "")), re.MULTILINE):
+def _style(shown: Json, found: ReplyFormat) -> MessageStyle | None:
+    """Where the server takes a thought's delimiters from the template, and has no parser for the model."""
+    if found.thought is None or re.search(r"^PARSER ", str(shown.get("modelfile", "")), re.MULTILINE):
         return None
-    spaces = {"after_opening": ANY_SPACE, "after_closing": ANY_SPACE}
-    return Markup(
-        reasoning=ReasoningBlock(opening=block[0], closing=block[1], field="reasoning", trims_end=False, **spaces)
-    )
+    return MessageStyle(format=found, reasoning_field="reasoning", trims_thought=False)
 
 
-def _routes(able: set[str], markup: Markup | None) -> Routes:
+def _routes(able: set[str], style: MessageStyle | None) -> Routes:
     plain_chat: PlainChat | None = PlainChat(fields=parameters.PLAIN_CHAT_FIELDS)
     if "thinking" in able:
-        plain_chat = PlainChat(fields=parameters.PLAIN_CHAT_FIELDS, markup=markup) if markup else None
+        plain_chat = PlainChat(fields=parameters.PLAIN_CHAT_FIELDS, style=style) if style else None
     return Routes(
         relays=False,
         completes=True,

@@ -141,6 +141,7 @@ class Sglang(ServerBackend):
                 longest_prompt=longest_prompt,
             ),
             routes=_routes(chat, release, settings),
+            format=chat.format,
             notes=Notes(faults=known_faults(release, view), remedies=_REMEDIES),
         )
         return chat.driver.as_model(profile, origin=public_name(settings.get("model_path") or info.name))

@@ -1,6 +1,7 @@
 """Finds out what SGLang's chat route takes and gives, and whether we can know the prompt that it would build."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common import probes
@@ -10,6 +11,7 @@ from logparity_adapters.sglang.parameters import PLAIN_CHAT_FIELDS
 from logparity_contract import paths
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
+from logparity_contract.formats import ReplyFormat
 from logparity_contract.profile import ChatRoute, PlainChat
 
 # From this release on, a stream gives each token its own alternatives and bytes.
@@ -21,6 +23,7 @@ class ChatFindings:
     driver: SglangDriver
     route: ChatRoute
     plain_chat: PlainChat | None
+    format: ReplyFormat
 
 
 async def probe_chat(
@@ -31,7 +34,9 @@ async def probe_chat(
     asked = {"logprobs": True, "return_meta_info": True, "return_prompt_token_ids": True, **ASK_FOR_IDS}
     reply = await driver.upstream.try_post(paths.CHAT, short | asked, caller)
     if reply is None:
-        return ChatFindings(driver, ChatRoute(gives_tokens=True, may_miss_stops=True), None)
+        return ChatFindings(
+            driver, ChatRoute(gives_tokens=True, may_miss_stops=True), None, (await driver.find_format()).with_guesses
+        )
     with expected_shape():
         choice, count = reply["choices"][0], reply["usage"]["prompt_tokens"]
         gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
@@ -46,6 +51,7 @@ async def probe_chat(
         # A template may have no generation prompt, and then only the release tells.
         renders_as_given=closed is not None and (closed != whole or release >= (1, 0, 1)),
     )
+    found = (await driver.find_format(partial(probes.rendering, driver, caller=caller) if whole else None)).with_guesses
     if whole is not None and not driver.renders_as_given and not await _template_fits(driver, fields, caller):
         driver = replace(driver, tokenizer=driver.tokenizer.with_template(None))
 
@@ -59,14 +65,14 @@ async def probe_chat(
         streams_entries=has_parser and names_tokens and ends_with_ids and driver.tokenizes_chat,
         keeps_stop_entries=True,
     )
-    if _needs_chat_route(driver, settings) or len((await driver.encode_chat(fields, caller)).ids) != count:
-        return ChatFindings(driver, route, None)
+    if _needs_chat_route(driver, settings, found) or len((await driver.encode_chat(fields, caller)).ids) != count:
+        return ChatFindings(driver, route, None, found)
     plain_chat = PlainChat(
         fields=PLAIN_CHAT_FIELDS,
         simple_only=not driver.tokenizes_chat,
         drops_first_space=driver.vocabulary.dummy_space and await _drops_first_space(driver, short, caller),
     )
-    return ChatFindings(driver, route, plain_chat)
+    return ChatFindings(driver, route, plain_chat, found)
 
 
 async def _count(driver: SglangDriver, fields: Json, caller: Caller) -> int | None:
@@ -94,9 +100,12 @@ async def _drops_first_space(driver: SglangDriver, fields: Json, caller: Caller)
         return reply is not None and not (reply["choices"][0]["message"]["content"] or "").startswith(" ")
 
 
-def _needs_chat_route(driver: SglangDriver, settings: Json) -> bool:
+def _needs_chat_route(driver: SglangDriver, settings: Json, found: ReplyFormat) -> bool:
     template = settings.get("chat_template")
     if settings.get("reasoning_parser"):  # it splits the text
+        return True
+    closing = found.thought.closing if found.thought else ""
+    if any(driver.vocabulary.spell(token) in closing for token in driver.vocabulary.special):  # it may write them out
         return True
     if template and not str(template).endswith(".jinja"):  # a built-in one brings stop strings of its own
         return True

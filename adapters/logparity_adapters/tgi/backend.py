@@ -146,6 +146,7 @@ class Tgi(ServerBackend):
                 plain_chat=plain_chat,
                 ignored_fields=_IGNORED_FIELDS if driver.tokenizes_chat else _IGNORED_FIELDS | TOOL_FIELDS,
             ),
+            format=(await driver.find_format()).with_guesses,
             notes=_notes(limit),
         )
         return driver.as_model(profile)

@@ -12,11 +12,13 @@ from typing import Any
 import orjson
 
 from logparity_adapters.tokenizing.template import ChatTemplate
-from logparity_contract.backend import Caller, Detail, Job
+from logparity_contract.backend import Caller, Detail, Driver, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.prompt import shared_length
+from logparity_contract.formats import REASONING_FIELDS, ReplyFormat, begun_text
+from logparity_contract.prompt import Prompt, shared_length
+from logparity_contract.vocabulary import Vocabulary
 
 ENDING_FLAGS = ("continue_final_message", "add_generation_prompt")
 _OVERLAP = 12  # characters before the joint, on which both renderings must agree
@@ -57,6 +59,21 @@ async def render_ending(
         if served.endswith(before[joint:]):
             return served.removesuffix(before[joint:]) + wanted[joint:]
     raise unknown_ending()
+
+
+async def continued_by_format(
+    fields: Mapping[str, Any], found: ReplyFormat, driver: Driver, vocabulary: Vocabulary, caller: Caller
+) -> Prompt:
+    """For a server that renders without a template: its generation prompt, and then the answer as it was begun."""
+    *earlier, last = fields["messages"]
+    is_only_text = last["role"] == "assistant" and not any(map(last.get, (*REASONING_FIELDS, "tool_calls")))
+    if not (earlier and is_only_text and fields.get("continue_final_message")):
+        raise unknown_ending()
+    usual = {name: value for name, value in fields.items() if name not in ENDING_FLAGS}
+    asking = await driver.encode_chat(usual | {"messages": earlier}, caller)
+    if (text := found.up_to_answer(asking.text)) is None:
+        raise unknown_ending()
+    return await driver.with_other_end(asking, text + begun_text(fields), vocabulary, caller)
 
 
 def _as_templates_read(message: Json) -> Json:

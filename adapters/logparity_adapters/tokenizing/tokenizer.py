@@ -60,6 +60,7 @@ class Tokenizer:
     def __init__(self, codec: Codec, config: Json, source: str) -> None:
         self.source = source
         self.vocabulary = codec.vocabulary
+        self.declared_format = config.get("response_template")
         self._codec = codec
         self._defaults = DefaultTokens([], [])
         self._server_encode: ServerEncode | None = None

@@ -2,13 +2,17 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from logparity_adapters.client.reading import expected_shape, token_ids
-from logparity_adapters.common import marks, probes
+from logparity_adapters.common import probes
 from logparity_adapters.common.server import PLAIN_CHAT_FIELDS, UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.formats import samples
+from logparity_adapters.formats.finding import Findings
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_adapters.vllm.driver import WEIGHT_INFO, VllmDriver
+from logparity_adapters.vllm.prompt_probe import continuing_chat, probe_prompts
 from logparity_adapters.vllm.scoring import Launch, Meaning
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Job, Model, ModelInfo
@@ -22,6 +26,7 @@ from logparity_contract.profile import (
     Fact,
     Logprobs,
     Notes,
+    PlainChat,
     Profile,
     Routes,
     Sampler,
@@ -94,6 +99,9 @@ class Vllm(ServerBackend):
         driver = replace(driver, tokenizer=tokenizer.resized(size or tokenizer.vocabulary.size))
         driver = replace(driver, launch=await _limits(driver, caller))
         applies_bias = await probes.applies_bias(driver, caller)
+        driver, continues = await probe_prompts(driver, caller)
+        found = await driver.find_format(partial(probes.rendering, driver, caller=caller))
+        driver = driver if continues else replace(driver, continues_by=found.format)
 
         if await _reports_logits(driver, caller):
             view, launch = None, replace(driver.launch, meaning="logits")
@@ -122,7 +130,12 @@ class Vllm(ServerBackend):
                 garbles_drafts=driver.garbles_drafts,
             ),
             tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
-            routes=_routes(await _leaves_tools_free(driver, caller) if applies_bias else None, unusable),
+            routes=_routes(
+                await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None,
+                unusable,
+                None if continues else continuing_chat(found),
+            ),
+            format=found.with_guesses,
             notes=_notes(view, applies_bias=applies_bias),
         )
         origin = public_name(info.listing.get("root") or info.name)
@@ -170,12 +183,13 @@ def _may_be_on_cpu(config: dict[str, str]) -> bool:
     return not config.get("block_size", "").isdecimal() or int(config["block_size"]) % unit == 0
 
 
-def _routes(leaves_tools_free: Fact, unusable: dict[str, bool]) -> Routes:
+def _routes(leaves_tools_free: Fact, unusable: dict[str, bool], continuing: PlainChat | None) -> Routes:
     return Routes(
         relays=True,
         repeats_greedy=False,
         counts_up_seeds=True,
-        reads_endings=True,
+        reads_endings=continuing is None,
+        plain_chat=continuing,
         completes=True,
         streams_entries=True,
         chat=ChatRoute(
@@ -192,14 +206,13 @@ def _routes(leaves_tools_free: Fact, unusable: dict[str, bool]) -> Routes:
     )
 
 
-async def _leaves_tools_free(driver: VllmDriver, caller: Caller) -> Fact:
+async def _leaves_tools_free(driver: VllmDriver, found: Findings, caller: Caller) -> Fact:
     """No grammar lets one call open inside another. It would start only once the model has finished reasoning."""
-    call = await marks.sample_call(driver, driver.vocabulary, driver.end_tokens, caller)
-    if call is None or (mark := driver.vocabulary.find(call.mark.encode())) is None:
+    if found.call_tag is None or (mark := driver.vocabulary.find(found.call_tag.encode())) is None:
         return None
-    block = marks.reasoning_marks(driver.tokenizer.info["chat_template"] or "")
-    begun = {"role": "assistant", "content": ".".join([*(block or ()), ""])}
-    fields = {"messages": [*probes.QUESTION, begun], "continue_final_message": True, "tools": marks.TOOLS}
+    thought = found.format.thought
+    begun = {"role": "assistant", "content": f"{thought.opening}.{thought.closing}." if thought else ""}
+    fields = {"messages": [*probes.QUESTION, begun], "continue_final_message": True, "tools": samples.TOOLS}
     job = Job(fields=fields | {"temperature": 0, "max_tokens": 2, "logit_bias": {str(mark): 100}})
 
     async def picks() -> list[int]:

@@ -9,14 +9,15 @@ from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import message_chunks, openai_chunks
-from logparity_adapters.tokenizing.endings import continuable
+from logparity_adapters.tokenizing.endings import continuable, continued_by_format, miss_ending
 from logparity_adapters.vllm import replies
 from logparity_adapters.vllm.chat_parser import ChatParser
 from logparity_adapters.vllm.scoring import Launch, Scorer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
-from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS
+from logparity_contract.formats import ReplyFormat
+from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS, TOOL_FIELDS
 from logparity_contract.profile import USUAL_ALTERNATIVES, Scoring
 from logparity_contract.prompt import Prompt
 
@@ -31,7 +32,8 @@ _SHAPING_FIELDS = TEMPLATE_FIELDS | _ONLY_IN_CHAT
 class VllmDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
     launch: Launch
-    tokenizes: bool = True  # whether `/tokenize` can be reached
+    tokenizes: bool = True  # whether `/tokenize` can be reached, and gives the prompts that generating reads
+    continues_by: ReplyFormat | None = None  # set where the server would close a message that is to be continued
     # The CPU build checks a draft with a temperature, top_p and top_k from uninitialised memory. The last can end it.
     garbles_drafts: bool = False
     names_weights: bool = False  # whether it has the routes that update them, among which one gives their version
@@ -42,6 +44,8 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         return Scorer(self.step, self.vocabulary.size, self.launch)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+        if self.continues_by is not None and _is_unfinished(fields):
+            return await continued_by_format(fields, self.continues_by, self, self.vocabulary, caller)
         body = continuable({name: value for name, value in fields.items() if name in _SHAPING_FIELDS})
         path, key = paths.TOKENIZE, "tokens"
         has_thoughts = any("reasoning_content" in message for message in body["messages"])
@@ -64,16 +68,21 @@ class VllmDriver(TokenizingDriver, ServerDriver):
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = self._body(job, caller) | {"prompt": prompt.ids}
+        if "messages" in body:
+            room = {"max_tokens": self.launch.context_length - len(prompt.ids)}
+            body = room | {name: value for name, value in body.items() if name not in TEMPLATE_FIELDS | TOOL_FIELDS}
         if job.alternatives is not None:
             body["logprobs"] = job.alternatives
 
         def read(_reply: Json, choice: Json) -> Chunk:
-            return replies.completion_chunk(choice, job, prompt.ids)
+            return replies.completion_chunk(choice, job, prompt.ids, self.end_tokens)
 
         chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream)
         return self._from_one_model(chunks, caller) if self.names_weights and job.detail > Detail.TEXT else chunks
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
+        if self.continues_by is not None and _is_unfinished(job.fields):
+            miss_ending(job, caller)
         if job.detail is Detail.TEXT:
             body = self.defuse(dict(job.fields))
             return message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)
@@ -84,7 +93,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             body |= {"logprobs": True, "top_logprobs": listed}
 
         def read(reply: Json, choice: Json) -> Chunk:
-            return replies.chat_chunk(reply, choice, job)
+            return replies.chat_chunk(reply, choice, job, self.end_tokens)
 
         chunks = openai_chunks(
             self.upstream,
@@ -163,3 +172,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         if job.prompt_alternatives is not None:
             body["prompt_logprobs"] = job.prompt_alternatives
         return body
+
+
+def _is_unfinished(fields: Mapping[str, Any]) -> bool:
+    return bool(fields.get("continue_final_message")) or fields.get("add_generation_prompt") is False

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -14,8 +14,8 @@ from logparity_contract.backend import Job
 from logparity_contract.entries import Chunk, Entry, Json, measured, measured_from_columns
 
 
-def completion_chunk(choice: Json, job: Job, prompt: Sequence[int]) -> Chunk:
-    chunk = _ending(choice)
+def completion_chunk(choice: Json, job: Job, prompt: Sequence[int], end_tokens: Collection[int]) -> Chunk:
+    chunk = _ending(choice, job, end_tokens)
     ids = choice["token_ids"] or []
     if job.alternatives is None or not ids:
         chunk.entries = [Entry(token) for token in ids]
@@ -29,8 +29,8 @@ def completion_chunk(choice: Json, job: Job, prompt: Sequence[int]) -> Chunk:
     return chunk
 
 
-def chat_chunk(reply: Json, choice: Json, job: Job) -> Chunk:
-    chunk = _ending(choice)
+def chat_chunk(reply: Json, choice: Json, job: Job, end_tokens: Collection[int]) -> Chunk:
+    chunk = _ending(choice, job, end_tokens)
     chunk.message = choice["message"] if "message" in choice else choice["delta"]
     chunk.prompt_ids = reply.get("prompt_token_ids")
     ids = choice.get("token_ids")
@@ -56,11 +56,13 @@ def _chat_entries(logprobs: ChatLogprobs | Json) -> Iterable[ChatEntry]:
     return (msgspec.convert(row, ChatEntry) for row in logprobs["content"])
 
 
-def _ending(choice: Json) -> Chunk:
-    finish = finish_reason(choice)
-    # `stop_reason` is the stop string, a stop token's id, or null for the model's own end token.
-    by_token = finish in ("stop", "tool_calls") and not isinstance(choice.get("stop_reason"), str)
-    return Chunk(finish=finish, end_token=by_token)
+def _ending(choice: Json, job: Job, end_tokens: Collection[int]) -> Chunk:
+    """`stop_reason` is the stop string, a stop token's id, or null. `tool_calls` may stand for the token limit too."""
+    finish, reason = finish_reason(choice), choice.get("stop_reason")
+    if finish is None or not (ids := choice.get("token_ids")):
+        return Chunk(finish=finish)
+    is_own_end = (finish == "stop" and reason is None) or (ids[-1] in end_tokens and not job.fields.get("ignore_eos"))
+    return Chunk(finish=finish, end_token=is_own_end or ids[-1] == reason)
 
 
 def _chat_entry(token: int, entry: ChatEntry, alternatives: int) -> Entry:

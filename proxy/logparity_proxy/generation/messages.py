@@ -1,24 +1,32 @@
 """Makes a chat message of text that was generated on the token route, as the server's chat route would have."""
 
+import secrets
+import string
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.entries import Chunk, Json, merge, message_as_delta
-from logparity_contract.markup import Markup
-from logparity_contract.prompt import Prompt
+from logparity_contract.errors import UpstreamFault
+from logparity_contract.formats import Call, MessageStyle
+from logparity_contract.influences import asks_for_tool_grammar
+from logparity_proxy.reading.message import MessageText
+from logparity_proxy.reading.spans import Piece, Reader, Span, Speller
+
+_ID_LENGTH = 9  # some templates take no other id back
 
 # The same choice from the server's chat route, without the tokens given. None if it went another way before their end.
 Again = Callable[[Sequence[int]], Awaitable[Chunk | None]]
 
 
 class MessageWriter:
-    """Follows one choice. A tool call is held back with its entries, until a parser has read it."""
+    """Follows one choice. From a tool call on, everything is held back until the reply has ended."""
 
     def __init__(
         self,
-        markup: Markup,
-        prompt: Prompt,
+        style: MessageStyle,
+        speller: Speller,
+        reader: Reader,
         fields: Mapping[str, Any],
         model: Model,
         caller: Caller,
@@ -26,64 +34,80 @@ class MessageWriter:
         streams: bool,
         again: Again,
     ) -> None:
-        self._markup = markup
+        self._style = style
+        self._speller = speller
+        self._reader = reader
         self._fields = fields
         self._model = model
         self._caller = caller
         self._streams = streams
         self._again = again
-        self._reader = model.driver.reader(markup, prompt, fields)
-        self._text = ""
+        self._text = MessageText(style, reader.start, shows_special=not fields.get("skip_special_tokens", True))
         self._sent: list[int] = []
         self._held: list[Chunk] = []
-        self._unsent: Json = {}
+        self._from_first_call: list[Span] = []
 
     async def advance(self, chunk: Chunk) -> Chunk | None:
-        text = chunk.text if chunk.message is None else chunk.message.get("content") or ""
-        self._text += text
-        for name, part in self._reader.feed(text, final=chunk.finish is not None).items():
-            self._unsent[name] = self._unsent[name] + part if name in self._unsent else part
+        pieces, _ = self._speller.spell(chunk)
+        if chunk.message is not None:  # text without tokens
+            chunk.text = chunk.message.get("content") or ""
+            pieces = [Piece(chunk.text, [])]
+        for span in self._reader.feed(pieces, is_last=chunk.finish is not None, is_cut=not chunk.end_token):
+            if span.call or self._from_first_call:
+                self._from_first_call.append(span)
+            else:
+                self._text.add(span)
         self._held.append(chunk)
-        if not chunk.finish and (self._reader.is_in_call or not self._streams):
+        if not chunk.finish and (self._from_first_call or not self._streams):
             return None
         chunk, self._held = merge(self._held), []
-        chunk.message, self._unsent = self._unsent, {}
-        if self._reader.call_text:
-            chunk = await self._with_calls(chunk)
-        elif "tool_calls" in (chunk.message or ()):
-            _end_with_calls(chunk)
+        if chunk.finish:
+            chunk = await self._finish(chunk)
+        else:
+            chunk.message = self._text.take()
         self._sent += [entry.id for entry in chunk.entries]
-        return self._as_delta(chunk) if self._streams else self._as_whole(chunk)
-
-    async def _with_calls(self, chunk: Chunk) -> Chunk:
-        text, message = self._reader.call_text, chunk.message or {}
-        calls = await self._model.driver.read_calls(self._fields, text, self._caller, is_whole=chunk.end_token)
-        # The server's grammar would have barred one of these tokens, so its own run is the one that counts.
-        if calls is None and (other := await self._again(self._sent)) is not None:
-            calls = (other.message or {}).get("tool_calls")
-            other.prompt_ids, other.prompt_entries = chunk.prompt_ids, chunk.prompt_entries
-            other.message = message | {"tool_calls": calls} if self._streams else other.message
-            return other if calls or not self._streams else self._as_text(chunk)
-        if not calls:
-            return self._as_text(chunk)
-        chunk.message = message | {"tool_calls": calls}
-        _end_with_calls(chunk)
+        if self._streams:
+            chunk.message = message_as_delta(chunk.message or {})
+        else:
+            lone = chunk.text if self._style.shows_lone_delimiters and not chunk.message else ""
+            chunk.message = {"role": "assistant", "content": lone} | (chunk.message or {})
         return chunk
 
-    def _as_text(self, chunk: Chunk) -> Chunk:
-        message = chunk.message or {}
-        chunk.message = message | {"content": message.get("content", "") + self._reader.call_text}
+    async def _finish(self, chunk: Chunk) -> Chunk:
+        calls: list[Json] | None
+        if not (self._from_first_call and self._style.server_reads_calls):
+            calls = self._own_calls()
+        else:
+            text = "".join(span.text() for span in self._from_first_call)
+            calls = await self._model.driver.read_calls(self._fields, text, self._caller, is_whole=chunk.end_token)
+            # The server's grammar would have barred one of these tokens, so its own run is the one that counts.
+            if calls is None and (other := await self._again(self._sent)) is not None:
+                calls = (other.message or {}).get("tool_calls")
+                other.prompt_ids, other.prompt_entries = chunk.prompt_ids, chunk.prompt_entries
+                if not self._streams:
+                    return other
+                chunk = other if calls else chunk
+            for span in self._from_first_call if chunk.end_token and not calls else ():
+                self._text.add(span)
+        self._text.end(has_calls=bool(calls))
+        chunk.message = self._text.take() | ({"tool_calls": calls} if calls else {})
+        chunk.finish = "tool_calls" if calls and chunk.finish == "stop" else chunk.finish
         return chunk
 
-    def _as_delta(self, chunk: Chunk) -> Chunk:
-        chunk.message = message_as_delta(chunk.message or {})
-        return chunk
+    def _own_calls(self) -> list[Json]:
+        """What cannot be read as a call is content."""
+        texts = dict.fromkeys(span.call for span in self._from_first_call if span.call)
+        if asks_for_tool_grammar(self._fields) and any(text.is_closed and not text.parsed for text in texts):
+            raise UpstreamFault("The model's parser cannot read a tool call that its grammar allowed (clause C3).")
+        calls = [_as_json(call) for text in texts for call in text.parsed]
+        for span in self._from_first_call:
+            if span.call and span.call.parsed:
+                self._text.add_call()
+            else:
+                self._text.add(span)
+        return calls
 
-    def _as_whole(self, chunk: Chunk) -> Chunk:
-        lone_marks = self._text if self._markup.shows_lone_marks and not chunk.message else ""
-        chunk.message = {"role": "assistant", "content": lone_marks} | (chunk.message or {})
-        return chunk
 
-
-def _end_with_calls(chunk: Chunk) -> None:
-    chunk.finish = "tool_calls" if chunk.finish == "stop" else chunk.finish
+def _as_json(call: Call) -> Json:
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+    return {"id": call_id, "type": "function", "function": call._asdict()}

@@ -11,7 +11,8 @@ from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Chunk, check_entries, merge, message_as_delta
 from logparity_contract.errors import Unsupported, UpstreamFault
-from logparity_contract.influences import IDENTITY_FIELDS, View
+from logparity_contract.formats import ReplyFormat, begun_text
+from logparity_contract.influences import GRAMMAR_FIELDS, IDENTITY_FIELDS, TOOL_FIELDS, View
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import ChatRequest, GenerationRequest
@@ -24,8 +25,9 @@ from logparity_proxy.models.registry import ModelRegistry
 from logparity_proxy.planning import budget, doubt, memory
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
-from logparity_proxy.reading.accounting import Accountant
-from logparity_proxy.reading.alignment import Aligner
+from logparity_proxy.reading import regions
+from logparity_proxy.reading.slices import Slicer, Slicing
+from logparity_proxy.reading.spans import Reader, Speller
 from logparity_proxy.reading.transcript import Transcript
 from logparity_proxy.repairs.bias import emulate, shifted_seed
 from logparity_proxy.repairs.prompt_scores import PromptScores, scores_for
@@ -35,6 +37,8 @@ from logparity_proxy.repairs.rescore import Rescorer
 T = TypeVar("T")
 
 _FEW_ENTRIES = 512  # these are read at once
+_PROMPT_TAIL = 64  # tokens, which hold any delimiter that ends a prompt
+_PLAIN_TEXT = ReplyFormat()
 
 
 class Prepared(NamedTuple):
@@ -92,17 +96,18 @@ def apply_ids_default(request: GenerationRequest, policy: Policy) -> None:
         request.return_token_ids = True
 
 
-def choices(prepared: Prepared, *, may_trail: bool = True) -> list[Chunks]:
+def choices(prepared: Prepared, *, in_slices: bool = False) -> list[Chunks]:
     """The chunks of every choice, in the reply's order. Nothing is generated until they are read.
 
-    A choice's first chunk has the prompt's ids and entries, and its last has the usage.
+    A choice's first chunk has the prompt's ids and entries, and its last has the usage. With `in_slices` every
+    entry comes with its text, also in a whole reply, and never trails it.
     """
     request = prepared.request
     encoded: Sequence[Prompt | None] = prepared.prompts or [None]
     scores = scores_for(request, prepared.plan, prepared.model, prepared.caller, encoded)
     return [
         _Choice(prepared, prompt, prompt_scores, number).chunks(
-            None if place or number else prepared.sample, may_trail=may_trail
+            None if place or number else prepared.sample, in_slices=in_slices
         )
         for place, (prompt, prompt_scores) in enumerate(zip(encoded, scores, strict=True))
         for number in range(request.n)
@@ -120,6 +125,7 @@ class _Choice:
         self._prompt = prompt
         self._scores = scores
         self._job = self._make_job(number)
+        self._is_stopped = False  # whether the choice has ended where the server went on
 
     @property
     def _flows(self) -> bool:
@@ -140,7 +146,7 @@ class _Choice:
             fields.pop("stop", None)
         if "seed" in fields:  # as servers do for `n`; one seed for all would give equal choices
             fields["seed"] = shifted_seed(fields["seed"], number)
-        elif plan.markup is not None:  # so that the chat route can repeat the choice
+        elif plan.style is not None:  # so that the chat route can repeat the choice
             fields["seed"] = random.getrandbits(31)
         if self._prompt is not None and "max_tokens" in fields:
             fields["max_tokens"] = min(fields["max_tokens"], self._model.profile.context_length - len(self._prompt.ids))
@@ -165,36 +171,31 @@ class _Choice:
             return None
         return max(1, scoring.longest - len(self._prompt.ids)) if scoring and scoring.longest else None
 
-    def _transcript(self) -> Transcript:
+    def _transcript(self, *, keeps_all: bool) -> Transcript:
         plan, chat_route = self._plan, self._model.profile.routes.chat
         transcript = Transcript(
             self._model.vocabulary,
             plan.fields,
-            every_token=plan.detail is Detail.EVERY_TOKEN,
+            every_token=keeps_all or plan.detail is Detail.EVERY_TOKEN,
             unfinished=self._prompt.unfinished if self._prompt else b"",
             knows_no_stops=plan.own_stops,
             may_miss_stops=chat_route is not None and chat_route.may_miss_stops,
             shown=plan.shown_tokens,
-            marks=plan.markup.marks if plan.markup else (),
         )
         plain = self._model.profile.routes.plain_chat
         if isinstance(self._request, ChatRequest) and self._prompt and plain and plain.drops_first_space:
             transcript.drops_first_space = not self._request.continue_final_message
         return transcript
 
-    async def _transcribe(self) -> Chunks:
-        """Gives the generated tokens their text, ends it where the request says, and holds it against the server's."""
+    async def _transcribe(self, *, keeps_all: bool) -> Chunks:
+        """Gives the generated tokens their text, and ends it where the request says."""
         if self._prompt is not None and self._scores.apart:
             await self._scores.entries(self._prompt.ids)  # before a stream is open: some servers score only when idle
-        transcript, has_tokens = self._transcript(), self._plan.detail is not Detail.TEXT
-        accountant = Accountant(self._model.vocabulary, self._plan.fields) if has_tokens and not self._prompt else None
+        transcript = self._transcript(keeps_all=keeps_all)
 
         def read(given: Chunk) -> Chunk:
             check_chunk(given, self._model.vocabulary.size)
-            chunk = transcript.advance(given)
-            if accountant is not None:
-                accountant.advance(chunk, is_cut=transcript.cut_short)
-            return chunk
+            return transcript.advance(given)
 
         prompt_ids, values = None, self._plan.values
         keeps_entries = not self._flows or (values is not None and values.view is None)
@@ -214,6 +215,7 @@ class _Choice:
             else:
                 raise UpstreamFault("The upstream's reply ended without a finish reason.")
         self._count(chunk, len(prompt_ids), transcript)
+        self._is_stopped = transcript.cut_short and self._prompt is None
         if self._prompt is None and chunk.message is not None and self._request.stream and not self._plan.streams:
             chunk.message = message_as_delta(chunk.message)
         yield chunk
@@ -223,21 +225,54 @@ class _Choice:
         if transcript.cut_short:
             last.usage.pop("completion_tokens", None)
         # A miss that the caller has accepted may be just such a difference, and media have no ids.
-        if not self._caller.inexact:
+        if not self._caller.has_inexact_entries:
             known_length = prompt_length if prompt_length and profile.tokens.knows_prompts else None
             entries = None if self._plan.detail is Detail.TEXT else transcript.generated + last.unlisted
             check_counts(last, None if self._request.has_media else known_length, entries, profile.context_length)
         last.usage = {"prompt_tokens": prompt_length, "completion_tokens": transcript.generated} | last.usage
 
+    def _speller(self) -> Speller:
+        return Speller(self._model.vocabulary, self._prompt.unfinished if self._prompt else b"")
+
+    def _reader(self, prompt_ids: Sequence[int]) -> Reader:
+        plan, fields, model = self._plan, self._plan.fields, self._model
+        if self._prompt is None:
+            found = model.profile.format
+            own = regions.on_chat_route(found, fields)
+        elif plan.style is not None:
+            found, own = plan.style.format, tuple(model.driver.regions(plan.style, self._prompt, fields))
+        else:
+            found, own = _PLAIN_TEXT, ()
+        begun = begun_text(fields) if own else ""
+        tail = model.vocabulary.join(prompt_ids[-_PROMPT_TAIL - len(begun.encode()) :] if own else ())
+        return Reader(own, found.start(tail.decode(errors="replace"), begun), regions.functions_of(fields))
+
+    def _slicer(self, prompt_ids: Sequence[int]) -> Slicer:
+        fields = self._plan.fields
+        slicing = Slicing(
+            every_token=self._plan.detail is Detail.EVERY_TOKEN,
+            stops=fields.get("stop", ()),
+            may_be_parsed=not (TOOL_FIELDS.isdisjoint(fields) and GRAMMAR_FIELDS.isdisjoint(fields)),
+            on_mismatch=partial(self._caller.mark, Clause.C7) if self._request.asks_for_tokens else lambda: None,
+        )
+        return Slicer(self._model.vocabulary, self._speller(), self._reader(prompt_ids), slicing)
+
     async def _write_message(self) -> Chunks:
         """Finds the reasoning and tool calls in text from the token route."""
         plan, prompt = self._plan, self._prompt
-        assert plan.markup is not None
+        assert plan.style is not None
         assert prompt is not None
         writer = MessageWriter(
-            plan.markup, prompt, plan.fields, self._model, self._caller, streams=self._request.stream, again=self._again
+            plan.style,
+            self._speller(),
+            self._reader(prompt.ids),
+            plan.fields,
+            self._model,
+            self._caller,
+            streams=self._request.stream,
+            again=self._again,
         )
-        async with aclosing(self._transcribe()) as transcribed:
+        async with aclosing(self._transcribe(keeps_all=True)) as transcribed:
             async for chunk in transcribed:
                 if (written := await writer.advance(chunk)) is not None:
                     yield written
@@ -256,7 +291,7 @@ class _Choice:
         if [entry.id for entry in chunk.entries[: len(sent)]] != list(sent):
             return None
         chunk.entries = chunk.entries[len(sent) :]
-        return self._transcript().advance(chunk)
+        return self._transcript(keeps_all=True).advance(chunk)
 
     async def _add_prompt(self, first: Chunk) -> Sequence[int]:
         first.prompt_ids = self._prompt.ids if self._prompt else first.prompt_ids
@@ -271,23 +306,28 @@ class _Choice:
             await self._scores.checked(first.prompt_entries)
         return first.prompt_ids
 
-    async def chunks(self, sample: Sample | None, *, may_trail: bool) -> Chunks:
+    async def chunks(self, sample: Sample | None, *, in_slices: bool) -> Chunks:
         """Puts entries with their text, repairs those that lack values, and checks every one before it leaves."""
-        request, values, model, caller = self._request, self._plan.values, self._model, self._caller
-        aligner = None
-        if request.stream and request.asks_for_tokens:
-            unfinished = self._prompt.unfinished if self._prompt else b""
-            shown = self._plan.shown_tokens
-            aligner = Aligner(
-                model.vocabulary, shows_special=not request.skip_special_tokens, shown=shown, unfinished=unfinished
-            )
-        timing = self._plan.timing if self._flows else None
-        rescorer = values and Rescorer(model, values, caller, timing=timing, may_trail=may_trail)
+        request, plan, model, caller = self._request, self._plan, self._model, self._caller
+        timing, values = plan.timing if self._flows else None, plan.values
+        rescorer = values and Rescorer(model, values, caller, timing=timing, may_trail=not in_slices)
         refiner = Refiner(model, values.refinement, caller) if values and values.refinement else None
 
-        async with aclosing(self._write_message() if self._plan.markup else self._transcribe()) as transcribed:
-            async for given in transcribed:
-                for chunk in await _in_time(aligner.advance, given) if aligner else [given]:
+        has_message = self._prompt is None or plan.style is not None
+        is_sliced = plan.detail is not Detail.TEXT and (request.stream or in_slices)
+        is_compared = is_sliced or (plan.detail is not Detail.TEXT and has_message)
+        slicer = None
+
+        def compare(given: Chunk) -> list[Chunk]:
+            nonlocal slicer
+            slicer = slicer or self._slicer(given.prompt_ids or ())
+            if is_sliced:
+                return slicer.advance(given, is_stopped=self._is_stopped)
+            return [slicer.whole(given, is_stopped=self._is_stopped)]
+
+        async with aclosing(self._write_message() if plan.style else self._transcribe(keeps_all=is_compared)) as source:
+            async for given in source:
+                for chunk in await _in_time(compare, given) if is_compared else [given]:
                     for ready in await rescorer.advance(chunk) if rescorer else [chunk]:
                         await _in_time(_check, ready)
                         if refiner is not None:

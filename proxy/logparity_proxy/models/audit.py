@@ -62,7 +62,7 @@ class Auditor:
 
     def start(self, sample: Sample, caller: Caller) -> None:
         """The audit has the request's key, cache and call budget. It never waits for memory or for other audits."""
-        if sample.watch is None or not sample.entries or caller.inexact:
+        if sample.watch is None or not sample.entries or caller.has_inexact_entries:
             return
         cost = 2 * size_of_entries(len(sample.tokens), _ALTERNATIVES)
         if len(self._tasks) >= _AT_ONCE or (memory := self._memory_if_free(cost)) is None:
@@ -84,7 +84,7 @@ class Auditor:
             caller.check_same_weights()
         except ApiError:
             gaps = []
-        if not gaps or caller.inexact:
+        if not gaps or caller.has_inexact_entries:
             self._observer.audited(Outcome.UNANSWERED)
             return
         difference, noise = statistics.fmean(gaps), self._noise.setdefault(watch, deque(maxlen=_AUDITS_REMEMBERED))

@@ -38,6 +38,7 @@ _NEEDS: dict[Clause, Json | None] = {
     Clause.C4: _CHAT | {"n": 2},
     Clause.C5: _LEGACY | {"prompt_logprobs": 1},
     Clause.C6: _CHAT | {"messages": [*_CONVERSATION, {"role": "assistant", "content": "Hi"}]},
+    Clause.C7: _CHAT,
     Clause.L1: _LEGACY | {"logprobs": USUAL_ALTERNATIVES},
     Clause.L2: _LEGACY,
     Clause.L3: _LEGACY | {"echo": True},

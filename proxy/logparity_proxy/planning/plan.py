@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from logparity_contract.backend import Detail
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
+from logparity_contract.formats import MessageStyle
 from logparity_contract.influences import Mode, View
-from logparity_contract.markup import Markup
 from logparity_contract.requests import Timing
 from logparity_proxy.planning.emulation import Adjustments
 
@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     detail: Detail
     streams: bool = False  # whether the upstream is asked for a stream
     own_stops: bool = False  # whether the proxy ends the text, and the server is told of no stop strings
-    markup: Markup | None = None  # where the proxy finds reasoning and tool calls in the text
+    style: MessageStyle | None = None  # where the proxy writes a message with reasoning or tool calls itself
     emulated: Adjustments | None = None  # what the proxy applies itself, token by token
     values: GeneratedValues | None = None  # None where the request asks for none
     prompt_values: PromptValues | None = None
@@ -69,8 +69,8 @@ class Plan(NamedTuple):
 
     @property
     def shown_tokens(self) -> frozenset[int]:
-        """The special tokens that are part of the text, since they are marks."""
-        return self.markup.special_tokens if self.markup else frozenset()
+        """The special tokens that are part of the text, since they are delimiters."""
+        return self.style.special_tokens if self.style else frozenset()
 
     @property
     def reads_values(self) -> bool:

@@ -140,7 +140,7 @@ class _Planner:
             detail=self._detail,
             streams=streams,
             own_stops=own_stops,
-            markup=routing.markup_in_play(self._fields, self._profile) if reads_text else None,
+            style=routing.style_in_play(self._fields, self._profile) if reads_text else None,
             emulated=emulated,
             values=values,
             prompt_values=prompt_values,
@@ -176,7 +176,7 @@ class _Planner:
         fields, profile = self._fields, self._profile
         if not routing.fits_token_route(request, fields, profile):
             return False
-        if routing.markup_in_play(fields, profile) is None or (route := profile.routes.chat) is None:
+        if routing.style_in_play(fields, profile) is None or (route := profile.routes.chat) is None:
             return True
         # The server's own parser reads the reply, unless the request needs something that its chat route lacks.
         return (

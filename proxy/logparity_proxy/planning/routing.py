@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from logparity_contract.formats import MessageStyle
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, forces_call
-from logparity_contract.markup import Markup
 from logparity_contract.profile import ChatRoute, Profile, Sampler
 from logparity_contract.requests import ChatRequest
 
@@ -19,22 +19,22 @@ def fits_token_route(request: ChatRequest, fields: Fields, profile: Profile) -> 
         and (request.is_simple or not plain.simple_only)
         and (plain.fields is None or fields.keys() <= plain.fields)
         and plain.foreign_fields.isdisjoint(fields)
-        # The token route has other defaults, so it serves chat only where we know chat's.
-        and NEUTRAL_SAMPLING.keys() <= fields.keys()
-        and (plain.binds_replies or not _needs_servers_grammar(fields, markup_in_play(fields, profile)))
+        # Where the token route has other defaults, it serves chat only if we know chat's.
+        and (request.continue_final_message if plain.continues_only else NEUTRAL_SAMPLING.keys() <= fields.keys())
+        and (plain.binds_replies or not _needs_servers_grammar(fields, style_in_play(fields, profile)))
     )
 
 
-def markup_in_play(fields: Fields, profile: Profile) -> Markup | None:
+def style_in_play(fields: Fields, profile: Profile) -> MessageStyle | None:
     """None where a reply on the token route would be all content."""
-    markup = profile.routes.plain_chat and profile.routes.plain_chat.markup
-    return markup if markup and (markup.reasoning or not TOOL_FIELDS.isdisjoint(fields)) else None
+    style = profile.routes.plain_chat and profile.routes.plain_chat.style
+    return style if style and (style.format.regions or not TOOL_FIELDS.isdisjoint(fields)) else None
 
 
-def _needs_servers_grammar(fields: Fields, markup: Markup | None) -> bool:
+def _needs_servers_grammar(fields: Fields, style: MessageStyle | None) -> bool:
     """Only the server can write one that leaves room for reasoning, or that demands a call."""
     may_reason = not fields.get("continue_final_message") or not TOOL_FIELDS.isdisjoint(fields)
-    return markup is not None and (forces_call(fields) or (may_reason and not GRAMMAR_FIELDS.isdisjoint(fields)))
+    return style is not None and (forces_call(fields) or (may_reason and not GRAMMAR_FIELDS.isdisjoint(fields)))
 
 
 def server_misses_stops(fields: Fields, sampler: Sampler) -> bool:

@@ -1,4 +1,4 @@
-"""Turns generated tokens into text, ends it at a stop string, and decides which tokens have an entry (C2, C3, L2)."""
+"""Turns generated tokens into text, ends it at a stop string, and leaves out the tokens past its end (C2, L2)."""
 
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -6,19 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from logparity_contract.entries import Chunk, Entry
-from logparity_contract.markup import REASONING_FIELDS
 from logparity_contract.prompt import utf8_decoder
 from logparity_contract.vocabulary import Vocabulary
 
-_STRUCTURED_KEYS = ("tool_calls", "function_call", *REASONING_FIELDS)
-
 
 class Transcript:
-    """Follows one choice. Text that may begin a stop string is held back, and its entries with it.
+    """Follows one choice. A token whose text may begin a stop string is held back.
 
     Where chunks carry the server's own message, the server has ended the text, unless it `knows_no_stops` or
-    `may_miss_stops`. `marks` in the text show that the reply has reasoning or tool calls, and `shown` are their
-    special tokens.
+    `may_miss_stops`. `shown` are special tokens that count as text.
     """
 
     def __init__(
@@ -31,7 +27,6 @@ class Transcript:
         knows_no_stops: bool = False,
         may_miss_stops: bool = False,
         shown: Collection[int] = (),
-        marks: Collection[str] = (),
     ) -> None:
         self.generated = 0
         self.cut_short = False  # whether the choice has ended before the server's reply did
@@ -46,9 +41,6 @@ class Transcript:
         self._keeps_stop = bool(fields.get("include_stop_str_in_output") or fields.get("no_stop_trim"))
         self._shows_special = not fields.get("skip_special_tokens", True)
         self._shown = shown
-        self._marks = [mark.encode() for mark in marks]
-        self._recent = b""
-        self._structured = False
         self._decoder = utf8_decoder()
         self._decoder.decode(unfinished)
         self._released = 0
@@ -59,8 +51,6 @@ class Transcript:
         """The part of the choice that is now certain. `chunk` is used up, and nothing may follow a `finish`."""
         if not (self._stops or self._stop_tokens):
             return self._pass_on(chunk)
-        if chunk.message is not None:
-            self._structured |= any(map(chunk.message.get, _STRUCTURED_KEYS))
         for position, entry in enumerate(chunk.entries, 1):
             self.generated += 1
             last = chunk.finish is not None and position == len(chunk.entries)
@@ -69,18 +59,24 @@ class Transcript:
             searched = len(self._pending)
             self._held.append((self._released + searched, entry))
             self._pending += self._bytes_of(entry.id)
-            self._look_for_marks(self._pending[searched:])
             may_stop = self.generated > self._min_tokens and (chunk.message is None or self._finds_stops or last)
             if may_stop and (cut := self._find_stop(searched)) is not None:
                 self.cut_short = self._knows_no_stops or not last or chunk.finish == "length"
                 return self._release(chunk, cut, "stop" if self.cut_short else chunk.finish, stopped=True)
-        held_back = 0 if chunk.finish else self._possible_stop_length()
-        return self._release(chunk, len(self._pending) - held_back, chunk.finish)
+        if chunk.finish and not chunk.unlisted:
+            return self._release(chunk, len(self._pending), chunk.finish)
+        certain = len(self._pending) - self._possible_stop_length()
+        if chunk.finish:  # the tokens without an entry may have held the rest of a stop string
+            return self._release(chunk, certain, chunk.finish, stopped=certain < len(self._pending))
+        ends = [*(start - self._released for start, _ in self._held), len(self._pending)]
+        return self._release(chunk, max(end for end in ends if end <= certain), None)
 
     def _pass_on(self, chunk: Chunk) -> Chunk:
         """Without stops nothing is held back, so tokens need not be followed one by one."""
         self.generated += len(chunk.entries)
         written = chunk.entries[:-1] if chunk.finish is not None and chunk.end_token else chunk.entries
+        if len(written) < len(chunk.entries) and self._every_token:
+            chunk.overrun = len(self._vocabulary.literal(chunk.entries[-1].id))
         chunk.entries = chunk.entries if self._every_token else written
         ids = [entry.id for entry in written]
         is_plain = not (self._shows_special or self._shown or self.drops_first_space)
@@ -94,6 +90,7 @@ class Transcript:
         result = self._release(chunk, len(self._pending), "stop" if self.cut_short else chunk.finish)
         if self._every_token:
             result.entries.append(end)
+            result.overrun = len(self._vocabulary.literal(end.id))
         return result
 
     def _bytes_of(self, token: int) -> bytes:
@@ -101,11 +98,6 @@ class Transcript:
         if self.drops_first_space and data:
             self.drops_first_space, data = False, data.removeprefix(b" ")
         return data
-
-    def _look_for_marks(self, added: bytearray) -> None:
-        if self._marks and not self._structured:
-            self._recent = self._recent[-max(map(len, self._marks)) :] + added
-            self._structured = any(mark in self._recent for mark in self._marks)
 
     def _find_stop(self, searched: int) -> int | None:
         """Where the text ends, if a stop string ends after the first `searched` pending bytes."""
@@ -124,14 +116,21 @@ class Transcript:
 
     def _release(self, chunk: Chunk, length: int, finish: str | None, *, stopped: bool = False) -> Chunk:
         text = self._decoder.decode(bytes(self._pending[:length]), final=finish is not None)
+        overrun = self._overrun(self._released + length) if stopped else 0
         del self._pending[:length]
         self._released += length
-        uncut = (finish is not None or not self._pending) and not stopped
-        keep_all = uncut or (stopped and (self._every_token or self._structured))
+        keeps_all = self._every_token if stopped else finish is not None or not self._pending
         entries = []
-        while self._held and (keep_all or self._held[0][0] < self._released):
+        while self._held and (keeps_all or self._held[0][0] < self._released):
             entries.append(self._held.popleft()[1])
-        return replace(chunk, entries=entries, text=text, finish=finish, end_token=chunk.end_token and not stopped)
+        end_token = chunk.end_token and not stopped
+        return replace(chunk, entries=entries, text=text, finish=finish, end_token=end_token, overrun=overrun)
+
+    def _overrun(self, end: int) -> int:
+        """With the spellings of special tokens, whether or not the text has them."""
+        starts = [start for start, _ in self._held] + [self._released + len(self._pending)]
+        past = (self._vocabulary.literal(entry.id) for start, entry in self._held if start >= end)
+        return min(start for start in starts if start >= end) - end + sum(map(len, past))
 
 
 def text_bytes(token: int, vocabulary: Vocabulary, *, shows_special: bool) -> bytes:

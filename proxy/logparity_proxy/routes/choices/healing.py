@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import add
@@ -11,12 +12,13 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
-from logparity_contract.markup import REASONING_MARKS
+from logparity_contract.formats import text_of
 from logparity_contract.offload import offload
 from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import prompts
 from logparity_proxy.planning import refusals
+from logparity_proxy.routes.choices.answers import where_answer_begins
 
 # Prompt bytes times options, wherever each option must be rendered or tokenized with the whole prompt.
 MAX_COMBINED_BYTES = 16 * 2**20
@@ -80,18 +82,21 @@ async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller:
         raise refusals.not_honoured("chat_template_kwargs")
     if last["role"] != "assistant":
         earlier, last = messages, {"role": "assistant"}
-    content = last.get("content") or ""
-    begun = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    begun = text_of(last)
 
     async def rendered(ending: str) -> Prompt:
         continuing = {"messages": [*earlier, last | {"content": begun + ending}], "continue_final_message": True}
         return await model.driver.encode_chat(fields | continuing, caller)
 
-    marked = await rendered(_PLACEHOLDER)
-    if not marked.text.endswith(_PLACEHOLDER):
-        raise Unsupported(Clause.S1, "The backend cannot leave a message unfinished", "Send `prompt`", param="messages")
+    marked = Prompt((), "")
+    with suppress(
+        InvalidRequest, Unsupported
+    ):  # some templates take no answer without a thought; any other fault recurs below
+        marked = await rendered(_PLACEHOLDER)
     text = marked.text.removesuffix(_PLACEHOLDER)
-    _check_not_reasoning(text, earlier)
+    as_continued = text if marked.text.endswith(_PLACEHOLDER) else None
+    if moved := await where_answer_begins(fields | {"messages": earlier}, last, as_continued, model, caller):
+        return await _split(moved.text, moved.ids, await continued(moved, endings, model, caller), model, "messages")
     own = await model.driver.encode(text, caller, add_special_tokens=False)
     (whole,) = await continued(own, [_PLACEHOLDER], model, caller)
     added = list(marked.ids[: max(0, len(marked.ids) - len(whole))])
@@ -160,13 +165,3 @@ def _check_known(model: Model, endings: Sequence[str], param: str) -> None:
 def _check_combined(text: str, endings: Sequence[str]) -> None:
     if len(text.encode()) * len(endings) + sum(map(len, endings)) > MAX_COMBINED_BYTES:
         raise InvalidRequest("options", f"together with the prompt they must be at most {MAX_COMBINED_BYTES} bytes")
-
-
-def _check_not_reasoning(text: str, earlier: Sequence[Json]) -> None:
-    """Only the assistant's turn counts: a user may well write about these tags."""
-    said = earlier[-1].get("content") if earlier else None
-    said = (said if isinstance(said, str) else "".join(part["text"] for part in (said or ())[-1:])).strip()
-    turn = text[text.rindex(said) + len(said) :] if said and said in text else text
-    if any(turn.rfind(opening) > turn.rfind(closing) for opening, closing in REASONING_MARKS):
-        remedy = "Turn reasoning off with chat_template_kwargs, or close the block in a final assistant message"
-        raise Unsupported(Clause.S1, "An option would start inside a reasoning block", remedy, param="messages")

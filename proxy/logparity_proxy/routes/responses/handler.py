@@ -18,10 +18,8 @@ from logparity_contract.influences import BOOKKEEPING_FIELDS
 from logparity_contract.offload import offload, size_of_entries
 from logparity_proxy.config import without_key
 from logparity_proxy.generation import pipeline
-from logparity_proxy.generation.fanout import collect
 from logparity_proxy.planning import refusals
 from logparity_proxy.planning.memory import cost_of_entries
-from logparity_proxy.reading.alignment import Aligner
 from logparity_proxy.routes.closing import closing_fields
 from logparity_proxy.routes.passthrough import body_for_upstream, document_of, marked
 from logparity_proxy.routes.responses.rendering import ResponseRenderer
@@ -124,22 +122,23 @@ async def _write(asked: ResponsesRequest, context: RequestContext) -> Response:
     if chat.stream:
         return await _NamedEventStream.open(_events(prepared, renderer), headers | {TIMING_HEADER: "with-text"})
 
-    (whole,) = await collect(pipeline.choices(prepared))
+    (choice,) = pipeline.choices(prepared, in_slices=True)
+    async with aclosing(choice):
+        chunks = [chunk async for chunk in choice]
 
     def render() -> None:
-        aligner = Aligner(vocabulary, shows_special=not chat.skip_special_tokens, shown=prepared.plan.shown_tokens)
-        for chunk in aligner.advance(whole) if chat.logprobs else [whole]:
+        for chunk in chunks:
             renderer.advance(chunk)
-        renderer.finish(whole, closing_fields(caller, prepared.names_weights))
+        renderer.finish(chunks[-1], closing_fields(caller, prepared.names_weights))
 
-    await offload(size_of_entries(len(whole.entries), 1), render)
+    await offload(size_of_entries(sum(len(chunk.entries) for chunk in chunks), 1), render)
     return written_response(pieces.write(renderer.response()), headers)
 
 
 async def _events(prepared: pipeline.Prepared, renderer: ResponseRenderer) -> Batches:
     """An item's last events repeat its entries, so all are kept, and none may trail its text."""
     caller = prepared.caller
-    (choice,) = pipeline.choices(prepared, may_trail=False)
+    (choice,) = pipeline.choices(prepared, in_slices=True)
     async with aclosing(choice):
         async for chunk in choice:
             await caller.memory.use(cost_of_entries(len(chunk.entries), prepared.request.listed))

@@ -1,17 +1,17 @@
 """Writes a choice as a response, and as the events that lead up to it (R2, R3).
 
-Chunks must come aligned, so that a chunk's entries are those of its text. A whole response takes the same steps.
+Chunks must come in slices, so that a chunk's entries are those of its text. A whole response takes the same steps.
 """
 
 import os
 import time
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, dropwhile
+from itertools import count
 from typing import Any
 
-from logparity_contract.entries import Chunk, Entry, Json
-from logparity_contract.markup import MARK, REASONING_FIELDS
+from logparity_contract.entries import Chunk, Entry, Json, Kind
+from logparity_contract.formats import REASONING_FIELDS
 from logparity_contract.requests import ChatRequest
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.routes.completions.chat_entries import Form, openings_for, write_entries
@@ -57,7 +57,7 @@ class ResponseRenderer:
         self._output: list[Json] = []
         self._open: _Text | None = None
         self._calls: dict[Any, _Call] = {}
-        self._unspoken: list[Entry] = []  # of marks and calls
+        self._call_entries: list[Entry] = []
         self._textless: list[Entry] = []  # of special tokens, which go with the next text
         self._reasoning_tokens = 0
         self._ids: Json = {"prompt_token_ids": [], "token_ids": []} if chat.return_token_ids else {}
@@ -83,10 +83,10 @@ class ResponseRenderer:
             if text and isinstance(text, str):
                 self._write(kind, text, entries)
                 entries = []
-        for entry in entries:
-            is_textless = self._vocabulary.own_bytes(entry.id) is None and not self._is_mark(entry)
-            self._textless += [entry] if is_textless else []
-            self._unspoken.append(entry)
+        if chunk.kind is Kind.CALL:
+            self._call_entries += entries
+        elif chunk.kind is not Kind.DELIMITER:
+            self._textless += entries
         for place, call in enumerate(message.get("tool_calls") or ()):
             self._add_to_call(call, call.get("index", place))
 
@@ -97,6 +97,7 @@ class ResponseRenderer:
         if not self._calls and (self._textless or not (self._open or self._output)):
             self._write(self._open.kind if self._open else _MESSAGE, "", [])
         self._close("completed" if self._calls else status)
+        self._call_entries += self._textless
         for number, call in enumerate(self._calls.values(), 1):
             self._write_call(call, status if number == len(self._calls) else "completed", has_entries=number == 1)
         self._ending = self._ids | extra | {"status": status, "usage": self._usage(last.usage)}
@@ -109,10 +110,7 @@ class ResponseRenderer:
             self._open = item = _Text(kind, _new_id(_ID_PREFIXES[kind]))
             self._emit("output_item.added", output_index=len(self._output), item=_item(item, "in_progress", []))
             self._emit("content_part.added", **self._place(item), part=self._part(item))
-        if textless := self._textless:
-            taken = set(map(id, textless))
-            self._unspoken, self._textless = [entry for entry in self._unspoken if id(entry) not in taken], []
-            entries = textless + entries
+        entries, self._textless = self._textless + entries, []
         self._open.texts.append(text)
         self._open.entries += entries
         if kind == _REASONING:
@@ -153,18 +151,12 @@ class ResponseRenderer:
         self._emit("function_call_arguments.delta", **place, delta=call.arguments)
         self._emit("function_call_arguments.done", **place, name=call.name, arguments=call.arguments)
         if has_entries and self._chat.logprobs:
-            item["logprobs"] = self._entries(list(dropwhile(self._is_around_thought, self._unspoken)), Form.RESPONSE)
+            item["logprobs"] = self._entries(self._call_entries, Form.RESPONSE)
         self._add_output(item | {"arguments": call.arguments, "status": status})
 
     def _add_output(self, item: Json) -> None:
         self._emit("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
-
-    def _is_mark(self, entry: Entry) -> bool:
-        return MARK.fullmatch(self._vocabulary.spell(entry.id)) is not None
-
-    def _is_around_thought(self, entry: Entry) -> bool:
-        return self._is_mark(entry) or self._vocabulary.spell(entry.id).isspace()
 
     def _place(self, item: _Text) -> Json:
         return {"item_id": item.id, "output_index": len(self._output), "content_index": 0}

@@ -10,7 +10,7 @@ from logparity_adapters.tokenizing.endings import template_variables
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
-from logparity_contract.markup import REASONING_FIELDS
+from logparity_contract.formats import REASONING_FIELDS
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
