@@ -121,12 +121,18 @@ class Chunk:
     end_token: bool = False  # whether the last entry is a token that ends generation
     unlisted: int = 0  # how many tokens ended the text without an entry, where the job needs none for them
     overrun: int = 0  # how many of the bytes that the entries spell lie past the end of the text
+    is_stopped: bool = False  # whether the proxy has ended the choice, and the server's message goes on
     kind: Kind | None = None  # of the entries, once they are sliced
     prompt_ids: Sequence[int] | None = None
     prompt_entries: list[Entry] | None = None
     usage: Json = field(default_factory=dict)
     choice_fields: Json = field(default_factory=dict)  # the server's extras, passed on untouched
     reply_fields: Json = field(default_factory=dict)
+
+    @property
+    def is_cut(self) -> bool:
+        """Of a last chunk: whether something else than the model has ended the reply."""
+        return self.is_stopped or not (self.end_token or self.unlisted)
 
 
 def merge(chunks: Sequence[Chunk]) -> Chunk:

@@ -1,6 +1,6 @@
 """How a model sets its reasoning and tool calls apart from its answer. Adapters find it; the proxy reads by it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import regex
 
 from logparity_contract.entries import Json, Kind
+from logparity_contract.influences import forces_call
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 ANY_SPACE = r"\s*"
@@ -64,7 +65,7 @@ class Thought:
 
     opening: str
     closing: str
-    empty: str  # a whole one without words, with the white space up to the answer
+    empty: str | None  # a whole one without words, with the white space up to the answer
     is_expected: bool  # whether an answer without a thought follows an empty one
 
 
@@ -72,12 +73,15 @@ class Thought:
 class ReplyFormat:
     regions: tuple[Region, ...] = ()
     calls: tuple[Region, ...] = ()
+    forced_calls: tuple[Region, ...] = ()  # in forms that a server's grammar demands
+    fences: tuple[Region, ...] = ()  # around an answer in JSON
     thought: Thought | None = None
     answer_opening: str | None = None  # comes before an answer's first word; None if it is unknown
 
     def regions_for(self, fields: Mapping[str, Any]) -> tuple[Region, ...]:
         may_call = "tools" in fields and fields.get("tool_choice") != "none"
-        return self.regions + self.calls if may_call else self.regions
+        asked_for = self.forced_calls * forces_call(fields) + self.fences * ("response_format" in fields)
+        return self.regions + self.calls * may_call + asked_for
 
     def start(self, prompt: str, begun: str = "") -> Start:
         """`begun` is the assistant's text that ends the prompt. Only that counts: a user may well write delimiters."""
@@ -100,11 +104,11 @@ class ReplyFormat:
         if self.answer_opening is None:
             return None
         if place is Place.THOUGHT:
-            if thought is None or not prompt.rstrip().endswith(thought.opening):
+            if thought is None or thought.empty is None or not prompt.rstrip().endswith(thought.opening):
                 return None
             prompt = prompt[: prompt.rindex(thought.opening)] + thought.empty.lstrip()
         elif place is Place.TURN_START and thought is not None and thought.is_expected:
-            prompt += thought.empty
+            prompt += thought.empty or ""
         return prompt + (self.answer_opening.lstrip() if prompt[-1:].isspace() else self.answer_opening)
 
 
@@ -122,13 +126,3 @@ class MessageStyle:
     drops_leading_space: bool = False  # where no thought comes first
     shows_lone_delimiters: bool = False  # whether a whole reply that holds nothing else has them as its content
     server_reads_calls: bool = False
-
-
-def begun_text(fields: Mapping[str, Any]) -> str:
-    """Of the assistant's message that a request continues."""
-    return text_of(fields["messages"][-1]) if fields.get("continue_final_message") else ""
-
-
-def text_of(message: Json) -> str:
-    content: str | Sequence[Json] = message.get("content") or ""
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)

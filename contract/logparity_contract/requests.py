@@ -298,3 +298,26 @@ class CompletionRequest(GenerationRequest):
 
 def is_id_list(value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
+
+
+def text_of(message: Json) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
+
+
+def begun_text(fields: Mapping[str, Any]) -> str:
+    """Of the assistant's message that a request continues."""
+    return text_of(fields["messages"][-1]) if fields.get("continue_final_message") else ""
+
+
+def functions_of(fields: Mapping[str, Any]) -> dict[str, Json]:
+    """The schema of each that the reply may call. The server, not the proxy, rejects a malformed tool."""
+    functions = {}
+    for tool in fields.get("tools", ()):
+        match tool:
+            case {"function": {"name": str(name)} as function}:
+                functions[name] = given if isinstance(given := function.get("parameters"), dict) else {}
+    match fields.get("tool_choice"):
+        case {"function": {"name": str(name)}} if name in functions:
+            return {name: functions[name]}
+    return functions

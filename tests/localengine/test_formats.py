@@ -15,11 +15,10 @@ from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.entries import Chunk
 from logparity_contract.errors import InvalidRequest, UpstreamFault
-from logparity_contract.formats import begun_text
 from logparity_contract.profile import Demand
+from logparity_contract.requests import begun_text, functions_of
 from logparity_engine.grammar import Grammars
 from logparity_proxy.generation.messages import MessageWriter
-from logparity_proxy.reading.regions import functions_of
 from logparity_proxy.reading.spans import Reader, Speller
 from tests.support.formats import DECLARED, END, TEMPLATES, tokenizer_with
 
@@ -72,8 +71,13 @@ class Model:
     async def _write(self, chunks, fields):
         style, calls = self.plain_chat.style, self.outline(fields).calls
         start = style.format.start(self.format.renderer.render(fields), begun_text(fields))
-        reader = Reader([*style.format.regions, *([calls.region] if calls else [])], start, functions_of(fields))
-        writer = MessageWriter(style, Speller(self.vocabulary), reader, fields, None, None, streams=False, again=None)
+        reader = Reader(
+            Speller(self.vocabulary),
+            [*style.format.regions, *([calls.region] if calls else [])],
+            start,
+            functions_of(fields),
+        )
+        writer = MessageWriter(style, reader, fields, None, None, streams=False, again=None)
         return [await writer.advance(chunk) for chunk in chunks][-1].message
 
     def grammar(self, **fields):

@@ -260,7 +260,7 @@ def test_in_a_plain_reply_a_stop_strings_tokens_have_no_entry():
         ("<think>a b</think>c", {"reasoning": "a b", "content": "c"}, "b", ("a ", "", 0)),
         ("So." + TAGGED, {"content": "So.", "tool_calls": [call()]}, "Ann", ("", "So.", 0)),
         (TAGGED + " Done.", {"content": " Done.", "tool_calls": [call()]}, "Done", ("", " ", 1)),
-        ("<muse>a b</muse>c", {"reasoning": "a b", "content": "c"}, "b", ("a ", "", 0)),
+        ("<muse>a b</muse>c", {"reasoning": "a b", "content": "c"}, "b", ("", "<muse>a ", 0)),
     ],
 )
 def test_the_message_ends_at_a_stop_that_the_server_was_not_told_of(text, message, stop, kept):

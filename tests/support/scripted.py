@@ -9,7 +9,7 @@ from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller, Driver, Model
 from logparity_contract.entries import Chunk, Entry, Kind
-from logparity_contract.formats import MessageStyle, ReplyFormat
+from logparity_contract.formats import MessageStyle
 from logparity_contract.influences import NEUTRAL_SAMPLING, View
 from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, Routes, Sampler
 from logparity_contract.prompt import Prompt
@@ -54,6 +54,11 @@ def published_format(name):
     source, ends = archive.template(name), tokens_of(*map(str.encode, ["<|call|>", *_TURN_ENDS]))
     template = ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"})
     return asyncio.run(probe_format(template, Evidence(source=source, vocabulary=VOCABULARY, end_tokens=ends)))
+
+
+@cache
+def _without_template():
+    return asyncio.run(probe_format(None, Evidence(source="", vocabulary=Vocabulary([b"a"], ()), end_tokens=())))
 
 
 class _Scripted(Driver):
@@ -123,7 +128,7 @@ def follow(chunks, template=None, *, prompt="", style=None, route=None, in_slice
             chat=replace(_CHAT_ROUTE, **route or {}) if has_messages else None,
             plain_chat=None if has_messages else PlainChat(fields=None, style=own, binds_replies=True),
         ),
-        format=found.with_guesses if found else ReplyFormat(),
+        format=(found or _without_template()).with_guesses,
     )
     model = Model(
         driver=_Scripted(chunks),

@@ -86,14 +86,20 @@ def _with_guesses(found: ReplyFormat, evidence: Evidence) -> ReplyFormat:
 
     thoughts = () if found.thought else tuple(_thought_region(*pair) for pair in known.THOUGHTS)
     forms = () if found.calls else [form for form in known.CALL_FORMS if is_likely(form.sign)]
-    return replace(found, regions=found.regions + thoughts, calls=found.calls + tuple(map(region_for, forms)))
+    return replace(
+        found,
+        regions=found.regions + thoughts,
+        calls=found.calls + tuple(map(region_for, forms)),
+        forced_calls=known.FORCED_CALLS,
+        fences=known.FENCES,
+    )
 
 
 def find_format(given: Samples, evidence: Evidence) -> Findings:
     delimiters = _shown_delimiters(given) or _named_delimiters(given, evidence)
     hides_thought = delimiters is None and THOUGHT in given.thinking
     answer_opening = None if hides_thought else _answer_opening(given, delimiters)
-    thought = _thought(given, delimiters, answer_opening or "") if delimiters else None
+    thought = _thought(given, delimiters, answer_opening or "", evidence.source) if delimiters else None
     regions = _regions(given, thought, (answer_opening or "").strip())
 
     ends = [evidence.vocabulary.spell(token) for token in evidence.end_tokens]
@@ -181,7 +187,7 @@ def _answer_opening(given: Samples, delimiters: tuple[str, str] | None) -> str |
     return None
 
 
-def _thought(given: Samples, delimiters: tuple[str, str], answer_opening: str) -> Thought:
+def _thought(given: Samples, delimiters: tuple[str, str], answer_opening: str, source: str) -> Thought:
     opening, closing = delimiters
     closing = closing.removesuffix(answer_opening.strip()).strip() or closing
     for text in (given.answering.partition(ANSWER)[0].removesuffix(answer_opening), given.asking_not_to_think):
@@ -192,6 +198,8 @@ def _thought(given: Samples, delimiters: tuple[str, str], answer_opening: str) -
     before, is_shown, rest = given.thinking.partition(THOUGHT)
     if is_shown:
         empty = before[before.rindex(opening) :] + rest.partition(ANSWER)[0].removesuffix(answer_opening)
+    elif closing not in source:
+        return Thought(opening=opening, closing=closing, empty=None, is_expected=False)
     else:  # a thought that opens with a line break has one before its closing, and an empty line after it
         empty = f"{opening}\n\n{closing}\n\n" if given.asking_to_think.endswith(f"{opening}\n") else opening + closing
     return Thought(opening=opening, closing=closing, empty=empty, is_expected=False)

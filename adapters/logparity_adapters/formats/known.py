@@ -3,12 +3,14 @@
 A call's `field` is the `tool_calls` field of a transformers response template. The models named are examples.
 """
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from logparity_adapters.formats.json_calls import FUNCTION_NAME as _NAME
 from logparity_contract.entries import Json, Kind
-from logparity_contract.formats import Region, pattern
+from logparity_contract.formats import Call, Region, pattern
 
 # For a template that opens a thought, or cuts one out of an earlier answer, but never writes one.
 THOUGHTS = (
@@ -121,4 +123,26 @@ CALL_FORMS = (
     ),
     _invocations("<minimax:tool_call>", "minimax:tool_call", ""),
     _invocations(_DSML, f"{_DSML}(?:function|tool)_calls", _DSML),  # DeepSeek V3.2
+)
+
+
+def _listed_calls(text: str, _functions: Mapping[str, Json]) -> list[Call]:
+    try:
+        return [Call(call["name"], json.dumps(call["parameters"])) for call in json.loads(text)]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return []
+
+
+def _bare_arguments(text: str, functions: Mapping[str, Json]) -> list[Call]:
+    return [Call(name, text) for name in functions] if len(functions) == 1 else []
+
+
+# Some servers force a call with a grammar for plain JSON, and take a code fence from around an answer in JSON.
+FORCED_CALLS = (
+    Region(Kind.CALL, pattern(r"\[(?=\s*\{)"), leads=True, parse=_listed_calls),
+    Region(Kind.CALL, pattern(r"\{"), leads=True, parse=_bare_arguments),
+)
+FENCES = (
+    Region(Kind.DELIMITER, pattern(r"```(?:json)?(?=[^j])"), leads=True),
+    Region(Kind.DELIMITER, pattern(r"```\s*\Z")),
 )

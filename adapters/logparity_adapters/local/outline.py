@@ -9,7 +9,8 @@ from logparity_adapters.local.chat import Format
 from logparity_adapters.local.tools import ToolUse, read_tool_use
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, quoted
-from logparity_contract.formats import Place, Region, Thought, begun_text, literal
+from logparity_contract.formats import Place, Region, Thought, literal
+from logparity_contract.requests import begun_text
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

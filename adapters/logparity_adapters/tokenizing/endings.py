@@ -16,8 +16,9 @@ from logparity_contract.backend import Caller, Detail, Driver, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.formats import REASONING_FIELDS, ReplyFormat, begun_text
+from logparity_contract.formats import REASONING_FIELDS, ReplyFormat
 from logparity_contract.prompt import Prompt, shared_length
+from logparity_contract.requests import begun_text
 from logparity_contract.vocabulary import Vocabulary
 
 ENDING_FLAGS = ("continue_final_message", "add_generation_prompt")

@@ -1,9 +1,12 @@
-"""Checks a chunk's types, and a choice's counts. Its values are checked by `check_entries`."""
+"""Checks a chunk's types, and a choice's counts and vocabulary. Its values are checked by `check_entries`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from logparity_contract.entries import Chunk
+from logparity_contract.entries import Chunk, Kind
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, other_prompt, stray_token
+from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS
+from logparity_contract.vocabulary import Vocabulary
 
 _CONTENT = (str, list, type(None))
 
@@ -44,3 +47,27 @@ def check_counts(last: Chunk, prompt_length: int | None, entries: int | None, co
         raise ApiError(400, problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     if written is not None and entries is not None and written != entries:
         raise UpstreamFault(f"The upstream counted {written} tokens, and gave {entries} (clause V5).")
+
+
+class SpellingWitness:
+    """A parser only takes text out. Where a plain reply's message has more, its ids may be of another vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary, fields: Mapping[str, Any]) -> None:
+        self._vocabulary = vocabulary
+        self._is_telling = TOOL_FIELDS.isdisjoint(fields) and GRAMMAR_FIELDS.isdisjoint(fields)
+        self._spelled, self._said = bytearray(), ""
+
+    def check(self, slices: Sequence[Chunk], *, is_plain: bool) -> None:
+        """For the slices from a mismatch on."""
+        for part in slices:
+            pieces = [self._vocabulary.own_bytes(entry.id) for entry in part.entries]
+            # Servers spell special tokens and broken characters in ways of their own.
+            self._is_telling &= (
+                is_plain and part.kind is not Kind.REASONING and all(pieces[: -1 if part.end_token else None])
+            )
+            self._spelled += b"".join(filter(None, pieces))
+            self._said += "".join(part.text.replace("\ufffd", "").split())
+            if part.finish and self._is_telling:
+                letters = iter(self._spelled.decode(errors="replace"))
+                if not all(letter in letters for letter in self._said):
+                    raise UpstreamFault("The upstream's message is not what its tokens spell (clause C2).")

@@ -11,7 +11,7 @@ from logparity_contract.errors import UpstreamFault
 from logparity_contract.formats import Call, MessageStyle
 from logparity_contract.influences import asks_for_tool_grammar
 from logparity_proxy.reading.message import MessageText
-from logparity_proxy.reading.spans import Piece, Reader, Span, Speller
+from logparity_proxy.reading.spans import Piece, Reader, Span
 
 _ID_LENGTH = 9  # some templates take no other id back
 
@@ -25,7 +25,6 @@ class MessageWriter:
     def __init__(
         self,
         style: MessageStyle,
-        speller: Speller,
         reader: Reader,
         fields: Mapping[str, Any],
         model: Model,
@@ -35,7 +34,6 @@ class MessageWriter:
         again: Again,
     ) -> None:
         self._style = style
-        self._speller = speller
         self._reader = reader
         self._fields = fields
         self._model = model
@@ -48,11 +46,12 @@ class MessageWriter:
         self._from_first_call: list[Span] = []
 
     async def advance(self, chunk: Chunk) -> Chunk | None:
-        pieces, _ = self._speller.spell(chunk)
-        if chunk.message is not None:  # text without tokens
+        if chunk.message is None:
+            spans, _ = self._reader.read(chunk)
+        else:  # text without tokens
             chunk.text = chunk.message.get("content") or ""
-            pieces = [Piece(chunk.text, [])]
-        for span in self._reader.feed(pieces, is_last=chunk.finish is not None, is_cut=not chunk.end_token):
+            spans = self._reader.feed([Piece(chunk.text, [])], is_last=bool(chunk.finish), is_cut=True)
+        for span in spans:
             if span.call or self._from_first_call:
                 self._from_first_call.append(span)
             else:
@@ -96,7 +95,7 @@ class MessageWriter:
 
     def _own_calls(self) -> list[Json]:
         """What cannot be read as a call is content."""
-        texts = dict.fromkeys(span.call for span in self._from_first_call if span.call)
+        texts = self._reader.calls
         if asks_for_tool_grammar(self._fields) and any(text.is_closed and not text.parsed for text in texts):
             raise UpstreamFault("The model's parser cannot read a tool call that its grammar allowed (clause C3).")
         calls = [_as_json(call) for text in texts for call in text.parsed]

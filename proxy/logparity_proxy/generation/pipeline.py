@@ -11,22 +11,21 @@ from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Chunk, check_entries, merge, message_as_delta
 from logparity_contract.errors import Unsupported, UpstreamFault
-from logparity_contract.formats import ReplyFormat, begun_text
-from logparity_contract.influences import GRAMMAR_FIELDS, IDENTITY_FIELDS, TOOL_FIELDS, View
+from logparity_contract.formats import ReplyFormat
+from logparity_contract.influences import IDENTITY_FIELDS, View
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
-from logparity_contract.requests import ChatRequest, GenerationRequest
+from logparity_contract.requests import ChatRequest, GenerationRequest, begun_text, functions_of
 from logparity_proxy.config import Policy
 from logparity_proxy.generation import prompts
-from logparity_proxy.generation.invariants import check_chunk, check_counts
+from logparity_proxy.generation.invariants import SpellingWitness, check_chunk, check_counts
 from logparity_proxy.generation.messages import MessageWriter
 from logparity_proxy.models.audit import Sample
 from logparity_proxy.models.registry import ModelRegistry
 from logparity_proxy.planning import budget, doubt, memory
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
-from logparity_proxy.reading import regions
-from logparity_proxy.reading.slices import Slicer, Slicing
+from logparity_proxy.reading.slices import Slicer, joined
 from logparity_proxy.reading.spans import Reader, Speller
 from logparity_proxy.reading.transcript import Transcript
 from logparity_proxy.repairs.bias import emulate, shifted_seed
@@ -125,7 +124,6 @@ class _Choice:
         self._prompt = prompt
         self._scores = scores
         self._job = self._make_job(number)
-        self._is_stopped = False  # whether the choice has ended where the server went on
 
     @property
     def _flows(self) -> bool:
@@ -215,7 +213,7 @@ class _Choice:
             else:
                 raise UpstreamFault("The upstream's reply ended without a finish reason.")
         self._count(chunk, len(prompt_ids), transcript)
-        self._is_stopped = transcript.cut_short and self._prompt is None
+        chunk.is_stopped = transcript.cut_short and self._prompt is None
         if self._prompt is None and chunk.message is not None and self._request.stream and not self._plan.streams:
             chunk.message = message_as_delta(chunk.message)
         yield chunk
@@ -231,31 +229,19 @@ class _Choice:
             check_counts(last, None if self._request.has_media else known_length, entries, profile.context_length)
         last.usage = {"prompt_tokens": prompt_length, "completion_tokens": transcript.generated} | last.usage
 
-    def _speller(self) -> Speller:
-        return Speller(self._model.vocabulary, self._prompt.unfinished if self._prompt else b"")
-
     def _reader(self, prompt_ids: Sequence[int]) -> Reader:
         plan, fields, model = self._plan, self._plan.fields, self._model
         if self._prompt is None:
             found = model.profile.format
-            own = regions.on_chat_route(found, fields)
+            own = found.regions_for(fields)
         elif plan.style is not None:
             found, own = plan.style.format, tuple(model.driver.regions(plan.style, self._prompt, fields))
         else:
             found, own = _PLAIN_TEXT, ()
         begun = begun_text(fields) if own else ""
         tail = model.vocabulary.join(prompt_ids[-_PROMPT_TAIL - len(begun.encode()) :] if own else ())
-        return Reader(own, found.start(tail.decode(errors="replace"), begun), regions.functions_of(fields))
-
-    def _slicer(self, prompt_ids: Sequence[int]) -> Slicer:
-        fields = self._plan.fields
-        slicing = Slicing(
-            every_token=self._plan.detail is Detail.EVERY_TOKEN,
-            stops=fields.get("stop", ()),
-            may_be_parsed=not (TOOL_FIELDS.isdisjoint(fields) and GRAMMAR_FIELDS.isdisjoint(fields)),
-            on_mismatch=partial(self._caller.mark, Clause.C7) if self._request.asks_for_tokens else lambda: None,
-        )
-        return Slicer(self._model.vocabulary, self._speller(), self._reader(prompt_ids), slicing)
+        speller = Speller(model.vocabulary, self._prompt.unfinished if self._prompt else b"")
+        return Reader(speller, own, found.start(tail.decode(errors="replace"), begun), functions_of(fields))
 
     async def _write_message(self) -> Chunks:
         """Finds the reasoning and tool calls in text from the token route."""
@@ -264,7 +250,6 @@ class _Choice:
         assert prompt is not None
         writer = MessageWriter(
             plan.style,
-            self._speller(),
             self._reader(prompt.ids),
             plan.fields,
             self._model,
@@ -316,14 +301,19 @@ class _Choice:
         has_message = self._prompt is None or plan.style is not None
         is_sliced = plan.detail is not Detail.TEXT and (request.stream or in_slices)
         is_compared = is_sliced or (plan.detail is not Detail.TEXT and has_message)
-        slicer = None
+        slicer: Slicer | None = None
+        witness = SpellingWitness(model.vocabulary, plan.fields)
 
         def compare(given: Chunk) -> list[Chunk]:
             nonlocal slicer
-            slicer = slicer or self._slicer(given.prompt_ids or ())
-            if is_sliced:
-                return slicer.advance(given, is_stopped=self._is_stopped)
-            return [slicer.whole(given, is_stopped=self._is_stopped)]
+            slicer = slicer or Slicer(
+                self._reader(given.prompt_ids or ()), every_token=plan.detail is Detail.EVERY_TOKEN
+            )
+            slices = slicer.advance(given)
+            if not slicer.is_aligned:
+                witness.check(slices, is_plain=slicer.is_plain)
+                caller.mark(Clause.C7)
+            return slices if is_sliced else [joined(given, slices)]
 
         async with aclosing(self._write_message() if plan.style else self._transcribe(keeps_all=is_compared)) as source:
             async for given in source:

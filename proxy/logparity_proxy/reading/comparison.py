@@ -8,9 +8,8 @@ compared by name and parsed arguments. Nothing is searched for.
 import json
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
-from copy import copy
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from logparity_contract.entries import Json, Kind
 from logparity_contract.formats import Call
@@ -24,34 +23,23 @@ class Mismatch(Exception):
     """The message is not what the tokens spell."""
 
 
-class Placed(NamedTuple):
-    """A piece, and what the message has of it. With text, the kind is that of the field."""
+@dataclass(slots=True)
+class Field:
+    """Its text has entries up to `at`."""
 
-    piece: Piece
-    kind: Kind
     text: str = ""
-
-
-class _Field:
-    """The part of a field's text that has no entries yet."""
-
-    def __init__(self) -> None:
-        self._text, self._at = "", 0
-        self.was_given = False
+    at: int = 0
 
     def __bool__(self) -> bool:
-        return self._at < len(self._text)
+        return self.at < len(self.text)
 
     @property
     def rest(self) -> str:
-        return self._text[self._at :]
-
-    def add(self, text: str) -> None:
-        self._text, self._at, self.was_given = self.rest + text, 0, True
+        return self.text[self.at :]
 
     def take(self, text: str) -> bool:
-        is_next = self._text.startswith(text, self._at)
-        self._at += len(text) * is_next
+        is_next = self.text.startswith(text, self.at)
+        self.at += len(text) * is_next
         return is_next
 
 
@@ -59,183 +47,142 @@ class Comparison:
     """Give it the message and the spans as they come, in any rhythm. `place` then goes as far as both allow."""
 
     def __init__(self) -> None:
-        self.fields = {Kind.REASONING: _Field(), Kind.CONTENT: _Field()}
+        self.fields = {Kind.REASONING: Field(), Kind.CONTENT: Field()}
         self.waiting: deque[Span] = deque()
+        self.has_letters = False  # in the span at hand
+        self.may_be_unparsed = True  # whether thoughts and delimiters may be content, as on a server without a parser
+        self._is_unparsed = self._lacks_space = self._is_complete = False
         self._calls_given: dict[str, Call] = {}
-        self._calls_read: list[CallText] = []  # without those that the message has as content
-        self._call_in_content: CallText | None = None
-        self._field = Kind.CONTENT  # of the last text
-        self._has_letters = self._lacks_space = False  # in the span at hand
-        self._has_dropped_delimiter = False
-        self._is_unparsed = False  # whether the thought at hand has come as content
-        self._is_complete = False
-        self._cut_character: list[Piece] = []
-
-    def add_calls(self, calls: Sequence[Json]) -> None:
-        for place, delta in enumerate(calls):
-            function = given if isinstance(given := delta.get("function"), dict) else {}
-            name, arguments = self._calls_given.get(key := str(delta.get("index", place)), ("", ""))
-            self._calls_given[key] = Call(
-                name + str(function.get("name") or ""), arguments + str(function.get("arguments") or "")
-            )
-
-    def add_spans(self, spans: Sequence[Span]) -> None:
-        for span in spans:
-            is_whole = span.kind is Kind.DELIMITER
-            self.waiting += [span] if is_whole else (Span(span.kind, [piece], span.call) for piece in span.pieces)
+        self._calls_read: dict[CallText, Kind] = {}  # each with the kind as which the message has it
 
     @property
     def is_idle(self) -> bool:
-        return not (self.waiting or self._lacks_space or self._is_unparsed or any(self.fields.values()))
+        is_busy = self.waiting or self._lacks_space or self._is_unparsed or self._calls_given or self._calls_read
+        return not (is_busy or any(self.fields.values()))
 
-    @property
-    def has_calls(self) -> bool:
-        return bool(self._calls_given or self._calls_read)
+    def add(self, texts: dict[Kind, str], calls: Iterable[Json], spans: Iterable[Span]) -> None:
+        self.fields |= {kind: Field(self.fields[kind].rest + text) for kind, text in texts.items()}
+        self.may_be_unparsed &= Kind.REASONING not in texts
+        for place, delta in enumerate(calls):
+            function = given if isinstance(given := delta.get("function"), dict) else {}
+            begun = self._calls_given.get(key := str(delta.get("index", place)), Call("", ""))
+            self._calls_given[key] = Call(
+                *(getattr(begun, part) + str(function.get(part) or "") for part in Call._fields)
+            )
+        self.waiting += spans
 
-    @property
-    def waiting_calls(self) -> set[CallText]:
-        return {span.call for span in self.waiting if span.call} - set(self._calls_read)
-
-    def skip(self, kind: Kind) -> None:
-        """Notes a text with letters that the message and the tokens both went on with."""
-        self._field, self._has_letters, self.fields[kind].was_given = kind, True, True
-
-    def place(self, *, is_complete: bool, is_last: bool) -> Iterator[Placed]:
-        """`is_complete` says that the message has all that it will have of these spans."""
+    def place(self, *, is_complete: bool) -> Iterator[tuple[Piece, Kind, str]]:
+        """Each piece with its kind, and what the message has of it. `is_complete` says that no more will come."""
         self._is_complete = is_complete
-        if is_last:
-            self._find_cut_character()
         while self.waiting:
             span = self.waiting[0]
-            if span.kind is Kind.DELIMITER:
-                placed = self._place_delimiter(span)
-            else:
-                one = self._place_call(span.call, span.pieces[0]) if span.call else self._place_text(span)
-                placed = None if one is None else [one]
-            if placed is None:
-                return
+            if span.call or span.kind is Kind.DELIMITER:
+                if (kind := self._kind_of_call(span.call) if span.call else self._kind_of_delimiter(span)) is None:
+                    return
+                span = self.waiting[0] = Span(kind, span.pieces)
+            while span.pieces:
+                if (placed := self._place(span.pieces[0], span.kind)) is None:
+                    return
+                yield span.pieces.popleft(), *placed
             self.waiting.popleft()
-            yield from placed
 
-    def place_past_end(self, piece: Piece) -> Placed:
-        """A parser that reads ids leaves a stop string in."""
-        is_kept = piece.text and self.fields[self._field].take(piece.text)
-        return Placed(piece, self._field, piece.text) if is_kept else Placed(piece, Kind.DELIMITER)
-
-    @property
-    def call_count(self) -> int:
-        return sum(len(call.parsed) for call in self._calls_read if call.is_done)
-
-    def check_calls(self, *, is_cut: bool) -> None:
+    def check_rest(self, *, is_cut: bool) -> None:
         """A call that was cut short may be missing."""
-        read = self._calls_read
-        if is_cut and read and not read[-1].is_closed and len(self._calls_given) <= self._count_before(read[-1]):
-            read = read[:-1]
-        spelled = [call for text in read for call in text.parsed]
-        if not all(text.parsed for text in read) or _parsed(spelled) != _parsed(list(self._calls_given.values())):
+        read = [call for call, kind in self._calls_read.items() if kind is Kind.CALL]
+        if (
+            is_cut
+            and read
+            and not read[-1].is_closed
+            and len(self._calls_given) <= sum(len(c.parsed) for c in read[:-1])
+        ):
+            read.pop()
+        is_equal = _parsed(call for text in read for call in text.parsed) == _parsed(self._calls_given.values())
+        if any(self.fields.values()) or not (is_equal and all(text.parsed for text in read)):
             raise Mismatch
-
-    def _count_before(self, call: CallText) -> int:
-        return sum(len(earlier.parsed) for earlier in self._calls_read if earlier is not call)
-
-    @property
-    def _may_be_unparsed(self) -> bool:
-        return not (self._has_dropped_delimiter or self.fields[Kind.REASONING].was_given)
 
     @property
     def _has_further_call(self) -> bool:
-        return len(self._calls_given) > self.call_count
+        read = (call.parsed for call, kind in self._calls_read.items() if kind is Kind.CALL and call.is_done)
+        return bool(self._calls_given) and len(self._calls_given) > sum(map(len, read))
 
-    def _place_call(self, call: CallText, piece: Piece) -> Placed | None:
-        """The message has a call either as one, or as content."""
-        if call is not self._call_in_content and call not in self._calls_read[-1:]:
+    def _kind_of_call(self, call: CallText) -> Kind | None:
+        """The message has it either as a call, or as content."""
+        if call not in self._calls_read:
             is_call = self._has_further_call and (not call.is_done or bool(call.parsed))
-            if not is_call and _LETTER.search(self.fields[Kind.CONTENT].rest):
-                self._call_in_content = call
-            elif is_call or self._is_complete:
-                self._calls_read.append(call)
-            else:
+            is_content = not is_call and _LETTER.search(self.fields[Kind.CONTENT].rest)
+            if not (is_call or is_content or self._is_complete):
                 return None
-            self._has_letters = self._lacks_space = False
-        if call is self._call_in_content:
-            return self._place_text(Span(Kind.CONTENT, [piece]))
-        return Placed(piece, Kind.CALL)
+            self._calls_read[call] = Kind.CONTENT if is_content else Kind.CALL
+            self.has_letters = self._lacks_space = False
+        return self._calls_read[call]
 
-    def _place_delimiter(self, span: Span) -> list[Placed] | None:
+    def _kind_of_delimiter(self, span: Span) -> Kind | None:
         """A server without a parser leaves it in, and any may leave in one that is cut."""
         kind = Kind.REASONING if span.cut_in and self.fields[Kind.REASONING] else Kind.CONTENT
-        field, full = self.fields[kind], span.text()
-        forms = (full, span.text(with_special=False)) if span.cut_in or self._may_be_unparsed else ()
-        is_decided = self._is_complete or self._has_further_call
-        if not is_decided and any(form != field.rest and form.startswith(field.rest) for form in forms):
+        forms = (span.text(), span.text(with_special=False)) if span.cut_in or self.may_be_unparsed else ()
+        rest = self.fields[kind].rest
+        if not (self._is_complete or self._has_further_call) and any(f != rest and f.startswith(rest) for f in forms):
             return None
-        kept = next((form for form in forms if field.take(form)), None)
-        if kept is None and self._is_unparsed and span.cut_in is None:
+        self.may_be_unparsed = any(map(rest.startswith, forms))
+        if self._is_unparsed and not (self.may_be_unparsed or span.cut_in):
             raise Mismatch
-        self._has_dropped_delimiter = kept is None
-        self._has_letters = self._lacks_space = self._is_unparsed = False
-        return [
-            Placed(piece, kind, piece.text)
-            if kept == full or (kept and not piece.is_special)
-            else Placed(piece, span.kind)
-            for piece in span.pieces
-        ]
+        self.has_letters = self._lacks_space = self._is_unparsed = False
+        return kind if any(form and rest.startswith(form) for form in forms) else Kind.DELIMITER
 
-    def _place_text(self, span: Span) -> Placed | None:
-        (piece,), kind = span.pieces, span.kind
-        if self._may_be_unparsed and (self.fields[Kind.CONTENT] or self._is_unparsed):
-            kind = Kind.CONTENT
-        field = self.fields[kind]
-        if BROKEN not in piece.text and not self._lacks_space and field.take(piece.text):
+    def _place(self, piece: Piece, own: Kind) -> tuple[Kind, str] | None:
+        if own not in self.fields:
+            return own, ""
+        kind = Kind.CONTENT if self.may_be_unparsed and (self.fields[Kind.CONTENT] or self._is_unparsed) else own
+        if BROKEN not in piece.text and not self._lacks_space and self.fields[kind].take(piece.text):
             text = piece.text
-            self._has_letters |= bool(text.strip())
+            self.has_letters |= bool(text.strip())
         elif not self._is_past(piece, kind):
             return None
         elif piece.is_special:
-            return Placed(piece, span.kind)
+            return own, ""
         else:
-            trial = copy(field)  # a mismatch leaves the field whole
-            text = "".join(self._place_character(character, piece, trial) for character in piece.text)
-            self.fields[kind] = trial
-        self._is_unparsed |= kind is not span.kind and bool(text.strip())
-        self._field = kind
-        return Placed(piece, kind if text or not piece.text else Kind.DELIMITER, text)
+            field = replace(self.fields[kind])  # a mismatch leaves the real one whole
+            text = "".join(self._place_character(character, field) for character in piece.text)
+            self.fields[kind] = field
+        self._is_unparsed |= kind is not own and bool(text.strip())
+        return kind if text or not piece.text else Kind.DELIMITER, text
 
     def _is_past(self, piece: Piece, kind: Kind) -> bool:
         """Whether the message has gone so far that it will have no more of the piece."""
-        if self._is_complete or self._has_further_call:
-            return True
-        if any(_LETTER.search(field.rest) for other, field in self.fields.items() if other is not kind):
+        others = (field for other, field in self.fields.items() if other is not kind)
+        if self._is_complete or self._has_further_call or any(_LETTER.search(field.rest) for field in others):
             return True
         rest = self.fields[kind].rest
-        if piece.is_special:
-            return not piece.text.startswith(rest)
-        return len(_LETTER.findall(rest)) > len(_LETTER.findall(piece.text))
+        return not piece.text.startswith(rest) if piece.is_special else _letters(rest) > _letters(piece.text)
 
-    def _place_character(self, character: str, piece: Piece, field: _Field) -> str:
-        is_lost = not field and any(piece is other for other in self._cut_character)
-        if character.isspace():
-            if field.take(character) or (is_lost and self._has_letters):
-                return character
-            self._lacks_space = self._has_letters
-            return ""
+    def _place_character(self, character: str, field: Field) -> str:
         while character == BROKEN and field.take(BROKEN):
             pass
-        if self._lacks_space or not (character == BROKEN or field.take(character) or is_lost):
+        is_there = character == BROKEN or field.take(character)
+        is_there = is_there or (
+            not field and self._is_at_cut_character() and (self.has_letters or not character.isspace())
+        )
+        if character.isspace():
+            self._lacks_space |= self.has_letters and not is_there
+            return character if is_there else ""
+        if self._lacks_space or not is_there:
             raise Mismatch
-        self._has_letters = True
+        self.has_letters = True
         return character
 
-    def _find_cut_character(self) -> None:
+    def _is_at_cut_character(self) -> bool:
         """Servers hold back a token that ends inside a character, and then trim the white space before it."""
-        for span in reversed(self.waiting):
-            text = span.text()
-            if not (text.endswith(BROKEN) or (self._cut_character and text.isspace())):
-                return
-            self._cut_character += span.pieces
+        pieces = (piece.text for span in self.waiting for piece in span.pieces)
+        return all(text.isspace() or text.endswith(BROKEN) for text in pieces) and self.waiting[-1].text().endswith(
+            BROKEN
+        )
 
 
-def _parsed(calls: Sequence[Call]) -> list[tuple[str, str]]:
+def _letters(text: str) -> int:
+    return len(_LETTER.findall(text))
+
+
+def _parsed(calls: Iterable[Call]) -> list[tuple[str, str]]:
     try:  # written again, since in Python `true` equals 1
         return [(call.name, json.dumps(json.loads(call.arguments or "{}"), sort_keys=True)) for call in calls]
     except (ValueError, RecursionError):

@@ -46,7 +46,7 @@ class Span:
     """A delimiter comes whole. Any other kind may go on in the next span."""
 
     kind: Kind
-    pieces: list[Piece]
+    pieces: deque[Piece]
     call: CallText | None = None
     cut_in: Kind | None = None  # for a delimiter that the reply's end has cut, the kind of text that it may as well be
 
@@ -58,7 +58,7 @@ class Speller:
     """Makes pieces of entries. `unfinished` are the bytes of a character inside which the prompt ends."""
 
     def __init__(self, vocabulary: Vocabulary, unfinished: bytes = b"") -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._decoder = utf8_decoder()
         self._decoder.decode(unfinished)
         self._open: Piece | None = None
@@ -71,10 +71,10 @@ class Speller:
         """Those of the text, and those past its end."""
         written: list[Piece] = []
         past: list[Piece] = []
-        literals = [self._vocabulary.literal(entry.id) for entry in chunk.entries]
+        literals = [self.vocabulary.literal(entry.id) for entry in chunk.entries]
         left = sum(map(len, literals)) - chunk.overrun
         for count, (entry, data) in enumerate(zip(chunk.entries, literals, strict=True), 1):
-            is_special = self._vocabulary.is_special(entry.id)
+            is_special = self.vocabulary.is_special(entry.id)
             if len(data) <= left and not (chunk.end_token and count == len(literals)):
                 self._add(data, [entry], is_special, written)
             else:
@@ -109,32 +109,46 @@ class Speller:
 
 
 class Reader:
-    """Feed it pieces as they come. Text that may yet become a delimiter is held back."""
+    """Give it a choice's chunks as they come. Text that may yet become a delimiter is held back."""
 
-    def __init__(self, regions: Sequence[Region], start: Start, functions: Mapping[str, Json]) -> None:
+    def __init__(
+        self, speller: Speller, regions: Sequence[Region], start: Start, functions: Mapping[str, Json]
+    ) -> None:
         self.start = start
+        self.calls: list[CallText] = []
+        self._speller = speller
         self._regions = regions
         self._functions = functions
         self._inside = start.thought if start.thought in regions else None
-        self._may_think = start.place is Place.TURN_START
+        self.is_plain = self._inside is None  # whether the reply has been nothing but content
         self._has_answer = start.place is Place.ANSWER and start.space is None
-        self._call: CallText | None = None
         self._held: deque[Piece] = deque()
         self._text = ""  # of those
 
     @property
-    def kind(self) -> Kind:
+    def _kind(self) -> Kind:
         return self._inside.kind if self._inside else Kind.CONTENT
 
-    def passes(self, text: str) -> bool:
-        """Reads a text without its pieces, if it only goes on with the thought or the answer, as most do."""
-        if self._held or self._call or not text.strip() or self._next_delimiter(text, is_last=False):
+    @property
+    def _call(self) -> CallText | None:
+        return self.calls[-1] if self._kind is Kind.CALL else None
+
+    def passes(self, entries: Sequence[Entry], kind: Kind, text: str) -> bool:
+        """Reads entries at once, if they spell that text and only go on with the thought or the answer."""
+        if kind is not self._kind or self._held or self._speller.is_inside_character or text.isspace():
+            return False
+        pieces = [self._speller.vocabulary.own_bytes(entry.id) or b"" for entry in entries]
+        if not all(pieces) or b"".join(pieces) != text.encode() or self._next_delimiter(text, is_last=False):
             return False
         self._has_answer |= self._inside is None
         return True
 
-    def feed(self, pieces: Sequence[Piece], *, is_last: bool = False, is_cut: bool = False) -> list[Span]:
-        """`is_cut` says that something else than the model has ended the reply."""
+    def read(self, chunk: Chunk) -> tuple[list[Span], list[Piece]]:
+        """The spans that are now certain, and the pieces past the end of the text."""
+        pieces, past = self._speller.spell(chunk)
+        return self.feed(pieces, is_last=bool(chunk.finish), is_cut=chunk.is_cut), past
+
+    def feed(self, pieces: Sequence[Piece], *, is_last: bool, is_cut: bool) -> list[Span]:
         self._held += pieces
         self._text += "".join(piece.text for piece in pieces)
         spans = []
@@ -143,11 +157,12 @@ class Reader:
             if match.partial and is_last and (self._call or not is_cut):
                 break
             spans.append(self._take_text(match.start()))
-            if not is_last and match.end() - match.start() == len(self._text):  # what follows may yet belong to it
+            if not is_last and len(match[0]) == len(self._text):  # what follows may yet belong to it
                 return [span for span in spans if span.pieces]
-            spans.append(
-                self._take_delimiter(region, len(self._text) if match.partial else len(match[0]), match.partial)
-            )
+            if match.partial:
+                spans.append(Span(Kind.DELIMITER, self._take(len(self._text)), cut_in=self._kind))
+            else:
+                spans.append(self._take_delimiter(region, len(match[0])))
         spans.append(self._take_text(len(self._text)))
         if is_last and self._call is not None:
             self._call.is_done = True
@@ -158,11 +173,11 @@ class Reader:
             matches = inside.closing.finditer(text, partial=True) if inside.closing else ()
             closings = (match for match in matches if match.start() < len(text) and not self._is_quoted(match))
             return next(((match, inside) for match in closings), None)
-        found = []
+        found, may_think = [], self.is_plain and self.start.place is Place.TURN_START
         for region in self._regions:
             if not region.leads:
                 match = region.opening.search(text, partial=True)
-            elif self._has_answer or (region.kind is Kind.REASONING and not self._may_think):
+            elif self._has_answer or (region.kind is Kind.REASONING and not may_think):
                 continue
             else:
                 match = region.opening.match(text, len(text) - len(text.lstrip()), partial=True)
@@ -181,26 +196,23 @@ class Reader:
         self._has_answer |= self._inside is None and bool(text.strip())
         if self._call is not None:
             self._call.text += text
-        return Span(self.kind, self._take(length), self._call)
+        return Span(self._kind, self._take(length), self._call)
 
-    def _take_delimiter(self, region: Region, length: int, is_unfinished: bool) -> Span:
-        if is_unfinished:
-            return Span(Kind.DELIMITER, self._take(length), cut_in=self.kind)
-        self._may_think = False
-        if self._call is not None:
-            span = self._take_text(length)  # a call's own delimiters belong to it
-            self._call.is_done = self._call.is_closed = True
-            self._inside = self._call = None
+    def _take_delimiter(self, region: Region, length: int) -> Span:
+        """A call's own delimiters belong to it."""
+        self.is_plain = False
+        if (call := self._call) is not None:
+            span, self._inside, call.is_done, call.is_closed = self._take_text(length), None, True, True
             return span
         self._inside = region if self._inside is None and region.kind is not Kind.DELIMITER else None
         if region.kind is Kind.CALL:
-            self._call = CallText(region, self._functions)
+            self.calls.append(CallText(region, self._functions))
             return self._take_text(length)
         return Span(Kind.DELIMITER, self._take(length))
 
-    def _take(self, length: int) -> list[Piece]:
+    def _take(self, length: int) -> deque[Piece]:
         self._text = self._text[length:]
-        taken = []
+        taken: deque[Piece] = deque()
         while self._held and len(self._held[0].text) <= length:
             taken.append(self._held.popleft())
             length -= len(taken[-1].text)

@@ -7,8 +7,9 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.formats import REASONING_FIELDS, Place, ReplyFormat, text_of
+from logparity_contract.formats import REASONING_FIELDS, Place, ReplyFormat
 from logparity_contract.prompt import Prompt, shared_length
+from logparity_contract.requests import text_of
 
 
 async def where_answer_begins(

@@ -12,9 +12,9 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
-from logparity_contract.formats import text_of
 from logparity_contract.offload import offload
 from logparity_contract.prompt import Prompt, shared_length
+from logparity_contract.requests import text_of
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import prompts
 from logparity_proxy.planning import refusals
