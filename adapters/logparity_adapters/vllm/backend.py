@@ -43,7 +43,7 @@ _FAULTS = {
     Clause.T3: "with echo, return_token_ids drops the prompt from the text",
     Clause.T4: "a start token in the text is added again",
     Clause.C2: "the end token and tokens inside a stop string have entries",
-    Clause.C3: "a call or a character that is cut short is left out of the message",
+    Clause.C3: "a character that is cut short is left out of the message",
     Clause.C4: "n above 1 is refused at temperature 0",
     Clause.L3: "max_tokens 0 generates a token, or is refused",
     Clause.L5: "offsets ignore the prompt",
