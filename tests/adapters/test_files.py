@@ -104,6 +104,7 @@ async def test_a_gated_repository_names_the_token(hub, monkeypatch):
 
 async def test_another_containers_cache_leads_to_that_revision(hub):
     assert await template_of(f"/elsewhere/models--someone--model/snapshots/{hub.commit}") == "first"
+    assert hub.revisions == {hub.commit}
 
 
 async def test_a_search_that_is_cancelled_as_it_ends_stays_cancelled(tmp_path):

@@ -20,7 +20,7 @@ class MockHub:
         self.files, self.is_mirror, self.token = files, is_mirror, token
         self.commit = "1" * 40
         self.fault = lambda method, name: None
-        self.received = []
+        self.received, self.revisions = [], set()
 
     def downloaded(self):
         return [name for method, name in self.received if method == "GET"]
@@ -28,9 +28,10 @@ class MockHub:
     async def __call__(self, scope, receive, send):
         request = Request(scope, receive)
         repository, found, rest = scope["path"][1:].partition("/resolve/")
-        name = rest.partition("/")[2]
+        revision, _, name = rest.partition("/")
         if found:
             self.received.append((request.method, name))
+            self.revisions.add(revision)
         while (fault := self.fault(request.method, name)) == "hang":  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         response = Response(status_code=fault) if fault else self._respond(request, repository, name)
