@@ -125,8 +125,8 @@ async def test_a_search_that_is_cancelled_as_it_ends_stays_cancelled(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "problem"),
     [
-        ("tokenizer.json", b'{"model": ', "damaged"),
-        ("tokenizer.json", b"", "damaged"),
+        ("tokenizer.json", b'{"model": ', "it is damaged"),
+        ("tokenizer.json", b"", "it is damaged"),
         ("tokenizer_config.json", b"[1]", "tokenizer_config.json beside it"),
         ("chat_template.jinja", b"\xff", "Cannot read"),
     ],

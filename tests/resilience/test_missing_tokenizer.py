@@ -254,3 +254,8 @@ async def test_a_command_waits_for_a_slow_download_but_not_for_a_missing_one(ser
         await start_once(upstream, REPOSITORY)
         with pytest.raises(NoTokenizer, match="HF_TOKEN"):
             await start_once(upstream, "someone/else")
+
+
+def test_the_servers_own_tokenizer_route_can_stand_in(server, start, folder):
+    proxy = start(server, tokenizer=str(folder), pass_through=["/tokenize", "/detokenize"])
+    assert proxy.post("/tokenize", json={"model": NAME, "prompt": "Hi"}).json() == {"tokens": list(b"Hi")}
