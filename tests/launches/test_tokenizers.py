@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import huggingface_hub
 import pytest
 
 from logparity_contract.vocabulary import byte_level_bytes
@@ -69,8 +70,11 @@ def test_a_model_in_another_container(name, oracle, tmp_path):
 
 
 @pytest.mark.server("vllm")
-def test_a_start_token_that_only_the_models_config_names():
-    with launched("vllm", ["--model", GPT2, "--max-model-len", "512"]) as upstream, proxy_in_thread(upstream) as proxy:
+def test_a_start_token_that_only_the_models_config_names(tmp_path):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(huggingface_hub.hf_hub_download(GPT2, name))
+    flags = ["--model", tmp_path, "--max-model-len", "512"]
+    with launched("vllm", flags) as upstream, proxy_in_thread(upstream) as proxy:
         for body in ({"prompt": "", "options": ["The", "A"]}, {"prompt": "Par", "options": ["is", "ty"]}):
             reply = proxy.post("/v1/choices", json=body)
             assert reply.status_code == 200, reply.text
