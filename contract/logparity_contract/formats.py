@@ -66,7 +66,7 @@ class Thought:
     opening: str
     closing: str
     empty: str | None  # a whole one without words, with the white space up to the answer
-    is_expected: bool  # whether an answer without a thought follows an empty one
+    expected_after: str | None = None  # the header after which an answer without a thought follows an empty one
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -107,7 +107,7 @@ class ReplyFormat:
             if thought is None or thought.empty is None or not prompt.rstrip().endswith(thought.opening):
                 return None
             prompt = prompt[: prompt.rindex(thought.opening)] + thought.empty.lstrip()
-        elif place is Place.TURN_START and thought is not None and thought.is_expected:
+        elif thought is not None and thought.expected_after and prompt.endswith(thought.expected_after):
             prompt += thought.empty or ""
         return prompt + (self.answer_opening.lstrip() if prompt[-1:].isspace() else self.answer_opening)
 
@@ -119,7 +119,7 @@ class MessageStyle:
     format: ReplyFormat
     special_tokens: frozenset[int] = frozenset()  # those in its delimiters, and so in the text that stop strings end
     reasoning_field: str = REASONING_FIELDS[0]
-    before_thought: str = ANY_SPACE  # patterns for the white space that is dropped after a delimiter
+    before_thought: str = ANY_SPACE  # patterns for the white space that is dropped after a delimiter, the prompt's too
     before_answer: str = ANY_SPACE
     trims_thought: bool = True  # at its end
     trims_before_calls: bool = False

@@ -35,6 +35,7 @@ def test_each_format_is_read(name):
         ("<think>\n a \n</think>\n\nb ", {}, ("a", "b ")),
         ("<think>\n a \n</think>\n\nb ", {"style": KEEPS_SOME_SPACE}, (" a \n", "b ")),
         ("\n a</think>", {"style": KEEPS_SOME_SPACE, "prompt": "<think>\n"}, ("\n a", "")),
+        ("a</think>", {"style": {"before_thought": ""}, "prompt": "<think>\n"}, ("\na", "")),
         ("<think>\na </thi", {}, ("a </thi", "")),
         (" b <think>a", {}, ("", " b <think>a")),
         (" b", {"style": {"drops_leading_space": True}}, ("", "b")),

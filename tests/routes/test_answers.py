@@ -158,6 +158,13 @@ def test_an_answer_that_is_begun(codec, name, last, ending):
         assert context_of(model, *messages).endswith(ending)
 
 
+def test_no_thought_is_added_where_the_template_goes_on_after_a_tools_result(codec):
+    model = model_with(codec, archive.template("deepseek-ai-DeepSeek-V3.1"))
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    exchange = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "sunny"}]
+    assert context_of(model, user("hi"), *exchange).endswith("sunny<｜tool▁output▁end｜>")
+
+
 def test_a_system_message_stays_where_the_generation_prompt_has_it(codec):
     model = model_with(codec, archive.template("mistralai-Mistral-Nemo-Instruct-2407"))
     assert "Be brief." in context_of(model, {"role": "system", "content": "Be brief."}, user("hi"))

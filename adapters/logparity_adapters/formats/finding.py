@@ -194,15 +194,22 @@ def _thought(given: Samples, delimiters: tuple[str, str], answer_opening: str, s
         if text != given.asking_to_think and (found := pattern(_empty_thought(opening, closing) + r"\Z").search(text)):
             # White space that the generation prompt has is not the thought's.
             empty = text[max(found.start(), min(shared_length(text, given.asking_to_think), _first_word(found))) :]
-            return Thought(opening=opening, closing=closing, empty=empty, is_expected=True)
+            return Thought(opening=opening, closing=closing, empty=empty, expected_after=_header(given, opening))
     before, is_shown, rest = given.thinking.partition(THOUGHT)
     if is_shown:
         empty = before[before.rindex(opening) :] + rest.partition(ANSWER)[0].removesuffix(answer_opening)
     elif closing not in source:
-        return Thought(opening=opening, closing=closing, empty=None, is_expected=False)
+        return Thought(opening=opening, closing=closing, empty=None)
     else:  # a thought that opens with a line break has one before its closing, and an empty line after it
         empty = f"{opening}\n\n{closing}\n\n" if given.asking_to_think.endswith(f"{opening}\n") else opening + closing
-    return Thought(opening=opening, closing=closing, empty=empty, is_expected=False)
+    return Thought(opening=opening, closing=closing, empty=empty)
+
+
+def _header(given: Samples, opening: str) -> str | None:
+    """The end of a generation prompt that leaves it to the model to open its thought."""
+    prompt = given.asking_to_think
+    start = max((tag.start() for tag in TAG.finditer(prompt)), default=0)
+    return None if prompt.rstrip().endswith(opening) else prompt[start:]
 
 
 def _first_word(found: Any) -> int:

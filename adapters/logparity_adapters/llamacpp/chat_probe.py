@@ -69,7 +69,8 @@ class _Probe:
         return text is None or _THOUGHT in text
 
     async def thinking_style(self, found: ReplyFormat, thought: Thought) -> MessageStyle | None:
-        is_open = found.start(await self._driver.render(_THINKING, self._caller)).place is Place.THOUGHT
+        start = found.start(await self._driver.render(_THINKING, self._caller))
+        is_open = start.place is Place.THOUGHT
         opening, answer_opening = "" if is_open else thought.opening, (found.answer_opening or "").strip()
         sample = f"{opening}{_SPACE}a\n{thought.closing}{answer_opening}{_SPACE}b"
         message = await self._said(sample)
@@ -80,8 +81,8 @@ class _Probe:
         is_bare = not (is_open or answer_opening)  # whether a reply may begin with its answer
         return MessageStyle(
             format=replace(found, calls=()),
-            before_thought=_dropped_before(message[_FIELD]),
-            before_answer=_dropped_before(message["content"]),
+            before_thought=_dropped_before(message[_FIELD], (start.space or "") * is_open + _SPACE),
+            before_answer=_dropped_before(message["content"], _SPACE),
             trims_thought=message[_FIELD].endswith("a"),
             drops_leading_space=is_bare and await self._said(" b") == {"content": "b"},
             shows_lone_delimiters=not is_open and await self._said(opening) == {"content": opening},
@@ -112,7 +113,7 @@ class _Probe:
             return {name: text for name, text in reply["choices"][0]["message"].items() if text and name != "role"}
 
 
-def _dropped_before(text: str) -> str:
-    """A pattern for the part of the sample's white space that the text lacks."""
+def _dropped_before(text: str, written: str) -> str:
+    """A pattern for the part of the written white space that the text lacks."""
     kept = len(text) - len(text.lstrip())
-    return "".join(f"{re.escape(space)}?" for space in _SPACE[:-kept]) if kept else ANY_SPACE
+    return "".join(f"{re.escape(space)}?" for space in written[:-kept]) if kept else ANY_SPACE

@@ -62,7 +62,7 @@ async def spelling(trial: Trial) -> None:
 async def same_message(trial: Trial) -> None:
     for reply in await _structured(trial):
         bare = await _varied(trial, reply, logprobs=None, top_logprobs=None)
-        # C3 lets a call that was cut short be added to the content.
+        # In a reply that was cut short, C3 lets half a character be added to the content.
         compared = slice(None if reply.choice.ended else 1)
         if _said(bare)[compared] == _said(reply)[compared]:
             continue

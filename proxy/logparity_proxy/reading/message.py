@@ -21,9 +21,8 @@ class MessageText:
         self._space = ""
         # By kind, a pattern for the white space that is dropped next. Empty once a span has words.
         self._droppable: dict[Kind, str] = {}
-        self._in_prompt = ""  # the part of that white space which the prompt has
         if start.place is Place.THOUGHT and start.space is not None:
-            self._droppable, self._in_prompt = {Kind.REASONING: style.before_thought}, start.space
+            self._droppable = {Kind.REASONING: style.before_thought}
         elif start.place is Place.TURN_START or (start.space is not None and style.before_answer == ANY_SPACE):
             self._droppable = {Kind.CONTENT: ANY_SPACE if style.drops_leading_space else ""}
 
@@ -34,7 +33,7 @@ class MessageText:
             )
         elif span.cut_in is None:
             self._droppable = {Kind.REASONING: self._style.before_thought, Kind.CONTENT: self._style.before_answer}
-            self._space = self._in_prompt = ""
+            self._space = ""
         elif not any(piece.is_special for piece in span.pieces):
             self._write(span.cut_in, span.text())
 
@@ -62,5 +61,4 @@ class MessageText:
         self._space = text[len(words) :]
 
     def _without_droppable(self, text: str) -> str:
-        dropped = re.match(self._droppable.get(self._kind, ""), self._in_prompt + text)
-        return text[max(0, dropped.end() - len(self._in_prompt)) :] if dropped else text
+        return re.sub(f"^{self._droppable.get(self._kind, '')}", "", text)

@@ -124,6 +124,8 @@ class Reader:
         self._has_answer = start.place is Place.ANSWER and start.space is None
         self._held: deque[Piece] = deque()
         self._text = ""  # of those
+        if self._inside and start.space:  # a server may count it as the thought's
+            self._held, self._text = deque([Piece(start.space, None)]), start.space
 
     @property
     def _kind(self) -> Kind:

@@ -26,7 +26,7 @@ async def where_answer_begins(
 
     text = found.up_to_answer(asking.text) if asking.text else None
     if as_continued is not None and as_continued.startswith(asking.text) and not is_thinking:
-        is_expected = found.thought is not None and found.thought.is_expected
+        is_expected = found.thought is not None and found.thought.expected_after is not None
         if text is None or not is_expected or _closes_thought(found, asking.text, as_continued):
             return None
     if text is not None:
