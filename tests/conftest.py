@@ -23,12 +23,15 @@ def pytest_addoption(parser):
     parser.addoption("--seed", type=int, action="append", help="for --random; 0 by default, and may be repeated")
     parser.addoption("--launches", action="store_true", help="with --live: that server under other flags")
     parser.addoption("--clients", action="store_true", help="with --live: install and run other projects' clients")
+    parser.addoption("--images", action="store_true", help="with --live: a vision model, and prompts with pictures")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
 
 
 def pytest_ignore_collect(collection_path, config):
     """These need a real server, or install other projects."""
-    return (collection_path.name in ("zoo", "launches", "clients") and config.getoption("--live") is None) or None
+    return (
+        collection_path.name in ("zoo", "launches", "clients", "images") and config.getoption("--live") is None
+    ) or None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -14,3 +14,4 @@ class EngineOptions:
     device: str = "auto"
     dtype: str = "float32"
     cache_tokens: int | None = None
+    images: bool = False  # whether a model that could be batched for text alone is to read images

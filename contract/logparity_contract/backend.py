@@ -232,6 +232,14 @@ class Driver(ABC):
         """
         raise TypeError("this backend parses no text for us")
 
+    async def with_media(self, fields: Mapping[str, Any], caller: Caller) -> "Driver":
+        """One for this conversation alone, which sends its media along with any ids that it is given.
+
+        Ids say nothing of a picture, so no other driver may be given them. Called only where the profile has
+        `scores_after_media`.
+        """
+        raise TypeError("this backend cannot score after media")
+
     def cautious(self) -> "Driver":
         """One whose scores are right whatever the values of generated tokens mean."""
         return self

@@ -78,6 +78,7 @@ IDENTITY_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path", "priority"}
 TEMPLATE_FIELDS = frozenset(
     {"messages", "tools", "tool_choice", "reasoning_effort", "chat_template", "chat_template_kwargs"}
     | {"add_generation_prompt", "continue_final_message", "add_special_tokens"}
+    | {"mm_processor_kwargs", "media_io_kwargs"}
 )
 # These decide where generation ends and how its text is written.
 ENDING_FIELDS = frozenset(

@@ -146,6 +146,15 @@ class Routes:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Media:
+    """What can be done with a prompt that has images or other media, besides handing it to the chat route."""
+
+    has_ids: bool = False  # whether the prompt's ids are known, with those that stand for the media
+    scores: bool = False  # whether `Driver.with_media` gives a driver that scores tokens after them
+    on_token_route: bool = False  # whether that driver generates too
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Notes:
     """Words for people, by clause. No plan depends on them."""
 
@@ -153,6 +162,7 @@ class Notes:
     limits: Mapping[Clause, str] = field(default_factory=dict)  # the cases that are still refused
     remedies: Mapping[Clause, str] = field(default_factory=dict)  # what would mend a refusal
     longer_lists: str | None = None  # what would allow `{count}` alternatives
+    more_media: str | None = None  # what would make it take images
     fallback: str | None = None  # why the server's own adapter is not in use
     invariant: Fact = None  # whether a token's values have the same bits in any batch, from any cache
     variance: str | None = None  # why not
@@ -168,7 +178,13 @@ class Profile:
     sampler: Sampler = field(default_factory=Sampler)
     tokens: Tokens = field(default_factory=Tokens)
     routes: Routes = field(default_factory=Routes)
+    media: Media = field(default_factory=Media)
     notes: Notes = field(default_factory=Notes)
+
+    @property
+    def scores_after_media(self) -> bool:
+        """Another model that scores in the server's place never sees them."""
+        return self.media.scores and self.scoring is not None and self.scoring.delegate is None
 
     @property
     def can_temper(self) -> bool:

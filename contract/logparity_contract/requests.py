@@ -1,6 +1,6 @@
 """Requests, validated. Whatever passes here is safe to send to any server, given ids inside its vocabulary."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -212,10 +212,16 @@ class Conversation(Shape):
 
 
 def has_media(messages: list[Json]) -> bool:
-    for message in messages:
-        if isinstance(parts := message.get("content"), list) and any(part["type"] != "text" for part in parts):
-            return True
-    return False
+    return any(media_in(messages))
+
+
+def media_in(messages: list[Json]) -> Iterator[tuple[str, Json]]:
+    """Each part that is not text, with its place in the request."""
+    for index, message in enumerate(messages):
+        if isinstance(parts := message.get("content"), list):
+            for place, part in enumerate(parts):
+                if part["type"] != "text":
+                    yield f"messages[{index}].content[{place}]", part
 
 
 def has_usual_ending(fields: Mapping[str, Any]) -> bool:

@@ -149,6 +149,10 @@ def _check(task: Task, runner: Runner) -> None:
     sampling, size = task.sampler and task.sampler.sampling, runner.vocabulary_size
     if not task.context:
         raise InvalidRequest("prompt", "has no tokens")
+    if (pictures := task.origin.pictures) is not None:
+        read = ([*task.context, *branch] for branch in task.branches or [()])
+        if not (runner.sees and all(map(pictures.open, read))):
+            raise InvalidRequest("messages", "the prompt does not begin with its images' tokens")
     if sampling and sampling.max_tokens < 1:
         raise InvalidRequest("max_tokens", "must be at least 1")
     if not all(

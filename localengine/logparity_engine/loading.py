@@ -32,16 +32,15 @@ class Limits:
     max_running: int | None = None
 
 
-def load(name: str, tokenizer_name: str | None, dtype: str = "float32") -> tuple[Any, Any]:
-    """The model, on the CPU, and its tokenizer."""
+def load(name: str, tokenizer_name: str | None, dtype: str = "float32", *, sees: bool = False) -> tuple[Any, Any]:
+    """The model, on the CPU, and its tokenizer. One that `sees` is loaded with its vision tower."""
     if dtype not in _DTYPES:
         raise SetupError(f"--dtype is {quoted(dtype)}; use one of {', '.join(_DTYPES)}.")
     transformers.logging.disable_progress_bar()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name or name, trust_remote_code=False)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=_DTYPES[dtype], trust_remote_code=False
-        )
+        kind: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        model = kind.from_pretrained(name, dtype=_DTYPES[dtype], trust_remote_code=False)
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise SetupError(f"Cannot load {name!r} as a causal language model; check --model. {reason}") from error
@@ -59,11 +58,11 @@ def find_device(name: str) -> torch.device:
 
 
 @torch.inference_mode()
-def prepare(model: Any, limits: Limits, device: torch.device) -> Runner:
+def prepare(model: Any, limits: Limits, device: torch.device, *, sees: bool = False) -> Runner:
     """The runner takes the model over: it is of no other use afterwards."""
     model.eval()
     try:
-        runner = _runner(model, limits, device)
+        runner = _plain(model.to(device), sees=True) if sees else _runner(model, limits, device)
     except torch.OutOfMemoryError:
         raise SetupError(f"The model does not fit on {device}; check --dtype and --device.") from None
     if runner.variance:
@@ -101,12 +100,12 @@ def _batched(trial: Fit, limits: Limits, context_length: int) -> Runner:
     )
 
 
-def _plain(model: Any) -> Runner:
+def _plain(model: Any, *, sees: bool = False) -> Runner:
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")
     network = PlainNetwork(model)
     size = network.extend(Context(), [0], rows=1).shape[-1]
-    return PlainRunner(network, vocabulary_size=size, context_length=_context_length(model))
+    return PlainRunner(network, vocabulary_size=size, context_length=_context_length(model), sees=sees)
 
 
 def _context_length(model: Any) -> int:

@@ -3,6 +3,7 @@
 Logits are read on the CPU, so it also serves on a GPU whose kernels cannot be used.
 """
 
+import copy
 import inspect
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError, SetupError
+from logparity_engine.pictures import Pictures
 from logparity_engine.portions import is_out_of_memory, no_memory
 from logparity_engine.tasks import Runner, Task
 from logparity_engine.values import draw_next, entry_from, measures
@@ -32,6 +34,10 @@ class Context:
 
     tokens: list[int] = field(default_factory=list)
     cache: Any = None
+    pictures: Pictures | None = None  # which the first pass must read whole
+
+    def fork(self) -> "Context":
+        return Context(list(self.tokens), copy.deepcopy(self.cache), self.pictures)
 
 
 class PlainNetwork:
@@ -56,8 +62,11 @@ class PlainNetwork:
 
     def extend(self, context: Context, tokens: Sequence[int], *, rows: int) -> Tensor:
         """Read `tokens`, and return the logits after each of the last `rows` of them."""
+        is_from_the_start = not (self.caches and context.tokens)
         context.tokens += tokens
         options: dict[str, Any] = {"use_cache": self.caches}
+        if context.pictures and is_from_the_start:
+            options |= context.pictures.arguments(len(context.tokens), self.device, self._model.dtype)
         if self._trims_logits:
             options["logits_to_keep"] = rows
         if self._cache_argument:
@@ -94,7 +103,8 @@ class PlainRunner(Runner):
 
     variance = "it runs in torch's own arithmetic"
 
-    def __init__(self, network: PlainNetwork, *, vocabulary_size: int, context_length: int) -> None:
+    def __init__(self, network: PlainNetwork, *, vocabulary_size: int, context_length: int, sees: bool = False) -> None:
+        self.sees = sees
         self.device = network.device
         self.vocabulary_size = vocabulary_size
         self.context_length = context_length
@@ -106,7 +116,8 @@ class PlainRunner(Runner):
         return [task for task, _ in self._turns]
 
     def admit(self, task: Task) -> bool:
-        if fits := len(self._turns) < _MAX_RUNNING:
+        # Some vision models keep the positions of the prompt that they last read on themselves, not in its cache.
+        if fits := len(self._turns) < (1 if self.sees else _MAX_RUNNING):
             self._turns.append((task, self._passes(task)))
         return fits
 
@@ -127,9 +138,12 @@ class PlainRunner(Runner):
         self._turns = deque(turn for turn in self._turns if not turn[0].over)
 
     def _passes(self, task: Task) -> Iterator[None]:
-        scores = []
+        scores, shared = [], Context(pictures=task.origin.pictures)
+        common = task.context[:-1]
+        if len(task.branches) > 1 and self._network.caches and shared.pictures and shared.pictures.open(common):
+            yield from self._read(shared, common, len(common), task)  # once for all branches, since pictures are slow
         for branch in task.branches or [()]:
-            context = Context()
+            context = shared.fork()
             entries, logits = yield from self._read(context, [*task.context, *branch], len(task.context), task)
             scores.append(entries)
         if task.branches:
@@ -142,11 +156,12 @@ class PlainRunner(Runner):
     def _read(
         self, context: Context, tokens: Sequence[int], first: int, task: Task
     ) -> Generator[None, None, tuple[list[Entry], Tensor]]:
-        """Entries for `tokens[first:]`, and the logits after the last token."""
+        """Entries for `tokens[first:]`, and the logits after the last token. The context has read some of them."""
         step, entries = CHUNK if self._network.caches else len(tokens), []
-        for start in range(0, len(tokens), step):
+        least = len(context.pictures.ids) if context.pictures else 0
+        while (start := len(context.tokens)) < len(tokens):
             yield
-            end = min(start + step, len(tokens))
+            end = min(max(start + step, least), len(tokens))
             targets = tokens[max(first, start + 1) : end + 1]
             logits = self._network.extend(context, tokens[start:end], rows=max(1, end + 1 - max(first, start + 1)))
             if targets:

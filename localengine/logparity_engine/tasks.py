@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from logparity_contract.entries import Chunk, Entry
+from logparity_engine.pictures import Pictures
 from logparity_engine.sampling import Sampler
 
 Scores = list[list[Entry]]
@@ -16,6 +17,7 @@ Scores = list[list[Entry]]
 class Origin:
     owner: Hashable = None  # tasks with one owner share one turn; None stands for the task alone
     salt: str | None = None  # tasks share cached tokens only with those of the same salt
+    pictures: Pictures | None = None  # only the plain path takes them, and it shares nothing
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -58,6 +60,7 @@ class Runner(ABC):
     variance: str | None  # why a value's last bits may depend on the batch or the cache
     vocabulary_size: int
     context_length: int
+    sees: bool = False  # whether it reads pictures
     capacity: int | None = None  # the tokens that the shared cache holds, where there is one
 
     @property

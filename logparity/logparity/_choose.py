@@ -1,6 +1,7 @@
 """`logparity choose`."""
 
 import asyncio
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +16,7 @@ from logparity._labelling.exports import OutputFormat
 from logparity._labelling.inputs import expand
 from logparity._labelling.job import Job, Shard
 from logparity._labelling.pacing import Pacer
+from logparity._labelling.pictures import BadPicture, Pictures
 from logparity._labelling.preview import preview
 from logparity._labelling.survey import answer_in
 from logparity._labelling.task import KnownAnswer
@@ -28,8 +30,14 @@ from logparity_contract import paths
 
 _SOME_BAD_ROWS = 1
 _LONGEST_PROMPT = 2**25
-_FOR_ROWS = ("--task", "--output", "--output-format", "--shard", "--answer", "--answer-index", "--json", "--html")
-_IN_A_TASK = ("--option", "--prompt-file", "--chat", "--system", "--terminator", "--normalize", "--baseline-prompt")
+_FOR_ROWS = (
+    *("--task", "--output", "--output-format", "--shard", "--image-root"),
+    *("--answer", "--answer-index", "--json", "--html"),
+)
+_IN_A_TASK = (
+    *("--option", "--prompt-file", "--chat", "--system", "--image"),
+    *("--terminator", "--normalize", "--baseline-prompt"),
+)
 
 
 def choose(
@@ -47,7 +55,9 @@ def choose(
     sources: Annotated[
         list[str] | None,
         typer.Option(
-            "--input", metavar="FILE", help="Rows to label: JSONL, CSV or Parquet, a pattern, or -. Repeatable."
+            "--input",
+            metavar="FILE",
+            help="Rows to label: JSONL, CSV or Parquet, a pattern, -, or a folder of pictures. Repeatable.",
         ),
     ] = None,
     output: Annotated[Path | None, typer.Option(help="The file to write, or to resume. Default: stdout.")] = None,
@@ -59,6 +69,18 @@ def choose(
     quoting: Annotated[Quoting | None, typer.Option(help="How a CSV writes a quote. Default: detected.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
+    images: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--image", help="A picture's path or URL; with --input a template, such as '{photo}'. Repeatable."
+        ),
+    ] = None,
+    image_root: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, file_okay=False, help="The folder that rows' pictures must be in. Default: the data's."
+        ),
+    ] = None,
     terminator: Annotated[str | None, typer.Option(help="Text that is scored after each option.")] = None,
     normalize: Annotated[Normalize, typer.Option(help="How options of different lengths are compared.")] = "none",
     baseline_prompt: Annotated[str | None, typer.Option(help="For --normalize unconditional.")] = None,
@@ -82,7 +104,9 @@ def choose(
     def flags() -> Flags:
         if not options:
             raise CommandError("Give the options, each with -o, or a --task.")
-        if UNDECODED.search(" ".join(filter(None, (prompt, *options, system, terminator, baseline_prompt)))):
+        if UNDECODED.search(
+            " ".join(filter(None, (prompt, *options, *(images or ()), system, terminator, baseline_prompt)))
+        ):
             raise CommandError("The prompt or an option is not UTF-8.")
         return Flags(
             prompt=_prompt_text(prompt, prompt_file),
@@ -92,6 +116,7 @@ def choose(
             terminator=terminator,
             normalize=normalize,
             baseline_prompt=baseline_prompt,
+            images=images or (["{image}"] if sources and all(map(os.path.isdir, sources)) else None),
         )
 
     with failing_plainly(" Run the same command to go on." if output else ""):
@@ -119,6 +144,7 @@ def choose(
             shard=_shard(shard),
             endpoint=endpoint,
             concurrency=concurrency,
+            image_root=image_root,
         )
         if dry_run:
             job.show_first_rows()
@@ -131,11 +157,16 @@ def choose(
 
 async def _choose_once(flags: Flags, endpoint: Endpoint, is_dry: bool) -> None:
     task = flags.literal_task()
+    pictures = Pictures(root=Path(Path.cwd().anchor))  # the user has named these, and no row
+    try:
+        body = pictures.attached(task.questions({})[0].body)
+    except BadPicture as fault:
+        raise CommandError(f"--image: {fault}.") from None
     async with connect(endpoint, Pacer(1)) as asker:
         if is_dry:
-            typer.echo("\n".join(await preview(Row(1, {}), task, asker)))
+            typer.echo("\n".join(await preview(Row(1, {}), task, asker, pictures)))
         else:
-            print_choices(Console(), read_choices(await asker.ask_once(paths.CHOICES, task.questions({})[0].body)))
+            print_choices(Console(), read_choices(await asker.ask_once(paths.CHOICES, body)))
 
 
 def _first_given(context: typer.Context, flags: tuple[str, ...]) -> str | None:

@@ -104,6 +104,7 @@ class Settings(BaseModel):
     device: str = _setting("auto", "The engine's: auto, cpu, cuda or cuda:N.", "NAME")
     dtype: str = _setting("float32", "The engine's: float32, bfloat16 or float16.", "NAME")
     cache_tokens: int | None = _setting(None, "The size of the engine's cache. Left out, memory decides.", ge=2)
+    images: bool = _setting(False, "Have a model read images, where the engine would batch it for text alone.")
 
     @classmethod
     def load(cls, **given: Any) -> Self:
@@ -155,7 +156,7 @@ class Settings(BaseModel):
 
     @property
     def engine(self) -> EngineOptions:
-        return EngineOptions(device=self.device, dtype=self.dtype, cache_tokens=self.cache_tokens)
+        return EngineOptions(device=self.device, dtype=self.dtype, cache_tokens=self.cache_tokens, images=self.images)
 
     @property
     def policy(self) -> Policy:
@@ -225,7 +226,9 @@ class Settings(BaseModel):
         if self.scorer not in (None, LOCAL_SCORER) and not str(self.scorer).startswith(("http://", "https://")):
             raise SetupError(f"--scorer must be `{LOCAL_SCORER}` or a URL such as http://HOST:PORT.")
         if not self.runs_engine and self.engine != EngineOptions():
-            raise SetupError("--device, --dtype and --cache-tokens are for the bundled engine, not for an --upstream.")
+            raise SetupError(
+                "--device, --dtype, --cache-tokens and --images are for the engine, not for an --upstream."
+            )
         if self.max_memory is not None and self._memory_of_one_process < _LEAST_MEMORY:
             raise SetupError("--max-memory must be at least 256MiB for each worker.")
         for name in ("api_key", "upstream_api_key"):

@@ -32,6 +32,7 @@ from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     ChatRoute,
     Logprobs,
+    Media,
     Notes,
     PlainChat,
     Profile,
@@ -85,6 +86,7 @@ _REMEDIES = dict.fromkeys(
     (Clause.V1, Clause.L3, Clause.C5, Clause.S1),
     "Use a build of llama.cpp whose n_probs lists values from before its samplers",
 )
+_MORE_MEDIA = "launch llama.cpp with a vision model and its --mmproj"
 _NAMELESS_FILE = re.compile(r"(ggml-)?model\b|sha256")
 _SERVER_NAMES = {"repetition_penalty": "repeat_penalty"}
 
@@ -148,7 +150,8 @@ class Llamacpp(ServerBackend):
             # Whether it shifts its context shows only once a reply has filled it.
             tokens=Tokens(gives_ids=True, knows_prompts=True, caps_replies=True),
             routes=_routes(props, plain_chat),
-            notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies={} if is_raw else _REMEDIES),
+            media=Media(scores=True),
+            notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies={} if is_raw else _REMEDIES, more_media=_MORE_MEDIA),
         )
         file_name = public_name(props.get("model_path") or "")
         return Model(

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from logparity_adapters.common.driver import ServerDriver
 from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.chat import ChatCalls
 from logparity_adapters.llamacpp.launch import Launch
+from logparity_adapters.llamacpp.media import MediaPrompt, files_in
 from logparity_adapters.llamacpp.scoring import Stepper
 from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
 from logparity_adapters.tokenizing.endings import miss_ending, render_ending
@@ -23,7 +24,7 @@ from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
-from logparity_contract.requests import has_usual_ending
+from logparity_contract.requests import has_media, has_usual_ending
 from logparity_contract.vocabulary import Vocabulary
 
 _REPLY_FIELDS = ["tokens", "completion_probabilities", "stop", "stop_type", "tokens_predicted", "truncated"]
@@ -45,6 +46,7 @@ class LlamacppDriver(ServerDriver):
     samplers: Sequence[str]
     template: ChatTemplate | None
     sets_parser: bool = True
+    media: MediaPrompt | None = None  # with which all ids are scored, in a driver for one conversation
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -72,6 +74,11 @@ class LlamacppDriver(ServerDriver):
         return await self.encode(
             await render_ending(fields, self.template, partial(self.render, caller=caller)), caller
         )
+
+    async def with_media(self, fields: Mapping[str, Any], caller: Caller) -> "LlamacppDriver":
+        files = files_in(fields["messages"])
+        prompt = await self.encode_chat(fields, caller)
+        return replace(self, media=MediaPrompt(files, prompt, self.vocabulary, self.encode))
 
     async def render(self, fields: Mapping[str, Any], caller: Caller) -> str:
         body = parameters.chat_body({name: fields[name] for name in fields if name in parameters.TEMPLATE_FIELDS})
@@ -163,8 +170,9 @@ class LlamacppDriver(ServerDriver):
                     yield chunk
             return
         chunk = await self._chat_calls.with_entries(body, job.alternatives, caller)
-        ids = (await self.encode(await self.render(job.fields, caller), caller)).ids
-        chunk.prompt_ids = ids if len(ids) == chunk.usage.get("prompt_tokens") else None
+        if not has_media(job.fields["messages"]):  # the server gives their tokens no ids
+            ids = (await self.encode(await self.render(job.fields, caller), caller)).ids
+            chunk.prompt_ids = ids if len(ids) == chunk.usage.get("prompt_tokens") else None
         yield chunk
 
     async def read_calls(
@@ -190,6 +198,8 @@ class LlamacppDriver(ServerDriver):
         return await self._stepper.tempered_best(prefix, count, temperature, caller)
 
     async def _step(self, body: Json, caller: Caller) -> Json:
+        if self.media is not None:
+            body = body | {"prompt": await self.media.as_prompt(body["prompt"], caller)}
         return await self._complete(body | self.launch.unconstrained, caller)
 
     async def _complete(self, body: Json, caller: Caller) -> Json:

@@ -15,14 +15,17 @@ from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Backend, Caller, Model, ModelInfo
 from logparity_contract.errors import SetupError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS
-from logparity_contract.profile import Logprobs, Notes, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_contract.profile import Logprobs, Media, Notes, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammars
 from logparity_engine.loading import Limits, end_tokens, find_device, load, prepare
+from logparity_engine.processing import load_processor
 from logparity_engine.tasks import Runner
 from logparity_kernels.head import MAX_TOP
 
 _IGNORED_FIELDS = UNIMPLEMENTED_FIELDS | VENDOR_STEERING_FIELDS | (GRAMMAR_FIELDS - {"response_format"})
+_IGNORED_FIELDS |= {"mm_processor_kwargs", "media_io_kwargs"}
+_MORE_MEDIA = "serve a vision model with --images"
 
 
 class Local(Backend):
@@ -50,10 +53,14 @@ class Local(Backend):
     async def _load(self) -> Model:
         options = self._options
         device = find_device(options.device)
-        model, loaded = await asyncio.to_thread(load, self._name, self._tokenizer, options.dtype)
+        processor = await asyncio.to_thread(load_processor, self._name, is_wanted=options.images)
+        sees = processor is not None
+        model, loaded = await asyncio.to_thread(load, self._name, self._tokenizer, options.dtype, sees=sees)
+        if processor is not None and self._tokenizer is None:
+            loaded.chat_template = processor.chat_template or loaded.chat_template
         source = self._tokenizer or self._name
         tokenizer = await _read_tokenizer(loaded, source)
-        runner = await asyncio.to_thread(prepare, model, Limits(cache_tokens=options.cache_tokens), device)
+        runner = await asyncio.to_thread(prepare, model, Limits(cache_tokens=options.cache_tokens), device, sees=sees)
         size = runner.vocabulary_size
         ends = frozenset(end for end in (*end_tokens(model), loaded.eos_token_id) if end in range(size))
         tokenizer = tokenizer.resized(size)
@@ -67,6 +74,7 @@ class Local(Backend):
             engine=self._engine,
             grammars=Grammars(tokenizer.vocabulary, ends, shown),
             format=found,
+            processor=processor,
             context_length=runner.context_length,
         )
         return driver.as_model(_profile(runner, found, plain_chat))
@@ -116,9 +124,10 @@ def _profile(runner: Runner, found: Format | None, plain_chat: PlainChat | None)
             completes=True,
             streams_entries=True,
             plain_chat=plain_chat,
-            takes_media=False,
+            takes_media=runner.sees,
             ignored_fields=_IGNORED_FIELDS if found and found.reads_effort else _IGNORED_FIELDS | {"reasoning_effort"},
             chat_only_fields=TOOL_FIELDS | {"messages", "reasoning_effort"},
         ),
-        notes=Notes(invariant=runner.variance is None, variance=runner.variance),
+        media=Media(has_ids=runner.sees, scores=runner.sees, on_token_route=runner.sees),
+        notes=Notes(invariant=runner.variance is None, variance=runner.variance, more_media=_MORE_MEDIA),
     )

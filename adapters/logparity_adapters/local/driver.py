@@ -16,8 +16,11 @@ from logparity_contract.entries import Entry
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.markup import Markup, Reader
 from logparity_contract.prompt import Prompt
+from logparity_contract.requests import has_media, media_in
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammar, Grammars
+from logparity_engine.pictures import Pictures
+from logparity_engine.processing import Processor
 from logparity_engine.sampling import Meaning, Sampling
 from logparity_engine.tasks import Origin
 
@@ -34,8 +37,25 @@ class LocalDriver(TokenizingDriver):
     grammars: Grammars
     format: Format | None  # None without a chat template
     context_length: int
+    processor: Processor | None = None  # a vision model's
+    pictures: Pictures | None = None  # with which all ids are read, in a driver for one conversation
+
+    async def with_media(self, fields: Mapping[str, Any], caller: Caller) -> "LocalDriver":
+        _, pictures = await self._with_images(fields, caller)
+        return replace(self, pictures=pictures)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
+        if not has_media(fields["messages"]):
+            return await self._render(fields, caller)
+        ids, _ = await self._with_images(fields, caller)
+        return Prompt.from_ids(ids, self.vocabulary)
+
+    async def _with_images(self, fields: Mapping[str, Any], caller: Caller) -> tuple[list[int], Pictures]:
+        assert self.processor is not None
+        rendered = await self._render(fields, caller)
+        return await self.processor.read(rendered.text, list(media_in(fields["messages"])))
+
+    async def _render(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         read_tool_use(fields)  # a template takes malformed tools without a word
         return await self.tokenizer.encode_chat(fields, caller, self.format.renderer.render if self.format else None)
 
@@ -59,7 +79,7 @@ class LocalDriver(TokenizingDriver):
             alternatives=job.alternatives or 0,
             prompt_alternatives=job.prompt_alternatives,
             meaning=MEANINGS[job.view],
-            origin=_origin(caller),
+            origin=self._origin(caller),
         )
         async with aclosing(chunks):
             async for chunk in chunks:
@@ -74,15 +94,14 @@ class LocalDriver(TokenizingDriver):
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        entries = await self.engine.score(tokens[: positions[-1] + 1], positions[0], alternatives, _origin(caller))
+        entries = await self.engine.score(tokens[: positions[-1] + 1], positions[0], alternatives, self._origin(caller))
         return [entries[position - positions[0]] for position in positions]
 
     async def score_branches(
         self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
     ) -> list[list[Entry]]:
-        return await self.engine.score_branches(context, branches, alternatives, _origin(caller))
+        return await self.engine.score_branches(context, branches, alternatives, self._origin(caller))
 
-
-def _origin(caller: Caller) -> Origin:
-    """One caller object stands for one reply, however many sequences it has."""
-    return Origin(id(caller), caller.identity.get("cache_salt"))
+    def _origin(self, caller: Caller) -> Origin:
+        """One caller object stands for one reply, however many sequences it has."""
+        return Origin(id(caller), caller.identity.get("cache_salt"), self.pictures)

@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
+from logparity_contract.requests import has_media
 
 # Appended to a final message to find its end, wherever the template puts it.
 END_MARK = "\ue000logparity\ue001"
@@ -67,12 +68,14 @@ class ChatTemplate:
         return ChatTemplate(source, self._special_tokens)
 
     def render(self, fields: Mapping[str, Any]) -> str:
-        messages = [_with_text_content(message) for message in fields["messages"]]
-        continues = fields.get("continue_final_message", False)
+        shaped = _with_typed_parts if has_media(fields["messages"]) else _with_text_content
+        messages = [shaped(message) for message in fields["messages"]]
+        if continues := fields.get("continue_final_message", False):
+            messages[-1] = with_more_text(messages[-1], END_MARK)
         variables = {
             **self._special_tokens,
             **fields.get("chat_template_kwargs", {}),
-            "messages": with_end_mark(messages) if continues else messages,
+            "messages": messages,
             "tools": fields.get("tools"),
             "add_generation_prompt": not continues and fields.get("add_generation_prompt", True),
         }
@@ -84,14 +87,29 @@ class ChatTemplate:
 
 
 def with_end_mark(messages: list[Json]) -> list[Json]:
-    last = _with_text_content(messages[-1])
-    return [*messages[:-1], last | {"content": (last.get("content") or "") + END_MARK}]
+    return [*messages[:-1], with_more_text(_with_text_content(messages[-1]), END_MARK)]
+
+
+def with_more_text(message: Json, text: str) -> Json:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return message | {"content": content + text}
+    if content[-1]["type"] != "text":
+        return message | {"content": [*content, {"type": "text", "text": text}]}
+    return message | {"content": [*content[:-1], content[-1] | {"text": content[-1]["text"] + text}]}
 
 
 def up_to_end_mark(text: str) -> str:
     if END_MARK not in text:
         raise InvalidRequest("continue_final_message", "the model's chat template drops the final message")
     return text[: text.rindex(END_MARK)]
+
+
+def _with_typed_parts(message: Json) -> Json:
+    """A template writes a placeholder for each part of the type `image`, where OpenAI has `image_url`."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    return message | {"content": [part | {"type": part["type"].removesuffix("_url")} for part in parts]}
 
 
 def _with_text_content(message: Json) -> Json:

@@ -21,6 +21,7 @@ from logparity_contract.profile import (
     ChatRoute,
     Fact,
     Logprobs,
+    Media,
     Notes,
     Profile,
     Routes,
@@ -123,6 +124,7 @@ class Vllm(ServerBackend):
             ),
             tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
             routes=_routes(await _leaves_tools_free(driver, caller) if applies_bias else None, unusable),
+            media=Media(has_ids=True, scores=True),
             notes=_notes(view, applies_bias=applies_bias),
         )
         origin = public_name(info.listing.get("root") or info.name)

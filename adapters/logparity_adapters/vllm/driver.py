@@ -12,6 +12,7 @@ from logparity_adapters.common.openai_replies import message_chunks, openai_chun
 from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.vllm import replies
 from logparity_adapters.vllm.chat_parser import ChatParser
+from logparity_adapters.vllm.media import MediaPrompt
 from logparity_adapters.vllm.scoring import Launch, Scorer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
@@ -35,6 +36,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     # The CPU build checks a draft with a temperature, top_p and top_k from uninitialised memory. The last can end it.
     garbles_drafts: bool = False
     names_weights: bool = False  # whether it has the routes that update them, among which one gives their version
+    media: MediaPrompt | None = None  # with which all ids are read, in a driver for one conversation
     _parser: ChatParser = field(default_factory=ChatParser)
 
     @property
@@ -51,6 +53,11 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         reply = await self.upstream.post(path, body | {"model": caller.model}, caller)
         with expected_shape():
             return Prompt.from_ids(token_ids(reply[key]), self.vocabulary)
+
+    async def with_media(self, fields: Mapping[str, Any], caller: Caller) -> "VllmDriver":
+        # A forced token takes an alternative's place in chat's lists, so prompts are scored whole, and not in steps.
+        launch = replace(self.launch, cache_block=None, lists_chosen_ids=False)
+        return replace(self, launch=launch, media=MediaPrompt(fields, self.upstream, self.tokenizer))
 
     def cautious(self) -> "VllmDriver":
         """Prompt logprobs are raw in both modes, and normalising logits does no harm to logprobs."""
@@ -130,10 +137,12 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     async def next_best(
         self, prefix: Sequence[int], count: int, temperature: float | None, caller: Caller
     ) -> Alternatives:
-        if self.launch.meaning != "logits":
-            return await super().next_best(prefix, count, temperature, caller)
-        (entry,) = await self._scorer.score_next(prefix, prefix[-1:], count, caller)
-        return entry.top
+        if self.launch.meaning == "logits":
+            (entry,) = await self._scorer.score_next(prefix, prefix[-1:], count, caller)
+            return entry.top
+        if self.media is not None:
+            return await self._scorer.best(prefix, count, temperature, caller)
+        return await super().next_best(prefix, count, temperature, caller)
 
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
@@ -151,8 +160,13 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         job = Job(fields={**NEUTRAL_SAMPLING, **caller.identity, "temperature": 0, "max_tokens": 1, **options})
         if caller.weights is None:
             await self._note_weights(caller)
-        reply = await self.upstream.post(paths.COMPLETIONS, self._body(job, caller) | {"prompt": tokens}, caller)
+        read = self._complete if self.media is None else self.media.complete
+        choice = await read(tokens, self._body(job, caller), caller)
         await self._note_weights(caller)
+        return choice
+
+    async def _complete(self, tokens: Sequence[int], body: Json, caller: Caller) -> Json:
+        reply = await self.upstream.post(paths.COMPLETIONS, body | {"prompt": tokens}, caller)
         with expected_shape():
             return dict(reply["choices"][0])
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.vllm import replies
 from logparity_contract.backend import Caller
-from logparity_contract.entries import Entry, Json, measured
+from logparity_contract.entries import Alternatives, Entry, Json, measured
 from logparity_contract.offload import all_of, offload, size_of_entries
 from logparity_contract.profile import MAX_ALTERNATIVES, USUAL_ALTERNATIVES
 
@@ -95,6 +95,12 @@ class Scorer:
         for more in await all_of(self._reads(prefix, missing, top, caller), _AT_ONCE):
             values |= more
         return [measured(token, values.get(token), top.items(), alternatives) for token in tokens]
+
+    async def best(self, prefix: Sequence[int], count: int, temperature: float | None, caller: Caller) -> Alternatives:
+        """A token that is drawn at a temperature may take a better one's place in the list."""
+        listed = min(count + 1, self.launch.listed_at_most)
+        values = await self._values(prefix, {"logprobs": listed, "temperature": temperature or 0}, caller)
+        return Alternatives.of(sorted(values.items(), key=lambda pair: -pair[1])[:count])
 
     def _reads(self, prefix: Sequence[int], missing: Sequence[int], top: Values, caller: Caller) -> list[Any]:
         def batches(size: int) -> list[Sequence[int]]:

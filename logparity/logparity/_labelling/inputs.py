@@ -13,6 +13,7 @@ from pathlib import Path
 
 from logparity._dialects import EmptyFile, Header, TextFormat
 from logparity._labelling.extras import parquet
+from logparity._labelling.folders import has_pictures, picture_rows
 from logparity._reading import CommandError, Row
 from logparity._tables import TextRows
 
@@ -24,8 +25,11 @@ class Input:
     number: int
     name: str
     rows: Iterable[Row]
+    folder: Path | None  # from which its rows' paths start; None for a pipe
 
     def place(self, row: Row) -> str:
+        if isinstance(self.rows, list) and row.fields:
+            return os.path.join(self.name, row.fields["image"])
         return f"{self.name}, {self.rows.unit if isinstance(self.rows, TextRows) else 'row'} {row.line}"
 
 
@@ -60,8 +64,11 @@ def expand(patterns: Sequence[str], written: Sequence[Path]) -> list[str]:
         if not found:
             raise CommandError(f"No file matches {pattern}.")
         for name in found:
-            if name != STANDARD_INPUT and (not os.path.exists(name) or os.path.isdir(name)):
-                raise CommandError(f"{name} is not a file. For a folder's files, give a pattern such as 'data/*.csv'.")
+            if name != STANDARD_INPUT and not (has_pictures(name) if os.path.isdir(name) else os.path.exists(name)):
+                raise CommandError(
+                    f"{name} is not a file, or a folder of pictures. "
+                    "For a folder's tables, give a pattern such as 'data/*.csv'."
+                )
             if os.path.realpath(name) in names:
                 raise CommandError(f"{name} is among the inputs twice.")
             names[os.path.realpath(name)] = name
@@ -84,15 +91,18 @@ def open_inputs(names: Sequence[str], header: Header, given: TextFormat) -> Iter
     with tempfile.TemporaryDirectory(prefix="logparity-") as folder:
         files = []
         for number, name in enumerate(names):
+            shown = "standard input" if name == STANDARD_INPUT else os.fsencode(name).decode(errors="replace")
+            if name != STANDARD_INPUT and os.path.isdir(name):
+                files.append(Input(number, shown, picture_rows(Path(name)), Path(name)))
+                continue
             try:
                 path = _rereadable(name, Path(folder, str(number)))
                 with path.open("rb") as file:
                     is_parquet = file.read(4) == b"PAR1"
             except OSError as error:
                 raise CommandError(f"Cannot read {name}: {error.strerror}.") from None
-            shown = "standard input" if name == STANDARD_INPUT else os.fsencode(name).decode(errors="replace")
             rows = parquet().ParquetRows(path, shown) if is_parquet else TextRows(path, shown, header, given)
-            files.append(Input(number, shown, rows))
+            files.append(Input(number, shown, rows, path.parent if path == Path(name) else None))
         yield Inputs(files)
 
 

@@ -15,13 +15,14 @@ from logparity._in_order import in_order
 from logparity._labelling.asking import Endpoint, connect
 from logparity._labelling.exports import OutputFormat, exporting
 from logparity._labelling.fields import Fields
-from logparity._labelling.inputs import Inputs, open_inputs
+from logparity._labelling.inputs import Input, Inputs, open_inputs
 from logparity._labelling.journal import Journal, Work, open_journal
 from logparity._labelling.pacing import Pacer
+from logparity._labelling.pictures import Pictures
 from logparity._labelling.preview import preview
 from logparity._labelling.resuming import Pending
 from logparity._labelling.run import result_of
-from logparity._labelling.survey import Description, survey
+from logparity._labelling.survey import Description, check_pictures, survey
 from logparity._labelling.tally import Counts, Tally
 from logparity._labelling.task import KnownAnswer
 from logparity._reading import CommandError
@@ -63,12 +64,13 @@ class Job:
     shard: Shard
     endpoint: Endpoint
     concurrency: int
+    image_root: Path | None = None
 
     def show_first_rows(self) -> None:
         async def show(work: Work) -> None:
             async with connect(self.endpoint, Pacer(1)) as asker:
                 for file, row in itertools.islice(work.rows(), _PREVIEWED_ROWS):
-                    lines = await preview(row, work.task, asker)
+                    lines = await preview(row, work.task, asker, self._pictures(file))
                     typer.echo("\n".join([visible(f"--- {file.place(row)}"), *lines, ""]))
 
         with self._surveyed() as (work, _):
@@ -98,16 +100,24 @@ class Job:
     def _surveyed(self) -> Iterator[tuple[Work, int]]:
         with open_inputs(self.names, self.description.header, self.text_format) as inputs:
             found = survey(self.description, _Placed(inputs), self.answer)
+            if found.task.has_images:
+                check_pictures(
+                    found.task, ((file.place(row), row.fields, self._pictures(file)) for file, row in inputs)
+                )
             for remark in (*inputs.notes(), *found.warnings):
                 _say(remark)
             share = self.shard.of(found.rows)
             stop = None if share.stop == found.rows else share.stop  # so that rows added meanwhile are noticed
             yield Work(found.task, inputs, lambda: itertools.islice(inputs, share.start, stop)), len(share)
 
+    def _pictures(self, file: Input) -> Pictures:
+        return Pictures(start=file.folder or Path(), root=self.image_root or file.folder)
+
     async def _fill(self, journal: Journal, work: Work, rows: int, tally: Tally) -> None:
         async def finish(item: Pending) -> tuple[Pending, Json]:
             try:
-                return item, item.result or await result_of(item.row.fields or {}, work.task, asker)
+                fields, pictures = item.row.fields or {}, self._pictures(item.file)
+                return item, item.result or await result_of(fields, work.task, asker, pictures)
             except LogparityError as error:
                 raise CommandError(f"Stopped at {item.file.place(item.row)}: {error.message}") from None
 

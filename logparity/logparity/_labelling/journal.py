@@ -33,7 +33,9 @@ class Work:
         return record_of(self.task, pending.file.name if len(self.inputs.files) > 1 else None, pending.row, result)
 
     def pending(self, stored: Path | None) -> Iterator[Pending]:
-        return pair(self.rows(), read_stored(stored, self.task) if stored else iter(()), self.inputs)
+        results = read_stored(stored, self.task) if stored else iter(())
+        # A picture can be put right while its row stays the same.
+        return pair(self.rows(), results, self.inputs, retries=self.task.has_images)
 
 
 class Journal:

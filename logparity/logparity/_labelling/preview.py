@@ -1,7 +1,10 @@
 """`--dry-run`: a row as the model would read it. Nothing is scored."""
 
+import re
+
 from logparity._labelling.asking import Asker
 from logparity._labelling.fields import BadRow
+from logparity._labelling.pictures import Pictures, images_in
 from logparity._labelling.task import Task
 from logparity._reading import Row
 from logparity._results import LogparityError
@@ -10,19 +13,22 @@ from logparity_contract import paths
 from logparity_contract.entries import Json
 
 _SLOT = "[option]"
+_LONGEST_NAME = 200
+_IMAGE_TOKENS = re.compile(r"(<[^<>\s]+>|\[[A-Z]+\])\1{7,}")
 
 
-async def preview(row: Row, task: Task, asker: Asker) -> list[str]:
+async def preview(row: Row, task: Task, asker: Asker, pictures: Pictures) -> list[str]:
     try:
         if row.fields is None or row.problem:
             raise BadRow(row.problem)
         question, *turned = task.questions(row.fields)
+        body = pictures.attached(question.body)
     except BadRow as problem:
         return [visible(f"A bad row: {problem}")]
-    body = question.body
     text, remarks = await _as_read(body, task, asker)
     options = (quoted(option + body.get("terminator", "")) for option in body["options"])
     lines = [*map(visible, text.split("\n")), "", f"{_SLOT} is each of: {', '.join(options)}"]
+    lines += [visible(f"It is shown {quoted(image[:_LONGEST_NAME])}.") for image in images_in(question.body)]
     if question.labels != [option.removeprefix(task.separator) for option in body["options"]]:
         lines.append(f"They stand for: {', '.join(map(quoted, question.labels))}")
     if turned:
@@ -40,19 +46,24 @@ async def _as_read(body: Json, task: Task, asker: Asker) -> tuple[str, list[str]
             return text, []
     else:
         messages = _with_slot(body["messages"])
-        text = "\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)
+        text = "\n".join(f"[{message['role']}]\n{_as_text(message['content'])}" for message in messages)
         asked = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
         asked |= {key: body[key] for key in body.keys() & {"chat_template_kwargs"}}
     try:
         split = await asker.ask_once(paths.TOKENIZE, asked)
         if "messages" in body:
             text = (await asker.ask_once(paths.DETOKENIZE, {"tokens": split["tokens"]}))["prompt"]
+            text = _IMAGE_TOKENS.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
     except LogparityError as error:
         return text, [f"{'Its length' if 'prompt' in body else 'The chat template'} is not known here: {error.message}"]
     if split["count"] < split["max_model_len"]:
         return text, []
     fate = f"{'.'.join(task.shortening.path)!r} will be shortened" if task.shortening else "it will be a bad row"
     return text, [f"It has {split['count']:,} tokens and the context holds {split['max_model_len']:,}, so {fate}."]
+
+
+def _as_text(content: str | list[Json]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)
 
 
 def _with_slot(messages: list[Json]) -> list[Json]:

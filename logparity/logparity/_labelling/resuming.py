@@ -71,8 +71,10 @@ def _is_whole(record: Json) -> bool:
     return has_result and isinstance(record.get("line"), int) and isinstance(record.get("row", 0), dict | None)
 
 
-def pair(rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: Inputs) -> Iterator[Pending]:
-    """Each row, with its stored result if that stands."""
+def pair(
+    rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: Inputs, *, retries: bool
+) -> Iterator[Pending]:
+    """Each row, with its stored result if that stands. An error does not if it `retries`."""
     waiting = next(stored, None)
     numbers: dict[str | None, int] = {file.name: file.number for file in inputs.files}
     numbers[None] = _sole_input(waiting.record, inputs) if waiting and "input" not in waiting.record else 0
@@ -82,7 +84,8 @@ def pair(rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: In
             record = waiting.record
             here, there = (file.number, row.line), (numbers.get(record.get("input"), file.number), record["line"])
             if record["row"] == row.fields and (row.fields is not None or here >= there):
-                result, waiting = result_in(record), next(stored, None)
+                result = None if retries and "error" in record else result_in(record)
+                waiting = next(stored, None)
                 break
             if here < there:  # the row was left out, or its result was given up
                 break

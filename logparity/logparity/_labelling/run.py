@@ -1,11 +1,13 @@
 """Gets one row's result, and tells a row's own faults from those of the run."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from logparity._labelling.asking import Asker
 from logparity._labelling.fields import BadRow, Fields, Misfit, key_of, value_of
+from logparity._labelling.pictures import Pictures
 from logparity._labelling.task import Question, Task
 from logparity._results import Choices, LogparityError, read_choices
 from logparity_contract import paths
@@ -21,21 +23,24 @@ class _TooLong(BadRow):
     pass
 
 
-async def result_of(row: Fields, task: Task, asker: Asker) -> Json:
+async def result_of(row: Fields, task: Task, asker: Asker, pictures: Pictures) -> Json:
     """A passing failure is never a row's result: it is raised."""
     try:
         try:
-            return await _label(row, task, asker)
+            return await _label(row, task, asker, pictures)
         except _TooLong as refusal:
-            return await _label_shortened(row, task, asker, refusal)
+            return await _label_shortened(row, task, asker, pictures, refusal)
     except BadRow as problem:
         return {"error": str(problem)}
 
 
-async def _label(row: Fields, task: Task, asker: Asker) -> Json:
+async def _label(row: Fields, task: Task, asker: Asker, pictures: Pictures) -> Json:
     questions = task.questions(row)
+    bodies = [question.body for question in questions]
+    if task.has_images:
+        bodies = [await asyncio.to_thread(pictures.attached, body) for body in bodies]
     try:
-        replies = [read_choices(await asker.ask(paths.CHOICES, question.body)) for question in questions]
+        replies = [read_choices(await asker.ask(paths.CHOICES, body)) for body in bodies]
     except LogparityError as error:
         raise _as_the_rows_fault(error, task) or error from None
     except (LookupError, TypeError):
@@ -43,7 +48,7 @@ async def _label(row: Fields, task: Task, asker: Asker) -> Json:
     return _combined(questions, replies)
 
 
-async def _label_shortened(row: Fields, task: Task, asker: Asker, refusal: _TooLong) -> Json:
+async def _label_shortened(row: Fields, task: Task, asker: Asker, pictures: Pictures, refusal: _TooLong) -> Json:
     if task.shortening is None:
         raise refusal
     path, text = task.shortening.path, text_to_shorten(row, task.shortening.path)
@@ -51,7 +56,7 @@ async def _label_shortened(row: Fields, task: Task, asker: Asker, refusal: _TooL
     while kept := int(kept * _KEPT_EACH_STEP):
         part = text[:kept] if task.shortening.keep == "start" else text[-kept:]
         try:
-            return await _label(_replaced(row, path, part), task, asker) | {"kept_characters": kept}
+            return await _label(_replaced(row, path, part), task, asker, pictures) | {"kept_characters": kept}
         except _TooLong:
             continue
     raise BadRow(f"{refusal}, and shortening {'.'.join(path)!r} is not enough")
@@ -77,10 +82,15 @@ def _as_the_rows_fault(error: LogparityError, task: Task) -> BadRow | None:
         return BadRow(error.message)
     if param.startswith("options"):
         return BadRow(error.message) if error.status == 400 and task.fixed_labels is None else None
+    if error.status == 413 and task.has_images:  # a shorter text would not help
+        return BadRow(error.message)
     if error.status == 413 or error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
         return _TooLong(error.message)
     if error.status == 400 and param == "prompt":
         return (_TooLong if "scores at most" in error.message else BadRow)(error.message)
+    # Servers name no field when they cannot fetch or decode an image.
+    if error.status == 400 and task.has_images and error.code != ErrorCode.UNSUPPORTED_BY_BACKEND:
+        return BadRow(error.message)
     return None
 
 

@@ -11,6 +11,7 @@ from logparity._in_order import in_order
 from logparity._labelling.asking import Endpoint, connect
 from logparity._labelling.pacing import Pacer
 from logparity._labelling.parquet import RESULT_COLUMNS, TASK_COLUMNS, fields_of
+from logparity._labelling.pictures import Pictures
 from logparity._labelling.records import record_of, with_lists
 from logparity._labelling.run import result_of
 from logparity._labelling.survey import survey
@@ -20,6 +21,7 @@ from logparity._reading import Row
 from logparity._showing.labels import low_mass_warning
 from logparity_contract.entries import Json
 
+_NO_FILES = Pictures(remedy="a stage of Ray takes only URLs and data: URLs")
 _log = logging.getLogger("logparity.ray")
 
 
@@ -49,7 +51,9 @@ class Stage:
         async with connect(self._endpoint, self._pacer) as asker:
 
             async def one(fields: Json) -> Json:
-                return record_of(self._task, None, Row(0, fields), await result_of(fields, self._task, asker))
+                return record_of(
+                    self._task, None, Row(0, fields), await result_of(fields, self._task, asker, _NO_FILES)
+                )
 
             return [record async for record in in_order(rows, one, self._concurrency)]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from logparity._labelling.fields import BadRow, Fields, Misfit, MissingField, value_of
+from logparity._labelling.pictures import BadPicture, Pictures
 from logparity._labelling.run import text_to_shorten
 from logparity._labelling.task import KnownAnswer, Task
 from logparity._labelling.task_file import TaskFile
@@ -69,6 +70,22 @@ def _check_fit(task: Task, rows: PlacedRows, absent: set[str]) -> None:
             return
     if first_misfit and not has_fitted:
         raise CommandError(f"The task fits no row. {first_misfit}.")
+
+
+def check_pictures(task: Task, rows: Iterable[tuple[str, Fields | None, Pictures]]) -> None:
+    """If those of no row can be sent, the fault is the run's."""
+    first_fault = None
+    for place, fields, pictures in rows:
+        try:
+            if fields is not None:
+                pictures.attached(task.questions(fields)[0].body)
+                return
+        except BadPicture as fault:
+            first_fault = first_fault or f"{place}: {fault}"
+        except BadRow:
+            continue
+    if first_fault:
+        raise CommandError(f"No row's picture can be sent. {first_fault}.")
 
 
 def _check_answers(task: Task, rows: PlacedRows) -> None:

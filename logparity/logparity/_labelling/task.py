@@ -50,6 +50,7 @@ class Task:
     candidates: Callable[[Fields], list[Candidate]]
     request: Callable[[Fields, list[Shown]], Json]  # all of it but the options
     fixed_labels: list[str] | None  # None if they come from the row
+    has_images: bool = False
     markers: Sequence[str] = ()  # scored in place of the options' own text
     separator: str = ""
     rotates: bool = False

@@ -1,10 +1,12 @@
 """The task that a file describes."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
 from logparity._dialects import Header
 from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, is_empty
+from logparity._labelling.pictures import with_images
 from logparity._labelling.sandbox import Jinja
 from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task, digest_of
 from logparity._labelling.task_schema import parse_task
@@ -23,6 +25,10 @@ class TaskFile:
             self._messages = [
                 Jinja(message.content, f"messages.{at}.content") for at, message in enumerate(schema.messages or ())
             ]
+            self._images = [
+                [Jinja(image, f"messages.{at}.images") for image in message.images or ()]
+                for at, message in enumerate(schema.messages or ())
+            ]
             self._baseline = _compiled(schema.baseline_prompt, "baseline_prompt")
             self._options = [Jinja(option, f"options.{at}") for at, option in enumerate(schema.options or ())]
             self._wordings = {
@@ -33,7 +39,7 @@ class TaskFile:
             self._answer = _compiled(schema.answer or schema.answer_index, "answer", is_expression=True)
         except CommandError as error:
             raise CommandError(f"{name}: {error}") from None
-        self._prompts = [template for template in (self._prompt, *self._messages) if template]
+        self._prompts = [template for template in (self._prompt, *self._messages, *chain(*self._images)) if template]
         if not self._fields() and not any("row" in template.variables for template in self._prompts):
             raise CommandError(f"{name} uses no {{{{ field }}}}, so every row would get the same prompt.")
         if schema.rotate and not any("options" in template.variables for template in self._prompts):
@@ -67,6 +73,7 @@ class TaskFile:
             fixed_labels=[option.run({}) for option in self._options]
             if has_fixed_options
             else [*self._wordings] or None,
+            has_images=any(self._images),
             markers=schema.markers,
             separator=schema.separator,
             rotates=schema.rotate,
@@ -94,8 +101,8 @@ class TaskFile:
     def _request(self, row: Fields, shown: list[Shown]) -> Json:
         schema, given = self._schema, {"options": shown}
         messages = [
-            {"role": message.role, "content": template.run(row, given)}
-            for message, template in zip(schema.messages or (), self._messages, strict=True)
+            {"role": message.role, "content": with_images(text.run(row, given), [one.run(row) for one in images])}
+            for message, text, images in zip(schema.messages or (), self._messages, self._images, strict=True)
         ]
         body = {
             "prompt": self._prompt and self._prompt.run(row, given),

@@ -21,6 +21,7 @@ class _Section(BaseModel):
 class Message(_Section):
     role: Literal["system", "developer", "user", "assistant"]
     content: str
+    images: Wordings | None = None
 
 
 class Shorten(_Section):
@@ -59,6 +60,9 @@ class TaskSchema(_Section):
                 (self.normalize == "unconditional") != (self.baseline_prompt is not None)
             ),
             "give `answer` or `answer_index`, not both": self.answer and self.answer_index,
+            "only a message of the `user` can have `images`": (
+                any(message.images and message.role != "user" for message in self.messages or ())
+            ),
             "`options` has one twice": self.options and len(set(self.options)) < len(self.options),
             "`markers` has one twice": len(set(self.markers)) < len(self.markers),
             "with `markers` only the marker is scored, so a label takes one wording": (
@@ -114,6 +118,8 @@ def _advice(text: str, line: int) -> str:
 def _first_fault(error: ValidationError) -> str:
     fault = error.errors()[0]
     key, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "extra_forbidden" and fault["loc"][-1] in ("image", "images"):
+        return f"`{key}` is not a key of a task; a user's message under `messages` can have `images`"
     if fault["type"] == "extra_forbidden":
         return f"`{key}` is not a key of a task"
     if key == "version":

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from logparity._client import Normalize
 from logparity._dialects import Header
 from logparity._labelling.fields import BadRow, Fields, as_text, is_empty, value_of
+from logparity._labelling.pictures import with_images
 from logparity._labelling.task import Candidate, Shown, Task, digest_of
 from logparity._reading import CommandError, folded
 from logparity_contract.entries import Json
@@ -59,6 +60,7 @@ class Flags:
     terminator: str | None
     normalize: Normalize
     baseline_prompt: str | None
+    images: list[str] | None = None
 
     def __post_init__(self) -> None:
         if repeated := next((option for option in self.options if self.options.count(option) > 1), None):
@@ -66,9 +68,9 @@ class Flags:
 
     @property
     def header(self) -> Header:
-        texts = (self.prompt, *self.options, self.system or "", self.baseline_prompt or "")
+        texts = (self.prompt, *self.options, self.system or "", self.baseline_prompt or "", *(self.images or ()))
         names = dict.fromkeys(name for text in texts for name in braced_names(text))
-        required = _names_in(self.prompt, _PLAIN_NAME)
+        required = _names_in("\n".join([self.prompt, *(self.images or ())]), _PLAIN_NAME)
         return Header(required, [name for name in names if name not in required])
 
     def warnings(self, present: set[str]) -> list[str]:
@@ -89,15 +91,17 @@ class Flags:
     def _task(self, fields: list[str]) -> Task:
         prompt, options = _Template(self.prompt, fields), [_Template(option, fields) for option in self.options]
         system, baseline = _Template(self.system or "", fields), _Template(self.baseline_prompt or "", fields)
+        images = [_Template(image, fields) for image in self.images or ()]
 
         def candidates(row: Fields) -> list[Candidate]:
             return [Candidate(text, [text]) for text in (option.fill(row) for option in options)]
 
         def request(row: Fields, _: list[Shown]) -> Json:
             body: Json = {"prompt": prompt.fill(row)}
-            if self.chat or self.system is not None:
+            if self.chat or self.system is not None or images:
                 opening = [] if self.system is None else [{"role": "system", "content": system.fill(row)}]
-                body = {"messages": [*opening, {"role": "user", "content": body["prompt"]}]}
+                content = with_images(body["prompt"], [image.fill(row) for image in images])
+                body = {"messages": [*opening, {"role": "user", "content": content}]}
             if self.baseline_prompt is not None:
                 body["baseline_prompt"] = baseline.fill(row)
             if self.terminator is not None:
@@ -118,5 +122,6 @@ class Flags:
             candidates=candidates,
             request=request,
             fixed_labels=None if any(option.fields for option in options) else self.options,
+            has_images=bool(images),
             outdated=outdated,
         )

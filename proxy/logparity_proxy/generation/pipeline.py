@@ -73,6 +73,8 @@ async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: 
         caller.mark(clause)
     caller.identity = {name: value for name, value in plan.fields.items() if name in IDENTITY_FIELDS}
 
+    if plan.sends_media_with_ids:
+        model = await prompts.with_media(plan.fields, model, caller)
     encoded = await prompts.read_prompts(request, plan, model, caller)
     if not encoded and (room := await prompts.room_after(request, plan, model, caller)) is not None:
         plan = plan._replace(fields={**plan.fields, "max_tokens": min(room, plan.fields.get("max_tokens", room))})

@@ -1,6 +1,7 @@
 """Turns a request's prompts and bias into ids that are known to fit the model, before anything is generated."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from logparity_contract.backend import Caller, Model
@@ -30,6 +31,12 @@ def check_listed_ids(request: GenerationRequest, model: Model) -> None:
     model.vocabulary.check(request.stop_token_ids, "stop_token_ids")
     model.vocabulary.check(request.allowed_token_ids or (), "allowed_token_ids")
     model.vocabulary.check(request.logprob_token_ids, "logprob_token_ids")
+
+
+async def with_media(fields: Mapping[str, Any], model: Model, caller: Caller) -> Model:
+    """The model for one conversation that has media. Nothing else may be generated or scored on it."""
+    await check_messages(fields["messages"], model, caller)
+    return replace(model, driver=await model.driver.with_media(fields, caller))
 
 
 async def read_prompts(request: GenerationRequest, plan: Plan, model: Model, caller: Caller) -> list[Prompt]:

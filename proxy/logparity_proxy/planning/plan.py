@@ -57,6 +57,7 @@ class Plan(NamedTuple):
     mode: Mode
     detail: Detail
     streams: bool = False  # whether the upstream is asked for a stream
+    sends_media_with_ids: bool = False  # whether it needs a driver that is made for the conversation's media
     own_stops: bool = False  # whether the proxy ends the text, and the server is told of no stop strings
     markup: Markup | None = None  # where the proxy finds reasoning and tool calls in the text
     emulated: Adjustments | None = None  # what the proxy applies itself, token by token

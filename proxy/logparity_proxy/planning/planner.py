@@ -39,14 +39,22 @@ def needs_no_profile(request: ChatRequest, policy: Policy, harmless: frozenset[s
 
 
 def plan_choices(
-    profile: Profile, policy: Policy, caller: Caller, *, clause: Clause = Clause.S1, param: str = "options"
+    profile: Profile,
+    policy: Policy,
+    caller: Caller,
+    *,
+    clause: Clause = Clause.S1,
+    param: str = "options",
+    has_media: bool = False,
 ) -> tuple[Repair, ...]:
     """The repairs for scoring options, or the refusal."""
     scoring = profile.scoring
     if not policy.allows_scoring:
         raise refusals.scoring_is_off(clause, param)
-    if scoring is None:
-        raise refusals.cannot_score(clause, param, profile, has_media=False)
+    if has_media:
+        refusals.check_takes_media(profile)
+    if scoring is None or (has_media and not profile.scores_after_media):
+        raise refusals.cannot_score(clause, "messages" if has_media else param, profile, has_media)
     if not scoring.exact:
         caller.miss(refusals.inexact_scorer(Clause.S3 if clause is Clause.S1 else clause, param))
     return (Repair.SCORE_OPTIONS, scoring.delegate) if scoring.delegate else (Repair.SCORE_OPTIONS,)
@@ -139,6 +147,7 @@ class _Planner:
             mode=self._mode,
             detail=self._detail,
             streams=streams,
+            sends_media_with_ids=self._request.has_media and not refusals.is_blind(self._request, self._profile),
             own_stops=own_stops,
             markup=routing.markup_in_play(self._fields, self._profile) if reads_text else None,
             emulated=emulated,

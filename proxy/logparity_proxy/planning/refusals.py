@@ -22,6 +22,7 @@ _TOKEN_CHANGING_FIELDS = {
     "use_beam_search": "Leave it out",
     "prompt_embeds": "Send text or token ids",
 }
+_SEEING_BACKENDS = "serve the model on vLLM or the engine"
 _FORCING = Influence.BIAS | Influence.GRAMMAR | Influence.OTHER
 _OTHER_WEIGHTS = "The scorer's values differ from the upstream's by more than its noise, as with quantized weights"
 
@@ -32,8 +33,8 @@ def check_request(request: GenerationRequest, profile: Profile) -> None:
     for name, remedy in _TOKEN_CHANGING_FIELDS.items():
         if extra.get(name):
             raise Unsupported(Clause.F5, f"{name} would change the tokens or their logprobs", remedy, param=name)
-    if request.has_media and profile.routes.takes_media is False:
-        raise Unsupported(Clause.F1, "This model takes only text", "Leave out the other parts", param="messages")
+    if request.has_media:
+        check_takes_media(profile)
     if isinstance(request, CompletionRequest):
         if not profile.routes.completes:
             raise Unsupported(Clause.L4, "The backend cannot continue plain text", "Use chat", param="prompt")
@@ -44,6 +45,17 @@ def check_request(request: GenerationRequest, profile: Profile) -> None:
     if extra.get("include_reasoning") is False and (request.alternatives is not None or request.return_token_ids):
         remedy = "Leave out include_reasoning, or ask for no logprobs or ids"
         raise Unsupported(Clause.C3, "Entries would reveal the withheld reasoning", remedy, param="include_reasoning")
+
+
+def check_takes_media(profile: Profile) -> None:
+    if profile.routes.takes_media is False:
+        remedy = ", or ".join(filter(None, ("Leave out the other parts", profile.notes.more_media)))
+        raise Unsupported(Clause.F1, "This model takes only text", remedy, param="messages")
+
+
+def is_blind(request: GenerationRequest, profile: Profile) -> bool:
+    """Whether a call that scores this request's prompt or reply would lack its media."""
+    return request.has_media and not (profile.scores_after_media and profile.media.has_ids)
 
 
 def unmet_fields(request: GenerationRequest, profile: Profile) -> list[Unsupported]:
@@ -169,15 +181,30 @@ def no_chat_route(fields: Json, profile: Profile) -> Unsupported:
 
 
 def cannot_score(clause: Clause, param: str, profile: Profile, has_media: bool) -> Unsupported:
+    if has_media:
+        return Unsupported(clause, _blindness(profile), _remedy_for_blindness(profile), param=param)
     if profile.scoring is None:
         return Unsupported(clause, "The backend cannot score given tokens", profile.remedy(Clause.S1), param=param)
-    if has_media:
-        return cannot_score_media(clause, param)
     return Unsupported(clause, _OTHER_WEIGHTS, "Give --scorer the same weights", param=param)
 
 
-def cannot_score_media(clause: Clause, param: str) -> Unsupported:
-    return Unsupported(clause, "A prompt with media cannot be scored from its ids", "Send text", param=param)
+def _blindness(profile: Profile) -> str:
+    if profile.scores_after_media:
+        return "The backend does not give the ids of a prompt with media"
+    if profile.media.scores and profile.scoring is not None:
+        return "The model of --scorer is not shown a prompt's media"
+    return "This backend's adapter cannot score given tokens after media"
+
+
+def _remedy_for_blindness(profile: Profile) -> str:
+    if profile.media.scores and profile.scoring is not None and not profile.scores_after_media:
+        return "Start the proxy without --scorer"
+    return f"Send text, or {_SEEING_BACKENDS}"
+
+
+def no_ids_for_media() -> Unsupported:
+    problem = "The backend does not give the ids of a prompt with media"
+    return Unsupported(Clause.B3, problem, f"Send text, or {_SEEING_BACKENDS}", param="messages")
 
 
 def no_values_in(
@@ -185,12 +212,12 @@ def no_values_in(
 ) -> Unsupported:
     problem = f"The backend cannot give {mode} values" + (f" under {distorted.describe()}" if distorted else "")
     shows_temperature = any(view.shows_temperature for view in profile.logprobs.views)
-    is_at_hand = shows_temperature or (profile.can_temper and not request.has_media)
+    is_at_hand = shows_temperature or (profile.can_temper and not is_blind(request, profile))
     if temperature is None and is_at_hand:
         remedy = "Set temperature, or start the proxy with --sampling-defaults openai"
     elif distorted & ~Influence.TEMPERATURE and is_at_hand:
         remedy = f"Use no {(distorted & ~Influence.TEMPERATURE).describe()}, not by the server's defaults either"
-    elif Clause.V7 in profile.notes.remedies and not request.has_media:
+    elif Clause.V7 in profile.notes.remedies and not is_blind(request, profile):
         remedy = profile.remedy(Clause.V7)
     else:
         remedy = "Set logprobs_mode to raw"
@@ -201,11 +228,9 @@ def no_raw_values(distorted: Influence, request: GenerationRequest, profile: Pro
     problem = (
         f"The backend's values change with {distorted.describe()}" if distorted else "The backend gives no raw logprobs"
     )
-    if request.has_media and distorted:
-        remedy = "Use temperature 0 with no bias, penalty or grammar"
-        return Unsupported(
-            Clause.V1, f"{problem}, and a prompt with media cannot be rescored", remedy, param="logprobs"
-        )
+    if distorted and is_blind(request, profile):
+        remedy = f"Use temperature 0 with no bias, penalty or grammar, or {_SEEING_BACKENDS}"
+        return Unsupported(Clause.V1, f"{problem}. {_blindness(profile)}", remedy, param="logprobs")
     return Unsupported(Clause.V1, problem, profile.remedy(Clause.V1), param="logprobs")
 
 

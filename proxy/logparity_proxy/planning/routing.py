@@ -15,7 +15,7 @@ def fits_token_route(request: ChatRequest, fields: Fields, profile: Profile) -> 
     plain = profile.routes.plain_chat
     return (
         plain is not None
-        and not request.has_media
+        and (profile.media.on_token_route or not request.has_media)
         and (request.is_simple or not plain.simple_only)
         and (plain.fields is None or fields.keys() <= plain.fields)
         and plain.foreign_fields.isdisjoint(fields)

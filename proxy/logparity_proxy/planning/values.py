@@ -38,7 +38,7 @@ class ValuePlanner:
         if not chosen and (view := self._view_for(active, wanted)):
             return GeneratedValues(alternatives=count, view=view)
         is_only_tempered = active & wanted == Influence.TEMPERATURE
-        if is_only_tempered and temperature is not None and self.profile.can_temper and not self.request.has_media:
+        if is_only_tempered and temperature is not None and self.profile.can_temper and self._can_score:
             return self._raw(active, Refinement(alternatives=count, chosen=chosen, temperature=temperature))
         if chosen:
             problem = f"The backend cannot give {mode} values for chosen tokens"
@@ -76,7 +76,11 @@ class ValuePlanner:
     @property
     def _can_score(self) -> bool:
         scoring = self.profile.scoring
-        return scoring is not None and scoring.exact and not self.request.has_media
+        return scoring is not None and scoring.exact and not self._is_blind
+
+    @property
+    def _is_blind(self) -> bool:
+        return refusals.is_blind(self.request, self.profile)
 
     def _view_for(self, active: Influence, wanted: Influence) -> View | None:
         return next((view for view in self._views if not view.mismatch(active, wanted)), None)
@@ -112,16 +116,16 @@ class ValuePlanner:
             and (self.chat_route is None or self.chat_route.scores_prompt)
             and request.max_tokens != 0
             and not (request.stream or is_piecemeal)
-            and (request.n == 1 or request.has_media)
+            and (request.n == 1 or self._is_blind)
         )
-        if scoring is None or (request.has_media and not in_one_pass):
+        if scoring is None or (self._is_blind and not in_one_pass):
             raise refusals.cannot_score(clause, param, self.profile, request.has_media)
         if not scoring.exact:
             self.misses.append(refusals.inexact_scorer(clause, param))
         if not in_one_pass:
             self.repairs.append(Repair.SCORE_PROMPT)
 
-        ranked = request.prompt_logprobs is not None and policy.finds_ranks and not request.has_media
+        ranked = request.prompt_logprobs is not None and policy.finds_ranks and not self._is_blind
         if ranked and scoring.finds_ranks:
             self.repairs.append(Repair.FIND_RANKS)
             count = max(count, self.profile.logprobs.usual_alternatives)  # most tokens are among these

@@ -9,9 +9,9 @@ from starlette.responses import Response
 
 from logparity_contract.backend import Model
 from logparity_contract.clauses import Clause
-from logparity_contract.errors import InvalidRequest, Unsupported
+from logparity_contract.errors import InvalidRequest
 from logparity_contract.offload import LARGE, offload
-from logparity_contract.requests import Conversation, Shape
+from logparity_contract.requests import Conversation, Shape, media_in
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.planning import refusals
 from logparity_proxy.routes import passthrough
@@ -60,16 +60,22 @@ async def tokenize(request: Request) -> Response:
             asked.prompt, caller, add_special_tokens=asked.add_special_tokens is not False
         )
     else:
-        _check_size(len(context.body), "messages")
         conversation = await offload(4 * len(context.body), Conversation.from_json, document)
+        _check_size(len(context.body) - _size_of_media(conversation), "messages")
         if conversation.has_media:
-            raise Unsupported(Clause.B3, "Only text has tokens", "Leave out the other parts", param="messages")
+            refusals.check_takes_media(model.profile)
+            if not model.profile.media.has_ids:
+                raise refusals.no_ids_for_media()
         prompt = await model.driver.encode_chat(conversation.model_dump(exclude_unset=True), caller)
 
     await caller.memory.use(_ID_BYTES * len(prompt.ids))
     spelled = pieces.array_of(prompt.ids, lambda run: list(map(model.vocabulary.spell, run)), _TOKENS_AT_ONCE)
     reply = {"count": len(prompt.ids), "max_model_len": model.profile.context_length, "tokens": prompt.ids}
     return written_response(pieces.write(reply | {"token_strs": spelled if asked.return_token_strs else None}))
+
+
+def _size_of_media(conversation: Conversation) -> int:
+    return sum(len(orjson.dumps(part)) for _, part in media_in(conversation.messages))
 
 
 async def _as_llamacpp_asks(request: Request) -> Response:

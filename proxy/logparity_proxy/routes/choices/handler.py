@@ -4,11 +4,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from logparity_contract.backend import Caller, Model
-from logparity_contract.clauses import Clause
 from logparity_contract.entries import Entry, Json
-from logparity_contract.requests import Conversation
+from logparity_contract.errors import InvalidRequest
+from logparity_contract.requests import Conversation, has_media
 from logparity_contract.vocabulary import Vocabulary
-from logparity_proxy.planning import doubt, refusals
+from logparity_proxy.generation import prompts
+from logparity_proxy.planning import doubt
 from logparity_proxy.planning.planner import plan_choices
 from logparity_proxy.routes.choices import healing, scoring
 from logparity_proxy.routes.choices.request import ChoicesRequest
@@ -27,12 +28,17 @@ async def choices(request: Request) -> Response:
     model = await doubt.model_for_scoring(watch, caller)
     if asked.cache_salt is not None:
         caller.identity = {"cache_salt": asked.cache_salt}
-    repairs = plan_choices(model.profile, context.policy, caller)
+    conversation = None if asked.messages is None else _conversation(asked)
+    sees_media = conversation is not None and has_media(conversation["messages"])
+    repairs = plan_choices(model.profile, context.policy, caller, has_media=sees_media)
 
-    splits = await _splits(asked, model, caller)
-    scored, *baseline = [await scoring.score_split(split, model, caller, context.policy) for split in splits]
-    probabilities = scoring.probabilities(asked, splits[0], scored, baseline[0] if baseline else ())
-    if context.sample is not None:
+    shown = await prompts.with_media(conversation, model, caller) if conversation and sees_media else model
+    splits = await _splits(asked, conversation, shown, caller)
+    scored = await scoring.score_split(splits[0], shown, caller, context.policy)
+    # The baseline is a text of its own, which has none of the prompt's media.
+    baseline = await scoring.score_split(splits[1], model, caller, context.policy) if splits[1:] else []
+    probabilities = scoring.probabilities(asked, splits[0], scored, baseline)
+    if context.sample is not None and not sees_media:  # an audit has only the ids
         best = scored[probabilities.index(max(probabilities))]
         context.sample.watch, context.sample.was_scored, context.sample.tokens = watch, True, list(splits[0].context)
         context.sample.extend([*best.healed, *best.own])
@@ -62,13 +68,15 @@ async def choices(request: Request) -> Response:
     return written_response(pieces.write(reply | inexact_field(caller)), plan_headers("raw", repairs))
 
 
-async def _splits(asked: ChoicesRequest, model: Model, caller: Caller) -> list[healing.Split]:
+async def _splits(
+    asked: ChoicesRequest, conversation: Json | None, model: Model, caller: Caller
+) -> list[healing.Split]:
     """The options after the prompt, and then after the baseline prompt if there is one."""
     endings = [option + asked.terminator for option in asked.options]
-    if asked.prompt is not None:
-        splits = [await healing.split_text(asked.prompt, endings, model, caller)]
+    if conversation is None:
+        splits = [await healing.split_text(asked.prompt or "", endings, model, caller)]
     else:
-        splits = [await healing.split_chat(_conversation(asked), endings, model, caller)]
+        splits = [await healing.split_chat(conversation, endings, model, caller)]
     if asked.baseline_prompt is not None:
         splits.append(await healing.split_text(asked.baseline_prompt, endings, model, caller))
     return splits
@@ -76,8 +84,9 @@ async def _splits(asked: ChoicesRequest, model: Model, caller: Caller) -> list[h
 
 def _conversation(asked: ChoicesRequest) -> Json:
     fields = asked.model_dump(include={"messages", "tools", "chat_template_kwargs"}, exclude_none=True)
-    if Conversation.from_json(fields).has_media:
-        raise refusals.cannot_score_media(Clause.S1, "messages")
+    last = Conversation.from_json(fields).messages[-1]
+    if last["role"] == "assistant" and has_media([last]):
+        raise InvalidRequest("messages", "the options continue a final assistant message, so it must be only text")
     return fields
 
 

@@ -165,7 +165,7 @@ def _check_combined(text: str, endings: Sequence[str]) -> None:
 def _check_not_reasoning(text: str, earlier: Sequence[Json]) -> None:
     """Only the assistant's turn counts: a user may well write about these tags."""
     said = earlier[-1].get("content") if earlier else None
-    said = (said if isinstance(said, str) else "".join(part["text"] for part in (said or ())[-1:])).strip()
+    said = (said if isinstance(said, str) else "".join(part.get("text", "") for part in (said or ())[-1:])).strip()
     turn = text[text.rindex(said) + len(said) :] if said and said in text else text
     if any(turn.rfind(opening) > turn.rfind(closing) for opening, closing in REASONING_MARKS):
         remedy = "Turn reasoning off with chat_template_kwargs, or close the block in a final assistant message"

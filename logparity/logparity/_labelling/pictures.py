@@ -1,0 +1,83 @@
+"""The pictures that a row names: a URL, which is passed on and never fetched, or a file, which is sent in the request.
+
+Data may come from anyone. So a file is sent only if it is a picture, and lies in a folder that the user has named.
+"""
+
+import base64
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from logparity._labelling.fields import BadRow
+from logparity_contract.entries import Json
+
+MAX_BYTES = 20 * 2**20
+_PASSED_ON = re.compile(r"https?://|data:", re.IGNORECASE)
+_OTHER_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)  # `file://` would name a file of the server's
+_SIGNATURES = {
+    "png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "jpeg": re.compile(rb"\xff\xd8\xff"),
+    "gif": re.compile(rb"GIF8[79]a"),
+    "webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
+    "bmp": re.compile(rb"BM.{4}\0\0\0\0", re.DOTALL),
+}
+
+
+class BadPicture(BadRow):
+    pass
+
+
+def with_images(text: str, images: Sequence[str]) -> str | list[Json]:
+    """A message's content. Its images are still as the row names them; one that is blank is left out."""
+    parts = [{"type": "image_url", "image_url": {"url": image.strip()}} for image in images if image.strip()]
+    return [*parts, {"type": "text", "text": text}] if parts else text
+
+
+def images_in(body: Json) -> list[str]:
+    contents = [message["content"] for message in body.get("messages", ()) if isinstance(message["content"], list)]
+    return [part["image_url"]["url"] for content in contents for part in content if "image_url" in part]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pictures:
+    start: Path = Path()  # of relative paths
+    root: Path | None = None  # files must lie under it; without one, none is sent
+    remedy: str = "name the folder that holds the pictures with --image-root"
+
+    def attached(self, body: Json) -> Json:
+        """The request with each file's content in place of its path."""
+        if not images_in(body):
+            return body
+        return body | {"messages": [message | self._content_of(message) for message in body["messages"]]}
+
+    def _content_of(self, message: Json) -> Json:
+        if isinstance(message["content"], str):
+            return {}
+        *images, text = message["content"]
+        return {"content": with_images(text["text"], [self._url(part["image_url"]["url"]) for part in images])}
+
+    def _url(self, name: str) -> str:
+        if _PASSED_ON.match(name):
+            return name
+        if _OTHER_URL.match(name):
+            raise BadPicture(f"its picture {name[:80]!r} is not a path, or a URL with http, https or data")
+        try:
+            file = self._read(name)
+        except (OSError, ValueError) as error:
+            raise BadPicture(f"its picture {name[:80]!r} cannot be read: {getattr(error, 'strerror', error)}") from None
+        kind = next((kind for kind, signature in _SIGNATURES.items() if signature.match(file)), None)
+        if kind is None:
+            raise BadPicture(f"its file {name!r} is not a picture in PNG, JPEG, GIF, WebP or BMP")
+        return f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
+
+    def _read(self, name: str) -> bytes:
+        # Links are followed first, so that none leads out. Tables from Windows have backslashes in their paths.
+        path = Path(os.path.realpath(self.start / name.replace("\\", "/")))
+        if self.root is None or not path.is_relative_to(os.path.realpath(self.root)):
+            where = "a local file" if self.root is None else f"outside {os.path.abspath(self.root)}"
+            raise BadPicture(f"its picture {name[:80]!r} is {where}; {self.remedy}")
+        if path.stat().st_size > MAX_BYTES:
+            raise BadPicture(f"its picture {name!r} is larger than {MAX_BYTES // 2**20} MiB")
+        return path.read_bytes() if path.is_file() else b""  # a pipe would never end

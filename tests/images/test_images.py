@@ -1,0 +1,116 @@
+"""Prompts with pictures on a real server, held against float32 transformers. `-s` prints the largest differences."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.images.smolvlm import SIDE
+from tests.live.verifying import refused_clause
+from tests.support.choices import assert_right
+from tests.support.judge import Judge
+from tests.support.pictures import asking, drawn, url_of
+from tests.support.wire import reply_of
+
+RED, BLUE = (url_of(drawn(colour, SIDE)) for colour in ("red", "blue"))
+QUESTION = "What colour is the circle?"
+COLOURS = ["Red", "Blue", "Green"]
+_SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
+_JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "colour", "schema": _SCHEMA}}}
+# " Re" and "d" are tokens, and their text is one other token.
+_SPLIT_ODDLY = {"logit_bias": {" Re": 60, "d": 59}, "frequency_penalty": 2, "presence_penalty": 2, "max_tokens": 2}
+
+CHATS = {
+    "greedy": {},
+    "streamed": {"stream": True},
+    "another picture": {"messages": asking(QUESTION, BLUE)},
+    "two pictures": {"messages": asking("Are they alike?", RED, BLUE), "max_tokens": 2},
+    "only text": {"messages": [{"role": "user", "content": QUESTION}]},
+    "a schema": _JSON | {"max_tokens": 6},
+    "an unlikely pick among 20": {"top_logprobs": 20, "logit_bias": {" banana": 100}, "max_tokens": 1},
+    "tokens that no text gives": _SPLIT_ODDLY | {"top_logprobs": 20},
+    "chosen tokens": {"logprob_token_ids": [100, 200], "top_logprobs": 0, "max_tokens": 2},
+    "ids and the prompt's values": {"return_token_ids": True, "prompt_logprobs": 1, "n": 2, "max_tokens": 1},
+}
+CHOICES = {
+    "red": {"messages": asking(QUESTION, RED), "options": COLOURS},
+    "blue": {"messages": asking(QUESTION, BLUE), "options": COLOURS},
+    "a begun answer": {
+        "messages": [*asking(QUESTION, RED), {"role": "assistant", "content": "It is"}],
+        "options": [" red", " dark blue"],
+        "terminator": ".",
+    },
+    "a picture after the text": {
+        "messages": [{"role": "user", "content": asking(QUESTION, RED)[0]["content"][::-1]}],
+        "options": COLOURS,
+    },
+}
+REFUSALS = {
+    "vllm": {"tokens that no text gives": "V1"},
+    "llamacpp": {"tokens that no text gives": "F5", "chosen tokens": "V9", "ids and the prompt's values": "C5"},
+}
+
+
+def tolerance_of(server):
+    return 1e-3
+
+
+class _Measuring(Judge):
+    largest = 0.0
+
+    def close(self, given, true):
+        self.largest = max(self.largest, abs(given - float(true)))
+        return super().close(given, true)
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_chat(server, proxy, seeing, name):
+    request = {"messages": asking(QUESTION, RED), "logprobs": True, "top_logprobs": 5, "temperature": 0}
+    request |= {"max_tokens": 3} | CHATS[name]
+    response = proxy.post("/v1/chat/completions", json=request)
+    assert refused_clause(request, response) == REFUSALS.get(server, {}).get(name), response.text[-500:]
+    if response.status_code == 200:
+        judge, reply = _Measuring(seeing.look(request), request, tolerance_of(server)), reply_of(request, response.text)
+        violations = judge.judge(reply)
+        print(f"{name}: {judge.largest:.1e}, {reply['choices'][0]['message']['content']!r}")
+        assert violations == {}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_choices(server, proxy, seeing, name):
+    response = proxy.post("/v1/choices", json=CHOICES[name])
+    assert response.status_code == 200, response.text
+    reply = response.json()
+    truth = assert_right(seeing.look(CHOICES[name]), CHOICES[name], reply, tolerance_of(server))
+    largest = max(abs(option["logprob"] - true.logprob) for option, true in zip(reply["options"], truth, strict=True))
+    print(f"{name}: {largest:.1e}, {reply['usage']}")
+
+
+def test_tokenize_gives_the_ids_that_the_model_reads(server, proxy, seeing):
+    request = {"messages": asking(QUESTION, RED)}
+    response = proxy.post("/tokenize", json=request)
+    if server == "llamacpp":
+        assert refused_clause(request, response) == "B3"
+    else:
+        assert response.json()["tokens"] == seeing.look(request).encode_chat(request)
+
+
+def test_choose_labels_a_folder_of_pictures(proxy, tmp_path):
+    pictures = tmp_path / "pictures"
+    for colour in ("Red", "Blue"):
+        (pictures / colour).mkdir(parents=True)
+        (pictures / colour / "disc.png").write_bytes(drawn(colour, SIDE))
+    (pictures / "Red/cut short.png").write_bytes(drawn("red", SIDE)[:100])
+    options = [f"--option={colour}" for colour in COLOURS]
+    flags = ["--input", pictures, "--answer", "folder", "--url", str(proxy.base_url)]
+    done = subprocess.run(
+        [sys.executable, "-m", "logparity", "choose", QUESTION, *options, *flags], capture_output=True
+    )
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(result["answer"], result.get("choice")) for result in results] == [
+        ("Blue", "Blue"),
+        ("Red", None),
+        ("Red", "Red"),
+    ], done.stderr.decode()
+    assert done.returncode == 1  # for the damaged one
