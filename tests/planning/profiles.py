@@ -5,7 +5,7 @@ from dataclasses import replace
 from logparity_contract.clauses import Repair
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.markup import Markup, ReasoningBlock
-from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_contract.profile import ChatRoute, Logprobs, Media, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 
 _PLAIN_FIELDS = frozenset({*NEUTRAL_SAMPLING, "messages", "max_tokens", "logit_bias"})
 _SCORING = Scoring(reuses_prefix=True, while_generating=True)
@@ -16,6 +16,7 @@ _THOUGHT = ReasoningBlock(
     opening="<think>", closing="</think>", field="reasoning", after_opening="", after_closing="", trims_end=False
 )
 _READ_BY_US = PlainChat(fields=None, markup=Markup(reasoning=_THOUGHT, call="<tool_call>"))
+_SEES = Media(has_ids=True, scores=True)
 _TEMPERED = View(Influence.TEMPERATURE | Influence.BIAS | Influence.PENALTIES | Influence.GRAMMAR, Influence.OTHER)
 
 RAW = Profile(
@@ -82,6 +83,13 @@ PROFILES = {
     "unknown split, no bias": _with(knows_prompts=False, applies_bias=False),
     "chat only": _with(completes=False),
     "text only": _with(takes_media=False),
+    "sees": replace(RAW, media=_SEES),
+    "tempered, sees": replace(_with(views=(_TEMPERED,)), media=_SEES),
+    "tempered, sees without ids": replace(_with(views=(_TEMPERED,)), media=Media(scores=True)),
+    "tempered, sees, scorer": replace(
+        _with(views=(_TEMPERED,), scoring=Scoring(reuses_prefix=True, delegate=Repair.LOCAL_SCORER)), media=_SEES
+    ),
+    "sees on the token route": replace(_with(chat=None), media=replace(_SEES, on_token_route=True)),
     "never relays": _with(relays=False),
     "no greedy n": _with(repeats_greedy=False),
     "streams lose entries": _with(

@@ -117,6 +117,18 @@ RAW_VALUES = [
     ("tempered", text(logprobs=1, min_tokens=2), "tokens: rebuild, rescore"),
     ("tempered", text(logprobs=1, temperature=0.5, max_tokens=0), "tokens: rebuild"),
     ("tempered", chat(logprobs=True, temperature=0.5, messages=IMAGE), "chat: rebuild; misses V1 logprobs"),
+    ("tempered, sees", chat(logprobs=True, temperature=0.5, messages=IMAGE), "chat: rebuild, rescore"),
+    (
+        "tempered, sees without ids",
+        chat(logprobs=True, temperature=0.5, messages=IMAGE),
+        "chat: rebuild; misses V1 logprobs",
+    ),
+    (
+        "tempered, sees, scorer",
+        chat(logprobs=True, temperature=0.5, messages=IMAGE),
+        "chat: rebuild; misses V1 logprobs",
+    ),
+    ("sees on the token route", chat(logprobs=True, messages=IMAGE), "tokens: rebuild"),
     ("tempered, cannot score", text(logprobs=1, temperature=0.5), "tokens: rebuild; misses V1 logprobs"),
     ("tempered, scorer", text(logprobs=1, temperature=0.5), "tokens: rebuild, rescore, scorer=local"),
     ("tempered, scorer", text(logprobs=1, temperature=0), "tokens: rebuild, scorer=local"),
