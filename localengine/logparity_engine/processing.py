@@ -16,7 +16,6 @@ class Processor:
         self.chat_template = loaded.chat_template
         self._loaded = loaded
         self._image_token = image_token
-        self._placeholder = loaded.tokenizer.decode([image_token])
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="images")  # so that one request's are decoded at a time
 
     async def read(self, text: str, parts: Parts) -> tuple[list[int], Pictures]:
@@ -28,19 +27,16 @@ class Processor:
         try:
             found = self._loaded(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
         except (ValueError, LookupError, ArithmeticError, StopIteration) as error:
-            raise self._refusal(str(error)) from None
+            problem = "the model's processor refused them, as it does if a text holds an image's placeholder"
+            raise InvalidRequest("messages", f"{problem}. {str(error)[:300]}") from None
         shape, ids = found["input_ids"].shape, found.pop("input_ids")[0].tolist()
         if self._image_token not in ids:
-            raise self._refusal("The chat template leaves the images out.")
+            raise InvalidRequest("messages", "the model's chat template leaves their images out")
         end = len(ids) - ids[::-1].index(self._image_token)
         found.pop("attention_mask", None)
         by_token = {name: value[:, :end] for name, value in found.items() if value.shape == shape}
         whole = {name: value for name, value in found.items() if name not in by_token}
         return ids, Pictures(ids[:end], whole, by_token)
-
-    def _refusal(self, reason: str) -> InvalidRequest:
-        problem = f"the model's processor refused them, as it does if a text has {self._placeholder} in it"
-        return InvalidRequest("messages", f"{problem}. {reason[:300]}")
 
 
 def load_processor(name: str, *, is_wanted: bool) -> Processor | None:

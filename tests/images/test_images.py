@@ -17,9 +17,13 @@ RED, BLUE = (url_of(drawn(colour, SIDE)) for colour in ("red", "blue"))
 QUESTION = "What colour is the circle?"
 COLOURS = ["Red", "Blue", "Green"]
 _SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
-_JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "colour", "schema": _SCHEMA}}}
 # " Re" and "d" are tokens, and their text is one other token.
 _SPLIT_ODDLY = {"logit_bias": {" Re": 60, "d": 59}, "frequency_penalty": 2, "presence_penalty": 2, "max_tokens": 2}
+
+
+def _bound_to(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+
 
 CHATS = {
     "greedy": {},
@@ -27,7 +31,9 @@ CHATS = {
     "another picture": {"messages": asking(QUESTION, BLUE)},
     "two pictures": {"messages": asking("Are they alike?", RED, BLUE), "max_tokens": 2},
     "only text": {"messages": [{"role": "user", "content": QUESTION}]},
-    "a schema": _JSON | {"max_tokens": 6},
+    # Its first token is `{`, which in a text would merge with the colon that ends the prompt.
+    "an object by a schema": _bound_to(_SCHEMA) | {"max_tokens": 6},
+    "a number by a schema": _bound_to({"enum": [12, 34]}) | {"stream": True},
     "an unlikely pick among 20": {"top_logprobs": 20, "logit_bias": {" banana": 100}, "max_tokens": 1},
     "tokens that no text gives": _SPLIT_ODDLY | {"top_logprobs": 20},
     "chosen tokens": {"logprob_token_ids": [100, 200], "top_logprobs": 0, "max_tokens": 2},
@@ -47,7 +53,7 @@ CHOICES = {
     },
 }
 REFUSALS = {
-    "vllm": {"tokens that no text gives": "V1"},
+    "vllm": {"an object by a schema": "V1", "tokens that no text gives": "V1"},
     "llamacpp": {"tokens that no text gives": "F5", "chosen tokens": "V9", "ids and the prompt's values": "C5"},
 }
 
@@ -82,7 +88,9 @@ def test_choices(server, proxy, seeing, name):
     response = proxy.post("/v1/choices", json=CHOICES[name])
     assert response.status_code == 200, response.text
     reply = response.json()
-    truth = assert_right(seeing.look(CHOICES[name]), CHOICES[name], reply, tolerance_of(server))
+    # This template opens an answer with a space, which its generation prompt lacks.
+    asked = CHOICES[name] | {"messages": [*CHOICES[name]["messages"], {"role": "assistant", "content": ""}][:2]}
+    truth = assert_right(seeing.look(asked), asked, reply, tolerance_of(server))
     largest = max(abs(option["logprob"] - true.logprob) for option, true in zip(reply["options"], truth, strict=True))
     print(f"{name}: {largest:.1e}, {reply['usage']}")
 

@@ -29,12 +29,14 @@ _LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "
 _VISION = _LAYERS | {"image_size": 32, "patch_size": 8, "initializer_range": 0.4}
 
 
-def _tokenizer():
+def _tokenizer(**options):
     trained = tokenizers.ByteLevelBPETokenizer()
     corpus = ["What colour is it? It is red, dark blue or green. user assistant"] * 2
     trained.train_from_iterator(corpus, vocab_size=300, special_tokens=_SPECIAL, show_progress=False)
     core = tokenizers.Tokenizer.from_str(trained.to_str())
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=_TEMPLATE)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", chat_template=_TEMPLATE, **options
+    )
 
 
 def _idefics(tokenizer, text):
@@ -54,27 +56,50 @@ def _llava(tokenizer, text):
     return transformers.LlavaConfig(text_config=text, vision_config=vision, image_token_index=2), processor
 
 
-@pytest.fixture(scope="module", params=[_idefics, _llava], ids=["idefics3", "llava"])
+def _gemma(tokenizer, text):
+    """An image's tokens all see each other, for which the model must be told which they are."""
+    names = {"boi_token": "<image>", "image_token": "<global-img>", "eoi_token": "<fake_token_around_image>"}
+    tokenizer = _tokenizer(extra_special_tokens=names)
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    sizes = {name: getattr(text, name) for name in (*_LAYERS, "vocab_size", "initializer_range", "eos_token_id")}
+    text = transformers.Gemma3TextConfig(**sizes, num_key_value_heads=2, head_dim=16)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=_VISION, mm_tokens_per_image=4, image_token_index=4
+    )
+    return config, transformers.Gemma3Processor(images, tokenizer, chat_template=_TEMPLATE, image_seq_length=4)
+
+
+@pytest.fixture(scope="module", params=[_idefics, _llava, _gemma], ids=["idefics3", "llava", "gemma3"])
 def seeing(request, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("vision"), _tokenizer()
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024, "initializer_range": 0.4}
     config, processor = request.param(tokenizer, transformers.LlamaConfig(**_LAYERS, **sizes, eos_token_id=1))
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for name, weight in model.named_parameters():
+        if "projector" in name and not weight.any():  # Gemma's starts at zero, and would hide the picture
+            torch.nn.init.normal_(weight)
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return SeeingOracle(str(folder))
 
 
 @pytest.fixture(scope="module")
 def proxy(seeing):
-    with proxy_in_thread(model=seeing.name, device="cpu") as client:
+    with proxy_in_thread(model=seeing.name, device="cpu", images=True) as client:
         yield client
 
 
 def chat(*urls, **fields):
     """The truth has no place for a placeholder that the model writes itself."""
-    usual = {"logprobs": True, "top_logprobs": 3, "temperature": 0, "max_tokens": 6, "logit_bias": {"2": -100}}
+    usual = {
+        "logprobs": True,
+        "top_logprobs": 3,
+        "temperature": 0,
+        "max_tokens": 6,
+        "logit_bias": {"2": -100, "4": -100},
+    }
     return usual | {"messages": asking("What colour is it?", *urls)} | fields
 
 
@@ -145,7 +170,7 @@ BAD_MESSAGES = {
     "scale the images down": lambda: asking("a", _blank(14_000, 14_000)),
     "limit of 20 MiB": lambda: asking("a", url_of(bytes(data_urls.MAX_BYTES + 3))),
     "at most 16": lambda: asking("a", *[RED] * 17),
-    "has <image> in it": lambda: asking("<image>", RED),
+    "an image's placeholder": lambda: asking("<image>", RED),
     "image_url.url": lambda: [{"role": "user", "content": [{"type": "image_url", "image_url": RED}]}],
     "input_audio": lambda: [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}],
 }

@@ -57,13 +57,16 @@ class SeeingOracle(Oracle):
         return self.processor(text=[text], images=[self._images], add_special_tokens=False, return_tensors="pt")
 
     def pixels(self):
-        found = self._processed(self.processor.image_token * len(self._images)) if self._images else {}
+        found = self._processed("<image>" * len(self._images)) if self._images else {}
         return {name: value for name, value in found.items() if name.startswith("pixel")}
 
     @torch.inference_mode(False)
     def _forward(self, ids):
+        tokens, given = torch.tensor([ids]), self.pixels()
+        if given and self.model.config.model_type == "gemma3":
+            given["token_type_ids"] = (tokens == self.model.config.image_token_id).long()
         with torch.no_grad():
-            return self.model(torch.tensor([ids]), **self.pixels()).logits[0]
+            return self.model(tokens, **given).logits[0]
 
 
 def _typed(content):
