@@ -38,6 +38,12 @@ def test_a_row_names_a_file_beside_the_data_or_a_url(label, server):
     assert written()[0]["row"] == {"photo": "red.png"}
 
 
+def test_an_accent_may_be_spelled_either_way(label):
+    save("data/caf\u00e9.png", RED)
+    save("data/the\u0301.png", BLUE)
+    assert label_rows(label, ["cafe\u0301.png", "th\u00e9.png"]).exit_code == 0
+
+
 def test_a_files_type_is_told_by_its_content(label, server):
     for form in ("JPEG", "GIF", "WEBP", "BMP"):
         save(f"data/{form}.png", drawn("red", form=form))

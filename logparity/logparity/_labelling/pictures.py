@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from logparity._labelling.fields import BadRow
 from logparity_contract.entries import Json
@@ -73,8 +74,10 @@ class Pictures:
         return f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
 
     def _read(self, name: str) -> bytes:
-        # Links are followed first, so that none leads out. Tables from Windows have backslashes in their paths.
-        path = Path(os.path.realpath(self.start / name.replace("\\", "/")))
+        # Tables from Windows have backslashes in their paths, and macOS spells an accent as a character of its own.
+        slashed = name.replace("\\", "/")
+        spellings = [self.start / one for one in (slashed, normalize("NFC", slashed), normalize("NFD", slashed))]
+        path = Path(os.path.realpath(next(filter(os.path.exists, spellings), spellings[0])))  # so no link leads out
         if self.root is None or not path.is_relative_to(os.path.realpath(self.root)):
             where = "a local file" if self.root is None else f"outside {os.path.abspath(self.root)}"
             raise BadPicture(f"its picture {name[:80]!r} is {where}; {self.remedy}")
