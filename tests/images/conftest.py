@@ -1,5 +1,3 @@
-from contextlib import contextmanager
-
 import pytest
 
 from tests.images.smolvlm import smolvlm
@@ -12,12 +10,15 @@ TARGETS = ("engine", "vllm", "vllm-scale-out", "llamacpp")
 
 
 class AsLlamacppShows(SeeingOracle):
-    """llama.cpp shows even a picture of one tile twice: as that tile, and as a whole."""
+    """llama.cpp shows even a picture of one tile twice: as that tile, and as a whole.
+
+    It also hands the template one string, so a message that opens with a picture has the space that a text has.
+    """
 
     def render(self, request):
         whole = "<fake_token_around_image><global-img>"
         tile = "<fake_token_around_image><row_1_col_1>" + "<image>" * 64
-        return super().render(request).replace(whole, f"{tile}\n\n{whole}")
+        return super().render(request).replace(whole, f"{tile}\n\n{whole}").replace("User:<", "User: <")
 
     def pixels(self):
         return {name: value.repeat_interleave(2, 1) for name, value in super().pixels().items()}
@@ -30,11 +31,12 @@ def server(request):
     return name
 
 
-@contextmanager
-def _proxy_flags(server):
+@pytest.fixture(scope="package")
+def upstream(server):
+    """The bare server's URL, or None for the engine."""
     folder = smolvlm()
     if server == "engine":
-        yield ["--model", folder]
+        yield None
         return
     if server == "llamacpp":
         flags = ["-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "-a", "vlm", "--jinja"]
@@ -42,14 +44,14 @@ def _proxy_flags(server):
         flags = ["--model", folder, "--served-model-name", "vlm", "--skip-mm-profiling"]
         flags += ["--limit-mm-per-prompt", '{"image": 2}', *(["--enable-scale-out"] if server != "vllm" else [])]
     with launched(server.partition("-")[0], flags) as url:
-        yield ["--upstream", url]
+        yield url
 
 
 @pytest.fixture(scope="package")
-def proxy(server):
+def proxy(upstream):
     """Every reply that can be is audited. An audit that lacked the picture would find other values."""
+    flags = ["--upstream", upstream] if upstream else ["--model", smolvlm()]
     with (
-        _proxy_flags(server) as flags,
         proxy_in_process("--no-access-log", "--audit-rate=1", *flags) as url,
         client_for(url) as client,
     ):

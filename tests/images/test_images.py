@@ -11,6 +11,7 @@ from tests.live.verifying import refused_clause
 from tests.support.choices import assert_right
 from tests.support.judge import Judge
 from tests.support.pictures import asking, drawn, url_of
+from tests.support.serving import client_for
 from tests.support.wire import reply_of
 
 RED, BLUE = (url_of(drawn(colour, SIDE)) for colour in ("red", "blue"))
@@ -25,12 +26,10 @@ def _bound_to(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
 
 
+# Cases with the same picture are neighbours, since llama.cpp takes long to read one that it has not just read.
 CHATS = {
     "greedy": {},
     "streamed": {"stream": True},
-    "another picture": {"messages": asking(QUESTION, BLUE)},
-    "two pictures": {"messages": asking("Are they alike?", RED, BLUE), "max_tokens": 2},
-    "only text": {"messages": [{"role": "user", "content": QUESTION}]},
     # Its first token is `{`, which in a text would merge with the colon that ends the prompt.
     "an object by a schema": _bound_to(_SCHEMA) | {"max_tokens": 6},
     "a number by a schema": _bound_to({"enum": [12, 34]}) | {"stream": True},
@@ -38,18 +37,21 @@ CHATS = {
     "tokens that no text gives": _SPLIT_ODDLY | {"top_logprobs": 20},
     "chosen tokens": {"logprob_token_ids": [100, 200], "top_logprobs": 0, "max_tokens": 2},
     "ids and the prompt's values": {"return_token_ids": True, "prompt_logprobs": 1, "n": 2, "max_tokens": 1},
+    "two pictures": {"messages": asking("Are they alike?", RED, BLUE), "max_tokens": 2},
+    "another picture": {"messages": asking(QUESTION, BLUE)},
+    "only text": {"messages": [{"role": "user", "content": QUESTION}]},
 }
 CHOICES = {
-    "red": {"messages": asking(QUESTION, RED), "options": COLOURS},
+    "a picture after the text": {
+        "messages": [{"role": "user", "content": asking(QUESTION, RED)[0]["content"][::-1]}],
+        "options": COLOURS,
+    },
     "blue": {"messages": asking(QUESTION, BLUE), "options": COLOURS},
+    "red": {"messages": asking(QUESTION, RED), "options": COLOURS},
     "a begun answer": {
         "messages": [*asking(QUESTION, RED), {"role": "assistant", "content": "It is"}],
         "options": [" red", " dark blue"],
         "terminator": ".",
-    },
-    "a picture after the text": {
-        "messages": [{"role": "user", "content": asking(QUESTION, RED)[0]["content"][::-1]}],
-        "options": COLOURS,
     },
 }
 REFUSALS = {
@@ -70,6 +72,31 @@ class _Measuring(Judge):
         return super().close(given, true)
 
 
+@pytest.mark.parametrize("name", CHOICES)
+def test_choices(server, proxy, seeing, name):
+    response = proxy.post("/v1/choices", json=CHOICES[name])
+    assert response.status_code == 200, response.text
+    reply = response.json()
+    # This template opens an answer with a space, which its generation prompt lacks.
+    asked = CHOICES[name] | {"messages": [*CHOICES[name]["messages"], {"role": "assistant", "content": ""}][:2]}
+    truth = assert_right(seeing.look(asked), asked, reply, tolerance_of(server))
+    largest = max(abs(option["logprob"] - true.logprob) for option, true in zip(reply["options"], truth, strict=True))
+    print(f"{name}: {largest:.1e}, {reply['usage']}")
+
+
+def test_the_bare_server_is_as_near(server, upstream, seeing):
+    """So a tolerance is the server's own error, and hides none of the proxy's."""
+    if upstream is None:
+        pytest.skip("there is no server")
+    request = {"messages": asking(QUESTION, RED), "logprobs": True, "top_logprobs": 20, "temperature": 0}
+    with client_for(upstream) as bare:
+        reply = bare.post("/v1/chat/completions", json=request | {"max_tokens": 1, "model": "vlm"}).json()
+    truth = seeing.look(request).logprobs(seeing.encode_chat(request))[-1].topk(20).values.tolist()
+    values = [other["logprob"] for other in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+    print(f"the bare server: {max(abs(value - true) for value, true in zip(values, truth, strict=True)):.1e}")
+    assert values == pytest.approx(truth, abs=tolerance_of(server))
+
+
 @pytest.mark.parametrize("name", CHATS)
 def test_chat(server, proxy, seeing, name):
     request = {"messages": asking(QUESTION, RED), "logprobs": True, "top_logprobs": 5, "temperature": 0}
@@ -81,18 +108,6 @@ def test_chat(server, proxy, seeing, name):
         violations = judge.judge(reply)
         print(f"{name}: {judge.largest:.1e}, {reply['choices'][0]['message']['content']!r}")
         assert violations == {}
-
-
-@pytest.mark.parametrize("name", CHOICES)
-def test_choices(server, proxy, seeing, name):
-    response = proxy.post("/v1/choices", json=CHOICES[name])
-    assert response.status_code == 200, response.text
-    reply = response.json()
-    # This template opens an answer with a space, which its generation prompt lacks.
-    asked = CHOICES[name] | {"messages": [*CHOICES[name]["messages"], {"role": "assistant", "content": ""}][:2]}
-    truth = assert_right(seeing.look(asked), asked, reply, tolerance_of(server))
-    largest = max(abs(option["logprob"] - true.logprob) for option, true in zip(reply["options"], truth, strict=True))
-    print(f"{name}: {largest:.1e}, {reply['usage']}")
 
 
 def test_tokenize_gives_the_ids_that_the_model_reads(server, proxy, seeing):
