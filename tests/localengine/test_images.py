@@ -12,10 +12,11 @@ from PIL import Image
 from logparity_contract.errors import SetupError
 from logparity_engine import data_urls
 from logparity_engine.processing import load_processor
+from tests.sidecar.probing import metric
 from tests.support.choices import assert_right
 from tests.support.judge import violations
 from tests.support.pictures import SeeingOracle, asking, drawn, url_of
-from tests.support.serving import proxy_in_thread
+from tests.support.serving import proxy_in_thread, wait_until
 
 pytestmark = pytest.mark.model
 RED, BLUE = url_of(drawn("red")), url_of(drawn("blue"))
@@ -146,6 +147,15 @@ def test_a_baseline_prompt_is_read_without_the_picture(proxy):
     )
     gains = torch.tensor([one["logprob"] - other["logprob"] for one, other in zip(shown, alone, strict=True)])
     assert [option["probability"] for option in both] == pytest.approx(gains.softmax(0).tolist(), abs=1e-5)
+
+
+def test_no_audit_reads_ids_without_their_picture(seeing):
+    with proxy_in_thread(model=seeing.name, device="cpu", images=True, audit_rate=1) as proxy:
+        proxy.post("/v1/choices", json={"messages": asking("a", RED), "options": ["red", "green"]}).raise_for_status()
+        for request in (chat(RED), chat()):
+            proxy.post("/v1/chat/completions", json=request).raise_for_status()
+        wait_until(lambda: metric(proxy, "audits_total", outcome="agreed"))
+        assert [metric(proxy, "audits_total", outcome=outcome) for outcome in ("agreed", "differed")] == [1, 0]
 
 
 def test_tokenize_gives_the_ids_that_the_model_reads(proxy, seeing):
