@@ -155,7 +155,8 @@ def test_no_audit_reads_ids_without_their_picture(seeing):
         for request in (chat(RED), chat()):
             proxy.post("/v1/chat/completions", json=request).raise_for_status()
         wait_until(lambda: metric(proxy, "audits_total", outcome="agreed"))
-        assert [metric(proxy, "audits_total", outcome=outcome) for outcome in ("agreed", "differed")] == [1, 0]
+        counts = [metric(proxy, "audits_total", outcome=outcome) for outcome in ("agreed", "differed", "unanswered")]
+        assert counts == [1, 0, 0]
 
 
 def test_tokenize_gives_the_ids_that_the_model_reads(proxy, seeing):
