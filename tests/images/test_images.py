@@ -18,6 +18,7 @@ RED, BLUE = (url_of(drawn(colour, SIDE)) for colour in ("red", "blue"))
 QUESTION = "What colour is the circle?"
 COLOURS = ["Red", "Blue", "Green"]
 _SCHEMA = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
+_SCHEMA |= {"additionalProperties": False}
 # " Re" and "d" are tokens, and their text is one other token.
 _SPLIT_ODDLY = {"logit_bias": {" Re": 60, "d": 59}, "frequency_penalty": 2, "presence_penalty": 2, "max_tokens": 2}
 
@@ -31,7 +32,7 @@ CHATS = {
     "greedy": {},
     "streamed": {"stream": True},
     # Its first token is `{`, which in a text would merge with the colon that ends the prompt.
-    "an object by a schema": _bound_to(_SCHEMA) | {"max_tokens": 6},
+    "an object by a schema": _bound_to(_SCHEMA) | {"max_tokens": 20},
     "a number by a schema": _bound_to({"enum": [12, 34]}) | {"stream": True},
     "an unlikely pick among 20": {"top_logprobs": 20, "logit_bias": {" banana": 100}, "max_tokens": 1},
     "tokens that no text gives": _SPLIT_ODDLY | {"top_logprobs": 20},
@@ -61,7 +62,8 @@ REFUSALS = {
 
 
 def tolerance_of(server):
-    return 1e-3
+    """With a picture, the bare llama.cpp is itself 0.007 from transformers."""
+    return 1e-2 if server == "llamacpp" else 1e-3
 
 
 class _Measuring(Judge):
