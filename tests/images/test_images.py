@@ -73,6 +73,12 @@ class _Measuring(Judge):
         self.largest = max(self.largest, abs(given - float(true)))
         return super().close(given, true)
 
+    def ending(self, ids, text, finish):
+        """A server's parser may take white space and a code fence from around an answer in JSON (C3)."""
+        spelled = self.text(ids)
+        unfenced = spelled.strip().removeprefix("```json").removesuffix("```").strip()
+        super().ending(ids, spelled if "response_format" in self.request and unfenced == text else text, finish)
+
 
 @pytest.mark.parametrize("name", CHOICES)
 def test_choices(server, proxy, seeing, name):
