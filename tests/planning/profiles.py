@@ -6,7 +6,7 @@ from logparity_contract.clauses import Repair
 from logparity_contract.entries import Kind
 from logparity_contract.formats import MessageStyle, Region, ReplyFormat, literal
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
-from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_contract.profile import ChatRoute, Logprobs, Media, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 
 _PLAIN_FIELDS = frozenset({*NEUTRAL_SAMPLING, "messages", "max_tokens", "logit_bias"})
 _SCORING = Scoring(reuses_prefix=True, while_generating=True)
@@ -15,6 +15,7 @@ _CHAT_ROUTE = ChatRoute(
 )
 _THOUGHT = Region(Kind.REASONING, literal("<think>"), literal("</think>"))
 _READ_BY_US = PlainChat(fields=None, style=MessageStyle(format=ReplyFormat(regions=(_THOUGHT,))))
+_SEES = Media(has_ids=True, scores=True)
 _TEMPERED = View(Influence.TEMPERATURE | Influence.BIAS | Influence.PENALTIES | Influence.GRAMMAR, Influence.OTHER)
 
 RAW = Profile(
@@ -81,6 +82,13 @@ PROFILES = {
     "unknown split, no bias": _with(knows_prompts=False, applies_bias=False),
     "chat only": _with(completes=False),
     "text only": _with(takes_media=False),
+    "sees": replace(RAW, media=_SEES),
+    "tempered, sees": replace(_with(views=(_TEMPERED,)), media=_SEES),
+    "tempered, sees without ids": replace(_with(views=(_TEMPERED,)), media=Media(scores=True)),
+    "tempered, sees, scorer": replace(
+        _with(views=(_TEMPERED,), scoring=Scoring(reuses_prefix=True, delegate=Repair.LOCAL_SCORER)), media=_SEES
+    ),
+    "sees on the token route": replace(_with(chat=None), media=replace(_SEES, on_token_route=True)),
     "never relays": _with(relays=False),
     "no greedy n": _with(repeats_greedy=False),
     "streams lose entries": _with(

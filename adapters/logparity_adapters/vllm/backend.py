@@ -25,6 +25,7 @@ from logparity_contract.profile import (
     ChatRoute,
     Fact,
     Logprobs,
+    Media,
     Notes,
     PlainChat,
     Profile,
@@ -136,6 +137,7 @@ class Vllm(ServerBackend):
                 None if continues else continuing_chat(found),
             ),
             format=found.with_guesses,
+            media=Media(has_ids=True, scores=True),
             notes=_notes(view, applies_bias=applies_bias),
         )
         origin = public_name(info.listing.get("root") or info.name)
