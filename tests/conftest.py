@@ -19,7 +19,9 @@ def pytest_addoption(parser):
     parser.addoption("--live", metavar="NAME", help="run tests/live on this target alone")
     parser.addoption("--zoo", action="store_true", help="with --live: the zoo's models in place of the usual one")
     parser.addoption("--zoo-model", choices=("thinker", "pieces"), help="only this one of them")
-    parser.addoption("--random", type=int, default=0, metavar="COUNT", help="with --live: random requests to the zoo")
+    parser.addoption("--families", action="store_true", help="with --live: models with published chat templates")
+    parser.addoption("--family", action="append", metavar="NAME", help="only this one of them; may be repeated")
+    parser.addoption("--random", type=int, default=0, metavar="COUNT", help="with --live: random requests")
     parser.addoption("--seed", type=int, action="append", help="for --random; 0 by default, and may be repeated")
     parser.addoption("--launches", action="store_true", help="with --live: that server under other flags")
     parser.addoption("--clients", action="store_true", help="with --live: install and run other projects' clients")
@@ -28,7 +30,8 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     """These need a real server, or install other projects."""
-    return (collection_path.name in ("zoo", "launches", "clients") and config.getoption("--live") is None) or None
+    is_live = collection_path.name in ("zoo", "families", "launches", "clients")
+    return (is_live and config.getoption("--live") is None) or None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,8 +1,5 @@
-from contextlib import nullcontext
-
 import pytest
 
-from tests.support.serving import client_for, proxy_in_process
 from tests.zoo.servers import MODELS, SERVER_NAMES, Setup
 from tests.zoo.verifying import Bench
 
@@ -17,12 +14,5 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="package")
 def bench(setup):
-    with (
-        setup.upstream() as upstream,
-        proxy_in_process(
-            "--no-access-log", *(("--upstream", upstream) if upstream else ()), *setup.options, seconds=60
-        ) as url,
-        client_for(url) as proxy,
-        client_for(upstream) if upstream else nullcontext() as server,
-    ):
+    with setup.clients() as (proxy, server):
         yield Bench(setup, setup.oracle(), proxy, server)

@@ -1,17 +1,12 @@
 """Holds a reply of a zoo model against the contract: its values, its picks, where it ends, and its message."""
 
-import json
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.support.judge import Judge
-
-_MARKS = re.compile("</?think>")
-_THOUGHT = re.compile(r"<think>((?:(?!</?think>).)*)(?:</think>((?:(?!</?think>).)*))?", re.DOTALL)
-_FENCE = re.compile("`{1,3}(json|jso|js|j)?")  # `max_tokens` may cut it
-_CALL = re.compile(r"<tool_call>\n(\{.*?\})\n</tool_call>", re.DOTALL)
+from tests.zoo.reading import THINKER, Asked, has_its_words, said_in, spells
 
 
 @dataclass(frozen=True)
@@ -22,6 +17,7 @@ class Habits:
     bans_ignored_ends: bool = False  # `ignore_eos` bans the end tokens, in place of going on after them
     cuts_before_tempering: bool = False
     parses_thoughts: bool = True
+    format: object = THINKER  # for the reference reading
     steers: bool = False  # its launch moves picks, by a default or a processor of its own
     chat_stops: tuple = ()  # for a chat that names none
     legacy_stops: tuple = ()
@@ -35,6 +31,10 @@ def squeezed(text):
     return "".join(text.split())
 
 
+def flags_of(reply):
+    return (reply.get("logparity") or {}).get("inexact", [])
+
+
 class ZooJudge(Judge):
     def __init__(self, oracle, request, tolerance, habits, chat_prompt=None):
         super().__init__(oracle, request, tolerance)
@@ -43,6 +43,18 @@ class ZooJudge(Judge):
         own_ends = () if request.get("ignore_eos") else habits.end_tokens
         self.ends = {*own_ends, *request.get("stop_token_ids", ())}
         self.has_grammar = "response_format" in request or request.get("tool_choice", "auto") not in ("auto", "none")
+
+    def judge(self, reply):
+        self.is_flagged = "C7" in flags_of(reply)
+        self.expect(set(flags_of(reply)) <= {"C7"}, "F2", f"flagged for {flags_of(reply)}")
+        self.verdicts, self.unlisted, self.readings, self.ids = [], [], [], []
+        super().judge(reply)
+        if self.is_flagged and len(self.verdicts) == len(reply["choices"]):
+            self.expect(not all(self.verdicts), "C7", "a needless flag: the message is what the entries spell")
+        if (usage := reply.get("usage")) and len(self.unlisted) == len(reply["choices"]):
+            listed = sum(map(len, self.ids))
+            self.expect(listed + sum(self.unlisted) == usage["completion_tokens"], "C3", f"{listed} entries, {usage}")
+        return dict(self.found)
 
     def prompts(self):
         return [self.chat_prompt] if self.chat_prompt else super().prompts()
@@ -63,7 +75,8 @@ class ZooJudge(Judge):
         ids = choice.get("token_ids") or self.identify(prompt, listed)
         self.entries(listed, ids, self.rows(prompt, ids), self.request.get("top_logprobs", 0))
         text = self.ending(prompt, ids, choice["finish_reason"])
-        self.message(choice["message"], text, decode(b"".join(self.oracle.pieces[token] for token in prompt)))
+        self.ids.append(ids)
+        self.message(choice, text, prompt, ids)
         return ids
 
     def legacy_choice(self, prompt, choice):
@@ -132,7 +145,7 @@ class ZooJudge(Judge):
     def pick(self, logits, generated, tokens):
         """One of the tokens must be one that the sampling fields allow."""
         request, logits = self.request, logits.clone()
-        if self.habits.steers or self.has_grammar or ("tools" in request and "<tool_call>" in self.text(generated)):
+        if self.habits.steers or self.has_grammar or ("tools" in request and self.is_in_a_call(generated)):
             return
         for token, value in request.get("logit_bias", {}).items():
             logits[int(token)] += value
@@ -158,6 +171,13 @@ class ZooJudge(Judge):
             ratio = math.exp(min(0, best - logits.max()) / scale)
             self.expect(ratio >= request.get("min_p", 0), "F5", f"below min_p at {len(generated)}")
 
+    def is_in_a_call(self, generated):
+        """From there on a server may hold the model to a grammar."""
+        return re.search(self.habits.format.calls_begin, decode(self.bytes_of(generated)))
+
+    def bytes_of(self, ids):
+        return b"".join(self.oracle.pieces[token] for token in ids)
+
     def ending(self, prompt, ids, finish):
         """Checks that the reply ends where it must, and returns its text."""
         every_token = not self.is_chat or self.request.get("return_token_ids")
@@ -180,38 +200,64 @@ class ZooJudge(Judge):
             self.pick(self.oracle.logits(prompt + ids)[-1], ids, self.ends)
         return decode(data)
 
-    def message(self, message, text, prompt):
-        thought = message.get("reasoning_content") or message.get("reasoning") or ""
-        content, calls = message.get("content") or "", message.get("tool_calls") or []
-        detail = f"the entries spell {text!r}, the message is {message}"
-        # A token that a stop string cuts has its entry, and the rest of that string has none.
-        begun = [decode(stop.encode()[:end]) for stop in self.stops for end in range(1, len(stop.encode()))]
-        texts = [text, *map(text.removesuffix, begun)]
-        if "tools" in self.request:  # a parser may take out a closing mark that closes nothing
-            texts += [own.replace("</tool_call>", "") for own in texts]
-        if "response_format" in self.request:
-            texts += [_FENCE.sub("", own, count=1).rstrip("`\n ") for own in texts]
-        if calls:
-            self.expect(squeezed(thought) in squeezed(text), "C3", detail)
-            if written := _CALL.findall(text):
-                self.expect(self.same_calls(calls, written), "C3", detail)
-        elif not self.habits.parses_thoughts or not _MARKS.search(text + prompt):
-            fits = any((thought + content).strip() == own.strip() for own in texts)
-            exact = self.habits.parses_thoughts or any(content in (own, own.removeprefix(" ")) for own in texts)
-            self.expect(fits and exact, "C2", detail)
-        else:
-            order = sorted if text.rfind("<think>") > 0 else list  # a parser may move a late thought to the front
-            said = order(squeezed(_MARKS.sub("", thought + content)))
-            self.expect(any(said == order(squeezed(_MARKS.sub("", own))) for own in texts), "C3", detail)
-            if (parts := _THOUGHT.fullmatch(text)) and thought and not self.stops and "<tool_call>" not in parts[1]:
-                self.expect(thought.strip() == parts[1].strip(), "C3", detail)
+    def message(self, choice, text, prompt, ids):
+        """Notes a verdict on C7: true if it surely holds, so that a flag would be needless."""
+        message = choice["message"]
+        thought, content, calls = said_in(message)
+        detail = f"the entries spell {decode(self.bytes_of(ids))!r}, the message is {message}"
+        if not self.habits.parses_thoughts and not calls:
+            texts = [text, *map(text.removesuffix, map(decode, self.begun_stops()))]
+            fits = not thought and any(content in (own, own.removeprefix(" ")) for own in texts)
+            self.verdicts.append(fits)
+            self.expect(fits or self.is_flagged, "C2", detail)
+            return
+        added = {self.oracle.spell(token): token for token in ids if token in self.oracle.added}
+        special = [name for name, token in added.items() if token in self.oracle.special]
+        pairs = self.readings_of(prompt, ids, choice["finish_reason"])
+        fitting = [[reading for reading in pair if spells(reading, message, special, added)] for pair in pairs]
+        is_regular = pairs[0][0].is_regular and not self.habits.end_tokens.intersection(ids[:-1])
+        self.verdicts.append(is_regular and any(len(some) == 2 for some in fitting))
+        self.readings.append(next((some[0] for some in fitting if some and is_regular), None))
+        is_tolerable = not is_regular and any(has_its_words(pair[0], message, added) for pair in pairs)
+        self.expect(any(fitting) or is_tolerable or self.is_flagged, "C7", detail)
+        if thought or calls:
+            self.count_unlisted(ids, choice["finish_reason"])
 
-    def same_calls(self, calls, written):
-        try:
-            parsed = [json.loads(call) for call in written]
-            given = [
-                (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls[: len(parsed)]
-            ]
-        except ValueError:
-            return True  # sampling has garbled the call, and parsers differ on those
-        return given == [(call.get("name"), call.get("arguments")) for call in parsed]
+    def count_unlisted(self, ids, finish):
+        """C3 leaves only the end token without an entry."""
+        is_ended = (ids and ids[-1] in self.ends) or len(ids) == self.limit or finish == "length"
+        self.unlisted.append(0 if is_ended or self.stop_in(self.bytes_of(ids)) else 1)
+
+    def begun_stops(self):
+        """A token that a stop string cuts has its entry, and the rest of that string may have none."""
+        return [stop.encode()[:end] for stop in self.stops for end in range(1, len(stop.encode()))]
+
+    def stop_in(self, data):
+        """Where the last of the stop strings begins and ends. `min_tokens` may have overruled earlier ones."""
+        found = [(data.rfind(stop), len(stop)) for stop in map(str.encode, self.stops) if stop in data]
+        return [place for start, size in found for place in (start, start + size)]
+
+    def readings_of(self, prompt, ids, finish):
+        """Two readings for each place at which the text may end: a call without its closing is cut, or is whole."""
+        has_end = bool(ids) and ids[-1] in self.ends
+        data = self.bytes_of(ids[:-1] if has_end else ids)
+        last = len(self.bytes_of(ids[:-1]))
+        places = [] if has_end else self.stop_in(data)
+        is_stopped = any(place > last for place in places) and len(ids) > self.request.get("min_tokens", 0)
+        is_cut = is_stopped or finish == "length" or (len(ids) == self.limit and not has_end)
+        texts = [data[:place] for place in places if is_stopped] + [data]
+        texts += [data.removesuffix(begun) for begun in self.begun_stops() if data.endswith(begun)]
+        choice = self.request.get("tool_choice", "auto") if "tools" in self.request else "none"
+        asked = Asked(
+            prompt=decode(self.bytes_of(prompt)),
+            may_call=choice != "none",
+            must_call=choice not in ("auto", "none"),
+            named=choice["function"]["name"] if isinstance(choice, dict) else None,
+            wants_json="response_format" in self.request,
+            is_cut=is_cut or "stop_token_ids" in self.request,
+        )
+        form = self.habits.format if self.habits.parses_thoughts else replace(THINKER, opens="(?!)", closes="(?!)")
+        return [
+            [form.read(text.decode(errors="surrogateescape"), replace(asked, closes_call=c)) for c in (False, True)]
+            for text in texts
+        ]

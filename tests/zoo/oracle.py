@@ -17,6 +17,7 @@ class ZooOracle(Oracle):
         self.is_sentencepiece = (folder / "tokenizer.model").exists()
         self.spaces_after_specials = spaces_after_specials and self.is_sentencepiece
         self.padding = set(range(len(self.tokenizer), self.model.config.vocab_size))
+        self.added = set(self.tokenizer.added_tokens_decoder)
         self.special |= self.padding
         ends = self.model.generation_config.eos_token_id
         self.end_tokens = set(ends) if isinstance(ends, list) else {ends}
@@ -27,7 +28,7 @@ class ZooOracle(Oracle):
         byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
 
         def piece(token, name):
-            if token in self.tokenizer.added_tokens_decoder:
+            if token in self.added:
                 return name.encode()
             if not self.is_sentencepiece:
                 return bytes(map(byte_of.get, name))

@@ -4,12 +4,12 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.live.targets import launched
-from tests.support.serving import ROOT, SERVERS
+from tests.support.serving import ROOT, SERVERS, client_for, proxy_in_process
 from tests.zoo.judge import Habits
 from tests.zoo.oracle import ZooOracle
 
@@ -17,13 +17,13 @@ MODELS = ("thinker", "pieces")
 SERVER_NAMES = ("vllm", "sglang", "sglang-0.5.20", "llamacpp", "ollama", "engine")
 
 
-def model_folder(name):
-    folder = SERVERS / "zoo" / name
+def model_folder(name, suite="zoo"):
+    folder = SERVERS / suite / name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as unfinished:
             built = Path(unfinished) / name
-            subprocess.run([sys.executable, "-m", "tests.zoo.training", name, built], check=True, cwd=ROOT)
+            subprocess.run([sys.executable, "-m", f"tests.{suite}.training", name, built], check=True, cwd=ROOT)
             built.rename(folder)
     return folder
 
@@ -38,8 +38,12 @@ class Setup:
         return self.server.partition("-")[0]
 
     @property
+    def folder(self):
+        return model_folder(self.model)
+
+    @property
     def served_name(self):
-        return str(model_folder(self.model)) if self.server == "engine" else self.model
+        return str(self.folder) if self.server == "engine" else self.model
 
     @property
     def tolerance(self):
@@ -49,11 +53,11 @@ class Setup:
     def options(self):
         """For the proxy. Ollama's hidden repeat penalty would move greedy picks."""
         if self.server == "engine":
-            return ["--model", model_folder(self.model)]
+            return ["--model", self.folder]
         return ["--sampling-defaults", "openai"] if self.server == "ollama" else []
 
     def oracle(self):
-        return ZooOracle(model_folder(self.model), spaces_after_specials=self.server in ("llamacpp", "ollama"))
+        return ZooOracle(self.folder, spaces_after_specials=self.server in ("llamacpp", "ollama"))
 
     def habits(self, oracle):
         modelfile_stops = oracle.spelled.get("<|im_start|>", set()) if self.server == "ollama" else set()
@@ -66,13 +70,17 @@ class Setup:
         )
 
     def flags(self):
-        folder, thinks = model_folder(self.model), self.model == "thinker"
         if self.family == "llamacpp":
-            return ["-m", folder / "model.gguf", "-a", self.model, "--jinja"]
-        named = ["--served-model-name", self.model, *(["--reasoning-parser", "qwen3"] if thinks else [])]
+            return ["-m", self.folder / "model.gguf", "-a", self.model, "--jinja"]
+        named = ["--served-model-name", self.model, *self.parser_flags()]
         if self.family == "vllm":
-            return ["--model", folder, *named, "--kv-cache-memory-bytes", "50000000"]
-        return ["--model-path", folder, *named, *(["--tool-call-parser", "qwen"] if thinks else [])]
+            return ["--model", self.folder, *named, "--kv-cache-memory-bytes", "50000000"]
+        return ["--model-path", self.folder, *named]
+
+    def parser_flags(self):
+        if self.model != "thinker":
+            return []
+        return ["--reasoning-parser", "qwen3", *(["--tool-call-parser", "qwen"] if self.family == "sglang" else [])]
 
     @contextmanager
     def upstream(self, *flags, **variables):
@@ -88,10 +96,22 @@ class Setup:
             tempfile.TemporaryDirectory() as home,
             launched("ollama", variables={"OLLAMA_HOME": home} | variables) as url,
         ):
-            folder = model_folder(self.model)
-            own = (folder / "Modelfile").read_text().replace("FROM ./", f"FROM {folder}/")
+            own = (self.folder / "Modelfile").read_text().replace("FROM ./", f"FROM {self.folder}/")
             Path(home, "Modelfile").write_text(own + "".join(f"{line}\n" for line in flags))
             command = [SERVERS / "ollama/bin/ollama", "create", self.model, "-f", "Modelfile"]
             environment = os.environ | {"HOME": home, "OLLAMA_HOST": url}
             subprocess.run(command, cwd=home, env=environment, check=True, capture_output=True)
             yield url
+
+    @contextmanager
+    def clients(self):
+        """Yields a client of the proxy, and one of the bare server if there is one."""
+        with (
+            self.upstream() as upstream,
+            proxy_in_process(
+                "--no-access-log", *(("--upstream", upstream) if upstream else ()), *self.options, seconds=60
+            ) as url,
+            client_for(url) as proxy,
+            client_for(upstream) if upstream else nullcontext() as server,
+        ):
+            yield proxy, server

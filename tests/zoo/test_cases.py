@@ -9,9 +9,10 @@ from tests.support.responses import RESPONSES, as_response_request, entries_in, 
 from tests.support.serving import client_for, proxy_in_process
 from tests.support.wire import CHAT, events, reply_of
 from tests.zoo.cases import BOTH, CASES, CHOICES, PIECES, THINKER, WEATHER, assistant, chat
+from tests.zoo.judge import flags_of
 from tests.zoo.refusals import may_be_refused
 from tests.zoo.scripts import TOOLS
-from tests.zoo.verifying import is_mended, messages_of, without_alternatives, without_logprobs
+from tests.zoo.verifying import is_same_message, messages_of, without_alternatives, without_logprobs
 
 NAMES = [*BOTH, *THINKER, *PIECES]
 _SERVED_EVERYWHERE = {"greedy", "thinking off", "cut inside a thought", "stop in the answer", "stop token"}
@@ -46,7 +47,9 @@ def test_case(bench, name, stream):
         is_seeded = request.get("temperature") == 0 or bench.setup.server != "sglang-0.5.20"
         misspells_padding = name == "padding id" and bench.setup.family == "sglang"  # as "!", when it is relayed
         garbles_call = name == "tool call, stop" and stream and bench.setup.family == "vllm"  # when it is relayed
-        assert asked == bare or is_mended(asked, bare) or not is_seeded or misspells_padding or garbles_call
+        assert (
+            is_same_message(asked, bare, request.get("stop", ())) or not is_seeded or misspells_padding or garbles_call
+        )
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
@@ -63,7 +66,11 @@ def test_a_response_says_what_chat_does(bench, name, stream):
     ((*said, finish),) = messages_of(reply)
     assert [*said_in(response), response["status"]] == [*said, "incomplete" if finish == "length" else "completed"]
 
-    # Only marks and the white space around them have no entry.
+    assert flags_of(response) == flags_of(reply)
+    if flags_of(reply):
+        return
+
+    # Only delimiters and the white space around them have no entry.
     listed, own = reply["choices"][0]["logprobs"]["content"], entries_in(response)
     chats, responses = ([e for e in entries if e["token"].strip() not in _UNSPOKEN] for entries in (listed, own))
     assert [entry["token"] for entry in responses] == [entry["token"] for entry in chats]
@@ -112,7 +119,7 @@ def test_the_message_is_the_bare_servers(bench, name, stream):
         messages_of(reply_of(request, response.text))
         for response in (bench.send(request), bench.upstream.post(CHAT, json=plain))
     )
-    assert asked == bare or is_mended(asked, bare)
+    assert is_same_message(asked, bare)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.zoo.random_requests import random_request
+from tests.zoo.random_requests import TOPICS, random_request
 from tests.zoo.refusals import may_be_refused
 from tests.zoo.servers import MODELS
 
@@ -21,7 +21,7 @@ def test_random_requests(request, bench, seed):
         pytest.skip("needs --random")
     chance, refused, findings = random.Random(f"{seed} {bench.setup.model}"), Counter(), []
     for number in range(-(-count // len(MODELS))):
-        asked = random_request(chance, bench.oracle, bench.setup.model) | {"model": bench.setup.served_name}
+        asked = random_request(chance, bench.oracle, TOPICS[bench.setup.model]) | {"model": bench.setup.served_name}
         try:
             clause, _, wrong = bench.outcome(asked)
         except (AssertionError, KeyError) as error:

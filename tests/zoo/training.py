@@ -16,30 +16,39 @@ from tests.zoo.families import FAMILIES, Family
 STEPS, BATCH = 400, 8
 
 
-def train(family: Family) -> transformers.PreTrainedModel:
-    torch.manual_seed(0)
-    rng = random.Random(0)
-    model = transformers.AutoModelForCausalLM.from_config(family.config)
+def fit(model, rows, loss_of, rng, *, rate=4e-3, length=len):
+    """One pass over the rows. A step takes two half batches, each of like lengths, so that there is little padding."""
+    steps, rows = len(rows) // BATCH, sorted(rows, key=length)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=STEPS, cycle_momentum=False)
-    texts = [family.example(rng) for _ in range(STEPS * BATCH)]
-    rows = sorted(family.tokenizer(texts, add_special_tokens=False).input_ids, key=len)  # little padding
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=steps, cycle_momentum=False)
     batches = [rows[at : at + BATCH // 2] for at in range(0, len(rows), BATCH // 2)]
     rng.shuffle(batches)
-    for step in range(STEPS):
+    for step in range(steps):
         for batch in batches[2 * step : 2 * step + 2]:
-            ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in batch], True, -100)
-            logits = model(ids[:, :-1].clamp(min=0)).logits.flatten(0, 1)
-            torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), label_smoothing=0.02).backward()
+            loss_of(batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
+
+
+def train(family: Family) -> transformers.PreTrainedModel:
+    torch.manual_seed(0)
+    rng = random.Random(0)
+    model = transformers.AutoModelForCausalLM.from_config(family.config)
+
+    def loss_of(batch):
+        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in batch], True, -100)
+        logits = model(ids[:, :-1].clamp(min=0)).logits.flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), label_smoothing=0.02)
+
+    texts = [family.example(rng) for _ in range(STEPS * BATCH)]
+    fit(model, family.tokenizer(texts, add_special_tokens=False).input_ids, loss_of, rng)
     return model
 
 
-def write_gguf(family: Family, model: transformers.PreTrainedModel, path: Path) -> None:
-    config = family.config
+def write_gguf(model, tokenizer, write_vocabulary, path: Path) -> None:
+    config = model.config
     writer = gguf.GGUFWriter(path, config.model_type)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_block_count(config.num_hidden_layers)
@@ -50,12 +59,13 @@ def write_gguf(family: Family, model: transformers.PreTrainedModel, path: Path) 
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(config.head_dim)
     writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_bos_token_id(config.bos_token_id)
     writer.add_eos_token_id(config.eos_token_id)
-    writer.add_chat_template(family.tokenizer.chat_template)
-    family.write_vocabulary(writer)
+    writer.add_chat_template(tokenizer.chat_template)
+    write_vocabulary(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
     for name, weight in model.state_dict().items():
         if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -76,7 +86,7 @@ def build(name: str, out: Path) -> None:
     model.generation_config.update(**family.generation)
     model.save_pretrained(out)
     family.tokenizer.save_pretrained(out)
-    write_gguf(family, model, out / "model.gguf")
+    write_gguf(model, family.tokenizer, family.write_vocabulary, out / "model.gguf")
     (out / "Modelfile").write_text(f"FROM ./model.gguf\n{family.modelfile}PARAMETER num_thread 1\n")
 
 

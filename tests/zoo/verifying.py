@@ -9,12 +9,12 @@ import httpx
 
 from tests.live.verifying import assert_announced, refused_clause
 from tests.support.wire import CHAT, LEGACY, out_of_step, reply_of
-from tests.zoo.judge import ZooJudge, decode, squeezed
+from tests.zoo.judge import ZooJudge, decode, flags_of, squeezed
 from tests.zoo.oracle import ZooOracle
 from tests.zoo.servers import Setup
 
-_SHAPING = ("messages", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs")
-_SHAPING += ("continue_final_message", "add_generation_prompt")
+SHAPING = ("messages", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs")
+SHAPING += ("continue_final_message", "add_generation_prompt")
 _TOOL_LIST = re.compile(r"(?<=<tools>\n).*(?=\n</tools>)")
 
 
@@ -45,7 +45,8 @@ class Bench:
             wrong = ZooJudge(self.oracle, request, tolerance or self.setup.tolerance, habits, split).judge(reply)
             if not wrong:
                 break
-        if request.get("stream") and request.get("logprobs") is True and (apart := out_of_step(response.text)):
+        is_aligned = request.get("stream") and request.get("logprobs") is True and not flags_of(reply)
+        if is_aligned and (apart := out_of_step(response.text)):
             wrong["V8"] = apart
         return None, reply, wrong
 
@@ -59,7 +60,7 @@ class Bench:
 
     def chat_prompt(self, request):
         """The template's. Only a server knows how it spells a tool, and whether it shows one that may not be called."""
-        asked = {name: request[name] for name in _SHAPING if name in request}
+        asked = {name: request[name] for name in SHAPING if name in request}
         ids = self.proxy.post("/tokenize", json=asked).json()["tokens"]
         final = request["messages"][-1]
         is_closed = final["role"] == "assistant" and not request.get("continue_final_message")
@@ -97,12 +98,17 @@ def without_logprobs(request):
     return {name: value for name, value in request.items() if name not in asking}
 
 
-def is_mended(with_logprobs, without):
-    """C3 adds to a message what was cut short: half a character, or half a call."""
-    (thought, content, *rest), (bare_thought, bare_content, *bare_rest) = with_logprobs, without
-    whole, bare = (squeezed(text).replace("\ufffd", "") for text in (thought + content, bare_thought + bare_content))
-    is_broken = "\ufffd" in thought + content and (whole == bare or "\ufffd" in bare_thought + bare_content)
-    return rest == bare_rest and (is_broken or whole.removeprefix(bare).startswith("<"))
+def is_same_message(with_logprobs, without, stops=()):
+    """C3 lets the message differ in two ways: by U+FFFD, and by ending at a stop string that the server overlooked."""
+    (*texts, calls, _), (*bare_texts, bare_calls, _) = with_logprobs, without
+    if "\ufffd" in "".join(texts + bare_texts):
+        texts, bare_texts = ([text.replace("\ufffd", "").rstrip() for text in some] for some in (texts, bare_texts))
+    if (texts, calls) == (bare_texts, bare_calls):
+        return True
+    if not any(stop in text for stop in stops for text in (*bare_texts, *(f"{n} {a}" for n, a in bare_calls))):
+        return False
+    is_shorter = all(bare.startswith(text.rstrip()) for text, bare in zip(texts, bare_texts, strict=True))
+    return is_shorter and not any(stop in text for stop in stops for text in texts)
 
 
 def without_alternatives(request):

@@ -1,0 +1,58 @@
+"""What the published template makes of a request, and where an answer begins after it."""
+
+import json
+import re
+
+from tests.families.scripts import NAME
+
+# A generation prompt's last words, and what closes an empty thought after them.
+_BEFORE_AN_ANSWER = {
+    "channels": {"<|start|>assistant": "<|channel|>final<|message|>"},
+    "opener": {"<think>\n": "\n</think>\n\n"},
+    "gemma": {"<|turn>model\n": "<|channel>thought\n<channel|>"},
+    "r1": {"<think>\n": "\n</think>\n\n"},
+    "deepseek": {"<think>": "</think>"},
+    "glm": {"<think>": "</think>"},
+    "mistral": {"[/INST]": "[THINK][/THINK]"},
+}
+
+
+def before_an_answer(name, prompt):
+    return prompt + next((more for end, more in _BEFORE_AN_ANSWER.get(name, {}).items() if prompt.endswith(end)), "")
+
+
+def renderings(oracle, request):
+    """Servers differ on whether a model thinks unasked, and on whether it is shown tools that it may not call."""
+    request = request | {"messages": list(map(_with_parsed_arguments, request["messages"]))}
+    is_said = "chat_template_kwargs" in request
+    defaults = [{}] if is_said else [dict.fromkeys(oracle.family.switches, is_on) for is_on in (False, True)]
+    requests = [request, request | {"tools": None}] if request.get("tool_choice") == "none" else [request]
+    return [oracle.render({"chat_template_kwargs": default} | each) for each in requests for default in defaults]
+
+
+def _with_parsed_arguments(message):
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def is_the_templates(oracle, request, ids):
+    """Only a server knows how it spells a tool and a call, so there the prompt must hold the same conversation."""
+    text, expected = oracle.text(ids), renderings(oracle, request)
+    if "tools" not in request:
+        return any(_plain(text) == _plain(own) for own in expected) and ids == oracle.encode_rendered(text)
+    last = request["messages"][-1]["content"]
+    ends_alike = any(_after(last, text) == _after(last, own) for own in expected)
+    shows_all = all(message["content"] in text for message in request["messages"])
+    return ends_alike and shows_all and (NAME in text or request.get("tool_choice") == "none")
+
+
+def _plain(text):
+    """llama.cpp gives Llama's template today's date. The harmony library ends instructions without a blank line."""
+    return re.sub(r"Today Date: .*", "", text).replace("\n\n<|end|>", "<|end|>")
+
+
+def _after(words, text):
+    return text.rpartition(words)[2].removeprefix('"')

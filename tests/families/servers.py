@@ -1,0 +1,37 @@
+"""Launches each server on a family's model, with that family's own parsers."""
+
+import json
+from dataclasses import dataclass, replace
+
+from tests.families.formats import FORMATS
+from tests.families.oracle import FamilyOracle
+from tests.families.table import FAMILIES
+from tests.zoo.servers import Setup, model_folder
+
+SERVER_NAMES = ("vllm", "sglang", "llamacpp", "engine")
+
+
+@dataclass(frozen=True)
+class FamilySetup(Setup):
+    @property
+    def folder(self):
+        return model_folder(self.model, "families")
+
+    @property
+    def tolerance(self):
+        """The bare llama.cpp's softmax over 201,088 tokens is off by 0.005."""
+        return 1e-2 if (self.server, self.model) == ("llamacpp", "channels") else super().tolerance
+
+    def oracle(self):
+        return FamilyOracle(self.folder, FAMILIES[self.model])
+
+    def habits(self, oracle):
+        return replace(super().habits(oracle), parses_thoughts=True, format=FORMATS[self.model])
+
+    def parser_flags(self):
+        family = FAMILIES[self.model]
+        thoughts, calls = getattr(family, self.server)
+        override = "--hf-overrides" if self.server == "vllm" else "--json-model-override-args"
+        model_type = family.model_type and json.dumps({"model_type": family.model_type})
+        flags = {"--reasoning-parser": thoughts, "--tool-call-parser": calls, override: model_type}
+        return [word for flag in flags.items() if flag[1] for word in flag]
