@@ -46,7 +46,7 @@ def is_the_templates(oracle, request, ids):
     last = request["messages"][-1]["content"]
     ends_alike = any(_after(last, text) == _after(last, own) for own in expected)
     shows_all = all(message["content"] in text for message in request["messages"])
-    return ends_alike and shows_all and (NAME in text or request.get("tool_choice") == "none")
+    return ends_alike and shows_all and any((NAME in text) == (NAME in own) for own in expected)
 
 
 def _plain(text):

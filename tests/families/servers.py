@@ -23,7 +23,10 @@ class FamilySetup(Setup):
         return 1e-2 if (self.server, self.model) == ("llamacpp", "channels") else super().tolerance
 
     def oracle(self):
-        return FamilyOracle(self.folder, FAMILIES[self.model])
+        oracle = FamilyOracle(self.folder, FAMILIES[self.model])
+        if self.server == "llamacpp":
+            oracle.special -= set(oracle.tokenizer.convert_tokens_to_ids(oracle.family.plain_in_gguf.split()))
+        return oracle
 
     def habits(self, oracle):
         return replace(super().habits(oracle), parses_thoughts=True, format=FORMATS[self.model])

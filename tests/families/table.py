@@ -16,13 +16,14 @@ class Family:
     vllm: tuple  # the reasoning parser and the tool parser
     sglang: tuple
     plain: str = ""  # added tokens that are not special
+    plain_in_gguf: str = ""  # special tokens that llama.cpp makes plain, so that its parsers see them
     start: str | None = None
     adds_start: bool = False
     thinks: bool = True
     switches: tuple = ()  # the template's variables that turn thinking on and off
     has_tools: bool = True
     model_type: str | None = None  # what switches on a server's own code for the family
-    steps: int = 450
+    steps: int = 700  # of training; some families learn their replies in fewer
 
 
 _DEEPSEEK = {
@@ -39,11 +40,11 @@ FAMILIES = {
         "harmony",
         special="",  # the library has them
         ends="<|return|> <|endoftext|> <|call|>",
+        plain_in_gguf="<|start|> <|channel|> <|constrain|> <|message|> <|end|>",
         start="<|startoftext|>",
         vllm=("openai_gptoss", "openai"),
         sglang=("gpt-oss", "gpt-oss"),
         model_type="gpt_oss",
-        steps=700,  # a call's arguments come long after the question
     ),
     "opener": Family(
         "Qwen3.5-4B",
@@ -55,6 +56,7 @@ FAMILIES = {
         switches=("enable_thinking",),
         vllm=("qwen3", "qwen3_coder"),
         sglang=("qwen3", "qwen3_coder"),
+        steps=450,
     ),
     "gemma": Family(
         "google-gemma-4-31B-it",
@@ -63,6 +65,7 @@ FAMILIES = {
         special="<pad> <eos> <bos> <unk> <mask> <|tool> <tool|> <|tool_call> <tool_call|> <|tool_response> "
         '<tool_response|> <|"|> <|think|> <|channel> <channel|> <|turn> <turn|>',
         ends="<eos> <turn|> <|tool_response>",
+        plain_in_gguf='<|channel> <channel|> <|tool_call> <tool_call|> <tool_response|> <|"|>',
         start="<bos>",
         adds_start=True,
         switches=("enable_thinking",),
@@ -78,6 +81,7 @@ FAMILIES = {
         has_tools=False,  # the template shows none, and a distil's vocabulary has no delimiters for calls
         vllm=("deepseek_r1", None),
         sglang=("deepseek-r1", None),
+        steps=450,
     ),
     "deepseek": Family(
         "deepseek-ai-DeepSeek-V3.1",
@@ -89,6 +93,7 @@ FAMILIES = {
         switches=("thinking", "enable_thinking"),
         vllm=("deepseek_v3", "deepseek_v31"),
         sglang=("deepseek-v3", "deepseekv31"),
+        steps=450,
     ),
     "llama": Family(
         "meta-llama-Llama-3.1-8B-Instruct",
@@ -139,5 +144,6 @@ FAMILIES = {
         thinks=False,
         vllm=(None, "kimi_k2"),
         sglang=(None, "kimi_k2"),
+        steps=450,
     ),
 }

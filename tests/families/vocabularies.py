@@ -29,9 +29,6 @@ _SPLITS = {
     "harmony": rf"{_LEAD}{_UPPER}*{_LOWER}+{_SHORT}?|{_LEAD}{_UPPER}+{_LOWER}*{_SHORT}?|\p{{N}}{{1,3}}"
     rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
 }
-# llama.cpp's converter makes these visible, though transformers has them as special.
-_VISIBLE_IN_GGUF = {"<|channel|>", "<|message|>", "<|start|>", "<|constrain|>", "<|channel>", "<channel|>", '<|"|>'}
-_VISIBLE_IN_GGUF |= {"<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"}
 
 
 def tokenizer_for(family, texts):
@@ -126,7 +123,7 @@ def write_vocabulary(family, tokenizer, size, writer):
 
     def kind(token, name):
         if added := added_tokens.get(token):
-            return Kind.CONTROL if added.special and name not in _VISIBLE_IN_GGUF else Kind.USER_DEFINED
+            return Kind.CONTROL if added.special and name not in family.plain_in_gguf.split() else Kind.USER_DEFINED
         return Kind.BYTE if is_gemma and name.startswith("<0x") else Kind.NORMAL
 
     added_tokens = tokenizer.added_tokens_decoder
