@@ -48,7 +48,8 @@ def read_format(loaded: Any, tokenizer: Tokenizer, end_tokens: Collection[int]) 
     reads_effort = len(prompts - {""}) > 1
     hides_thought = findings.hides_thought or (findings.format.thought is None and reads_effort)
     shows_tools = samples.NAME in samples.rendered(renderer, samples.conversation(tools=samples.TOOLS))
-    own = findings.calls if shows_tools and not hides_thought else None
+    # A template may write calls and yet list no tools; the caller then describes them in a system message.
+    own = None if hides_thought else findings.calls
     is_unknown = hides_thought or (shows_tools and own is None)
     return Format(
         renderer=renderer,
@@ -77,7 +78,7 @@ def _obstacles(found: Format, name: str) -> dict[Demand, Obstacle]:
         problem = f"The format of the reasoning of {name!r} is unknown"
         params = {Demand.FREE_CALLS: "tools", Demand.FORCED_CALLS: "tools", Demand.SCHEMA: "response_format"}
         return {demand: Obstacle(problem, "Leave it out", param) for demand, param in params.items()}
-    if not found.shows_tools:
+    if not found.shows_tools and found.free_calls is None:
         problem = f"The chat template of {name!r} has no place for tools, so the model cannot choose to call one"
         return {Demand.FREE_CALLS: Obstacle(problem, f"Leave it out, or {_FORCE}", "tools")}
     if found.free_calls is None:

@@ -7,6 +7,8 @@ from logparity_contract.entries import Json, Kind
 from logparity_contract.formats import ANY_SPACE, MessageStyle, Place, Start
 from logparity_proxy.reading.spans import Span
 
+_TAG = re.compile(r"<[^<>]+>")
+
 
 class MessageText:
     """The reasoning and the content of one choice. White space is held back until what follows it is known."""
@@ -34,7 +36,7 @@ class MessageText:
         elif span.cut_in is None:
             self._droppable = {Kind.REASONING: self._style.before_thought, Kind.CONTENT: self._style.before_answer}
             self._space = ""
-        elif not any(piece.is_special for piece in span.pieces):
+        elif not _TAG.search(span.text()):  # a header that was begun is no text, but `</thi` may be
             self._write(span.cut_in, span.text())
 
     def add_call(self) -> None:
