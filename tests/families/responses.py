@@ -66,12 +66,14 @@ def _spell(entries, text):
             "".join(text.split()) in "".join(d.decode(errors="replace").split()) for d in (with_special, without)
         )
 
+    def is_spare(entry, edge, others):
+        if entry["token"].isspace():
+            return not edge.isspace()
+        return "\ufffd" not in text and holds(others)
+
     if not entries or not holds(entries):
         return False
-    is_spare = [not edge.isspace() and entries[at]["token"].isspace() for at, edge in ((0, text[0]), (-1, text[-1]))]
-    return not any(is_spare) and (
-        "\ufffd" in text or not (holds(entries[1:]) or holds(entries[:-1])) or len(entries) == 1
-    )
+    return not is_spare(entries[0], text[0], entries[1:]) and not is_spare(entries[-1], text[-1], entries[:-1])
 
 
 def _tokens_in(kind, reading, judge):

@@ -14,10 +14,10 @@ from tests.families.prompts import is_the_templates
 from tests.families.servers import FamilySetup
 from tests.live.verifying import assert_announced, refused_clause
 from tests.support.responses import RESPONSES, as_response_request, response_of
-from tests.support.wire import CHAT, LEGACY, out_of_step, reply_of
+from tests.support.wire import CHAT, LEGACY, reply_of
 from tests.zoo.judge import ZooJudge, flags_of
 from tests.zoo.refusals import may_be_refused
-from tests.zoo.verifying import SHAPING, is_same_message, messages_of, without_logprobs
+from tests.zoo.verifying import SHAPING, chunks_apart, is_same_message, messages_of, without_logprobs
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 # With these the proxy may rightly pick other tokens than the bare server does.
@@ -104,7 +104,7 @@ class FamilyBench:
         trial.wrong |= judge.judge(trial.reply)
         if is_chat:
             self.hold_against_bare(trial)
-        if is_chat and request.get("stream") and not flags_of(trial.reply) and (apart := out_of_step(response.text)):
+        if is_chat and request.get("stream") and not flags_of(trial.reply) and (apart := chunks_apart(response.text)):
             trial.wrong["V8"] = apart
         return judge
 

@@ -121,7 +121,7 @@ class Tagged:
             if reading.calls and re.fullmatch(around, text):
                 reading.add("call", text)
                 return
-            endings = [self.closing[at:] for at in range(len(self.closing))] if asked.closes_call else []
+            endings = [self.closing[at:] for at in reversed(range(len(self.closing)))] if asked.closes_call else []
             found = next(filter(None, (pattern.match(text + ending) for ending in ["", *endings])), None)
             arguments = found and self.arguments(found["arguments"])
             calls = [(found["name"], arguments)] if isinstance(arguments, dict) else None

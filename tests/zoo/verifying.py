@@ -8,7 +8,7 @@ from itertools import pairwise
 import httpx
 
 from tests.live.verifying import assert_announced, refused_clause
-from tests.support.wire import CHAT, LEGACY, out_of_step, reply_of
+from tests.support.wire import CHAT, LEGACY, events, out_of_step, reply_of
 from tests.zoo.judge import ZooJudge, decode, flags_of, squeezed
 from tests.zoo.oracle import ZooOracle
 from tests.zoo.servers import Setup
@@ -46,7 +46,7 @@ class Bench:
             if not wrong:
                 break
         is_aligned = request.get("stream") and request.get("logprobs") is True and not flags_of(reply)
-        if is_aligned and (apart := out_of_step(response.text)):
+        if is_aligned and (apart := chunks_apart(response.text)):
             wrong["V8"] = apart
         return None, reply, wrong
 
@@ -77,6 +77,17 @@ class Bench:
         given, true = (squeezed(_TOOL_LIST.sub("", prompt)) for prompt in (text, expected))
         assert given == true or (own_template and given == true.replace("<think></think>", "", 1))
         return ids
+
+
+def chunks_apart(text):
+    """V8. A special token has no bytes, but spells its name where the message leaves it in."""
+    *chunks, _ = events(text)
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        said = "".join(choice["delta"].get(name) or "" for name in ("reasoning_content", "reasoning", "content"))
+        for entry in (choice["logprobs"] or {}).get("content") or ():
+            if entry["bytes"] is None and entry["token"] in said:
+                entry["bytes"] = list(entry["token"].encode())
+    return out_of_step("".join(f"data: {json.dumps(chunk)}\n" for chunk in chunks) + "data: [DONE]")
 
 
 def messages_of(reply):
