@@ -33,7 +33,7 @@ OPTIONS = {
 }
 SERVERS = {
     "give --scorer the same weights": lambda p: replace(p, scoring=replace(p.scoring, exact=True)),
-    "serve the model on vLLM or the engine": lambda p: PROFILES["sees"],
+    "use a backend that can score with images, such as the engine": lambda p: PROFILES["sees"],
     "start the proxy without --scorer": lambda p: replace(p, scoring=replace(p.scoring, delegate=None)),
     "pass --tokenizer": lambda p: replace(p, tokens=replace(p.tokens, knows_prompts=True)),
     "launch it without speculation": lambda p: replace(p, sampler=replace(p.sampler, garbles_drafts=False)),

@@ -22,7 +22,7 @@ _TOKEN_CHANGING_FIELDS = {
     "use_beam_search": "Leave it out",
     "prompt_embeds": "Send text or token ids",
 }
-_SEEING_BACKENDS = "serve the model on vLLM or the engine"
+_SEEING_BACKENDS = "use a backend that can score with images, such as the engine"
 _FORCING = Influence.BIAS | Influence.GRAMMAR | Influence.OTHER
 _OTHER_WEIGHTS = "The scorer's values differ from the upstream's by more than its noise, as with quantized weights"
 
