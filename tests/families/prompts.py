@@ -5,20 +5,21 @@ import re
 
 from tests.families.scripts import NAME
 
-# A generation prompt's last words, and what closes an empty thought after them.
+# A generation prompt's last words, and what stands in their place before an answer without a thought.
 _BEFORE_AN_ANSWER = {
-    "channels": {"<|start|>assistant": "<|channel|>final<|message|>"},
-    "opener": {"<think>\n": "\n</think>\n\n"},
-    "gemma": {"<|turn>model\n": "<|channel>thought\n<channel|>"},
-    "r1": {"<think>\n": "\n</think>\n\n"},
-    "deepseek": {"<think>": "</think>"},
-    "glm": {"<think>": "</think>"},
-    "mistral": {"[/INST]": "[THINK][/THINK]"},
+    "channels": ("<|start|>assistant", "<|start|>assistant<|channel|>final<|message|>"),
+    "opener": ("<think>\n", "<think>\n\n</think>\n\n"),
+    "gemma": ("<|turn>model\n", "<|turn>model\n<|channel>thought\n<channel|>"),
+    "r1": ("<think>\n", "<think>\n\n</think>\n\n"),
+    "deepseek": ("<think>", "<think></think>"),
+    "glm": ("<think>", "</think>"),  # as its template writes every answer without a thought
+    "mistral": ("[/INST]", "[/INST][THINK][/THINK]"),
 }
 
 
 def before_an_answer(name, prompt):
-    return prompt + next((more for end, more in _BEFORE_AN_ANSWER.get(name, {}).items() if prompt.endswith(end)), "")
+    end, instead = _BEFORE_AN_ANSWER.get(name, ("", ""))
+    return prompt.removesuffix(end) + instead if prompt.endswith(end) else prompt
 
 
 def renderings(oracle, request):

@@ -25,6 +25,7 @@ class Launch:
     needs_avx512: bool = False
     prefix: str = ""  # of every route
     error: str | None = None  # part of the message, where the proxy does not start
+    lacks_tokenizer: bool = False
 
 
 VLLM = {
@@ -75,7 +76,7 @@ VLLM = {
         has_truth=False,
         needs_avx512=True,
     ),
-    "no tokenizer": Launch("--skip-tokenizer-init --tokens-only --reasoning-parser ''", error="--skip-tokenizer-init"),
+    "no tokenizer": Launch("--skip-tokenizer-init --tokens-only --reasoning-parser ''", lacks_tokenizer=True),
 }
 SGLANG = {
     "front end": Launch(
@@ -99,7 +100,7 @@ SGLANG = {
     ),
     "deterministic": Launch("--enable-deterministic-inference --skip-server-warmup", {"DETERMINISTIC": "1"}),
     "bfloat16": Launch("--dtype bfloat16 --kv-cache-dtype bfloat16", tolerance=_EIGHT_BITS),
-    "no tokenizer": Launch("--skip-tokenizer-init", error="--skip-tokenizer-init"),
+    "no tokenizer": Launch("--skip-tokenizer-init", lacks_tokenizer=True),
 }
 LLAMACPP = {
     "caches": Launch(

@@ -9,7 +9,8 @@ import torch
 
 from tests.launches import battery
 from tests.launches.flags import LAUNCHES
-from tests.support.serving import free_port, serve_command
+from tests.support.serving import client_for, free_port, proxy_in_process, serve_command
+from tests.support.wire import LEGACY
 from tests.zoo.servers import Setup, model_folder
 
 EVERY_LAUNCH = [
@@ -37,6 +38,11 @@ def test_a_launch(server, launch, folder):
             ended = subprocess.run(list(command), capture_output=True, text=True, timeout=60, check=False)
             assert ended.returncode != 0
             assert launch.error in ended.stderr
+            return
+        if launch.lacks_tokenizer:
+            with proxy_in_process("--upstream", upstream) as url, client_for(url) as proxy:
+                refusal = proxy.post(LEGACY, json={"prompt": "Hello", "logprobs": 1})
+            assert (refusal.status_code, "--skip-tokenizer-init" in refusal.text) == (503, True)
             return
         with battery.bench_for(setup, upstream + launch.prefix, oracle, habits=launch.habits) as bench:
             wrong, refused = battery.run(bench, tolerance=launch.tolerance, model=launch.model, seeded=launch.seeded)

@@ -15,7 +15,7 @@ from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, InvalidRequest, NoTokenizer, SetupError, Unsupported
+from logparity_contract.errors import ApiError, InvalidRequest, NoTokenizer, Unsupported
 from logparity_contract.offload import in_thread, offload
 from logparity_contract.prompt import Prompt
 
@@ -150,7 +150,7 @@ class Tokenizer:
             if "skip_tokenizer_init" not in error.message:
                 raise
             problem = "The upstream has no tokenizer to check ours against. Launch it without --skip-tokenizer-init."
-            raise SetupError(problem) from error
+            raise NoTokenizer(problem) from error
         start = next((i for i in range(len(theirs)) if theirs[i : i + len(ours)] == ours), None)
         if start is None:
             raise self._disagreement(ours, theirs)
