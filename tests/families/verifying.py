@@ -104,7 +104,8 @@ class FamilyBench:
         trial.wrong |= judge.judge(trial.reply)
         if is_chat:
             self.hold_against_bare(trial)
-        if is_chat and request.get("stream") and not flags_of(trial.reply) and (apart := chunks_apart(response.text)):
+        is_aligned = is_chat and request.get("stream") and not flags_of(trial.reply)
+        if is_aligned and (apart := chunks_apart(response.text, self.oracle.text(prompt))):
             trial.wrong["V8"] = apart
         return judge
 

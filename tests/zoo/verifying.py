@@ -79,9 +79,15 @@ class Bench:
         return ids
 
 
-def chunks_apart(text):
+def chunks_apart(text, prompt=""):
     """V8. A special token has no bytes, but spells its name where the message leaves it in."""
     *chunks, _ = events(text)
+    firsts = {}
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        if choice["delta"].get("reasoning_content"):
+            firsts.setdefault(choice["index"], choice["delta"])
+    for delta in firsts.values():  # C7 lets a thought begin with the white space that ends the prompt
+        delta["reasoning_content"] = delta["reasoning_content"].removeprefix(prompt[len(prompt.rstrip()) :])
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
         said = "".join(choice["delta"].get(name) or "" for name in ("reasoning_content", "reasoning", "content"))
         for entry in (choice["logprobs"] or {}).get("content") or ():

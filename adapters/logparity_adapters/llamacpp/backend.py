@@ -77,6 +77,7 @@ _CHAT_ROUTE = ChatRoute(
     gives_values=True,
     streams_entries=False,
     keeps_stop_entries=False,
+    parses_cuts=True,
     ignored_fields=frozenset({"min_tokens"}),
 )
 _LIMITS = {

@@ -17,7 +17,7 @@ from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import ChatRequest, GenerationRequest, begun_text, functions_of
 from logparity_proxy.config import Policy
-from logparity_proxy.generation import prompts
+from logparity_proxy.generation import cuts, prompts
 from logparity_proxy.generation.invariants import SpellingWitness, check_chunk, check_counts
 from logparity_proxy.generation.messages import MessageWriter
 from logparity_proxy.models.audit import Sample
@@ -131,6 +131,11 @@ class _Choice:
     def _flows(self) -> bool:
         return self._plan.streams and self._request.stream
 
+    @property
+    def _parses_cuts(self) -> bool:
+        chat_route = self._model.profile.routes.chat
+        return self._prompt is None and chat_route is not None and chat_route.parses_cuts
+
     def _generate(self) -> Chunks:
         if self._request.max_tokens == 0:
             return _nothing()
@@ -146,7 +151,7 @@ class _Choice:
             fields.pop("stop", None)
         if "seed" in fields:  # as servers do for `n`; one seed for all would give equal choices
             fields["seed"] = shifted_seed(fields["seed"], number)
-        elif plan.style is not None:  # so that the chat route can repeat the choice
+        elif plan.style is not None or (plan.own_stops and self._parses_cuts):  # so that the chat route can repeat it
             fields["seed"] = random.getrandbits(31)
         if self._prompt is not None and "max_tokens" in fields:
             fields["max_tokens"] = min(fields["max_tokens"], self._model.profile.context_length - len(self._prompt.ids))
@@ -216,9 +221,25 @@ class _Choice:
                 raise UpstreamFault("The upstream's reply ended without a finish reason.")
         self._count(chunk, len(prompt_ids), transcript)
         chunk.is_stopped = transcript.cut_short and self._prompt is None
+        if self._parses_cuts and chunk.is_cut and self._plan.detail is not Detail.TEXT:
+            chunk = await self._mend_cut(chunk, prompt_ids)
         if self._prompt is None and chunk.message is not None and self._request.stream and not self._plan.streams:
             chunk.message = message_as_delta(chunk.message)
         yield chunk
+
+    async def _mend_cut(self, chunk: Chunk, prompt_ids: Sequence[int]) -> Chunk:
+        spans, _ = await _in_time(self._reader(prompt_ids).read, chunk)
+        if chunk.is_stopped and not chunk.end_token:
+            with_stops = replace(self._job, fields={**self._job.fields, "stop": self._plan.fields["stop"]})
+            run = partial(self._whole_chat, replace(with_stops, detail=Detail.TEXT))
+            chunk = await cuts.with_cut_call(chunk, spans, run)
+        return cuts.without_lone_markup(chunk, spans) if self._request.stream else chunk
+
+    async def _whole_chat(self, job: Job) -> Chunk | None:
+        try:
+            return merge([part async for part in self._model.driver.chat(replace(job, stream=False), self._caller)])
+        except Unsupported:
+            return None
 
     def _count(self, last: Chunk, prompt_length: int, transcript: Transcript) -> None:
         profile = self._model.profile
@@ -269,10 +290,8 @@ class _Choice:
         is_repeatable = isinstance(self._request, ChatRequest) and self._request.has_usual_ending
         if not is_repeatable or plan.emulated or plan.own_stops or not {"stop", "min_tokens"}.isdisjoint(plan.fields):
             return None
-        job = replace(self._job, stream=False, detail=max(plan.detail, Detail.TOKENS))
-        try:
-            chunk = merge([part async for part in self._model.driver.chat(job, self._caller)])
-        except Unsupported:
+        chunk = await self._whole_chat(replace(self._job, detail=max(plan.detail, Detail.TOKENS)))
+        if chunk is None:
             return None
         check_chunk(chunk, self._model.vocabulary.size)
         if [entry.id for entry in chunk.entries[: len(sent)]] != list(sent):
