@@ -8,6 +8,7 @@ from tests.launches.flags import LAUNCHES
 from tests.support.serving import ROOT
 
 _OTHER_LAUNCHERS = ("launches/test_cases.py", "launches/test_deployments.py", "zoo/servers.py", "zoo/scripts.py")
+_OTHER_LAUNCHERS += ("images/conftest.py",)
 
 
 def names_in(text):

@@ -36,15 +36,23 @@ def test_the_servers_message_travels_beside_the_entries(proxy, server, fields, s
     assert ("replay-stream" in response.headers["x-logparity-repairs"]) == stream
     reply = reply_of(request, response.text)
     message = reply["choices"][0]["message"]
-    pieces = [bytes(entry["bytes"] or b"") for entry in reply["choices"][0]["logprobs"]["content"]]
+    entries = reply["choices"][0]["logprobs"]["content"]
+    pieces = [bytes(entry["bytes"] or entry["token"].encode()) for entry in entries]  # it shows special tokens
     assert (len(pieces), message["reasoning_content"]) == (3, b"".join(pieces).decode(errors="replace"))
     assert message["tool_calls"][0]["function"] == CALL["function"]
     assert reply["system_fingerprint"] == "simulated"
 
 
-def test_a_message_that_its_tokens_do_not_spell_is_an_error(proxy, server):
-    response = proxy.post(CHAT, json=HELLO | {"logprobs": True, "vendor_field": 1})
+def test_a_plain_message_that_its_tokens_do_not_spell_is_an_error(proxy, server, tiny):
+    words = {"logit_bias": {str(tiny.token(" cat")): 100}}
+    response = proxy.post(CHAT, json=HELLO | words | {"logprobs": True, "vendor_field": 1})
     assert (response.status_code, "(clause C2)" in response.json()["error"]["message"]) == (502, True)
+
+
+def test_beside_special_tokens_such_a_message_is_flagged(proxy, server, tiny):
+    marks = {"logit_bias": {str(tiny.tokenizer.bos_token_id): 100}}
+    reply = proxy.post(CHAT, json=HELLO | marks | {"logprobs": True, "vendor_field": 1}).json()
+    assert (reply["choices"][0]["message"]["content"], reply["logparity"]) == ("from the server", {"inexact": ["C7"]})
 
 
 @pytest.mark.parametrize(
