@@ -89,7 +89,7 @@ class ChatRoute:
     streams_entries: Fact = None
     keeps_stop_entries: Fact = None  # whether the tokens of a stop string are listed
     may_miss_stops: bool = False  # whether it means to stop at a string anywhere, but can overlook one
-    stops_garble_calls: bool = False  # whether text that a stream holds back for a stop string misleads its parser
+    stops_mislead_parser: bool = False  # in a stream, by the text that is held back for them
     parses_cuts: bool = False  # whether a cut reply's message depends on how it was asked for; a seed must repeat it
     scores_prompt: Fact = None
     leaves_tools_free: Fact = None  # whether no grammar binds tools that are neither forced nor strict

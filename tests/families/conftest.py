@@ -1,5 +1,8 @@
+from contextlib import ExitStack
+
 import pytest
 
+from tests.families.listening import Listener
 from tests.families.servers import SERVER_NAMES, FamilySetup
 from tests.families.table import FAMILIES
 from tests.families.verifying import FamilyBench
@@ -18,8 +21,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="package")
 def bench(setup):
-    with setup.clients() as (proxy, server):
-        bench = FamilyBench(setup, setup.oracle(), proxy, server)
+    with setup.clients() as (proxy, server), ExitStack() as stack:
+        listener = Listener(str(server.base_url), stack) if setup.server in ("vllm", "sglang") else None
+        bench = FamilyBench(setup, setup.oracle(), proxy, server, listener)
         yield bench
         _SUMMARIES.append(bench.summary())
 

@@ -8,19 +8,23 @@ from tests.zoo.judge import flags_of
 from tests.zoo.reading import parsed, said_in, shown
 
 
-def wrong_in(response, reply, judge):
-    """What is wrong with the response, by clause. `judge` is the one that passed the chat reply."""
+def wrong_in(response, reply, judge, *, may_vary):
+    """What is wrong with the response, by clause. `judge` is the one that passed the chat reply.
+
+    The message `may_vary` from run to run where the server's parser garbles streams.
+    """
     choice = reply["choices"][0]
     thought, content, calls = said_in_response(response)
     said = (thought, content, [(name, parsed(arguments)) for name, arguments in calls])
     status = "incomplete" if choice["finish_reason"] == "length" else "completed"
-    if (said, response["status"], flags_of(response)) != (said_in(choice["message"]), status, flags_of(reply)):
+    is_same = (said, flags_of(response)) == (said_in(choice["message"]), flags_of(reply))
+    if response["status"] != status or not (is_same or may_vary):
         return {"R1": [f"the response has {said}, {response['status']}, {flags_of(response)}"]}
     entries = (choice["logprobs"] or {}).get("content") or []
     remaining = iter(entries)
     if not all(any(_is_same(own, entry, judge) for entry in remaining) for own in entries_in(response)):
         return {"R2": [f"these are not chat's entries: {entries_in(response)}"]}
-    if flags_of(reply) or judge.readings[0] is None:
+    if flags_of(reply) or flags_of(response) or judge.readings[0] is None:
         return {}
     faults = list(_misplaced(response, judge))
     return {"R2": faults} if faults else {}

@@ -37,4 +37,6 @@ class FamilySetup(Setup):
         override = "--hf-overrides" if self.server == "vllm" else "--json-model-override-args"
         model_type = family.model_type and json.dumps({"model_type": family.model_type})
         flags = {"--reasoning-parser": thoughts, "--tool-call-parser": calls, override: model_type}
+        if (self.server, self.model) == ("vllm", "gemma"):  # tests/launches has it without
+            flags["--chat-template-content-format"] = "string"
         return [word for flag in flags.items() if flag[1] for word in flag]

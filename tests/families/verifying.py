@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from tests.families import responses
+from tests.families.listening import Listener, says_the_same
 from tests.families.oracle import FamilyOracle
 from tests.families.prompts import is_the_templates
 from tests.families.servers import FamilySetup
@@ -17,7 +18,7 @@ from tests.support.responses import RESPONSES, as_response_request, response_of
 from tests.support.wire import CHAT, LEGACY, reply_of
 from tests.zoo.judge import ZooJudge, flags_of
 from tests.zoo.refusals import may_be_refused
-from tests.zoo.verifying import SHAPING, chunks_apart, is_same_message, messages_of, without_logprobs
+from tests.zoo.verifying import SHAPING, chunks_apart, messages_of, without_logprobs
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 # With these the proxy may rightly pick other tokens than the bare server does.
@@ -54,6 +55,7 @@ class FamilyBench:
     oracle: FamilyOracle
     proxy: httpx.Client
     upstream: httpx.Client | None
+    listener: Listener | None  # for a server whose chat route the proxy streams
     counts: Counter = field(default_factory=Counter)
     started: float = field(default_factory=time.monotonic)
 
@@ -124,12 +126,16 @@ class FamilyBench:
 
     def ask_bare(self, trial):
         """The bare server's reply without logprobs, or None if it fails."""
-        response = self.upstream.post(CHAT, json=without_logprobs(trial.request))
-        try:
-            trial.bare = reply_of(trial.request, response.text) if response.status_code == 200 else None
-        except (AssertionError, KeyError):  # a stream that ends with an error
-            trial.bare = None
+        trial.bare = self.bare_reply(trial.request)
         return trial.bare
+
+    def bare_reply(self, request):
+        continuable = {"add_generation_prompt": False} if request.get("continue_final_message") else {}
+        response = self.upstream.post(CHAT, json=continuable | without_logprobs(request))
+        try:
+            return reply_of(request, response.text) if response.status_code == 200 else None
+        except (AssertionError, KeyError):  # a stream that ends with an error
+            return None
 
     def may_refuse(self, trial, clause):
         if may_be_refused(self.setup, trial.request, clause):
@@ -152,14 +158,24 @@ class FamilyBench:
         if trial.bare["usage"]["prompt_tokens"] != trial.reply["usage"]["prompt_tokens"]:
             if request["messages"][-1]["role"] != "assistant":  # there C6 overrules a server
                 trial.wrong["C6"] = [f"the bare server's usage is {trial.bare['usage']}"]
-        elif not is_same_message(messages_of(trial.reply)[0], messages_of(trial.bare)[0], request.get("stop", ())):
+        elif not (says_the_same(trial.reply, trial.bare, request) or self.is_an_unsteady_stream(trial)):
             trial.wrong["C3"] = ["the message is not the bare server's"]
+
+    def is_an_unsteady_stream(self, trial):
+        """Some parsers garble a stream, by how its tokens fall into events. Then only one run can be compared."""
+        request = trial.request
+        if not (request.get("stream") and self.listener):
+            return False
+        whole = self.bare_reply({name: value for name, value in request.items() if name not in STREAM})
+        is_garbled = flags_of(trial.reply) or whole is None or not says_the_same(trial.bare, whole, {})
+        return is_garbled and self.listener.passes_the_stream_on(request)
 
     def respond(self, trial, judge):
         request = as_response_request(trial.request)
         response = response_of(request, self.proxy.post(RESPONSES, json=request))
         trial.counts += Counter(requests=1, flagged=int(bool(flags_of(response))))
-        trial.wrong |= responses.wrong_in(response, trial.reply, judge)
+        may_vary = bool(request.get("stream") and self.listener and (flags_of(response) or flags_of(trial.reply)))
+        trial.wrong |= responses.wrong_in(response, trial.reply, judge, may_vary=may_vary)
 
 
 def assert_none(findings):

@@ -159,5 +159,5 @@ def test_health_fails_once_the_device_is_lost(folder, monkeypatch, is_scorer):
 
 
 def test_engine_options_do_not_go_with_an_upstream():
-    with pytest.raises(SetupError, match="for the bundled engine"):
+    with pytest.raises(SetupError, match="are for the engine"):
         ServeSettings(upstream="http://127.0.0.1:1", dtype="float16")

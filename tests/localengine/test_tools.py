@@ -79,7 +79,7 @@ def assert_one_call(choice):
     [
         ("tagged", ("<think>", "a", "</think>"), {"tools": TOOLS, "tool_choice": "required"}),
         ("tagged", ("<think>", "</think>", "<tool_call>"), {"tools": STRICT}),
-        ("marked", ("[THINK]", "[/THINK]", "[TOOL_CALLS]"), {"tools": STRICT}),
+        ("marked", ("[THINK]", "a", "[/THINK]", "[TOOL_CALLS]"), {"tools": STRICT}),
         ("parameters", ("<think>", "</think>"), {"tools": TOOLS, "tool_choice": "required"}),
     ],
 )
@@ -88,7 +88,7 @@ def test_a_thought_and_a_call_have_true_values(served, model, name, marks, field
     choice = choice_of(served(name), request | {"return_token_ids": True})
     function, ids = assert_one_call(choice), choice["token_ids"]
     assert choice["message"]["reasoning_content"]
-    assert choice["message"]["reasoning_content"] in TOKENIZER.decode(ids)
+    assert choice["message"]["reasoning_content"] in TOKENIZER.decode(ids, skip_special_tokens=True)
     assert function["arguments"] in TOKENIZER.decode(ids)
 
     rendered = tokenizer_with(TEMPLATES[name]).apply_chat_template([USER], fields["tools"], add_generation_prompt=True)
@@ -99,7 +99,8 @@ def test_a_thought_and_a_call_have_true_values(served, model, name, marks, field
     asked = as_response_request(request)
     response = response_of(asked, served(name).post(RESPONSES, json=asked))
     thought, content, calls = said_in(response)
-    assert "".join(entry["token"] for entry in response["output"][0]["content"][0]["logprobs"]).endswith(thought)
+    entries = response["output"][0]["content"][0]["logprobs"]
+    assert "".join(entry["token"] for entry in entries if entry["bytes"]) == thought
     assert (thought, calls) == (choice["message"]["reasoning_content"], [tuple(function.values())])
     assert content == choice["message"]["content"]
 
@@ -147,8 +148,10 @@ def test_one_prompt_in_generating_scoring_and_tokenizing(served, fields, thinks)
     assert [int(next(iter(listed))) for listed in reply["prompt_logprobs"][1:]] == truth[1:]
 
     scored = served().post("/v1/choices", json={"messages": request["messages"], "tools": TOOLS, "options": ["~", "^"]})
-    unswitched = TOKENIZER.apply_chat_template(conversation({"city": "Köln"}), TOOLS, add_generation_prompt=True)
-    assert scored.json()["usage"]["prompt_tokens"] == len(unswitched["input_ids"])
+    with_an_empty_thought = TOKENIZER.apply_chat_template(
+        conversation({"city": "Köln"}), TOOLS, add_generation_prompt=True, enable_thinking=False
+    )
+    assert scored.json()["usage"]["prompt_tokens"] == len(with_an_empty_thought["input_ids"])
 
 
 def tool(**function):
@@ -205,7 +208,8 @@ def test_a_refusals_remedy_helps(served, name, fields, words, declares):
 
 
 @pytest.mark.parametrize(
-    ("name", "fields"), [("unknown thoughts", {"response_format": SCHEMA}), ("no tools", {"reasoning_effort": "low"})]
+    ("name", "fields"),
+    [("unknown thoughts, never opened", {"response_format": SCHEMA}), ("no tools", {"reasoning_effort": "low"})],
 )
 def test_what_would_have_no_sure_effect_is_refused(served, name, fields):
     error = served(name).post(CHAT, json=ASKED | fields).json()["error"]

@@ -101,7 +101,7 @@ PROFILES = {
     "chat route without values": _with(chat=replace(_CHAT_ROUTE, gives_values=False)),
     "chat route without tokens": _with(chat=replace(_CHAT_ROUTE, gives_tokens=False)),
     "chat route ignores top_k": _with(chat=replace(_CHAT_ROUTE, ignored_fields=frozenset({"top_k"}))),
-    "stops garble calls": _with(chat=replace(_CHAT_ROUTE, stops_garble_calls=True)),
+    "stops garble calls": _with(chat=replace(_CHAT_ROUTE, stops_mislead_parser=True)),
     "free tools": _with(views=(View(Influence.GRAMMAR),), chat=replace(_CHAT_ROUTE, leaves_tools_free=True)),
     "tools may be bound": _with(views=(View(Influence.GRAMMAR),)),
     "cannot force calls": _with(forces_calls=False),

@@ -270,6 +270,14 @@ def test_the_message_ends_at_a_stop_that_the_server_was_not_told_of(text, messag
     assert (reply.chunks[-1].finish, reply.is_flagged) == ("stop", "<muse>" in text)
 
 
+def test_a_delta_that_is_just_the_stop_string_is_left_out():
+    chunks = streamed(
+        [tokens_of("Yes"), tokens_of(" it"), tokens_of(END)], [{"content": "Yes"}, {"content": " it"}, {}]
+    )
+    reply = follow(chunks, QWEN, stop=" it", stream=True, route={"stops_mislead_parser": True})
+    assert (reply.field("content"), reply.is_flagged) == ("Yes", False)
+
+
 def test_a_stop_token_ends_the_message_and_has_no_entry():
     chunks = whole(tokens_of("Yes it is"), {"content": "Yes it is"})
     reply = follow(chunks, stop_token_ids=tokens_of(" it"))

@@ -95,11 +95,16 @@ def unknown_ending() -> Unsupported:
 
 
 def miss_ending(job: Job, caller: Caller) -> None:
-    """For a route that reads the ending in its own way. Without logprobs, its reply is as good as the bare server's."""
+    """For a route that reads the ending in its own way."""
+    miss_prompt(unknown_ending(), job, caller)
+
+
+def miss_prompt(refusal: Unsupported, job: Job, caller: Caller) -> None:
+    """Without logprobs, the reply is as good as the bare server's."""
     if job.detail is Detail.TEXT:
         caller.mark(Clause.C6)
     else:
-        caller.miss(unknown_ending())
+        caller.miss(refusal)
 
 
 def continuable(body: Json) -> Json:

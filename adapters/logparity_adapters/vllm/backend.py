@@ -100,9 +100,10 @@ class Vllm(ServerBackend):
         driver = replace(driver, tokenizer=tokenizer.resized(size or tokenizer.vocabulary.size))
         driver = replace(driver, launch=await _limits(driver, caller))
         applies_bias = await probes.applies_bias(driver, caller)
-        driver, continues = await probe_prompts(driver, caller)
+        driver, continues, garbles_parts = await probe_prompts(driver, caller)
         found = await driver.find_format(partial(probes.rendering, driver, caller=caller))
         driver = driver if continues else replace(driver, continues_by=found.format)
+        driver = replace(driver, garbles_parts=garbles_parts)
 
         if await _reports_logits(driver, caller):
             view, launch = None, replace(driver.launch, meaning="logits")
@@ -135,10 +136,11 @@ class Vllm(ServerBackend):
                 await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None,
                 unusable,
                 None if continues else continuing_chat(found),
+                relays=not garbles_parts,
             ),
             format=found.with_guesses,
             media=Media(has_ids=True, scores=True),
-            notes=_notes(view, applies_bias=applies_bias),
+            notes=_notes(view, applies_bias=applies_bias, garbles_parts=garbles_parts),
         )
         origin = public_name(info.listing.get("root") or info.name)
         return replace(driver, launch=launch).as_model(profile, origin=origin)
@@ -185,9 +187,11 @@ def _may_be_on_cpu(config: dict[str, str]) -> bool:
     return not config.get("block_size", "").isdecimal() or int(config["block_size"]) % unit == 0
 
 
-def _routes(leaves_tools_free: Fact, unusable: dict[str, bool], continuing: PlainChat | None) -> Routes:
+def _routes(
+    leaves_tools_free: Fact, unusable: dict[str, bool], continuing: PlainChat | None, *, relays: bool
+) -> Routes:
     return Routes(
-        relays=True,
+        relays=relays,
         repeats_greedy=False,
         counts_up_seeds=True,
         reads_endings=continuing is None,
@@ -200,7 +204,7 @@ def _routes(leaves_tools_free: Fact, unusable: dict[str, bool], continuing: Plai
             streams_entries=True,
             keeps_stop_entries=True,
             may_miss_stops=True,  # a bad byte spoils the byte fallbacks around it in the text that it searches
-            stops_garble_calls=True,
+            stops_mislead_parser=True,
             scores_prompt=True,
             leaves_tools_free=leaves_tools_free,
         ),
@@ -275,7 +279,7 @@ def _scoring(launch: Launch, vocabulary_size: int) -> Scoring | None:
     return replace(stepping, reuses_prefix=False, steps=False, while_generating=True, gives_ranks=True)
 
 
-def _notes(view: View | None, *, applies_bias: bool) -> Notes:
+def _notes(view: View | None, *, applies_bias: bool, garbles_parts: bool) -> Notes:
     """Without a view, the server reports logits."""
     faults, remedies = dict(_FAULTS), {} if view and view.shows_temperature else {Clause.V7: _PROCESSED}
     if view is None:
@@ -285,4 +289,5 @@ def _notes(view: View | None, *, applies_bias: bool) -> Notes:
         faults |= dict.fromkeys((Clause.V1, Clause.V3), "sampling settings change values (--logprobs-mode)")
     if not applies_bias:
         faults[Clause.B1] = "logit_bias is rejected, as under speculative decoding; emulated at temperature 0"
-    return Notes(faults=faults, remedies=remedies, longer_lists=_MORE_ALTERNATIVES)
+    limits = {Clause.C6: "a system message or an empty one (--chat-template-content-format)"} if garbles_parts else {}
+    return Notes(faults=faults, limits=limits, remedies=remedies, longer_lists=_MORE_ALTERNATIVES)

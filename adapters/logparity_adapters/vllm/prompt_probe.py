@@ -1,6 +1,7 @@
 """vLLM renders some models' prompts with its own code, which ignores some flags, and which `/tokenize` may not use."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from logparity_adapters.common.probes import QUESTION, unless_objected
 from logparity_adapters.common.server import PLAIN_CHAT_FIELDS
@@ -20,20 +21,27 @@ _EXCHANGE = [
 ]
 _CONTINUED = {"messages": [*QUESTION, {"role": "assistant", "content": _BEGUN}], "continue_final_message": True}
 _CONVERSATIONS = (_CONTINUED, {"messages": _TOLD}, {"messages": [*_TOLD, *_EXCHANGE], "tools": samples.TOOLS})
+_PRINTED_PART = "{'type': 'text'"
 
 
-async def probe_prompts(driver: VllmDriver, caller: Caller) -> tuple[VllmDriver, bool]:
-    """A driver that gives the prompts which generating reads, and whether the server continues a message."""
-    by_chat, continues = replace(driver, tokenizes=False), True
+class Prompting(NamedTuple):
+    driver: VllmDriver  # gives the prompts that generating reads
+    continues: bool  # whether the server continues a message
+    garbles_parts: bool
+
+
+async def probe_prompts(driver: VllmDriver, caller: Caller) -> Prompting:
+    by_chat, continues, garbles_parts = replace(driver, tokenizes=False), True, False
     for fields in _CONVERSATIONS:
         if (read := await unless_objected(by_chat.encode_chat(fields, caller))) is None:
             continue
         if fields is _CONTINUED:
             continues = read.text.rstrip().endswith(_BEGUN)
+        garbles_parts |= _PRINTED_PART in read.text
         given = await unless_objected(driver.encode_chat(fields, caller)) if driver.tokenizes else None
         if not continues or given is None or given.ids != read.ids:
-            return by_chat, continues
-    return driver, continues
+            driver = by_chat
+    return Prompting(driver, continues, garbles_parts)
 
 
 def continuing_chat(found: Findings) -> PlainChat:

@@ -202,7 +202,7 @@ class _Planner:
         if routing.server_misses_stops(self._fields, self._profile.sampler):
             self._detail = max(self._detail, Detail.TOKENS)
             return True
-        is_spoiled = routing.stops_spoil_reply(self._fields, chat_route, stream=self._request.stream)
+        is_spoiled = routing.stops_spoil_reply(self._fields, chat_route, self._profile, stream=self._request.stream)
         return is_spoiled and self._detail is not Detail.TEXT
 
     def _plan_streaming(self, chat_route: ChatRoute | None, own_stops: bool) -> bool:

@@ -44,7 +44,8 @@ def server_misses_stops(fields: Fields, sampler: Sampler) -> bool:
     return are_combined and not sampler.combines_stops
 
 
-def stops_spoil_reply(fields: Fields, chat_route: ChatRoute | None, *, stream: bool) -> bool:
+def stops_spoil_reply(fields: Fields, chat_route: ChatRoute | None, profile: Profile, *, stream: bool) -> bool:
     if "stop" not in fields or chat_route is None:
         return False
-    return not chat_route.keeps_stop_entries or (stream and "tools" in fields and chat_route.stops_garble_calls)
+    is_parsed = "tools" in fields or profile.format.thought is not None
+    return not chat_route.keeps_stop_entries or (stream and is_parsed and chat_route.stops_mislead_parser)

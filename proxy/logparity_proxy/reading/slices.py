@@ -70,7 +70,9 @@ class Slicer:
     def _is_a_slice(self, chunk: Chunk, kind: Kind, text: str) -> bool:
         """As most chunks are."""
         entries = chunk.entries[:-1] if chunk.end_token and not self._every_token else chunk.entries
-        is_idle = self.is_aligned and self._comparison.is_idle and not (self._divided or self._others)
+        is_idle = (
+            self.is_aligned and self._comparison.is_idle and not (self._divided or self._others or chunk.is_stopped)
+        )
         if not (is_idle and self._reader.passes(entries, kind, text)):
             return False
         self._comparison.has_letters = True

@@ -1,0 +1,34 @@
+"""Holds a streamed message against the stream that the server sent to the proxy in the same run."""
+
+import threading
+from functools import cached_property
+
+from tests.support.captures import Recorder
+from tests.support.serving import proxy_in_thread
+from tests.support.wire import CHAT, reply_of
+from tests.zoo.verifying import is_same_message, messages_of
+
+
+def says_the_same(reply, other, request):
+    return is_same_message(messages_of(reply)[0], messages_of(other)[0], request.get("stop", ()))
+
+
+class Listener:
+    """A second proxy, started on first use, whose calls are recorded."""
+
+    def __init__(self, url, stack):
+        self._url, self._stack = url, stack
+        self._recorder, self._lock = Recorder(url), threading.Lock()
+
+    @cached_property
+    def _proxy(self):
+        return self._stack.enter_context(proxy_in_thread(self._url, transport=self._recorder))
+
+    def passes_the_stream_on(self, request):
+        with self._lock:
+            proxy = self._proxy
+            self._recorder.take()
+            ours = reply_of(request, proxy.post(CHAT, json=request).text)
+            calls = [call for call in self._recorder.take() if call["request"]["path"] == CHAT]
+        streams = [call["response"]["text"] for call in calls if call["request"]["body"].get("stream")]
+        return len(streams) == 1 and says_the_same(ours, reply_of(request, streams[0]), request)
