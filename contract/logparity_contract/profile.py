@@ -122,7 +122,8 @@ class PlainChat:
     fields: frozenset[str] | None  # the request fields that it carries; None for any but the `foreign_fields`
     foreign_fields: frozenset[str] = frozenset()
     simple_only: bool = False  # whether only messages that are a role and a string render as on the server
-    continues_only: bool = False  # whether it is only for a continued message, which the chat route would close
+    continues_only: bool = False  # whether it is only for a continued message, which the chat route would misread
+    has_chat_defaults: bool = False  # for sampling fields that a request leaves out
     style: MessageStyle | None = None  # where the server's parser would find reasoning or tool calls in the text
     drops_first_space: bool = False  # whether the server's chat route leaves out a SentencePiece dummy space
     binds_replies: bool = False  # whether its grammars can demand a call, and leave room for reasoning

@@ -21,9 +21,10 @@ def wrong_in(response, reply, judge, *, may_vary):
     if response["status"] != status or not (is_same or may_vary):
         return {"R1": [f"the response has {said}, {response['status']}, {flags_of(response)}"]}
     entries = (choice["logprobs"] or {}).get("content") or []
-    remaining = iter(entries)
-    if not all(any(_is_same(own, entry, judge) for entry in remaining) for own in entries_in(response)):
-        return {"R2": [f"these are not chat's entries: {entries_in(response)}"]}
+    for item in response["output"]:  # calls come last, also after text that followed them
+        remaining, owned = iter(entries), entries_in({"output": [item]})
+        if not all(any(_is_same(own, entry, judge) for entry in remaining) for own in owned):
+            return {"R2": [f"these are not chat's entries: {owned}"]}
     if flags_of(reply) or flags_of(response) or judge.readings[0] is None:
         return {}
     faults = list(_misplaced(response, judge))

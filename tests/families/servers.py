@@ -29,13 +29,16 @@ class FamilySetup(Setup):
         return oracle
 
     def habits(self, oracle):
-        return replace(super().habits(oracle), parses_thoughts=True, format=FORMATS[self.model])
+        may_miss_calls = (self.server, self.model) == ("sglang", "channels")  # in the form that its grammar forces
+        own = {"parses_thoughts": True, "format": FORMATS[self.model], "may_miss_calls": may_miss_calls}
+        return replace(super().habits(oracle), **own)
 
     def parser_flags(self):
         family = FAMILIES[self.model]
         thoughts, calls = getattr(family, self.server)
         override = "--hf-overrides" if self.server == "vllm" else "--json-model-override-args"
-        model_type = family.model_type and json.dumps({"model_type": family.model_type})
+        model_type = "gemma4_text" if (self.server, self.model) == ("sglang", "gemma") else family.model_type
+        model_type = model_type and json.dumps({"model_type": model_type})
         flags = {"--reasoning-parser": thoughts, "--tool-call-parser": calls, override: model_type}
         if (self.server, self.model) == ("vllm", "gemma"):  # tests/launches has it without
             flags["--chat-template-content-format"] = "string"

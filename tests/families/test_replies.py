@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.families.cases import GROUPS, chat
+from tests.families.cases import GROUPS, chat, endings
 from tests.families.scripts import OCTOPUS, TOOLS, WEATHER
 from tests.families.verifying import STREAM, Trial, assert_none
 from tests.zoo.reading import said_in
@@ -19,6 +19,14 @@ def test_replies(bench, group):
         for form in ({}, STREAM)
     ]
     assert_none(bench.findings(trials))
+
+
+@pytest.mark.parametrize("form", [{}, STREAM], ids=["whole", "stream"])
+def test_a_continued_answer_is_content(bench, form):
+    trial = Trial(endings(bench.family)[0] | form)
+    assert_none(bench.findings([trial]))
+    thought, content, _ = said_in(trial.reply["choices"][0]["message"])
+    assert (thought, bool(content)) == ("", True)
 
 
 @pytest.mark.parametrize("kind", ["answer", "call"])

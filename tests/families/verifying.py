@@ -129,9 +129,9 @@ class FamilyBench:
         trial.bare = self.bare_reply(trial.request)
         return trial.bare
 
-    def bare_reply(self, request):
+    def bare_reply(self, request, client=None):
         continuable = {"add_generation_prompt": False} if request.get("continue_final_message") else {}
-        response = self.upstream.post(CHAT, json=continuable | without_logprobs(request))
+        response = (client or self.upstream).post(CHAT, json=continuable | without_logprobs(request))
         try:
             return reply_of(request, response.text) if response.status_code == 200 else None
         except (AssertionError, KeyError):  # a stream that ends with an error
@@ -151,7 +151,11 @@ class FamilyBench:
         request = trial.request
         if self.upstream and (request["temperature"] != 0 or _STEERING & request.keys()):
             return
-        if self.upstream is None or self.ask_bare(trial) is None:
+        if self.listener and request["messages"][-1]["role"] == "assistant":  # the proxy overrules these servers
+            trial.bare = self.bare_reply(request, self.proxy)
+        elif self.upstream:
+            self.ask_bare(trial)
+        if trial.bare is None:
             if flags_of(trial.reply):
                 trial.wrong["C3"] = ["no server wrote this message, so it must be what the tokens spell"]
             return

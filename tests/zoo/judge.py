@@ -17,6 +17,7 @@ class Habits:
     bans_ignored_ends: bool = False  # `ignore_eos` bans the end tokens, in place of going on after them
     cuts_before_tempering: bool = False
     parses_thoughts: bool = True
+    may_miss_calls: bool = False  # its parser may leave a call in the content
     format: object = THINKER  # for the reference reading
     steers: bool = False  # its launch moves picks, by a default or a processor of its own
     chat_stops: tuple = ()  # for a chat that names none
@@ -214,6 +215,10 @@ class ZooJudge(Judge):
         added = {self.oracle.spell(token): token for token in ids if token in self.oracle.added}
         special = [name for name, token in added.items() if token in self.oracle.special]
         pairs = self.readings_of(prompt, ids, choice["finish_reason"])
+        if self.habits.may_miss_calls and pairs[0][0].calls and not calls:  # it shows the end token then too
+            pairs = [[reading.unparsed() for reading in pair] for pair in pairs]
+            for end in map(self.oracle.spell, self.habits.end_tokens):
+                message = message | {"content": (message.get("content") or "").removesuffix(end)}
         fitting = [[reading for reading in pair if spells(reading, message, special, added)] for pair in pairs]
         is_regular = pairs[0][0].is_regular and not self.habits.end_tokens.intersection(ids[:-1])
         self.verdicts.append(is_regular and any(len(some) == 2 for some in fitting))

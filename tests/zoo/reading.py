@@ -41,6 +41,11 @@ class Reading:
     def has(self, *kinds):
         return any(kind in kinds for kind, _ in self.spans)
 
+    def unparsed(self):
+        """As a server has it whose parser has not found the calls."""
+        spans = [("content" if kind == "call" else kind, text) for kind, text in self.spans]
+        return Reading(spans, [], self.is_regular)
+
     def add_answer(self, text, asked):
         """Under a forced call, a server's grammar may have the model write bare JSON in place of its own format."""
         if asked.must_call and text.lstrip().startswith(("{", "[")):
@@ -155,7 +160,7 @@ THINKER = Tagged(
 def said_in(message):
     """The reasoning, the content, and the calls with their arguments parsed."""
     functions = [call["function"] for call in message.get("tool_calls") or ()]
-    calls = [(function.get("name"), parsed(function.get("arguments") or "")) for function in functions]
+    calls = [(function.get("name") or "", parsed(function.get("arguments") or "")) for function in functions]
     return message.get("reasoning_content") or message.get("reasoning") or "", message.get("content") or "", calls
 
 

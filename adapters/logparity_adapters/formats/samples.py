@@ -21,7 +21,7 @@ PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PRO
 TOOLS = [{"type": "function", "function": {"name": NAME, "description": "Finds it", "parameters": PARAMETERS}}]
 CALL = {"id": CALL_ID, "type": "function", "function": {"name": NAME, "arguments": json.dumps(ARGUMENTS)}}
 THOUGHT_FIELDS = (*REASONING_FIELDS, "thinking")
-_ON = {"chat_template_kwargs": {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}}
+THINKING_ON = {"chat_template_kwargs": {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}}
 _OFF = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
 
 
@@ -32,10 +32,10 @@ def conversation(reply: Json | None = None, **fields: object) -> Json:
 
 _CONVERSATIONS = {
     "asking": conversation(),
-    "asking_to_think": conversation(**_ON),
+    "asking_to_think": conversation(**THINKING_ON),
     "asking_not_to_think": conversation(**_OFF),
     "answering": conversation({"content": ANSWER}),
-    "thinking": conversation({REASONING_FIELDS[0]: THOUGHT, "content": ANSWER}, **_ON),
+    "thinking": conversation({REASONING_FIELDS[0]: THOUGHT, "content": ANSWER}, **THINKING_ON),
     "answering_with_tools": conversation({"content": ANSWER}, tools=TOOLS),
     "calling": conversation({"content": "", "tool_calls": [CALL]}, tools=TOOLS),
     "calling_twice": conversation({"content": "", "tool_calls": [CALL, CALL]}, tools=TOOLS),

@@ -11,7 +11,7 @@ from logparity_adapters.sglang.parameters import PLAIN_CHAT_FIELDS
 from logparity_contract import paths
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
-from logparity_contract.formats import ReplyFormat
+from logparity_contract.formats import MessageStyle, ReplyFormat
 from logparity_contract.profile import ChatRoute, PlainChat
 
 # From this release on, a stream gives each token its own alternatives and bytes.
@@ -51,7 +51,8 @@ async def probe_chat(
         # A template may have no generation prompt, and then only the release tells.
         renders_as_given=closed is not None and (closed != whole or release >= (1, 0, 1)),
     )
-    found = (await driver.find_format(partial(probes.rendering, driver, caller=caller) if whole else None)).with_guesses
+    shown = await driver.find_format(partial(probes.rendering, driver, caller=caller) if whole else None)
+    found = shown.with_guesses
     if whole is not None and not driver.renders_as_given and not await _template_fits(driver, fields, caller):
         driver = replace(driver, tokenizer=driver.tokenizer.with_template(None))
 
@@ -66,13 +67,19 @@ async def probe_chat(
         keeps_stop_entries=True,
     )
     if _needs_chat_route(driver, settings, found) or len((await driver.encode_chat(fields, caller)).ids) != count:
-        return ChatFindings(driver, route, None, found)
+        may_misread = settings.get("reasoning_parser") and found.thought and driver.tokenizes_chat
+        return ChatFindings(driver, route, _continuing_chat(shown.format) if may_misread else None, found)
     plain_chat = PlainChat(
         fields=PLAIN_CHAT_FIELDS,
         simple_only=not driver.tokenizes_chat,
         drops_first_space=driver.vocabulary.dummy_space and await _drops_first_space(driver, short, caller),
     )
     return ChatFindings(driver, route, plain_chat, found)
+
+
+def _continuing_chat(found: ReplyFormat) -> PlainChat:
+    """The server's parser goes by the request and not by the prompt, so it may take a continued answer for a thought."""
+    return PlainChat(fields=PLAIN_CHAT_FIELDS, continues_only=True, style=MessageStyle(format=found))
 
 
 async def _count(driver: SglangDriver, fields: Json, caller: Caller) -> int | None:

@@ -1,5 +1,6 @@
 """Reads the entries of a chat stream, which has every token's bytes as it goes, and the ids only at its end."""
 
+import math
 from collections.abc import Sequence
 
 from logparity_adapters.common.openai_replies import finish_reason
@@ -27,7 +28,7 @@ class StreamReader:
     def read(self, _event: Json, choice: Json) -> Chunk:
         self._waiting += (choice.get("logprobs") or {}).get("content") or ()
         entries = []
-        while len(self._waiting) > 1 and (token := self._identify(self._waiting[0])) is not None:
+        while len(self._waiting) > 1 and (token := self._picked(self._waiting[0])) is not None:
             entries.append(self._entry(token, self._waiting.pop(0)))
             self._sent.append(token)
         return Chunk(entries, message=choice["delta"], finish=finish_reason(choice))
@@ -42,6 +43,11 @@ class StreamReader:
             return Entry(token)
         row = [(self._identify(other), other["logprob"]) for other in listed["top_logprobs"]]
         return entry_in(row, token, self._alternatives, value)
+
+    def _picked(self, listed: Json) -> int | None:
+        token = self._identify(listed)
+        chance = -math.inf if self._alternatives is None else listed["logprob"]  # a grammar may have raised it
+        return None if token is None or self._vocabulary.may_be_its_twin(token, chance) else token
 
     def _identify(self, listed: Json) -> int | None:
         return None if listed["bytes"] == _BROKEN else self._vocabulary.find(bytes(listed["bytes"]))

@@ -19,11 +19,13 @@ class OutputReader:
         self._ids: list[int] = []
 
     def read(self, meta: Json) -> Chunk:
-        rows = meta["output_token_logprobs"]
-        new = meta.get("output_token_logprobs_length", len(rows)) - len(self._ids)
+        # A busy server's lists have grown beyond this length by the time that it writes the event.
+        length = meta.get("output_token_logprobs_length", len(meta["output_token_logprobs"]))
+        rows, tops = meta["output_token_logprobs"][:length], (meta.get("output_top_logprobs") or [])[:length]
+        new = length - len(self._ids)
         if not 0 <= new <= len(rows):
             raise UpstreamFault("The upstream's stream skipped tokens.")
-        chunk = Chunk(_last_entries(rows, meta.get("output_top_logprobs"), new, self._alternatives))
+        chunk = Chunk(_last_entries(rows, tops, new, self._alternatives))
         self._ids += [entry.id for entry in chunk.entries]
         chunk.finish, matched = _ending(meta["finish_reason"])
         if chunk.finish:

@@ -12,7 +12,7 @@ from logparity_adapters.formats.finding import Findings
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_adapters.vllm.driver import WEIGHT_INFO, VllmDriver
-from logparity_adapters.vllm.prompt_probe import continuing_chat, probe_prompts
+from logparity_adapters.vllm.prompt_probe import continuing_chat, probe_prompts, takes_answer_for_thought
 from logparity_adapters.vllm.scoring import Launch, Meaning
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Job, Model, ModelInfo
@@ -104,6 +104,7 @@ class Vllm(ServerBackend):
         found = await driver.find_format(partial(probes.rendering, driver, caller=caller))
         driver = driver if continues else replace(driver, continues_by=found.format)
         driver = replace(driver, garbles_parts=garbles_parts)
+        misreads_continued = not continues or await takes_answer_for_thought(driver, found, caller)
 
         if await _reports_logits(driver, caller):
             view, launch = None, replace(driver.launch, meaning="logits")
@@ -135,7 +136,7 @@ class Vllm(ServerBackend):
             routes=_routes(
                 await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None,
                 unusable,
-                None if continues else continuing_chat(found),
+                continuing_chat(found) if misreads_continued else None,
                 relays=not garbles_parts,
             ),
             format=found.with_guesses,

@@ -3,13 +3,16 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common.probes import QUESTION, unless_objected
 from logparity_adapters.common.server import PLAIN_CHAT_FIELDS
 from logparity_adapters.formats import samples
 from logparity_adapters.formats.finding import Findings
+from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.vllm.driver import VllmDriver
+from logparity_contract import paths
 from logparity_contract.backend import Caller
-from logparity_contract.formats import MessageStyle
+from logparity_contract.formats import REASONING_FIELDS, MessageStyle
 from logparity_contract.influences import ENDING_FIELDS, IDENTITY_FIELDS, NEUTRAL_SAMPLING, TEMPLATE_FIELDS
 from logparity_contract.profile import PlainChat
 
@@ -44,13 +47,24 @@ async def probe_prompts(driver: VllmDriver, caller: Caller) -> Prompting:
     return Prompting(driver, continues, garbles_parts)
 
 
+async def takes_answer_for_thought(driver: VllmDriver, found: Findings, caller: Caller) -> bool:
+    """Some parsers begin every reply in a thought, even one that continues an answer."""
+    if found.format.thought is None:
+        return False
+    asked = {"model": caller.model, "max_tokens": 2, "min_tokens": 2, "temperature": 0}
+    reply = await driver.upstream.try_post(paths.CHAT, continuable(_CONTINUED) | samples.THINKING_ON | asked, caller)
+    with expected_shape():
+        return reply is not None and any(map(reply["choices"][0]["message"].get, REASONING_FIELDS))
+
+
 def continuing_chat(found: Findings) -> PlainChat:
-    """The completions route has chat's defaults, and takes these fields in the same sense."""
+    """The completions route takes these fields in the same sense."""
     fields = PLAIN_CHAT_FIELDS | TEMPLATE_FIELDS | ENDING_FIELDS | IDENTITY_FIELDS | NEUTRAL_SAMPLING.keys()
     style = MessageStyle(format=found.format, reasoning_field="reasoning")
     return PlainChat(
         fields=frozenset({*fields, "logit_bias", "min_tokens"}),
         foreign_fields=frozenset() if found.calls else frozenset({"tools"}),
         continues_only=True,
+        has_chat_defaults=True,
         style=style,
     )

@@ -19,8 +19,9 @@ def fits_token_route(request: ChatRequest, fields: Fields, profile: Profile) -> 
         and (request.is_simple or not plain.simple_only)
         and (plain.fields is None or fields.keys() <= plain.fields)
         and plain.foreign_fields.isdisjoint(fields)
+        and (request.continue_final_message or not plain.continues_only)
         # Where the token route has other defaults, it serves chat only if we know chat's.
-        and (request.continue_final_message if plain.continues_only else NEUTRAL_SAMPLING.keys() <= fields.keys())
+        and (plain.has_chat_defaults or NEUTRAL_SAMPLING.keys() <= fields.keys())
         and (plain.binds_replies or not _needs_servers_grammar(fields, style_in_play(fields, profile)))
     )
 

@@ -117,9 +117,10 @@ class Comparison:
         return self._calls_read[call]
 
     def _kind_of_delimiter(self, span: Span) -> Kind | None:
-        """A server without a parser leaves it in, and any may leave in one that is cut."""
-        kind = Kind.REASONING if span.cut_in and self.fields[Kind.REASONING] else Kind.CONTENT
-        forms = (span.text(), span.text(with_special=False)) if span.cut_in or self.may_be_unparsed else ()
+        """A server without a parser leaves it in, and any may leave in one that ends the reply."""
+        is_last = span.cut_in or (self._is_complete and len(self.waiting) == 1)
+        kind = Kind.REASONING if is_last and self.fields[Kind.REASONING] else Kind.CONTENT
+        forms = (span.text(), span.text(with_special=False)) if is_last or self.may_be_unparsed else ()
         rest = self.fields[kind].rest
         if not (self._is_complete or self._has_further_call) and any(f != rest and f.startswith(rest) for f in forms):
             return None

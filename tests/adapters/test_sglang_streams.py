@@ -1,0 +1,20 @@
+"""What SGLang's streams do only when the server is busy, or under a grammar."""
+
+from logparity_adapters.sglang.chat_stream import StreamReader
+from logparity_adapters.sglang.replies import OutputReader
+from logparity_contract.vocabulary import Vocabulary
+
+
+def test_rows_beyond_an_events_own_length_wait_for_their_event():
+    rows = [[-0.1, 5, None], [-0.2, 6, None], [-0.3, 7, None]]
+    meta = {"output_token_logprobs": rows, "output_top_logprobs": [[row] for row in rows], "finish_reason": None}
+    reader = OutputReader(1, ())
+    chunks = [reader.read(meta | {"output_token_logprobs_length": length}) for length in (1, 3)]
+    assert [[(entry.id, *entry.top.ids) for entry in chunk.entries] for chunk in chunks] == [[(5, 5)], [(6, 6), (7, 7)]]
+
+
+def test_a_token_that_may_be_a_byte_fallback_waits_for_the_ids():
+    reader = StreamReader(Vocabulary([b"a", b"a", b"bc"], (), byte_fallbacks=[0]), None)
+    listed = [{"bytes": list(piece), "logprob": 0.0} for piece in (b"bc", b"a", b"bc")]
+    sent = reader.read({}, {"delta": {}, "logprobs": {"content": listed}, "finish_reason": None}).entries
+    assert [entry.id for entry in sent + reader.rest([2, 0, 2])] == [2, 0, 2]
