@@ -78,7 +78,7 @@ async def probe_chat(
 
 
 def _continuing_chat(found: ReplyFormat) -> PlainChat:
-    """The server's parser goes by the request and not by the prompt, so it may take a continued answer for a thought."""
+    """The server's parser goes by the request, not the prompt, so it may take a continued answer for a thought."""
     return PlainChat(fields=PLAIN_CHAT_FIELDS, continues_only=True, style=MessageStyle(format=found))
 
 
