@@ -22,7 +22,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="package")
 def bench(setup):
     with setup.clients() as (proxy, server), ExitStack() as stack:
-        listener = Listener(str(server.base_url), stack) if setup.server in ("vllm", "sglang") else None
+        listener = Listener(str(server.base_url), setup.folder, stack) if setup.server in ("vllm", "sglang") else None
         bench = FamilyBench(setup, setup.oracle(), proxy, server, listener)
         yield bench
         _SUMMARIES.append(bench.summary())

@@ -16,13 +16,14 @@ def says_the_same(reply, other, request):
 class Listener:
     """A second proxy, started on first use, whose calls are recorded."""
 
-    def __init__(self, url, stack):
-        self._url, self._stack = url, stack
+    def __init__(self, url, folder, stack):
+        self._url, self._folder, self._stack = url, folder, stack
         self._recorder, self._lock = Recorder(url), threading.Lock()
 
     @cached_property
     def _proxy(self):
-        return self._stack.enter_context(proxy_in_thread(self._url, transport=self._recorder))
+        tokenizer = str(self._folder)  # a record has no local paths
+        return self._stack.enter_context(proxy_in_thread(self._url, transport=self._recorder, tokenizer=tokenizer))
 
     def passes_the_stream_on(self, request):
         with self._lock:
