@@ -131,7 +131,8 @@ class FamilyBench:
 
     def bare_reply(self, request, client=None):
         continuable = {"add_generation_prompt": False} if request.get("continue_final_message") else {}
-        response = (client or self.upstream).post(CHAT, json=continuable | without_logprobs(request))
+        once = {"connection": "close"}  # llama.cpp closes some without saying so
+        response = (client or self.upstream).post(CHAT, json=continuable | without_logprobs(request), headers=once)
         try:
             return reply_of(request, response.text) if response.status_code == 200 else None
         except (AssertionError, KeyError):  # a stream that ends with an error
@@ -168,9 +169,11 @@ class FamilyBench:
     def is_an_unsteady_stream(self, trial):
         """Some parsers garble a stream, by how its tokens fall into events. Then only one run can be compared."""
         request = trial.request
-        if not (request.get("stream") and self.listener):
+        if not request.get("stream"):
             return False
         whole = self.bare_reply({name: value for name, value in request.items() if name not in STREAM})
+        if not self.listener:  # llama.cpp never sends the text that it held back for a stop string
+            return "stop" in request and whole is not None and says_the_same(trial.reply, whole, request)
         is_garbled = flags_of(trial.reply) or whole is None or not says_the_same(trial.bare, whole, {})
         return is_garbled and self.listener.passes_the_stream_on(request)
 

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import regex
+
 _NEVER = "(?!)"
 _FENCED = re.compile(r"(\s*`{1,3}(?:json|jso|js|j)?)(.*?)(`{0,3}\s*)", re.DOTALL)  # `max_tokens` may cut a fence
 
@@ -113,11 +115,18 @@ class Tagged:
             reading.add("reasoning", thought)
             reading.add("delimiter", closed)
         answer, begun, rest = _partition(self.calls_begin if asked.may_call else _NEVER, text)
+        if asked.may_call and asked.is_cut and not begun and (cut := self._cut_opening(answer)):
+            answer, rest = answer.removesuffix(cut), cut
         reading.add_answer(answer, asked)
         self._read_calls(reading, begun + rest, asked)
         said = (part for kind, part in reading.spans if kind in ("reasoning", "content"))
         reading.is_regular &= not any(re.search(self.delimiters, part) for part in said)
         return reading
+
+    def _cut_opening(self, text):
+        """A model may write a delimiter in several tokens."""
+        found = regex.search(self.calls_begin, text, partial=True)
+        return found[0] if found else ""
 
     def _read_calls(self, reading, text, asked):
         around = rf"(?:\s|{self.around_calls})*"
