@@ -46,7 +46,10 @@ def _misplaced(response, judge):
         text, expected = "".join(part["text"] for part in parts), _tokens_in(kind, reading, judge)
         spanned = "".join(shown(own) for own_kind, own in reading.spans if own_kind == kind)
         has_more = "".join(text.split()) != "".join(spanned.split())  # a delimiter or a cut call was left in
-        if _words(given) != expected and not (has_more and _spell(given, text)):
+        is_cut = judge.stops and text[-1:].isspace() and given[-1]["token"][0].isspace()  # the token's space is text
+        if expected not in (_words(given), _words(given[:-1] if is_cut else given)) and not (
+            has_more and _spell(given, text)
+        ):
             yield f"{text!r} has the entries {[entry['token'] for entry in given]}, and not {expected}"
         elif not has_more and text.strip() and not _spell(given, text):
             yield f"{text!r} is not what exactly these spell: {[entry['token'] for entry in given]}"

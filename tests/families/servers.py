@@ -33,6 +33,17 @@ class FamilySetup(Setup):
         own = {"parses_thoughts": True, "format": FORMATS[self.model], "may_miss_calls": may_miss_calls}
         return replace(super().habits(oracle), **own)
 
+    def is_wrong_when_bare(self, request, clause):
+        """On llama.cpp's chat route, which some calls need, nothing can repair these."""
+        is_untagged = "tools" in request and self.model in ("channels", "llama")
+        has_grammar = "response_format" in request or request.get("tool_choice") == "required"
+        faults = {
+            "F1": "min_tokens" in request,  # it is ignored
+            "F5": "presence_penalty" in request or "frequency_penalty" in request,  # they count the prompt
+            "C6": request["messages"][-1]["role"] == "assistant",  # it is continued, and not as the template would
+        }
+        return self.server == "llamacpp" and (is_untagged or has_grammar) and faults.get(clause, False)
+
     def parser_flags(self):
         family = FAMILIES[self.model]
         thoughts, calls = getattr(family, self.server)

@@ -143,7 +143,7 @@ class FamilyBench:
             return True
         if self.upstream is None or "messages" not in trial.request:
             return False
-        if self.ask_bare(trial) is None:
+        if self.ask_bare(trial) is None or self.setup.is_wrong_when_bare(trial.request, clause):
             return True
         expected = len(self.oracle.encode_chat(trial.request)) if "continue_final_message" in trial.request else None
         return clause == "C6" and expected not in (None, trial.bare["usage"]["prompt_tokens"])  # it ignores the field
@@ -152,7 +152,7 @@ class FamilyBench:
         request = trial.request
         if self.upstream and (request["temperature"] != 0 or _STEERING & request.keys()):
             return
-        if self.listener and request["messages"][-1]["role"] == "assistant":  # the proxy overrules these servers
+        if self.upstream and request["messages"][-1]["role"] == "assistant":  # there C6 overrules a server
             trial.bare = self.bare_reply(request, self.proxy)
         elif self.upstream:
             self.ask_bare(trial)
@@ -161,8 +161,7 @@ class FamilyBench:
                 trial.wrong["C3"] = ["no server wrote this message, so it must be what the tokens spell"]
             return
         if trial.bare["usage"]["prompt_tokens"] != trial.reply["usage"]["prompt_tokens"]:
-            if request["messages"][-1]["role"] != "assistant":  # there C6 overrules a server
-                trial.wrong["C6"] = [f"the bare server's usage is {trial.bare['usage']}"]
+            trial.wrong["C6"] = [f"the bare server's usage is {trial.bare['usage']}"]
         elif not (says_the_same(trial.reply, trial.bare, request) or self.is_an_unsteady_stream(trial)):
             trial.wrong["C3"] = ["the message is not the bare server's"]
 

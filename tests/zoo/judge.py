@@ -231,7 +231,12 @@ class ZooJudge(Judge):
     def count_unlisted(self, ids, finish):
         """C3 leaves only the end token without an entry."""
         is_ended = (ids and ids[-1] in self.ends) or len(ids) == self.limit or finish == "length"
-        self.unlisted.append(0 if is_ended or self.stop_in(self.bytes_of(ids)) else 1)
+        self.unlisted.append(0 if is_ended or self.ends_with_stop(ids) else 1)
+
+    def ends_with_stop(self, ids):
+        last = len(self.bytes_of(ids[:-1]))
+        is_met = any(place > last for place in self.stop_in(self.bytes_of(ids)))
+        return is_met and len(ids) > self.request.get("min_tokens", 0)
 
     def begun_stops(self):
         """A token that a stop string cuts has its entry, and the rest of that string may have none."""
@@ -246,9 +251,8 @@ class ZooJudge(Judge):
         """Two readings for each place at which the text may end: a call without its closing is cut, or is whole."""
         has_end = bool(ids) and ids[-1] in self.ends
         data = self.bytes_of(ids[:-1] if has_end else ids)
-        last = len(self.bytes_of(ids[:-1]))
         places = [] if has_end else self.stop_in(data)
-        is_stopped = any(place > last for place in places) and len(ids) > self.request.get("min_tokens", 0)
+        is_stopped = not has_end and self.ends_with_stop(ids)
         is_cut = is_stopped or finish == "length" or (len(ids) == self.limit and not has_end)
         texts = [data[:place] for place in places if is_stopped] + [data]
         texts += [data.removesuffix(begun) for begun in self.begun_stops() if data.endswith(begun)]

@@ -101,7 +101,10 @@ class _Probe:
         thinking = {"messages": begun, "continue_final_message": True, "add_generation_prompt": False}
         thinking |= {"max_tokens": 8, "logit_bias": [[forced, 1000]], "grammar": _ANY_TEXT}
         thought = await self._message(thinking)
-        return thought == await self._message(thinking | {"thinking_budget_tokens": 4})
+        # For a format without tags the server has no budget, and lets a request state all of one.
+        tags = {"reasoning_budget_start_tag": self._driver.vocabulary.spell(forced), "reasoning_budget_end_tag": "."}
+        budget = {"thinking_budget_tokens": 4, "reasoning_budget_tokens": 4}
+        return thought == await self._message(thinking | tags | budget)
 
     async def _said(self, text: str) -> Json:
         return await self._message({"grammar": f"root ::= {orjson.dumps(text).decode()}", "max_tokens": len(text) + 1})

@@ -232,7 +232,7 @@ class _Choice:
         if chunk.is_stopped and not chunk.end_token:
             with_stops = replace(self._job, fields={**self._job.fields, "stop": self._plan.fields["stop"]})
             run = partial(self._whole_chat, replace(with_stops, detail=Detail.TEXT))
-            chunk = await cuts.with_cut_call(chunk, spans, run)
+            chunk = await cuts.at_stop(chunk, spans, run)
         return cuts.without_lone_markup(chunk, spans) if self._request.stream else chunk
 
     async def _whole_chat(self, job: Job) -> Chunk | None:
