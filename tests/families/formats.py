@@ -68,6 +68,11 @@ class Channels:
             self._body(reading, header[2], body, asked)
 
     def _body(self, reading, channel, body, asked):
+        if header := self._HEADER.search(body):  # in a message that was not closed
+            reading.is_regular = False
+            self._body(reading, channel, body[: header.start()], asked)
+            self._message(reading, header, body[header.end() :], asked)
+            return
         if channel == "analysis":
             reading.add("reasoning", body)
         else:

@@ -77,6 +77,8 @@ def _spell(entries, text):
     def is_spare(entry, edge, others):
         if entry["token"].isspace():
             return not edge.isspace()
+        if edge.isspace() and entry["token"].startswith(edge):  # a stop string has cut it after its space
+            return False
         return "\ufffd" not in text and holds(others)
 
     if not entries or not holds(entries):

@@ -38,7 +38,7 @@ class FamilySetup(Setup):
         is_untagged = "tools" in request and self.model in ("channels", "llama")
         has_grammar = "response_format" in request or request.get("tool_choice") == "required"
         faults = {
-            "F1": "min_tokens" in request,  # it is ignored
+            "F1": "min_tokens" in request or "ignore_eos" in request,  # one is ignored, the other can end the server
             "F5": "presence_penalty" in request or "frequency_penalty" in request,  # they count the prompt
             "C6": request["messages"][-1]["role"] == "assistant",  # it is continued, and not as the template would
         }

@@ -6,6 +6,7 @@ differ on those, and no reading is the right one.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -217,7 +218,13 @@ def has_its_words(reading, message, added):
 
     thought, content, calls = said_in(message)
     whole = "".join(text for _, text in reading.spans)
-    unspoken = iter(letters(shown(whole)))
+    spelled, said = letters(shown(whole)), letters(thought + content)
     if calls or reading.has("call", "cut") or any(letters(text) for kind, text in reading.spans if kind == "delimiter"):
-        return all(letter in unspoken for letter in letters(thought + content))
-    return sorted(letters(thought + content)) == sorted(unspoken)  # a parser may move a late thought to the front
+        is_in_order = all(_is_part_of(spelled, letters(text)) for text in (thought, content))
+        return is_in_order and Counter(said) <= Counter(spelled)
+    return sorted(said) == sorted(spelled)  # a parser may move a late thought to the front
+
+
+def _is_part_of(whole, letters):
+    remaining = iter(whole)
+    return all(letter in remaining for letter in letters)
