@@ -29,8 +29,9 @@ class FamilySetup(Setup):
         return oracle
 
     def habits(self, oracle):
-        may_miss_calls = (self.server, self.model) == ("sglang", "channels")  # in the form that its grammar forces
-        own = {"parses_thoughts": True, "format": FORMATS[self.model], "may_miss_calls": may_miss_calls}
+        own = {"parses_thoughts": True, "format": FORMATS[self.model]}
+        if self.model == "channels":  # these servers have code of their own for it
+            own |= {"may_miss_calls": self.server in ("vllm", "sglang"), "shows_stop_tokens": self.server == "vllm"}
         return replace(super().habits(oracle), **own)
 
     def is_wrong_when_bare(self, request, clause):

@@ -107,7 +107,8 @@ class FamilyBench:
         if is_chat:
             self.hold_against_bare(trial)
         is_aligned = is_chat and request.get("stream") and not flags_of(trial.reply)
-        if is_aligned and (apart := chunks_apart(response.text, self.oracle.text(prompt))):
+        ends = self.family.ends.split() if judge.habits.may_miss_calls else ()
+        if is_aligned and (apart := chunks_apart(response.text, self.oracle.text(prompt), ends)):
             trial.wrong["V8"] = apart
         return judge
 

@@ -278,6 +278,11 @@ def test_a_delta_that_is_just_the_stop_string_is_left_out():
     assert (reply.field("content"), reply.is_flagged) == ("Yes", False)
 
 
+def test_an_end_token_that_comes_first_in_an_open_thought_has_no_entry():
+    reply = follow(whole(tokens_of(END), {"content": None}), "Qwen3.5-4B", prompt="assistant\n<think>\n")
+    assert (reply.entries, reply.is_flagged) == ([], False)
+
+
 def test_a_stop_token_ends_the_message_and_has_no_entry():
     chunks = whole(tokens_of("Yes it is"), {"content": "Yes it is"})
     reply = follow(chunks, stop_token_ids=tokens_of(" it"))

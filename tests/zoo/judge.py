@@ -17,7 +17,8 @@ class Habits:
     bans_ignored_ends: bool = False  # `ignore_eos` bans the end tokens, in place of going on after them
     cuts_before_tempering: bool = False
     parses_thoughts: bool = True
-    may_miss_calls: bool = False  # its parser may leave a call in the content
+    may_miss_calls: bool = False  # its parser may leave a call in the content, and the end token with it
+    shows_stop_tokens: bool = False  # its parser reads ids
     format: object = THINKER  # for the reference reading
     steers: bool = False  # its launch moves picks, by a default or a processor of its own
     chat_stops: tuple = ()  # for a chat that names none
@@ -179,6 +180,9 @@ class ZooJudge(Judge):
     def bytes_of(self, ids):
         return b"".join(self.oracle.pieces[token] for token in ids)
 
+    def is_shown(self, end):
+        return self.is_chat and self.habits.shows_stop_tokens and end not in self.oracle.special
+
     def ending(self, prompt, ids, finish):
         """Checks that the reply ends where it must, and returns its text."""
         every_token = not self.is_chat or self.request.get("return_token_ids")
@@ -186,7 +190,8 @@ class ZooJudge(Judge):
         data = b""
         for count, token in enumerate(ids, 1):
             if token in self.ends:
-                self.expect(count == len(ids) and every_token, "C2", f"an end token at {count} of {len(ids)}")
+                is_listed = every_token or self.is_shown(token)
+                self.expect(count == len(ids) and is_listed, "C2", f"an end token at {count} of {len(ids)}")
                 return decode(data)
             before, data = len(data), data + (b"" if token in self.oracle.special else self.oracle.pieces[token])
             starts = [data.find(stop.encode(), max(0, before - len(stop.encode()) + 1)) for stop in self.stops]
@@ -215,11 +220,13 @@ class ZooJudge(Judge):
         added = {self.oracle.spell(token): token for token in ids if token in self.oracle.added}
         special = [name for name, token in added.items() if token in self.oracle.special]
         pairs = self.readings_of(prompt, ids, choice["finish_reason"])
-        if self.habits.may_miss_calls and pairs[0][0].calls and not calls:  # it shows the end token then too
-            pairs = [[reading.unparsed() for reading in pair] for pair in pairs]
+        if self.habits.may_miss_calls and not calls:
+            pairs += [[reading.unparsed(with_thought=not thought) for reading in pair] for pair in pairs]
             for end in map(self.oracle.spell, self.habits.end_tokens):
                 message = message | {"content": (message.get("content") or "").removesuffix(end)}
         fitting = [[reading for reading in pair if spells(reading, message, special, added)] for pair in pairs]
+        if self.adds_space(thought + content, prompt, ids):  # as between two messages of one channel
+            fitting = []
         is_regular = pairs[0][0].is_regular and not self.habits.end_tokens.intersection(ids[:-1])
         self.verdicts.append(is_regular and any(len(some) == 2 for some in fitting))
         self.readings.append(next((some[0] for some in fitting if some and is_regular), None))
@@ -227,6 +234,11 @@ class ZooJudge(Judge):
         self.expect(any(fitting) or is_tolerable or self.is_flagged, "C7", detail)
         if thought or calls:
             self.count_unlisted(ids, choice["finish_reason"])
+
+    def adds_space(self, said, prompt, ids):
+        opening = decode(self.bytes_of(prompt))
+        spelled = opening[len(opening.rstrip()) :] + decode(self.bytes_of(ids))
+        return any(said.count(space) > spelled.count(space) for space in " \n")
 
     def count_unlisted(self, ids, finish):
         """C3 leaves only the end token without an entry."""
@@ -251,10 +263,11 @@ class ZooJudge(Judge):
         """Two readings for each place at which the text may end: a call without its closing is cut, or is whole."""
         has_end = bool(ids) and ids[-1] in self.ends
         data = self.bytes_of(ids[:-1] if has_end else ids)
+        with_end = [self.bytes_of(ids)] if has_end and self.is_shown(ids[-1]) else []
         places = [] if has_end else self.stop_in(data)
         is_stopped = not has_end and self.ends_with_stop(ids)
         is_cut = is_stopped or finish == "length" or (len(ids) == self.limit and not has_end)
-        texts = [data[:place] for place in places if is_stopped] + [data]
+        texts = [data[:place] for place in places if is_stopped] + [data, *with_end]
         texts += [data.removesuffix(begun) for begun in self.begun_stops() if data.endswith(begun)]
         choice = self.request.get("tool_choice", "auto") if "tools" in self.request else "none"
         asked = Asked(

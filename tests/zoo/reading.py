@@ -44,9 +44,10 @@ class Reading:
     def has(self, *kinds):
         return any(kind in kinds for kind, _ in self.spans)
 
-    def unparsed(self):
-        """As a server has it whose parser has not found the calls."""
-        spans = [("content" if kind == "call" else kind, text) for kind, text in self.spans]
+    def unparsed(self, *, with_thought):
+        """As a server has it whose parser has not found the calls, or nothing at all."""
+        kinds = ("call", "reasoning") if with_thought else ("call",)
+        spans = [("content" if kind in kinds else kind, text) for kind, text in self.spans]
         return Reading(spans, [], self.is_regular)
 
     def add_answer(self, text, asked):

@@ -79,7 +79,7 @@ class Bench:
         return ids
 
 
-def chunks_apart(text, prompt=""):
+def chunks_apart(text, prompt="", ends=()):
     """V8. A special token has no bytes, but spells its name where the message leaves it in."""
     *chunks, _ = events(text)
     firsts = {}
@@ -89,6 +89,9 @@ def chunks_apart(text, prompt=""):
     for delta in firsts.values():  # C7 lets a thought begin with the white space that ends the prompt
         delta["reasoning_content"] = delta["reasoning_content"].removeprefix(prompt[len(prompt.rstrip()) :])
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        listed = [entry["token"] for entry in (choice["logprobs"] or {}).get("content") or ()]
+        for end in (end for end in ends if end not in listed and choice["delta"].get("content")):  # it has no entry
+            choice["delta"]["content"] = choice["delta"]["content"].removesuffix(end)
         said = "".join(choice["delta"].get(name) or "" for name in ("reasoning_content", "reasoning", "content"))
         for entry in (choice["logprobs"] or {}).get("content") or ():
             if entry["bytes"] is None and entry["token"] in said:

@@ -1,7 +1,7 @@
 """Generating and scoring on SGLang."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
-from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import Prompt
@@ -99,7 +99,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
             return chunk
 
         chunk = Chunk()
-        async with self.gate.shared():
+        async with self.gate.shared(), _grammar_may_end(job):
             if job.stream:
                 events = self.upstream.events(paths.GENERATE, orjson.dumps(body | {"stream": True}), caller)
                 async with aclosing(events) as batches:
@@ -123,7 +123,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         else:
             body |= {"logprobs": True, "top_logprobs": job.alternatives or 0} | self._adapter(caller)
             chunks = (self._chat_stream if job.stream else self._whole_chat)(body, job, caller)
-        async with self.gate.shared(), aclosing(chunks):
+        async with self.gate.shared(), _grammar_may_end(job), aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
 
@@ -251,3 +251,15 @@ async def read_input(upstream: Upstream, gate: Gate, body: Json, caller: Caller)
         reply = await upstream.post(paths.GENERATE, body | options, caller)
     with expected_shape():
         return dict(reply["meta_info"])
+
+
+@asynccontextmanager
+async def _grammar_may_end(job: Job) -> AsyncIterator[None]:
+    """The server gives up where a grammar allows only the end token, and `min_tokens` forbids that."""
+    try:
+        yield
+    except ApiError as error:
+        if not (job.fields.get("min_tokens") and "Grammar accept_token failed" in error.message):
+            raise
+        problem = "The grammar ended the reply before min_tokens"
+        raise Unsupported(Clause.F5, problem, "Lower min_tokens", param="min_tokens") from None

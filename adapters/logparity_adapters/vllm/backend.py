@@ -141,7 +141,7 @@ class Vllm(ServerBackend):
             ),
             format=found.with_guesses,
             media=Media(has_ids=True, scores=True),
-            notes=_notes(view, applies_bias=applies_bias, garbles_parts=garbles_parts),
+            notes=_notes(view, driver, applies_bias=applies_bias),
         )
         origin = public_name(info.listing.get("root") or info.name)
         return replace(driver, launch=launch).as_model(profile, origin=origin)
@@ -280,7 +280,7 @@ def _scoring(launch: Launch, vocabulary_size: int) -> Scoring | None:
     return replace(stepping, reuses_prefix=False, steps=False, while_generating=True, gives_ranks=True)
 
 
-def _notes(view: View | None, *, applies_bias: bool, garbles_parts: bool) -> Notes:
+def _notes(view: View | None, driver: VllmDriver, *, applies_bias: bool) -> Notes:
     """Without a view, the server reports logits."""
     faults, remedies = dict(_FAULTS), {} if view and view.shows_temperature else {Clause.V7: _PROCESSED}
     if view is None:
@@ -290,5 +290,7 @@ def _notes(view: View | None, *, applies_bias: bool, garbles_parts: bool) -> Not
         faults |= dict.fromkeys((Clause.V1, Clause.V3), "sampling settings change values (--logprobs-mode)")
     if not applies_bias:
         faults[Clause.B1] = "logit_bias is rejected, as under speculative decoding; emulated at temperature 0"
-    limits = {Clause.C6: "a system message or an empty one (--chat-template-content-format)"} if garbles_parts else {}
+    misread = ["a system message or an empty one (--chat-template-content-format)"] * driver.garbles_parts
+    misread += ["a continued message with a thought, a call or a grammar"] * (driver.continues_by is not None)
+    limits = {Clause.C6: "; ".join(misread)} if misread else {}
     return Notes(faults=faults, limits=limits, remedies=remedies, longer_lists=_MORE_ALTERNATIVES)

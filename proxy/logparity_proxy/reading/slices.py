@@ -90,7 +90,7 @@ class Slicer:
             piece = past.pop(0)
             kind = next((kind for kind, field in fields.items() if field and field.take(piece.text)), Kind.DELIMITER)
             text, is_end = piece.text if kind in fields else "", chunk.end_token and not past
-            is_listed = (text and not piece.is_special) or self._divided or not (is_end or self._reader.is_plain)
+            is_listed = (text and not piece.is_special) or not (is_end or (self.is_plain and not self._divided))
             self._add(kind, text, piece.entries if is_listed or self._every_token else [])
         if chunk.finish:
             self._comparison.check_rest(is_cut=chunk.is_cut)
