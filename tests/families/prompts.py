@@ -13,7 +13,7 @@ _BEFORE_AN_ANSWER = {
     "r1": ("<think>\n", "<think>\n\n</think>\n\n"),
     "deepseek": ("<think>", "<think></think>"),
     "glm": ("<think>", "</think>"),  # as its template writes every answer without a thought
-    "mistral": ("[/INST]", "[/INST][THINK][/THINK]"),
+    "mistral": ("", "[THINK][/THINK]"),  # after a question, and after a tool's result
 }
 
 

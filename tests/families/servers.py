@@ -22,6 +22,12 @@ class FamilySetup(Setup):
         """The bare llama.cpp's softmax over 201,088 tokens is off by 0.005."""
         return 1e-2 if (self.server, self.model) == ("llamacpp", "channels") else super().tolerance
 
+    @property
+    def usual_fields(self):
+        """SGLang looks for Mistral's thought only where a request states an effort."""
+        effort = {"reasoning_effort": "high"} if (self.server, self.model) == ("sglang", "mistral") else {}
+        return effort | {"model": self.served_name}
+
     def oracle(self):
         oracle = FamilyOracle(self.folder, FAMILIES[self.model])
         if self.server == "llamacpp":
@@ -32,6 +38,8 @@ class FamilySetup(Setup):
         own = {"parses_thoughts": True, "format": FORMATS[self.model]}
         if self.model == "channels":  # these servers have code of their own for it
             own |= {"may_miss_calls": self.server in ("vllm", "sglang"), "shows_stop_tokens": self.server == "vllm"}
+        if (self.server, self.model) == ("vllm", "mistral"):  # a forced one, without Mistral's own tokenizer
+            own |= {"may_miss_calls": True}
         return replace(super().habits(oracle), **own)
 
     def is_wrong_when_bare(self, request, clause):
@@ -52,6 +60,6 @@ class FamilySetup(Setup):
         model_type = "gemma4_text" if (self.server, self.model) == ("sglang", "gemma") else family.model_type
         model_type = model_type and json.dumps({"model_type": model_type})
         flags = {"--reasoning-parser": thoughts, "--tool-call-parser": calls, override: model_type}
-        if (self.server, self.model) == ("vllm", "gemma"):  # tests/launches has it without
+        if self.server == "vllm" and self.model in ("gemma", "kimi"):  # tests/launches has them without
             flags["--chat-template-content-format"] = "string"
         return [word for flag in flags.items() if flag[1] for word in flag]

@@ -77,7 +77,7 @@ class FamilyBench:
         return [str(trial) for trial in trials if trial.wrong]
 
     def run(self, trial):
-        trial.request = trial.request | {"model": self.setup.served_name}
+        trial.request = trial.request | self.setup.usual_fields
         try:
             judge = self.complete(trial)
             if trial.as_response and judge and not trial.wrong:

@@ -1,4 +1,4 @@
-"""vLLM hands Gemma 4's template lists of parts, of which it prints some. `--families` runs the remedy."""
+"""vLLM hands some templates lists of parts, of which they print some. `--families` runs the remedy."""
 
 import pytest
 
@@ -10,20 +10,25 @@ from tests.support.wire import CHAT
 from tests.zoo.cases import user
 from tests.zoo.servers import model_folder
 
+PLAIN, TOLD = {"messages": [user(SNOW)]}, {"messages": [SYSTEM, user(SNOW)]}
+CALLED = {"messages": AFTER_A_CALL, "tools": TOOLS}
+ASKED = {"logprobs": True, "max_tokens": 2}
+
 
 @pytest.mark.server("vllm")
-def test_a_prompt_that_the_template_garbles_is_refused_or_marked():
-    flags = ["--model", model_folder("gemma", "families"), "--served-model-name", "gemma"]
-    told, asked = {"messages": [SYSTEM, user(SNOW)], "model": "gemma"}, {"logprobs": True, "max_tokens": 2}
+@pytest.mark.parametrize(
+    ("name", "garbled", "sound"), [("gemma", [TOLD, CALLED], [PLAIN]), ("kimi", [CALLED], [PLAIN, TOLD])]
+)
+def test_a_prompt_that_the_template_garbles_is_refused_or_marked(name, garbled, sound):
+    flags = ["--model", model_folder(name, "families"), "--served-model-name", name]
     with launched("vllm", flags) as upstream, client_for(upstream) as bare, proxy_in_thread(upstream) as proxy:
-        ids = bare.post("/tokenize", json=told).json()["tokens"]
-        assert "'type': 'text'" in bare.post("/detokenize", json={"model": "gemma", "tokens": ids}).json()["prompt"]
+        ids = bare.post("/tokenize", json=garbled[0] | {"model": name}).json()["tokens"]
+        assert "'type': 'text'" in bare.post("/detokenize", json={"model": name, "tokens": ids}).json()["prompt"]
 
-        for path, body in [
-            (CHAT, told | asked),
-            (CHAT, {"messages": AFTER_A_CALL, "tools": TOOLS} | asked),
-            ("/v1/choices", told | {"options": ["Yes", "No"]}),
-        ]:
-            assert "--chat-template-content-format string" in proxy.post(path, json=body).json()["error"]["message"]
-        assert proxy.post(CHAT, json=told | {"max_tokens": 2}).json()["logparity"] == {"inexact": ["C6"]}
-        assert "logparity" not in proxy.post(CHAT, json={"messages": [user(SNOW)]} | asked).raise_for_status().json()
+        for body in garbled:
+            for path, fields in [(CHAT, ASKED), ("/v1/choices", {"options": ["Yes", "No"]})]:
+                error = proxy.post(path, json=body | fields).json()["error"]
+                assert "--chat-template-content-format string" in error["message"]
+            assert proxy.post(CHAT, json=body | {"max_tokens": 2}).json()["logparity"] == {"inexact": ["C6"]}
+        for body in sound:
+            assert "logparity" not in proxy.post(CHAT, json=body | ASKED).raise_for_status().json()

@@ -9,6 +9,7 @@ from logparity_adapters.common.driver import TokenizingDriver
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Caller
+from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError
 from logparity_proxy.routes.choices.healing import split_chat
 from tests.routes.test_choices import PROFILE
@@ -62,6 +63,16 @@ ENDINGS = {
     "thinkingmachines-Inkling-2-Small": "<|message_model|><|content_text|>",
     "upstage-Solar-Open-100B": "<|begin|>assistant<|content|>",
 }
+# These templates know of a thought, and do not show whether the model has one.
+LEFT_OPEN = {
+    "ByteDance-Seed-OSS": ("assistant\n<seed:think></seed:think>\n", "assistant\n"),
+    "LFM2.5-8B-A1B": ("assistant\n<think></think>", "assistant\n"),
+    "LFM2.5-Instruct": ("assistant\n<think></think>", "assistant\n"),
+    "LFM2.5-VL": ("assistant\n<think></think>", "assistant\n"),
+    "ibm-granite-granite-3.3-2B-Instruct": ("<|end_of_role|><think></think>", "<|end_of_role|>"),
+    "mistralai-Ministral-3-14B-Reasoning-2512": ("[/INST][THINK][/THINK]", "[/INST]"),
+}
+ENDINGS |= LEFT_OPEN
 _TAKE_NO_SUCH_CHAT = [
     *("CohereForAI-c4ai-command-r-plus-tool_use", "fireworks-ai-llama-3-firefunction-v2"),
     *("NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use", "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"),
@@ -73,7 +84,12 @@ REFUSED = dict.fromkeys(_TAKE_NO_SUCH_CHAT, "chat template") | {"Apriel-1.6-15b-
 
 @dataclass(frozen=True, kw_only=True)
 class _TokensOnly(TokenizingDriver):
-    generate = score = score_branches = None
+    generate = score_branches = None
+    thinks: bool = False
+
+    async def score(self, _tokens, positions, _alternatives, _caller):
+        """Only the opening of a thought is ever asked about."""
+        return [Entry(0, -0.01 if self.thinks else -5.0) for _ in positions]
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +101,10 @@ def codec():
     return JsonCodec(bytes_only.to_str())
 
 
-def model_with(codec, template):
+def model_with(codec, template, *, thinks=False):
     driver = _TokensOnly(
-        tokenizer=Tokenizer(codec, {"chat_template": template, "bos_token": "<s>", "eos_token": "</s>"}, "t")
+        thinks=thinks,
+        tokenizer=Tokenizer(codec, {"chat_template": template, "bos_token": "<s>", "eos_token": "</s>"}, "t"),
     )
     found = asyncio.run(driver.find_format()).with_guesses
     return driver.as_model(replace(PROFILE, format=found, context_length=10**5))
@@ -109,7 +126,8 @@ def test_every_published_template(codec):
     assert {*ENDINGS, *REFUSED} <= set(names)
     for name in names:
         model, endings = model_with(codec, archive.template(name)), ENDINGS.get(name)
-        for thinks in (True, False):
+        for thinks in (False, True):
+            model = model_with(codec, archive.template(name), thinks=True) if thinks and name in LEFT_OPEN else model
             fields = {"chat_template_kwargs": {"enable_thinking": thinks, "thinking": thinks}}
             try:
                 context = context_of(model, user("hi"), **fields)

@@ -45,7 +45,7 @@ async def probe_plain_chat(driver: LlamacppDriver, template: str, found: Finding
     elif found.format.regions or (_MAY_REASON.search(template) and await probe.may_reason()):
         style = None
     else:
-        style = MessageStyle(format=ReplyFormat())
+        style = MessageStyle(format=ReplyFormat(), shows_lone_delimiters=True)
     if style is None:
         return None
     style = replace(style, special_tokens=found.special_tokens(driver.vocabulary), server_reads_calls=True)
@@ -79,13 +79,14 @@ class _Probe:
         if {name: str(text).strip() for name, text in message.items()} != {_FIELD: "a", "content": "b"}:
             return None
         is_bare = not (is_open or answer_opening)  # whether a reply may begin with its answer
+        lone = opening or thought.closing
         return MessageStyle(
             format=replace(found, calls=()),
             before_thought=_dropped_before(message[_FIELD], (start.space or "") * is_open + _SPACE),
             before_answer=_dropped_before(message["content"], _SPACE),
             trims_thought=message[_FIELD].endswith("a"),
             drops_leading_space=is_bare and await self._said(" b") == {"content": "b"},
-            shows_lone_delimiters=not is_open and await self._said(opening) == {"content": opening},
+            shows_lone_delimiters=await self._said(lone) == {"content": lone},
         )
 
     async def reads_call(self, sample: str) -> bool:

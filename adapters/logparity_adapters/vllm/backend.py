@@ -100,10 +100,10 @@ class Vllm(ServerBackend):
         driver = replace(driver, tokenizer=tokenizer.resized(size or tokenizer.vocabulary.size))
         driver = replace(driver, launch=await _limits(driver, caller))
         applies_bias = await probes.applies_bias(driver, caller)
-        driver, continues, garbles_parts = await probe_prompts(driver, caller)
+        driver, continues, garbled = await probe_prompts(driver, caller)
         found = await driver.find_format(partial(probes.rendering, driver, caller=caller))
         driver = driver if continues else replace(driver, continues_by=found.format)
-        driver = replace(driver, garbles_parts=garbles_parts)
+        driver = replace(driver, garbled=garbled)
         misreads_continued = not continues or await takes_answer_for_thought(driver, found, caller)
 
         if await _reports_logits(driver, caller):
@@ -137,7 +137,7 @@ class Vllm(ServerBackend):
                 await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None,
                 unusable,
                 continuing_chat(found) if misreads_continued else None,
-                relays=not garbles_parts,
+                relays=not garbled.roles,
             ),
             format=found.with_guesses,
             media=Media(has_ids=True, scores=True),
@@ -290,7 +290,7 @@ def _notes(view: View | None, driver: VllmDriver, *, applies_bias: bool) -> Note
         faults |= dict.fromkeys((Clause.V1, Clause.V3), "sampling settings change values (--logprobs-mode)")
     if not applies_bias:
         faults[Clause.B1] = "logit_bias is rejected, as under speculative decoding; emulated at temperature 0"
-    misread = ["a system message or an empty one (--chat-template-content-format)"] * driver.garbles_parts
+    misread = [driver.garbled.limit] if driver.garbled.limit else []
     misread += ["a continued message with a thought, a call or a grammar"] * (driver.continues_by is not None)
     limits = {Clause.C6: "; ".join(misread)} if misread else {}
     return Notes(faults=faults, limits=limits, remedies=remedies, longer_lists=_MORE_ALTERNATIVES)

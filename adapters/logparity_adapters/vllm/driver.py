@@ -13,12 +13,11 @@ from logparity_adapters.tokenizing.endings import continuable, continued_by_form
 from logparity_adapters.vllm import replies
 from logparity_adapters.vllm.chat_parser import ChatParser
 from logparity_adapters.vllm.media import MediaPrompt
+from logparity_adapters.vllm.parts import Garbled
 from logparity_adapters.vllm.scoring import Launch, Scorer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
-from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
-from logparity_contract.errors import Unsupported
 from logparity_contract.formats import ReplyFormat
 from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS, TOOL_FIELDS
 from logparity_contract.profile import USUAL_ALTERNATIVES, Scoring
@@ -37,7 +36,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     launch: Launch
     tokenizes: bool = True  # whether `/tokenize` can be reached, and gives the prompts that generating reads
     continues_by: ReplyFormat | None = None  # set where the server would close a message that is to be continued
-    garbles_parts: bool = False  # whether it makes each text a list of parts, which the template reads only in places
+    garbled: Garbled = field(default_factory=Garbled)
     # The CPU build checks a draft with a temperature, top_p and top_k from uninitialised memory. The last can end it.
     garbles_drafts: bool = False
     names_weights: bool = False  # whether it has the routes that update them, among which one gives their version
@@ -49,8 +48,8 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         return Scorer(self.step, self.vocabulary.size, self.launch)
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
-        if self._garbles(fields):
-            caller.miss(_garbled())
+        if refusal := self.garbled.refusal(fields["messages"]):
+            caller.miss(refusal)
         if self.continues_by is not None and _is_unfinished(fields):
             return await continued_by_format(fields, self.continues_by, self, self.vocabulary, caller)
         body = continuable({name: value for name, value in fields.items() if name in _SHAPING_FIELDS})
@@ -62,12 +61,6 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         reply = await self.upstream.post(path, body | {"model": caller.model}, caller)
         with expected_shape():
             return Prompt.from_ids(token_ids(reply[key]), self.vocabulary)
-
-    def _garbles(self, fields: Mapping[str, Any]) -> bool:
-        """A system message is printed as a Python list, and an empty message counts as one with text."""
-        return self.garbles_parts and any(
-            message["role"] in ("system", "developer") or message.get("content") == "" for message in fields["messages"]
-        )
 
     async def with_media(self, fields: Mapping[str, Any], caller: Caller) -> "VllmDriver":
         # A forced token takes an alternative's place in chat's lists, so prompts are scored whole, and not in steps.
@@ -101,8 +94,8 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     def chat(self, job: Job, caller: Caller) -> Chunks:
         if self.continues_by is not None and _is_unfinished(job.fields):
             miss_ending(job, caller)
-        if self._garbles(job.fields):
-            miss_prompt(_garbled(), job, caller)
+        if refusal := self.garbled.refusal(job.fields["messages"]):
+            miss_prompt(refusal, job, caller)
         if job.detail is Detail.TEXT:
             body = self.defuse(dict(job.fields))
             return message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)
@@ -203,8 +196,3 @@ class VllmDriver(TokenizingDriver, ServerDriver):
 
 def _is_unfinished(fields: Mapping[str, Any]) -> bool:
     return bool(fields.get("continue_final_message")) or fields.get("add_generation_prompt") is False
-
-
-def _garbled() -> Unsupported:
-    problem = "The backend hands this message to the chat template as a list, which the template misreads"
-    return Unsupported(Clause.C6, problem, "Launch it with --chat-template-content-format string", param="messages")

@@ -10,41 +10,57 @@ from logparity_adapters.formats import samples
 from logparity_adapters.formats.finding import Findings
 from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.vllm.driver import VllmDriver
+from logparity_adapters.vllm.parts import Garbled
 from logparity_contract import paths
 from logparity_contract.backend import Caller
+from logparity_contract.entries import Json
 from logparity_contract.formats import REASONING_FIELDS, MessageStyle
 from logparity_contract.influences import ENDING_FIELDS, IDENTITY_FIELDS, NEUTRAL_SAMPLING, TEMPLATE_FIELDS
 from logparity_contract.profile import PlainChat
 
 _BEGUN = "It is"
 _TOLD = [{"role": "system", "content": "Be brief."}, *QUESTION]
-_EXCHANGE = [
+_EXCHANGE: list[Json] = [
     {"role": "assistant", "content": "", "tool_calls": [samples.CALL]},
     {"role": "tool", "content": "found", "tool_call_id": samples.CALL_ID},
 ]
 _CONTINUED = {"messages": [*QUESTION, {"role": "assistant", "content": _BEGUN}], "continue_final_message": True}
-_CONVERSATIONS = (_CONTINUED, {"messages": _TOLD}, {"messages": [*_TOLD, *_EXCHANGE], "tools": samples.TOOLS})
-_PRINTED_PART = "{'type': 'text'"
+_CONVERSATIONS: tuple[Json, ...] = (
+    _CONTINUED,
+    {"messages": _TOLD},
+    {"messages": [*_TOLD, *_EXCHANGE], "tools": samples.TOOLS},
+)
 
 
 class Prompting(NamedTuple):
     driver: VllmDriver  # gives the prompts that generating reads
     continues: bool  # whether the server continues a message
-    garbles_parts: bool
+    garbled: Garbled
 
 
 async def probe_prompts(driver: VllmDriver, caller: Caller) -> Prompting:
-    by_chat, continues, garbles_parts = replace(driver, tokenizes=False), True, False
+    by_chat, continues, printed = replace(driver, tokenizes=False), True, set[str]()
     for fields in _CONVERSATIONS:
         if (read := await unless_objected(by_chat.encode_chat(fields, caller))) is None:
             continue
         if fields is _CONTINUED:
             continues = read.text.rstrip().endswith(_BEGUN)
-        garbles_parts |= _PRINTED_PART in read.text
+        printed |= {turn["role"] for turn in fields["messages"] if f"'text': {turn['content']!r}" in read.text}
         given = await unless_objected(driver.encode_chat(fields, caller)) if driver.tokenizes else None
         if not continues or given is None or given.ids != read.ids:
             driver = by_chat
-    return Prompting(driver, continues, garbles_parts)
+    misreads_empty = bool(printed) and await _tells_empty_from_none(by_chat, caller)
+    return Prompting(driver, continues, Garbled(frozenset(printed), misreads_empty))
+
+
+async def _tells_empty_from_none(driver: VllmDriver, caller: Caller) -> bool:
+    calling, result = _EXCHANGE
+    texts = set()
+    for content in ("", None):
+        fields = {"messages": [*QUESTION, calling | {"content": content}, result], "tools": samples.TOOLS}
+        read = await unless_objected(driver.encode_chat(fields, caller))
+        texts.add(read and read.text)
+    return len(texts) > 1
 
 
 async def takes_answer_for_thought(driver: VllmDriver, found: Findings, caller: Caller) -> bool:

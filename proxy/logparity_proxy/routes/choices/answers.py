@@ -3,6 +3,9 @@
 A template may write an earlier answer straight after the turn's header, although the model expects a thought there.
 """
 
+import math
+from dataclasses import replace
+
 from logparity_contract.backend import Caller, Model
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
@@ -10,6 +13,8 @@ from logparity_contract.errors import Unsupported
 from logparity_contract.formats import REASONING_FIELDS, Place, ReplyFormat
 from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.requests import text_of
+
+_LIKELY = 0.5
 
 
 async def where_answer_begins(
@@ -24,6 +29,7 @@ async def where_answer_begins(
             raise _inside_reasoning()
         return None
 
+    found = await _as_the_model_expects(found, asking, model, caller)
     text = found.up_to_answer(asking.text) if asking.text else None
     if as_continued is not None and as_continued.startswith(asking.text) and not is_thinking:
         is_expected = found.thought is not None and found.thought.expected_after is not None
@@ -33,7 +39,23 @@ async def where_answer_begins(
         return await model.driver.with_other_end(asking, text + begun, model.vocabulary, caller)
     if is_thinking or found.start(asking.text).place is Place.THOUGHT:
         raise _inside_reasoning()
-    raise Unsupported(Clause.S1, "Where this model's answer begins is unknown", "Send `prompt`", param="messages")
+    raise _unknown_place()
+
+
+async def _as_the_model_expects(found: ReplyFormat, asking: Prompt, model: Model, caller: Caller) -> ReplyFormat:
+    """Models that think and models that do not may share a template that leaves it open. So the model is asked."""
+    thought = found.thought
+    if thought is None or not thought.empty or thought.expected_after or found.answer_opening != "":
+        return found
+    if not asking.text or found.start(asking.text).place is not Place.TURN_START:
+        return found
+    opened = await model.driver.with_other_end(asking, asking.text + thought.opening, model.vocabulary, caller)
+    positions = range(shared_length(asking.ids, opened.ids), len(opened.ids))
+    values = [entry.logprob for entry in await model.driver.score(opened.ids, positions, 0, caller)]
+    if None in values:
+        raise _unknown_place()
+    is_likely = math.exp(sum(filter(None, values))) > _LIKELY
+    return replace(found, thought=replace(thought, expected_after=asking.text)) if is_likely else found
 
 
 def _has_delimiter(found: ReplyFormat, text: str) -> bool:
@@ -52,3 +74,7 @@ def _closes_thought(found: ReplyFormat, asking: str, continued: str) -> bool:
 def _inside_reasoning() -> Unsupported:
     remedy = "Turn reasoning off with chat_template_kwargs, or close the block yourself in `prompt`"
     return Unsupported(Clause.S1, "An option would start inside a reasoning block", remedy, param="messages")
+
+
+def _unknown_place() -> Unsupported:
+    return Unsupported(Clause.S1, "Where this model's answer begins is unknown", "Send `prompt`", param="messages")
