@@ -228,7 +228,9 @@ class ZooJudge(Judge):
         if self.adds_space(thought + content, prompt, ids):  # as between two messages of one channel
             fitting = []
         is_regular = pairs[0][0].is_regular and not self.habits.end_tokens.intersection(ids[:-1])
-        self.verdicts.append(is_regular and any(len(some) == 2 for some in fitting))
+        # A stop token has no entry, so it cannot be told whether one has cut a call, or the model has given it up.
+        is_sure = is_regular and not ("stop_token_ids" in self.request and pairs[0][0].has("cut"))
+        self.verdicts.append(is_sure and any(len(some) == 2 for some in fitting))
         self.readings.append(next((some[0] for some in fitting if some and is_regular), None))
         is_tolerable = not is_regular and any(has_its_words(pair[0], message, added) for pair in pairs)
         self.expect(any(fitting) or is_tolerable or self.is_flagged, "C7", detail)
