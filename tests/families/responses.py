@@ -44,6 +44,8 @@ def _misplaced(response, judge):
         parts = [item["content"][0] for item in response["output"] if item["type"] == item_type]
         given = [entry for part in parts for entry in part["logprobs"]]
         text, expected = "".join(part["text"] for part in parts), _tokens_in(kind, reading, judge)
+        for end in judge.oracle.family.ends.split() if judge.habits.may_miss_calls else ():  # it has no entry
+            text = text.removesuffix(end)
         spanned = "".join(shown(own) for own_kind, own in reading.spans if own_kind == kind)
         has_more = "".join(text.split()) != "".join(spanned.split())  # a delimiter or a cut call was left in
         is_cut = judge.stops and text[-1:].isspace() and given[-1]["token"][0].isspace()  # the token's space is text
