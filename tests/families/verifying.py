@@ -90,7 +90,8 @@ class FamilyBench:
         response = self.proxy.post(CHAT if is_chat else LEGACY, json=request)
         trial.counts["requests"] += 1
         assert response.status_code < 500, f"{response.status_code} {response.text}"
-        if response.status_code == 400 and is_chat and self.upstream and self.ask_bare(trial) is None:
+        may_ask = is_chat and self.upstream and not self.setup.is_wrong_when_bare(request, "F1")  # or it may end
+        if response.status_code == 400 and may_ask and self.ask_bare(trial) is None:
             trial.counts["refused"] += 1  # as the bare server does, or fails
             return None
         if (clause := refused_clause(request, response)) is not None:
@@ -144,7 +145,7 @@ class FamilyBench:
             return True
         if self.upstream is None or "messages" not in trial.request:
             return False
-        if self.ask_bare(trial) is None or self.setup.is_wrong_when_bare(trial.request, clause):
+        if self.setup.is_wrong_when_bare(trial.request, clause) or self.ask_bare(trial) is None:
             return True
         expected = len(self.oracle.encode_chat(trial.request)) if "continue_final_message" in trial.request else None
         return clause == "C6" and expected not in (None, trial.bare["usage"]["prompt_tokens"])  # it ignores the field
