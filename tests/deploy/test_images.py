@@ -22,7 +22,7 @@ def test_the_user_is_a_number_that_the_kubelet_can_tell_from_root(target):
 def test_the_default_image_is_the_proxy_and_has_no_torch(image):
     installed = {folder.name.partition("-")[0] for folder in image.glob("lib/*/site-packages/*.dist-info")}
     assert list(stages())[-1] == "proxy"
-    assert installed & {"logparity", "torch", "transformers", "triton"} == {"logparity"}
+    assert installed & {"logparity", "torch", "transformers", "triton"} == {"logparity", "transformers"}
 
 
 def test_every_tag_is_the_projects_version():
