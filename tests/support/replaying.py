@@ -96,7 +96,8 @@ class Replaying:
         self.reply = lru_cache(300)(self._reply)
 
     def chats(self):
-        return [call for call in self.received if call.path == "/v1/chat/completions"]
+        """Those with logprobs. The probe's have none."""
+        return [call for call in self.received if call.path == "/v1/chat/completions" and b'"logprobs"' in call.body]
 
     def _reply(self, path, body):
         try:
