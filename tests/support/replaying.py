@@ -96,8 +96,9 @@ class Replaying:
         self.reply = lru_cache(300)(self._reply)
 
     def chats(self):
-        """Those with logprobs. The probe's have none."""
-        return [call for call in self.received if call.path == "/v1/chat/completions" and b'"logprobs"' in call.body]
+        """Without the probe's, which generate one token to see a prompt."""
+        calls = [call for call in self.received if call.path == "/v1/chat/completions"]
+        return [call for call in calls if b'"max_tokens":1,' not in call.body]
 
     def _reply(self, path, body):
         try:
