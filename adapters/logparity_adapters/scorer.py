@@ -38,7 +38,7 @@ class Delegating(Backend):
         self._delegate = delegate
         self._model = model
         self._scorer: Backend | None = None
-        self.relays_unprobed = backend.relays_unprobed
+        self.relay = backend.relay
         self.may_store_responses = backend.may_store_responses
 
     @property
@@ -91,15 +91,6 @@ class Delegating(Backend):
     def forward_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
         return self._backend.forward_stream(path, body, caller)
 
-    def without_tokenizer(self, fields: Json, caller: Caller) -> Json | None:
-        return self._backend.without_tokenizer(fields, caller)
-
-    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
-        return await self._backend.relay(path, body, caller)
-
-    def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
-        return self._backend.relay_stream(path, body, caller)
-
 
 @dataclass(frozen=True, kw_only=True)
 class _DelegatingDriver(Driver):
@@ -130,12 +121,6 @@ class _DelegatingDriver(Driver):
 
     def cautious(self) -> Driver:
         return replace(self, upstream=replace(self.upstream, driver=self.upstream.driver.cautious()))
-
-    def defuse(self, fields: Json) -> Json:
-        return self.upstream.driver.defuse(fields)
-
-    def scoring_cost(self, length: int, first: int, scoring: Scoring) -> int:
-        return self.scorer.driver.scoring_cost(length, first, scoring)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

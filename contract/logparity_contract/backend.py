@@ -15,7 +15,7 @@ from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault, no_such_route, over_budget
 from logparity_contract.formats import MessageStyle, Region
 from logparity_contract.headers import ReplyHeaders
-from logparity_contract.influences import View
+from logparity_contract.influences import Mode, View
 from logparity_contract.memory import Allowance
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt, shared_length
@@ -258,15 +258,21 @@ class Driver(ABC):
         """One whose scores are right whatever the values of generated tokens mean."""
         return self
 
-    def defuse(self, fields: Json) -> Json:
-        """Fields that mean the same, where the server would reject these or be harmed by them."""
-        return fields
-
     @abstractmethod
     async def score_branches(
         self, context: Sequence[int], branches: Sequence[Sequence[int]], alternatives: int, caller: Caller
     ) -> list[list[Entry]]:
         """Raw entries for every token of every branch after `context`."""
+
+    async def score_chosen(
+        self, tokens: Sequence[int], positions: Sequence[int], chosen: Sequence[int], caller: Caller
+    ) -> list[Alternatives]:
+        """At each position the raw values of the `chosen` ids, in their order. What is unknown is left out."""
+        rows = []
+        for position in positions:
+            branches = await self.score_branches(tokens[:position], [[token] for token in chosen], 0, caller)
+            rows.append(Alternatives.of([(e.id, e.logprob) for (e,) in branches if e.logprob is not None]))
+        return rows
 
     def scoring_cost(self, length: int, first: int, scoring: Scoring) -> int:
         """About how many tokens the server reads to score a sequence from `first` on, having seen what is before."""
@@ -285,9 +291,50 @@ class Model:
     origin: str | None  # the model's own name, where the served one may be an alias
 
 
+class Relay(ABC):
+    """A server's own routes, for requests that ask for no values. It needs neither a probe nor a tokenizer.
+
+    `fields` are a body as the caller wrote it, which nothing has validated.
+    """
+
+    routes: frozenset[str]  # of the paths at which the proxy has an answer of its own, those that the server has too
+    checked_ids: frozenset[str] = frozenset()  # the fields in which the server itself refuses an id that it lacks
+
+    @abstractmethod
+    def ignores(self, path: str, fields: Json) -> bool:
+        """Whether the server would drop a field, be harmed by it, or refuse what the proxy can serve."""
+
+    @abstractmethod
+    def misses(self, path: str, fields: Json) -> Clause | None:
+        """What the server's reply might miss. A probe may rule that out."""
+
+    @abstractmethod
+    def defuse(self, path: str, fields: Json) -> Json:
+        """A body that means the same, where the server would reject this one. Raises if it would do harm."""
+
+    def in_common_terms(self, path: str, fields: Json) -> Json:
+        """For a request that is not relayed: the server's own names and forms, as OpenAI's."""
+        return fields
+
+    @abstractmethod
+    async def whole(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
+        """The server's reply, if it is complete."""
+
+    @abstractmethod
+    def events(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
+        """The data of the server's events, without the closing one. Errors and a missing end are raised."""
+
+    def mode_on(self, path: str, fields: Json) -> Mode | None:
+        """What values mean on one of the server's other routes. None unless `with_values` can vouch for them."""
+        return None
+
+    def with_values(self, path: str, fields: Json, model: Model, caller: Caller) -> AsyncGenerator[bytes, None]:
+        """Such a route's reply, or the data of each of its events, with its entries checked."""
+        raise TypeError("this backend has no other route with values")
+
+
 class Backend(ABC):
-    # The fields of a chat request that need no repair under any launch. Such a request does not wait for a probe.
-    relays_unprobed: frozenset[str] = frozenset()
+    relay: Relay | None = None  # None where there is no server
     may_store_responses = False  # otherwise it would ignore or reject the id of an earlier one
 
     @property
@@ -321,15 +368,3 @@ class Backend(ABC):
     def forward_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
         """The data of such a route's events."""
         raise no_such_route(path)
-
-    def without_tokenizer(self, fields: Json, caller: Caller) -> Json | None:
-        """A body to relay for a model that cannot be probed, or None if only a profile could vouch for the fields."""
-        return None
-
-    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
-        """The server's own reply. Called, like `relay_stream`, only where relaying was found to be safe."""
-        raise TypeError("this backend has no routes of its own")
-
-    def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
-        """The data of the server's events, without the closing one. Errors and a missing end are raised."""
-        raise TypeError("this backend has no routes of its own")

@@ -49,6 +49,8 @@ class Clause(StrEnum):
     F4 = "F4"  # errors
     F5 = "F5"  # sampling fields
     F6 = "F6"  # one reply, one model
+    F7 = "F7"  # a request for no values is the server's
+    F8 = "F8"  # and so are a reply's other fields
 
     S1 = "S1"  # the request for choices
     S2 = "S2"  # where the prompt ends

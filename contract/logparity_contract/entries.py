@@ -126,7 +126,7 @@ class Chunk:
     prompt_ids: Sequence[int] | None = None
     prompt_entries: list[Entry] | None = None
     usage: Json = field(default_factory=dict)
-    choice_fields: Json = field(default_factory=dict)  # the server's extras, passed on untouched
+    choice_fields: Json = field(default_factory=dict)  # the server's own, passed on untouched
     reply_fields: Json = field(default_factory=dict)
 
     @property
@@ -138,7 +138,7 @@ class Chunk:
 def merge(chunks: Sequence[Chunk]) -> Chunk:
     """The chunks of one choice as a single chunk. An unstreamed server message is whole in the last."""
     first, last = chunks[0], chunks[-1]
-    return Chunk(
+    merged = Chunk(
         entries=[entry for chunk in chunks for entry in chunk.entries],
         text="".join(chunk.text for chunk in chunks),
         message=last.message,
@@ -148,9 +148,20 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
         prompt_ids=first.prompt_ids,
         prompt_entries=first.prompt_entries,
         usage=last.usage,
-        choice_fields={key: value for chunk in chunks for key, value in chunk.choice_fields.items()},
-        reply_fields={key: value for chunk in chunks for key, value in chunk.reply_fields.items()},
     )
+    for chunk in chunks:
+        add_fields(merged.choice_fields, chunk.choice_fields)
+        add_fields(merged.reply_fields, chunk.reply_fields)
+    return merged
+
+
+def add_fields(fields: Json, later: Json) -> None:
+    """A null takes nothing away, and objects are joined."""
+    for name, value in later.items():
+        if isinstance(value, dict) and isinstance(fields.get(name), dict):
+            fields[name] = fields[name] | value
+        elif value is not None or name not in fields:
+            fields[name] = value
 
 
 def message_as_delta(message: Json) -> Json:

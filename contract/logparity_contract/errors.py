@@ -52,7 +52,7 @@ class ApiError(Exception):
     is_transient = False  # whether the same call may well succeed if it is made again
     # What the upstream said with it: its headers, and its own `type` and `code`, by which clients decide on a retry.
     headers: ReplyHeaders = MappingProxyType({})
-    stated: Mapping[str, str] = MappingProxyType({})
+    stated: Mapping[str, str | int] = MappingProxyType({})
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: ErrorCode | None = None) -> None:
         super().__init__(message)

@@ -70,10 +70,10 @@ GRAMMAR_FIELDS = frozenset(
 # OpenAI's fields for billing, storage and caching. They never change a reply.
 BOOKKEEPING_FIELDS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_retention"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 )
 # These say which weights and cache a call uses, so every extra call repeats them (F6).
-IDENTITY_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path", "priority"})
+IDENTITY_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path", "lora", "priority"})
 # These shape the prompt that messages become.
 TEMPLATE_FIELDS = frozenset(
     {"messages", "tools", "tool_choice", "reasoning_effort", "chat_template", "chat_template_kwargs"}
@@ -85,7 +85,19 @@ ENDING_FIELDS = frozenset(
     {"max_tokens", "stop", "stop_token_ids", "ignore_eos"}
     | {"skip_special_tokens", "include_stop_str_in_output", "no_stop_trim"}
 )
-_HARMLESS = BOOKKEEPING_FIELDS | IDENTITY_FIELDS | TEMPLATE_FIELDS | ENDING_FIELDS | {"seed", "parallel_tool_calls"}
+# Servers' own fields that name a request, or have its reply report more.
+_REPORTING_FIELDS = frozenset(
+    {"rid", "request_id", "return_meta_info", "return_prompt_token_ids", "return_prompt_text", "timings_per_token"}
+    | {"return_routed_experts", "routed_experts_start_len", "return_cached_tokens_details", "return_progress"}
+)
+_HARMLESS = (
+    _REPORTING_FIELDS
+    | BOOKKEEPING_FIELDS
+    | IDENTITY_FIELDS
+    | TEMPLATE_FIELDS
+    | ENDING_FIELDS
+    | {"seed", "parallel_tool_calls"}
+)
 
 
 def active_influences(fields: Mapping[str, Any], defaults: Mapping[str, float]) -> Influence:

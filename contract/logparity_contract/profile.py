@@ -131,20 +131,26 @@ class PlainChat:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Generate:
+    """The server's token route is SGLang's `/generate`, so the fields of that API can go to it."""
+
+    has_increments: bool  # whether a stream's events hold only what is new
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Routes:
     """The ways to reach the model, and what a request may hold."""
 
-    relays: Fact = None  # whether the server's OpenAI routes are right when no logprobs are asked for
-    repeats_greedy: Fact = None  # whether those routes take `n` above 1 at temperature 0
-    counts_up_seeds: Fact = None  # whether they give each further choice the next seed, as the proxy does
-    reads_endings: Fact = None  # whether they read a final assistant message as C6 says
     completes: Fact = None  # whether there is a token route, which continues plain text
     streams_entries: Fact = None  # on the token route
     chat: ChatRoute | None = None
     plain_chat: PlainChat | None = None
+    generate: Generate | None = None
     takes_media: Fact = None  # where that is unknown, the server has the last word
     forces_calls: Fact = None  # likewise
-    ignored_fields: frozenset[str] = frozenset()  # would be dropped, or would harm the server
+    ignored_fields: frozenset[str] = frozenset()  # the server would drop these
+    fatal_fields: frozenset[str] = frozenset()  # these would end it
+    unfollowed_fields: frozenset[str] = frozenset()  # it acts on these in ways that would make entries wrong
     chat_only_fields: frozenset[str] = frozenset()  # would be dropped from a completion
 
 
@@ -155,6 +161,18 @@ class Media:
     has_ids: bool = False  # whether the prompt's ids are known, with those that stand for the media
     scores: bool = False  # whether `Driver.with_media` gives a driver that scores tokens after them
     on_token_route: bool = False  # whether that driver generates too
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Blanks:
+    """What the server's OpenAI routes write in every reply, for those that the proxy begins or ends itself."""
+
+    reply: Mapping[str, Any] = field(default_factory=dict)  # and in every event
+    message: Mapping[str, Any] = field(default_factory=dict)
+    opening: Mapping[str, Any] = field(default_factory=dict)  # in a stream's first delta
+    matched_field: str | None = None  # where a choice names the stop string or token that has ended it
+    ids_field: str | None = None  # where a chat's choice has its ids, with the prompt's beside them
+    counts_completions: bool = False  # whether a streamed one ends with its usage, asked for or not
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -182,6 +200,7 @@ class Profile:
     tokens: Tokens = field(default_factory=Tokens)
     routes: Routes = field(default_factory=Routes)
     format: ReplyFormat = field(default_factory=ReplyFormat)
+    blanks: Blanks = field(default_factory=Blanks)
     media: Media = field(default_factory=Media)
     notes: Notes = field(default_factory=Notes)
 

@@ -25,7 +25,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Shape(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
+    model_config = ConfigDict(extra="allow")  # not strict: servers take `logprobs: 1` and `max_tokens: 4.0`
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:
@@ -40,6 +40,7 @@ class Shape(BaseModel):
 
 class StreamOptions(Shape):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class GenerationRequest(Shape):
@@ -198,6 +199,12 @@ class Conversation(Shape):
                 raise InvalidRequest(f"messages[{index}].content", "must be a string or a list of typed parts")
         return messages
 
+    @model_validator(mode="after")
+    def _has_one_ending(self) -> Self:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidRequest("add_generation_prompt", "cannot be true together with continue_final_message")
+        return self
+
     @property
     def has_media(self) -> bool:
         return has_media(self.messages)
@@ -281,6 +288,11 @@ class CompletionRequest(GenerationRequest):
         if not all(prompts):
             raise ValueError("must not be empty")
         return prompts
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_as_off(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:

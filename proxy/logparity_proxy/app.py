@@ -12,18 +12,21 @@ from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.models.weights import WeightUpdates
 from logparity_proxy.routes import (
+    aliases,
     embeddings,
+    native,
     passthrough,
-    sglang,
-    sglang_score,
     status,
     tokenizer,
     vllm,
 )
 from logparity_proxy.routes.choices.handler import choices
+from logparity_proxy.routes.completions.batch import batch
 from logparity_proxy.routes.completions.handler import chat, legacy
 from logparity_proxy.routes.responses.handler import responses
-from logparity_proxy.routes.sglang_select import SentPrompts
+from logparity_proxy.routes.sglang import handler as sglang
+from logparity_proxy.routes.sglang.score import score
+from logparity_proxy.routes.sglang.selecting import SentPrompts
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.context import OpenRoute
 from logparity_proxy.web.headers import PassHeaders
@@ -53,6 +56,7 @@ def create_app(
     routes = [route for route in routes if route.path not in config.pass_through]
     if config.pass_through:
         routes.append(PassedRoute(config.pass_through, passthrough.untouched, own=routes))
+    routes += _aliases() if config.is_embedded else _aliases() + _servers_other_routes()  # a pattern may take these
     app = _App(routes=routes, middleware=middleware)
     app.router.redirect_slashes = False
     app.state.readiness = readiness
@@ -71,9 +75,9 @@ def _own_routes() -> list[Route]:
         Route(paths.EMBEDDINGS, embeddings.embeddings, methods=["POST"]),
         Route(paths.RESPONSES, responses, methods=["POST"]),
         Route(paths.GENERATE, sglang.generate, methods=["POST"]),
-        Route(paths.SCORE, sglang_score.score, methods=["POST"]),
+        Route(paths.SCORE, score, methods=["POST"]),
         Route(paths.INFERENCE, vllm.generate, methods=["POST"]),
-        Route(paths.MODEL_INFO, sglang.model_info),
+        Route(paths.OLD_MODEL_INFO, sglang.model_info),
         Route(paths.TOKENIZE, tokenizer.tokenize, methods=["POST"]),
         Route(paths.DETOKENIZE, tokenizer.detokenize, methods=["POST"]),
         Route(paths.TOKENIZER_INFO, tokenizer.tokenizer_info),
@@ -92,7 +96,7 @@ def _servers_routes() -> list[Route]:
     stored = paths.RESPONSES + "/{id}"
     return [
         OpenRoute(paths.METRICS, status.metrics),
-        OpenRoute(paths.SERVER_HEALTH, status.readiness),
+        OpenRoute(paths.SERVER_HEALTH, status.servers_health),
         Route(paths.VERSION, status.version),
         *(Route(path, passthrough.messages, methods=["POST"]) for path in paths.MESSAGES),
         *(Route(path, passthrough.rerank, methods=["POST"]) for path in paths.RERANK),
@@ -100,6 +104,30 @@ def _servers_routes() -> list[Route]:
         Route(stored, passthrough.stored_response, methods=["GET", "DELETE"]),
         Route(stored + "/input_items", passthrough.stored_response),
         Route(stored + "/cancel", passthrough.stored_response, methods=["POST"]),
+    ]
+
+
+def _aliases() -> list[Route]:
+    """Other paths at which servers answer the same requests."""
+    return [
+        Route("/chat/completions", chat, methods=["POST"]),
+        Route("/responses", responses, methods=["POST"]),
+        Route(paths.SHORT_COMPLETIONS, aliases.short_completions, methods=["POST"]),
+        Route(paths.SHORT_EMBEDDINGS, aliases.short_embeddings, methods=["POST"]),
+        Route(paths.CHAT_BATCH, batch, methods=["POST"]),
+        Route(paths.INVOCATIONS, aliases.invocations, methods=["POST"]),
+    ]
+
+
+def _servers_other_routes() -> list[Route]:
+    return [
+        Route("/models", status.list_models),
+        Route(paths.MODEL_INFO, sglang.model_info),
+        OpenRoute("/v1/health", status.servers_health),
+        OpenRoute("/ping", status.servers_health, methods=["GET", "POST"]),
+        *(Route(path, native.answer, methods=["POST"]) for path in paths.NATIVE),
+        *(Route(path, native.with_a_file, methods=["POST"]) for path in paths.AUDIO),
+        *(Route(path, passthrough.untouched) for path in paths.MORE_INFORMATION),
     ]
 
 

@@ -15,7 +15,7 @@ def names_in(text):
     return set(re.findall(r"--[a-z][\w-]+|\b[A-Z][A-Z_]{4,}\b", text))
 
 
-@pytest.mark.parametrize("server", LAUNCHES)
+@pytest.mark.parametrize("server", [name for name in LAUNCHES if "-" not in name])
 def test_what_is_called_run_is_launched(server):
     rows = [line.split(" | ") for line in (ROOT / f"docs/backends/{server}.md").read_text().splitlines()]
     claimed = {name for row in rows if row[-1].startswith("Yes") for name in names_in(row[0])}

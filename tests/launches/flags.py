@@ -166,4 +166,4 @@ OLLAMA = {
     "system message": Launch("'SYSTEM Be brief.'", changes=(files.use_template,)),
     "adapter": Launch("'ADAPTER $F/lora-llama.gguf'", base="pieces", changes=(files.apply_lora,)),
 }
-LAUNCHES = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMACPP, "ollama": OLLAMA}
+LAUNCHES = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMACPP, "llamacpp-newest": LLAMACPP, "ollama": OLLAMA}

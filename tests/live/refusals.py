@@ -80,6 +80,7 @@ REFUSALS = {
     "sglang-0.5.20": _SAMPLING,
     "sglang-0.3.0": _SAMPLING | _TOOLS | _SAMPLED_BIAS | {"chat schema": "F1", "mode temperature with a bias": "B1"},
     "llamacpp": _SAMPLING | _TOOLS,
+    "llamacpp-newest": _SAMPLING | _TOOLS,
     "ollama": _OLLAMA | _OLLAMA_WITHOUT_SCORER,
     "ollama-scorer": _OLLAMA,
     "tgi-2.0.4": {

@@ -96,6 +96,7 @@ TARGETS = {
         Target("sglang-0.5.20", ("sglang-0.5.20", *_SGLANG_TOOLS)),
         Target("sglang-0.3.0", ("sglang-0.3.0",)),
         Target("llamacpp", ("llamacpp",)),
+        Target("llamacpp-newest", ("llamacpp-newest",)),
         Target("ollama", ("ollama",), settings=_PINNED, **_OLLAMA),
         Target("ollama-scorer", ("ollama",), settings=_PINNED | {"scorer": "local"}, **_OLLAMA),
         Target("tgi-2.0.4", simulated=("--version", "2.0.4")),

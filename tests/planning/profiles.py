@@ -34,10 +34,6 @@ RAW = Profile(
     ),
     tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
     routes=Routes(
-        relays=True,
-        repeats_greedy=True,
-        counts_up_seeds=True,
-        reads_endings=True,
         completes=True,
         streams_entries=True,
         chat=_CHAT_ROUTE,
@@ -89,12 +85,12 @@ PROFILES = {
         _with(views=(_TEMPERED,), scoring=Scoring(reuses_prefix=True, delegate=Repair.LOCAL_SCORER)), media=_SEES
     ),
     "sees on the token route": replace(_with(chat=None), media=replace(_SEES, on_token_route=True)),
-    "never relays": _with(relays=False),
-    "no greedy n": _with(repeats_greedy=False),
     "streams lose entries": _with(
         streams_entries=False, chat=replace(_CHAT_ROUTE, streams_entries=False, scores_prompt=False)
     ),
     "ignores min_p": _with(ignored_fields=frozenset({"min_p"})),
+    "ended by top_k": _with(fatal_fields=frozenset({"top_k"})),
+    "own fields": _with(unfollowed_fields=frozenset({"image_data"})),
     "no template": _with(plain_chat=None, chat=None),
     "no chat route": _with(chat=None),
     "simple chat": _with(plain_chat=PlainChat(fields=_PLAIN_FIELDS, simple_only=True)),
@@ -106,11 +102,9 @@ PROFILES = {
     "tools may be bound": _with(views=(View(Influence.GRAMMAR),)),
     "cannot force calls": _with(forces_calls=False),
     "garbles drafts": _with(garbles_drafts=True),
-    "own endings": _with(reads_endings=False),
-    "own seeds": _with(counts_up_seeds=False),
     "no stop ids": _with(applies_stop_ids=False),
     "stops do not wait": _with(combines_stops=False),
-    "thinks": _with(relays=False, applies_penalties=False, plain_chat=_READ_BY_US),
+    "thinks": _with(applies_penalties=False, plain_chat=_READ_BY_US),
     # Only that it continues text is known. Every other fact has its default.
     "unknown": replace(
         RAW,

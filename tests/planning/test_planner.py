@@ -45,33 +45,22 @@ def outcome(profile, body, **policy):
     return f"{plan.strategy.name.lower()}: {', '.join(plan.repairs) or 'none'}{misses}"
 
 
-RELAYING = [
-    ("raw", text(), "relay: none"),
-    ("raw", chat(tools=TOOLS, stream=True), "relay: none"),
-    ("raw", chat(messages=IMAGE), "relay: none"),
-    ("raw", text(logit_bias=BAN), "relay: none"),
-    ("raw", text(logit_bias={" cat": -100}), "relay: rewrite-bias"),
-    ("raw", text(n=2), "relay: none"),
+WITHOUT_VALUES = [
+    ("raw", text(logit_bias={" cat": -100}), "tokens: rewrite-bias, rebuild"),
     ("raw", text(n=2, stream=True), "tokens: rebuild, fan-out"),
     ("raw", text(prompt=["a", "b"], stream=True), "tokens: rebuild, fan-out"),
     ("raw", text(echo=True), "tokens: rebuild"),
     ("raw", text(max_tokens=0), "tokens: rebuild"),
     ("raw", text(return_token_ids=True), "tokens: rebuild"),
-    ("logits, cannot score", text(), "relay: none"),
-    ("never relays", text(), "tokens: rebuild"),
-    ("never relays", chat(tools=TOOLS), "chat: rebuild"),
-    ("no greedy n", text(n=2, temperature=0.5), "relay: none"),
-    ("no greedy n", text(n=2, temperature=0), "tokens: rebuild, fan-out"),
-    ("no greedy n", text(n=2), "tokens: rebuild, fan-out"),
-    ("own seeds", text(n=2), "relay: none"),
-    ("own seeds", text(n=2, seed=1), "tokens: rebuild, fan-out"),
-    ("raw", chat(messages=BEGUN), "relay: none"),
-    ("own endings", chat(), "relay: none"),
-    ("own endings", chat(messages=BEGUN), "tokens: rebuild"),
-    ("own endings", chat(add_generation_prompt=False), "chat: rebuild"),
+    ("logits, cannot score", text(), "tokens: rebuild"),
+    ("raw", chat(tools=TOOLS), "chat: rebuild"),
+    ("raw", chat(messages=BEGUN), "tokens: rebuild"),
+    ("raw", chat(add_generation_prompt=False), "chat: rebuild"),
     ("no stop ids", text(stop_token_ids=[7]), "tokens: rebuild"),
-    ("stops do not wait", text(stop=["a"]), "relay: none"),
     ("stops do not wait", text(stop=["a"], min_tokens=2), "tokens: rebuild"),
+    ("ended by top_k", text(top_k=2), "tokens: rebuild; misses F1 top_k"),
+    ("own fields", text(image_data=["a"]), "tokens: rebuild; misses F1 image_data"),
+    ("own fields", text(image_data=[]), "tokens: rebuild"),
 ]
 CHAT_ROUTES = [
     ("raw", chat(logprobs=True), "tokens: rebuild"),
@@ -189,10 +178,10 @@ EMULATION = [
     ("no bias", PENALIZED | {"top_p": 0.5}, "tokens: rebuild; marks F5"),
     ("no bias", PENALIZED | {"top_p": 0.5, "logprobs": 0}, "tokens: rebuild; misses F5 presence_penalty"),
     ("no bias", text(presence_penalty=-1, logprobs=0), "tokens: rebuild; misses F5 presence_penalty"),
-    ("no bias", text(presence_penalty=0), "relay: none"),
+    ("no bias", text(presence_penalty=0), "tokens: rebuild"),
     ("unknown split, no bias", GREEDY_BAN, "tokens: rebuild; misses B1 logit_bias"),
     ("other penalties", PENALIZED | {"top_p": 0.5}, "tokens: rebuild, emulate-penalties"),
-    ("other penalties", text(logit_bias=BAN), "relay: none"),
+    ("other penalties", text(logit_bias=BAN), "tokens: rebuild"),
     (
         "other penalties",
         SAMPLED | PENALIZED,
@@ -219,21 +208,21 @@ FIELDS = [
         "tokens: rebuild, rescore, temper",
     ),
     ("raw", text(use_beam_search=True), "refused F5 use_beam_search"),
-    ("raw", text(use_beam_search=False), "relay: none"),
+    ("raw", text(use_beam_search=False), "tokens: rebuild"),
     ("raw", text(best_of=2), "tokens: rebuild; misses F1 best_of"),
-    ("raw", text(best_of=2, n=2), "relay: none"),
+    ("raw", text(best_of=2, n=2), "tokens: rebuild, fan-out"),
     ("raw", chat(echo=True), "refused F5 echo"),
     ("raw", chat(logprobs=True, include_reasoning=False), "refused C3 include_reasoning"),
-    ("raw", chat(include_reasoning=False), "relay: none"),
+    ("raw", chat(include_reasoning=False), "chat: rebuild"),
     ("ignores min_p", text(min_p=0.1), "tokens: rebuild; misses F1 min_p"),
-    ("ignores min_p", text(min_p=0), "relay: none"),
+    ("ignores min_p", text(min_p=0), "tokens: rebuild"),
     ("garbles drafts", text(logprobs=0), "tokens: rebuild; misses F5 temperature"),
     ("garbles drafts", text(logprobs=0, temperature=0), "tokens: rebuild"),
     ("garbles drafts", text(logprobs=0, max_tokens=1), "tokens: rebuild"),
-    ("garbles drafts", text(), "relay: none"),
+    ("garbles drafts", text(), "tokens: rebuild"),
     ("no ids", text(return_token_ids=True), "tokens: rebuild; misses T3 return_token_ids"),
     ("unknown split", text(prompt=[1, 2]), "refused L4 prompt"),
-    ("unknown split", text(), "relay: none"),
+    ("unknown split", text(), "tokens: rebuild"),
     ("chat only", text(), "refused L4 prompt"),
     ("text only", chat(messages=IMAGE), "refused F1 messages"),
 ]
@@ -249,7 +238,7 @@ UNKNOWN_FACTS = [
 
 @pytest.mark.parametrize(
     ("profile", "body", "expected"),
-    RELAYING + CHAT_ROUTES + RAW_VALUES + MODES + PROMPT_SCORES + EMULATION + FIELDS + UNKNOWN_FACTS,
+    WITHOUT_VALUES + CHAT_ROUTES + RAW_VALUES + MODES + PROMPT_SCORES + EMULATION + FIELDS + UNKNOWN_FACTS,
 )
 def test_outcome(profile, body, expected):
     assert outcome(profile, body) == expected
@@ -259,7 +248,7 @@ def test_outcome(profile, body, expected):
     ("policy", "profile", "body", "expected"),
     [
         ({"allows_scoring": False}, "raw", text(logprobs=1, temperature=0.5), "tokens: rebuild"),
-        ({"allows_scoring": False}, "raw", text(logit_bias=BAN), "relay: none"),
+        ({"allows_scoring": False}, "raw", text(logit_bias=BAN), "tokens: rebuild"),
         ({"allows_scoring": False}, "raw", ECHO, "refused L3 echo"),
         ({"allows_scoring": False}, "raw", text(prompt_logprobs=0), "refused C5 prompt_logprobs"),
         ({"allows_scoring": False}, "raw", text(logprobs=0, logit_bias=BAN), "refused V3 logprobs"),
@@ -277,10 +266,10 @@ def test_outcome_under_a_policy(policy, profile, body, expected):
 @pytest.mark.parametrize(
     ("profile", "body", "sent"),
     [
-        ("raw", text(top_p=0.5, vendor_field=1), {"top_p": 0.5, "vendor_field": 1}),
-        ("raw", text(logit_bias={" cat": -100}), {"logit_bias": BAN}),
+        ("raw", text(top_p=0.5, vendor_field=1), NEUTRAL_SAMPLING | {"top_p": 0.5, "vendor_field": 1}),
+        ("raw", text(logit_bias={" cat": -100}), NEUTRAL_SAMPLING | {"logit_bias": BAN}),
         ("raw", text(logprobs=1, top_p=0.5), NEUTRAL_SAMPLING | {"top_p": 0.5}),
-        ("ignores min_p", text(min_p=0), {}),
+        ("ignores min_p", text(min_p=0), NEUTRAL_SAMPLING),
         ("no bias", GREEDY_BAN | {"presence_penalty": 1}, NEUTRAL_SAMPLING | {"temperature": 0}),
         ("no bias", text(logit_bias=BAN), NEUTRAL_SAMPLING),
         ("tempered", TEMPERED | {"top_k": 1}, NEUTRAL_SAMPLING | {"temperature": 0.5, "top_p": SMALLEST_TOP_P}),

@@ -7,7 +7,7 @@ import pytest
 from tests.support.choices import assert_right, true_options
 from tests.support.judge import violations
 from tests.support.serving import proxy_in_thread
-from tests.support.wire import LEGACY, events
+from tests.support.wire import LEGACY
 
 CHOICES = "/v1/choices"
 ASK = {"prompt": "The capital of France is ", "options": ["Paris", "the cat food", "é"]}
@@ -122,14 +122,10 @@ def test_another_replica_answers_select_only_where_the_boundary_is_plain(server_
         )
 
 
-def test_generate_streams_cumulative_text_and_raw_values(proxy, tiny):
+def test_generate_gives_raw_values(proxy, tiny):
     sampling = {"max_new_tokens": 6, "temperature": 0.5, "sampling_seed": 1, "regex": None, "stop": []}
     request = {"text": "The cat", "sampling_params": sampling, "return_logprob": True, "logprob_start_len": 0}
     whole = proxy.post("/generate", json=request).json()
-    *chunks, done = events(proxy.post("/generate", json=request | {"stream": True}).text)
-    assert (done, chunks[-1]["text"]) == ("[DONE]", whole["text"])
-    assert len(chunks) > 1
-    assert all(whole["text"].startswith(chunk["text"]) for chunk in chunks)
     values, ids, _ = zip(
         *whole["meta_info"]["input_token_logprobs"], *whole["meta_info"]["output_token_logprobs"], strict=True
     )

@@ -42,7 +42,7 @@ def test_an_error_in_the_first_event_gets_its_status(proxy, server, request_body
     [
         (PlainTextResponse("Internal Server Error", 500), 502),
         (PlainTextResponse("<html>"), 502),
-        (JSONResponse({"choices": [{"finish_reason": "abort"}]}), 502),
+        (JSONResponse({"choices": [{"finish_reason": None}]}), 502),
         (JSONResponse({"error": "slow down"}, 429), 429),
         (JSONResponse({"object": "error", "message": 'bad\n  File "/srv/secret.py", line 1'}, 400), 400),
     ],

@@ -15,7 +15,7 @@ def test_a_request_without_logprobs_is_relayed(proxy, server, stream):
     request = HELLO | FORCED_CALL | {"response_format": SCHEMA, "vendor_field": {"a": [1]}, "model": "tiny"}
     response = proxy.post(CHAT, json=request | {"stream": stream})
     assert response.headers["x-logparity-repairs"] == "none"
-    assert [call.body for call in server.received] == [request | ({"stream": True} if stream else {})]
+    assert [call.body for call in server.received] == [request | {"stream": stream}]
     assert reply_of({"stream": stream}, response.text)["choices"][0]["message"]["content"] == "from the server"
 
 
@@ -23,7 +23,6 @@ def test_a_relayed_text_bias_becomes_ids(proxy, server, tiny):
     response = proxy.post(LEGACY, json={"prompt": "Hi", "logit_bias": {" cat": 5}})
     assert response.headers["x-logparity-repairs"] == "rewrite-bias"
     assert server.received[0].body["logit_bias"] == {str(tiny.token(" cat")): 5}
-    assert server.received[0].body["max_tokens"] == 16
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -81,8 +81,8 @@ def test_what_needs_no_repair_is_relayed_before_the_first_probe_has_finished(ser
             stack.enter_context(in_process(command, f"http://127.0.0.1:{port}/healthz"))
             wait_until(lambda: probes)
             waiting = [pool.submit(proxy.post, LEGACY, json=TEMPERED)]
-            waiting.append(pool.submit(proxy.post, CHAT, json=PLAIN_CHAT | {"min_p": 0.1}))
-            for form in ({}, {"stream": True}):
+            waiting.append(pool.submit(proxy.post, CHAT, json=PLAIN_CHAT | {"logit_bias": {"5": 1}}))
+            for form in ({}, {"stream": True}, {"min_p": 0.1, "echo": True}):
                 assert proxy.post(CHAT, json=PLAIN_CHAT | form).headers["x-logparity-repairs"] == "none"
             assert proxy.get("/readyz").status_code == 503
             assert not any(request.done() for request in waiting)

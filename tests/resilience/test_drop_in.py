@@ -282,7 +282,7 @@ def test_the_rl_preset(start):
     reply, (sent,) = response.json(), [call.body for call in server.received if is_ours(call)]
     assert (response.headers["x-logparity-mode"], sent["top_k"], sent["top_p"]) == ("temperature", -1, 1)
     assert (reply["choices"][0]["token_ids"], reply["weight_version"]) == ([300, 300], "7")
-    assert "token_ids" not in proxy.post(LEGACY, json=TEMPERED | {"return_token_ids": False}).json()["choices"][0]
+    assert proxy.post(LEGACY, json=TEMPERED | {"return_token_ids": False}).json()["choices"][0]["token_ids"] is None
     native = proxy.post("/inference/v1/generate", json={"token_ids": [5], "sampling_params": {"max_tokens": 2}}).json()
     assert native["choices"][0]["weight_versions"] == [{"version": "7", "start": 0, "end": 2}]
     assert ServeSettings.load(preset="rl", logprobs_mode="sampling").policy.mode == "sampling"

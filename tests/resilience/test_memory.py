@@ -122,7 +122,7 @@ def test_uploads_count_as_they_arrive(start, server):
     wait_until(lambda: metric(proxy, "memory_reserved_bytes") == 0)
 
 
-@pytest.mark.parametrize(("path", "fields"), [(LEGACY, {}), ("/v1/choices", {"options": ["a"]})])
+@pytest.mark.parametrize(("path", "fields"), [(LEGACY, {"logprobs": 0}), ("/v1/choices", {"options": ["a"]})])
 def test_a_prompt_far_past_the_context_is_not_all_tokenized(start, server, monkeypatch, path, fields):
     proxy, lengths, ids = start(server), [], JsonCodec.ids
     monkeypatch.setattr(JsonCodec, "ids", lambda self, text: (lengths.append(len(text)), ids(self, text))[1])

@@ -151,12 +151,8 @@ def test_tgi_gets_the_fields_in_its_own_terms(tiny, start, folder, version):
     [
         (CHAT, PLAIN_CHAT | {"logprobs": True}),
         (CHAT, PLAIN_CHAT | {"logit_bias": {"5": 1}}),
-        (CHAT, PLAIN_CHAT | {"return_token_ids": True}),
         (CHAT, PLAIN_CHAT | {"stop_token_ids": [10**9]}),
         (CHAT, PLAIN_CHAT | {"n_probs": 5}),
-        (CHAT, PLAIN_CHAT | {"n": 2, "stream": True}),
-        (LEGACY, PLAIN_TEXT | {"prompt": [10**9]}),
-        (LEGACY, PLAIN_TEXT | {"echo": True}),
         (LEGACY, PLAIN_TEXT | {"max_tokens": 0}),
         (LEGACY, PLAIN_TEXT | {"best_of": 2}),
         ("/v1/choices", {"prompt": "Hi", "options": ["a", "b"]}),
@@ -166,6 +162,20 @@ def test_tgi_gets_the_fields_in_its_own_terms(tiny, start, folder, version):
 def test_what_needs_it_never_reaches_the_server(server, start, folder, path, body):
     refusal(start(server, tokenizer=str(folder)), path, body)
     assert not [call for call in server.received if "Hi" in str(call.body) or str(10**9) in str(call.body)]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, PLAIN_CHAT | {"return_token_ids": True}),
+        (CHAT, PLAIN_CHAT | {"n": 2, "temperature": 1, "use_beam_search": True}),
+        (LEGACY, PLAIN_TEXT | {"prompt": [5, 6]}),
+        (LEGACY, PLAIN_TEXT | {"echo": True, "truncate_prompt_tokens": 1}),
+    ],
+)
+def test_what_the_server_can_do_alone_needs_none(server, start, folder, path, body):
+    assert start(server, tokenizer=str(folder)).post(path, json=body).status_code == 200
+    assert body | {"model": NAME} in [call.body for call in server.received]
 
 
 def test_an_unusual_ending_is_sent_and_marked(server, start, folder):

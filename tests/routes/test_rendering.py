@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logparity_contract.entries import Alternatives, Chunk, Entry, measured, merge
+from logparity_contract.profile import Blanks
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import ChatRequest, CompletionRequest
 from logparity_contract.vocabulary import Vocabulary
@@ -52,7 +53,7 @@ def transcribed(request, tokens, cuts):
 def renderer(request):
     chat = isinstance(request, ChatRequest)
     return (
-        ChatRenderer(0, request, VOCABULARY)
+        ChatRenderer(0, request, VOCABULARY, Blanks())
         if chat
         else CompletionRenderer(0, request, VOCABULARY, PROMPT, PROMPT.offsets(VOCABULARY))
     )
@@ -74,7 +75,7 @@ def test_a_stream_cut_anywhere_joins_to_the_whole_reply(scene):
     request, tokens, cuts = scene
     whole = as_sent(renderer(request).whole(merge(list(transcribed(request, tokens, [])))))
     streaming = renderer(request)
-    chunks = [streaming.opening(), *filter(None, map(streaming.streamed, transcribed(request, tokens, cuts)))]
+    chunks = [streaming.opening(Chunk()), *filter(None, map(streaming.streamed, transcribed(request, tokens, cuts)))]
     assert essence(fold([{"choices": [as_sent(chunk)]} for chunk in chunks])["choices"][0]) == essence(whole)
 
 

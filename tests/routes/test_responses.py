@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from logparity_contract.entries import merge
 from logparity_contract.errors import InvalidRequest
+from logparity_contract.profile import Blanks
 from logparity_proxy.routes.completions.rendering import ChatRenderer
 from logparity_proxy.routes.responses.rendering import ResponseRenderer
 from logparity_proxy.routes.responses.request import ResponsesRequest
@@ -45,7 +46,7 @@ def as_response(chunks, *, stream):
 
 def as_chat(chunks):
     request = ResponsesRequest.from_json({"input": "Hi", "top_logprobs": 1}).as_chat()
-    return as_sent(ChatRenderer(0, request, VOCABULARY).whole(merge(list(chunks))))
+    return as_sent(ChatRenderer(0, request, VOCABULARY, Blanks()).whole(merge(list(chunks))))
 
 
 @settings(max_examples=500)

@@ -23,6 +23,12 @@ SERVERS = Path(os.environ.get("LOGPARITY_SERVERS", Path.home() / ".cache/logpari
 _TLS = httpx.create_ssl_context()  # slow to make, and each client would make its own
 
 
+def installed(name):
+    """The folder of something that scripts/servers/serve installs."""
+    subprocess.run([ROOT / "scripts/servers/serve", name, "--install"], check=True)
+    return SERVERS / name
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

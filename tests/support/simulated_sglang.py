@@ -79,7 +79,7 @@ class SimulatedSglang:
             case "/v1/models":
                 card = {"id": NAME, "object": "model", "owned_by": "sglang", "max_model_len": CONTEXT}
                 return {"data": [card, card | {"id": ADAPTER, "root": "/adapters/pirate", "parent": NAME}]}
-            case "/get_model_info":
+            case "/model_info" | "/get_model_info":
                 return {"model_path": self.oracle.name}
             case "/server_info":
                 return self.settings | {"incremental_streaming_output": True, "api_key": self.key}
@@ -121,7 +121,8 @@ class SimulatedSglang:
 
     async def _openai(self, body):
         ids = self._prompt(body) if "messages" in body else body["prompt"]
-        meta = await self._joined(self._steps(ids, body, body.get("max_tokens"), body.get("top_logprobs", 0)))
+        ids = self.oracle.encode(ids) if isinstance(ids, str) else ids
+        meta = await self._joined(self._steps(ids, body, body.get("max_tokens", 16), body.get("top_logprobs", 0)))
         text = self.oracle.tokenizer.decode([row[1] for row in meta["output_token_logprobs"]])
         message = self.parse(text) if self.parse else {"role": "assistant", "content": "from the server"}
         choice = {"index": 0, "message": message, "finish_reason": meta["finish_reason"]["type"]}

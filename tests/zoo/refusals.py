@@ -5,7 +5,7 @@ These are rules and not lists of cases, since the models' weights differ from on
 
 
 def may_be_refused(setup, request, clause):
-    rules = {"ollama": _on_ollama, "llamacpp": _on_llamacpp}.get(setup.server)
+    rules = {"ollama": _on_ollama, "llamacpp": _on_llamacpp}.get(setup.family)
     return rules is not None and bool(rules(request, setup.model).get(clause))
 
 

@@ -14,7 +14,7 @@ from tests.zoo.judge import Habits
 from tests.zoo.oracle import ZooOracle
 
 MODELS = ("thinker", "pieces")
-SERVER_NAMES = ("vllm", "sglang", "sglang-0.5.20", "llamacpp", "ollama", "engine")
+SERVER_NAMES = ("vllm", "sglang", "sglang-0.5.20", "llamacpp", "llamacpp-newest", "ollama", "engine")
 
 
 def model_folder(name, suite="zoo"):
@@ -57,13 +57,13 @@ class Setup:
         return ["--sampling-defaults", "openai"] if self.server == "ollama" else []
 
     def oracle(self):
-        return ZooOracle(self.folder, spaces_after_specials=self.server in ("llamacpp", "ollama"))
+        return ZooOracle(self.folder, spaces_after_specials=self.family in ("llamacpp", "ollama"))
 
     def habits(self, oracle):
         modelfile_stops = oracle.spelled.get("<|im_start|>", set()) if self.server == "ollama" else set()
         return Habits(
             end_tokens=frozenset(oracle.end_tokens | modelfile_stops),
-            bans_ignored_ends=self.server == "llamacpp",
+            bans_ignored_ends=self.family == "llamacpp",
             cuts_before_tempering=self.server == "ollama",
             chat_stops=("[INST]", "[/INST]") if (self.server, self.model) == ("ollama", "pieces") else (),
             parses_thoughts=self.model == "thinker",

@@ -7,7 +7,7 @@ import pytest
 from tests.live.verifying import refused_clause
 from tests.support.responses import RESPONSES, as_response_request, entries_in, response_of, said_in
 from tests.support.serving import client_for, proxy_in_process
-from tests.support.wire import CHAT, events, reply_of
+from tests.support.wire import CHAT, LEGACY, events, reply_of
 from tests.zoo.cases import BOTH, CASES, CHOICES, PIECES, THINKER, WEATHER, assistant, chat
 from tests.zoo.judge import flags_of
 from tests.zoo.refusals import may_be_refused
@@ -19,7 +19,21 @@ _SERVED_EVERYWHERE = {"greedy", "thinking off", "cut inside a thought", "stop in
 _SERVED_EVERYWHERE |= {"the other end token", "continued message", "final assistant message", "legacy stop"}
 _AS_RESPONSES = ["greedy", "several turns", "pieces of characters", "cut inside a character", "schema", "thinking off"]
 _AS_RESPONSES += ["cut inside a thought", "tool call", "tool call, named", "tools that are not called"]
+_OWN_ON_LLAMACPP = {"presence_penalty", "frequency_penalty", "response_format"}
+_REPAIRS = "x-logparity-repairs"
 _UNSPOKEN = ("", "<think>", "</think>")
+
+
+def has_own_meaning(server, request):
+    """Whether the server takes a field in another sense than F5's, which holds only with logprobs (F7)."""
+    if server == "sglang":
+        return (
+            {"stop", "min_tokens"} <= request.keys()
+            or {"stop_token_ids", "ignore_eos"} <= request.keys()
+            or {"n", "seed"} <= request.keys()
+        )
+    is_cut_first = request.get("temperature") not in (0, 1)
+    return server == "llamacpp" and (is_cut_first or not _OWN_ON_LLAMACPP.isdisjoint(request))
 
 
 def case_for(bench, name, stream):
@@ -43,6 +57,10 @@ def test_case(bench, name, stream):
         assert name not in _SERVED_EVERYWHERE
         pytest.skip(f"refused, naming {clause}")
     plain = without_logprobs(request)
+    if has_own_meaning(bench.setup.family, request) and (relayed := bench.send(plain)).headers[_REPAIRS] == "none":
+        bare = bench.upstream.post(CHAT if "messages" in plain else LEGACY, json=plain)
+        assert sorted(messages_of(reply_of(plain, relayed.text))) == sorted(messages_of(reply_of(plain, bare.text)))
+        return
     for asked, bare in zip(messages_of(reply), messages_of(reply_of(plain, bench.send(plain).text)), strict=True):
         is_seeded = request.get("temperature") == 0 or bench.setup.server != "sglang-0.5.20"
         misspells_padding = name == "padding id" and bench.setup.family == "sglang"  # as "!", when it is relayed

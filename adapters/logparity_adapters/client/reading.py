@@ -15,6 +15,7 @@ _CALLERS_FAULTS = range(400, 499)
 _NOT_OF_THE_REQUEST = {401, 402, 403, 408, 413, 429}
 _TRANSIENT = {429, 502, 503, 504}
 _STATUS_OF_TYPE = {"validation": 400, ErrorCode.OVERLOADED: 429}
+_OWN_NAMES = ("message", "type", "param", "code")
 _NAME = re.compile("[a-z_]{1,64}")
 _TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
 _TOO_LONG = re.compile(
@@ -97,6 +98,10 @@ def _stated_error(document: Any, status: int | None = None) -> ApiError | None:
     stated.is_transient = status in _TRANSIENT
     if stated.code is None and _is_name(code):
         stated.stated = {name: error[name] for name in ("type", "code") if _is_name(error.get(name))}
+    if stated.status in _CALLERS_FAULTS:  # such as llama.cpp's `n_ctx`
+        further = {name: said for name, said in error.items() if type(said) is int and name not in _OWN_NAMES}
+        kind = {"type": error["type"]} if _is_name(error.get("type")) else {}
+        stated.stated = {**stated.stated, **further, **kind}
     return stated
 
 

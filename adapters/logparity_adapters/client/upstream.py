@@ -146,7 +146,8 @@ class Upstream:
     async def forward(self, method: str, target: str, body: bytes, caller: Caller) -> Forwarded:
         """Whatever its status."""
         caller.count_call()
-        return await self._exchange(method, target, body, _headers(caller), caller, same_body=True)
+        headers = _headers(caller) | ({} if self.reuses_streams else {"connection": "close"})
+        return await self._exchange(method, target, body, headers, caller, same_body=True)
 
     async def read(self, path: str, body: bytes | None, caller: Caller) -> Data:
         reply = await self._open(path, body, caller)

@@ -12,17 +12,19 @@ from logparity_adapters.client.reading import cut_short, expected_shape, parse_r
 from logparity_adapters.client.upstream import Upstream
 from logparity_contract.backend import Caller, Chunks
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Chunk, Json
-from logparity_contract.errors import Unsupported, UpstreamFault
+from logparity_contract.entries import Chunk, Json, add_fields
+from logparity_contract.errors import Unsupported, UpstreamFault, quoted
 
 # Makes a chunk of a reply or an event, and its only choice.
 ReadChoice = Callable[[Json, Json], Chunk]
 
-# What a renderer writes itself, or what only our own options asked for. The rest of a reply is passed on.
+# What a renderer writes itself. The rest of a reply is passed on.
 _RENDERED = frozenset(
-    {"id", "object", "created", "model", "choices", "usage", "index", "text", "message", "delta", "logprobs"}
-    | {"finish_reason", "token_ids", "prompt_token_ids", "prompt_logprobs", "meta_info"}
+    {"object", "created", "model", "choices", "usage", "index", "text", "message", "delta", "logprobs"}
+    | {"finish_reason", "meta_info"}
 )
+# Our own options ask for these. They stay as the nulls that a server writes when nobody has.
+_ASKED_BY_US = frozenset({"token_ids", "prompt_token_ids", "prompt_logprobs"})
 
 
 def finish_reason(choice: Mapping[str, Any]) -> str | None:
@@ -32,8 +34,13 @@ def finish_reason(choice: Mapping[str, Any]) -> str | None:
     return "stop" if reason in ("eos", "eos_token", "stop_sequence") else reason or None
 
 
-def _extra_fields(part: Mapping[str, Any]) -> Json:
-    return {name: part[name] for name in filterfalse(_RENDERED.__contains__, part) if part[name] is not None}
+def extra_fields(part: Mapping[str, Any]) -> Json:
+    extra = {name: None if name in _ASKED_BY_US else part[name] for name in filterfalse(_RENDERED.__contains__, part)}
+    for name, value in extra.items():
+        if value and "logprob" in name:
+            problem = f"The backend's reply has values in {quoted(name)}, which the proxy cannot vouch for"
+            raise Unsupported(Clause.V1, problem, "Leave out the field that asks for them", param=name)
+    return extra
 
 
 def withheld() -> Unsupported:
@@ -45,7 +52,8 @@ def withheld() -> Unsupported:
 async def whole_chunk(
     upstream: Upstream, path: str, body: Json, caller: Caller, read: ReadChoice, parse: Parse = parse_reply
 ) -> Chunk:
-    data = await upstream.read(path, orjson.dumps(body), caller)
+    whole = {name: value for name, value in body.items() if name != "stream_options"}
+    data = await upstream.read(path, orjson.dumps(whole), caller)
     chunk = await read_any_size(data, caller, lambda reply: _chunk_of(reply, read), parse)
     if not chunk.finish:
         raise cut_short()
@@ -63,19 +71,24 @@ async def openai_chunks(
     parse_whole: Parse = parse_reply,
 ) -> Chunks:
     last = None
+    apart: Json = {}  # the fields of events without a choice, which go with the next one
     if stream:
-        streamed = orjson.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        options = body.get("stream_options", {}) | {"include_usage": True}
+        streamed = orjson.dumps(body | {"stream": True, "stream_options": options})
         async with aclosing(upstream.events(path, streamed, caller)) as batches:
             async for batch in batches:
                 for event in map(parse_reply, batch):
                     if last is not None:
-                        _add_usage(last, event)
-                    elif isinstance(event, dict) and event.get("choices") == []:  # some servers open with one
-                        continue
-                    elif (chunk := _chunk_of(event, read)).finish:
-                        last = chunk
+                        _add_trailing(last, event)
+                    elif isinstance(event, dict) and event.get("choices") == []:
+                        add_fields(apart, extra_fields(event))
                     else:
-                        yield chunk
+                        chunk = _chunk_of(event, read)
+                        chunk.reply_fields, apart = apart | chunk.reply_fields, {}
+                        if chunk.finish:
+                            last = chunk
+                        else:
+                            yield chunk
     else:
         last = await whole_chunk(upstream, path, body, caller, read, parse_whole)
     if last is None:
@@ -97,13 +110,17 @@ def _chunk_of(reply: Json, read: ReadChoice) -> Chunk:
     with expected_shape():
         (choice,) = reply["choices"]
         chunk = read(reply, choice)
-        chunk.choice_fields, chunk.reply_fields = _extra_fields(choice), _extra_fields(reply)
+        chunk.choice_fields, chunk.reply_fields = extra_fields(choice) | chunk.choice_fields, extra_fields(reply)
         chunk.usage = dict(reply.get("usage") or {})
     return chunk
 
 
-def _add_usage(last: Chunk, event: Json) -> None:
-    """It comes in an event of its own, after the finish."""
+def _add_trailing(last: Chunk, event: Json) -> None:
+    """The usage comes in an event of its own after the finish, and so may other things."""
     with expected_shape():
         last.usage = dict(event.get("usage") or last.usage)
-        last.reply_fields |= _extra_fields(event)
+        add_fields(last.reply_fields, extra_fields(event))
+        for choice in event.get("choices") or ():
+            add_fields(last.choice_fields, extra_fields(choice))
+            if last.message is not None:
+                add_fields(last.message, {name: said for name, said in choice.get("delta", {}).items() if said})

@@ -1,20 +1,18 @@
 """What adapters for servers with OpenAI's routes share."""
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from typing import Any, ClassVar
 
 from logparity_adapters.client.large import parse_any_size
-from logparity_adapters.client.reading import cut_short, expected_shape, is_objection, parse_reply
+from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
-from logparity_adapters.common.openai_replies import finish_reason
+from logparity_adapters.common.relay import UnknownRelay
 from logparity_adapters.options import ServerOptions
 from logparity_contract import paths
 from logparity_contract.backend import Backend, Caller, ModelInfo
-from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest
-from logparity_contract.influences import BOOKKEEPING_FIELDS, NEUTRAL_SAMPLING, PENALTY_FIELDS
+from logparity_contract.influences import BOOKKEEPING_FIELDS, PENALTY_FIELDS
 
 # OpenAI's fields that change a reply, and that none of these servers acts on.
 UNIMPLEMENTED_FIELDS = frozenset(
@@ -22,28 +20,20 @@ UNIMPLEMENTED_FIELDS = frozenset(
 )
 # vLLM's and SGLang's additions that steer generation, where a server has nothing like them.
 VENDOR_STEERING_FIELDS = frozenset({"allowed_token_ids", "bad_words", "stop_regex", "lora_path", "chat_template"})
-# A chat request with only these is read alike by every release that can be relayed to, under any flags.
+# A chat request with only these is read alike by every release, under any flags.
 PLAIN_CHAT_FIELDS = BOOKKEEPING_FIELDS | {
     *("messages", "max_tokens", "temperature", "top_p", "stop", "seed", *PENALTY_FIELDS),
     *("tools", "parallel_tool_calls", "response_format", "reasoning_effort", "chat_template_kwargs"),
-}
-# These hold no id, which could end a server if it were outside the vocabulary, and ask for no value.
-TEXT_FIELDS = PLAIN_CHAT_FIELDS | {
-    *("model", "prompt", "n", "tool_choice", "continue_final_message", "add_generation_prompt", "add_special_tokens"),
-    *("min_tokens", "ignore_eos", "skip_special_tokens", "include_stop_str_in_output", "no_stop_trim"),
-    *("structured_outputs", "include_reasoning", "cache_salt", "priority", *NEUTRAL_SAMPLING),
 }
 
 
 class ServerBackend(Backend):
     own_route: ClassVar[str | None] = None  # one of those that the adapter cannot do without
-    ends_streams_with_done: ClassVar[bool] = True
-    relays_without_tokenizer = TEXT_FIELDS
-    may_cut_prompts = False
 
     def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         self.upstream = upstream
         self.options = options
+        self.relay = UnknownRelay(upstream)
 
     async def obstacle(self, caller: Caller) -> str | None:
         """Why this adapter cannot drive the server, as behind a router or an ingress. The generic one then does."""
@@ -77,28 +67,6 @@ class ServerBackend(Backend):
                 for listing in listed["data"]
             ]
 
-    def without_tokenizer(self, fields: Json, caller: Caller) -> Json | None:
-        if self.may_cut_prompts:
-            caller.mark(Clause.C6)
-        return fields if fields.keys() <= self.relays_without_tokenizer else None
-
-    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
-        reply = await self.upstream.read(path, body, caller)
-        endings: dict[int, bool] = {}
-        _note_endings(await parse_any_size(reply, caller), endings)
-        _check_ended(endings)
-        return reply
-
-    async def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
-        endings: dict[int, bool] = {}
-        events = self.upstream.events(path, body, caller, ends_with_done=self.ends_streams_with_done)
-        async with aclosing(events) as batches:
-            async for batch in batches:
-                for data in batch:
-                    _note_endings(parse_reply(data), endings)
-                yield batch
-        _check_ended(endings)
-
     async def forward(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         reply = await self.upstream.read(path, body, caller)
         await parse_any_size(reply, caller)
@@ -109,19 +77,6 @@ class ServerBackend(Backend):
 
     def tokenizer_sources(self, *reported: str | None) -> list[str]:
         return [self.options.tokenizer] if self.options.tokenizer else [source for source in reported if source]
-
-
-def _note_endings(reply: Json, endings: dict[int, bool]) -> None:
-    """Notes for each choice whether it has had a proper finish."""
-    with expected_shape():
-        for choice in reply.get("choices") or ():
-            index = choice.get("index", 0)
-            endings[index] = finish_reason(choice) is not None or endings.get(index, False)
-
-
-def _check_ended(endings: dict[int, bool]) -> None:
-    if not (endings and all(endings.values())):
-        raise cut_short()
 
 
 def json_schema_of(response_format: Json) -> Json:

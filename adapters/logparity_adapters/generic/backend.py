@@ -115,7 +115,6 @@ class Generic(ServerBackend):
             # Byte fallbacks are spelled like ordinary tokens.
             tokens=Tokens(gives_ids=not tokenizer.vocabulary.dummy_space, knows_prompts=True),
             routes=Routes(
-                relays=False,
                 completes=completes,
                 streams_entries=False,
                 chat=chat_route,

@@ -1,6 +1,7 @@
 """Recognises llama.cpp. Its build number says nothing, so everything is asked of the server."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlencode
@@ -8,14 +9,17 @@ from urllib.parse import urlencode
 import jinja2
 
 from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.common.server import ServerBackend
 from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.llamacpp import parameters
 from logparity_adapters.llamacpp.chat_probe import has_reasoning_budget, probe_plain_chat
 from logparity_adapters.llamacpp.driver import LlamacppDriver
 from logparity_adapters.llamacpp.launch import read_launch
+from logparity_adapters.llamacpp.relay import LlamacppRelay, ignored_fields
 from logparity_adapters.llamacpp.vocabulary import read_vocabulary
+from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller, Model, ModelInfo
@@ -23,14 +27,13 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest, SetupError
 from logparity_contract.influences import (
-    GRAMMAR_FIELDS,
     NEUTRAL_SAMPLING,
-    TOOL_FIELDS,
     Influence,
     View,
 )
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
+    Blanks,
     ChatRoute,
     Logprobs,
     Media,
@@ -66,12 +69,6 @@ _FAULTS = {
     Clause.F4: "bytes that are not UTF-8 give a 500",
     Clause.F5: "penalties count the prompt, top_p comes before temperature, and min_tokens is ignored",
 }
-_IGNORED_FIELDS = (
-    UNIMPLEMENTED_FIELDS
-    | VENDOR_STEERING_FIELDS
-    | parameters.NATIVE_FIELDS
-    | (GRAMMAR_FIELDS - {"response_format", "json_schema", "grammar"})
-)
 _CHAT_ROUTE = ChatRoute(
     gives_tokens=True,
     gives_values=True,
@@ -94,13 +91,26 @@ _SERVER_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 
 class Llamacpp(ServerBackend):
-    own_route = "/props"
+    def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
+        super().__init__(upstream, options)
+        self.relay = self._relay = LlamacppRelay(upstream)
+
+    async def obstacle(self, caller: Caller) -> str | None:
+        self.upstream.reuses_streams = False
+        if (props := await self.optional("/props", None, caller)) is None:
+            return "The upstream does not expose /props."
+        with expected_shape():
+            self._relay.note_props(props)
+        return None
+
+    def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
+        """A server of one model takes any name."""
+        return served[0] if len(served) == 1 else super().resolve(name, served)
 
     async def check_key(self, caller: Caller) -> None:
         await self.upstream.get("/props", caller)
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
-        self.upstream.reuses_streams = False
         props = await self.upstream.get(f"/props?{urlencode({'model': info.name})}", caller)
         if not info.listing.get("meta"):
             raise SetupError(
@@ -108,11 +118,14 @@ class Llamacpp(ServerBackend):
             )
         with expected_shape():
             size, settings = info.listing["meta"]["n_vocab"], props["default_generation_settings"]
+            self._relay.note_props(props)
             samplers, context_length = list(settings["params"]["samplers"]), int(settings["n_ctx"])
             defaults, ignores_ends = _defaults(settings["params"]), bool(settings["params"].get("ignore_eos"))
-        launch = replace(await read_launch(self.upstream, caller), ignores_ends=ignores_ends)
-        defaults |= launch.defaults
         vocabulary, default_tokens = await read_vocabulary(self.upstream, size, caller)
+        named = f"{props.get('eos_token')} {props.get('chat_template')}"
+        likely_ends = [token for token in vocabulary.special if vocabulary.spell(token) in named]
+        launch = replace(await read_launch(self.upstream, likely_ends, caller), ignores_ends=ignores_ends)
+        defaults |= launch.defaults
         driver = LlamacppDriver(
             upstream=self.upstream,
             vocabulary=vocabulary,
@@ -129,10 +142,12 @@ class Llamacpp(ServerBackend):
         template = props.get("chat_template") or ""
         has_budget = await probes.unless_objected(has_reasoning_budget(driver, template, caller))
         driver = replace(driver, launch=replace(launch, has_budget=has_budget))
+        self._relay.launch = driver.launch
         evidence = Evidence(source=template, vocabulary=vocabulary, end_tokens=driver.end_tokens)
         found = await probe_format(_template(props), evidence)
         plain_chat = await probe_plain_chat(driver, template, found, caller)
 
+        scoring = Scoring(reuses_prefix=not launch.mixes_adapters, steps=True, lists_all=True, tempers=True)
         profile = Profile(
             backend="llamacpp",
             version=props.get("build_info"),
@@ -142,7 +157,7 @@ class Llamacpp(ServerBackend):
                 max_alternatives=min(MAX_ALTERNATIVES, vocabulary.size),
                 depends_on_launch=not is_raw,
             ),
-            scoring=Scoring(reuses_prefix=True, steps=True, lists_all=True, tempers=True) if is_raw else None,
+            scoring=scoring if is_raw else None,
             sampler=Sampler(
                 applies_bias=True,
                 applies_penalties=False,
@@ -155,6 +170,11 @@ class Llamacpp(ServerBackend):
             tokens=Tokens(gives_ids=True, knows_prompts=True, caps_replies=True),
             routes=_routes(props, plain_chat),
             format=found.with_guesses,
+            blanks=Blanks(
+                reply={"system_fingerprint": props.get("build_info")},
+                opening={"content": None},
+                counts_completions=True,
+            ),
             media=Media(scores=True),
             notes=Notes(faults=_FAULTS, limits=_LIMITS, remedies={} if is_raw else _REMEDIES, more_media=_MORE_MEDIA),
         )
@@ -199,15 +219,14 @@ async def _template_fits(driver: LlamacppDriver, caller: Caller) -> bool:
 
 
 def _routes(props: Json, plain_chat: PlainChat | None) -> Routes:
-    has_tools = props.get("chat_template_caps", {}).get("supports_tool_calls") is not False
     return Routes(
-        relays=False,
         completes=True,
         streams_entries=True,
         chat=_CHAT_ROUTE,
         plain_chat=plain_chat,
         takes_media=any(props.get("modalities", {}).values()),
-        ignored_fields=_IGNORED_FIELDS if has_tools else _IGNORED_FIELDS | TOOL_FIELDS,
+        ignored_fields=ignored_fields(props),
+        unfollowed_fields=parameters.UNFOLLOWED_FIELDS,
     )
 
 

@@ -9,7 +9,7 @@ from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.openai_replies import finish_reason, message_chunks, whole_chunk
 from logparity_adapters.llamacpp import parameters, replies
-from logparity_adapters.llamacpp.launch import Launch
+from logparity_adapters.llamacpp.launch import VERBOSE, Launch
 from logparity_adapters.tokenizing.endings import ENDING_FLAGS, before_final_turn
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks
@@ -20,6 +20,7 @@ from logparity_contract.vocabulary import Vocabulary
 
 _TO_FINISH_A_CHARACTER = 3
 _FORCE = 1000
+_PARSER_ERRORS = ("Failed to parse input", "output that does not match the expected")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,10 @@ class ChatCalls:
 
         asked = {"model": caller.model, "logprobs": True, "top_logprobs": max(alternatives or 0, 1)}
         with _parser_may_fail():
-            return await whole_chunk(self.upstream, paths.CHAT, body | asked, caller, read)
+            chunk = await whole_chunk(self.upstream, paths.CHAT, body | asked, caller, read)
+        if isinstance(shown := chunk.reply_fields.get(VERBOSE), dict):
+            chunk.reply_fields[VERBOSE] = replies.without_entries(shown)
+        return chunk
 
     async def read_calls(
         self, fields: Mapping[str, Any], text: str, caller: Caller, *, is_whole: bool
@@ -72,6 +76,7 @@ class ChatCalls:
         body["tool_choice"] = "required" if is_whole else "auto"
         ending = {"max_tokens": 1, "temperature": 0, "logit_bias": [[min(self.launch.end_tokens), _FORCE]]}
         continued = {"continue_final_message": True, "add_generation_prompt": False, "model": caller.model}
+        continued["echo"] = True  # or newer builds would give only what follows the text
         body = self.launch.for_chat(parameters.chat_body(body) | parameters.EXACT | ending | continued)
         try:
             reply = await self.upstream.post(paths.CHAT, body, caller)
@@ -89,7 +94,7 @@ def _parser_may_fail() -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        if "Failed to parse input" not in error.message:
+        if not any(words in error.message for words in _PARSER_ERRORS):
             raise
         problem = "The backend's parser cannot read what the model wrote, as happens with bytes that are not UTF-8"
         raise Unsupported(Clause.F1, problem, "Send the request again, or lower the temperature") from None

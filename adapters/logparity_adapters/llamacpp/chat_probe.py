@@ -31,7 +31,9 @@ _MAY_REASON = re.compile(r"think|reason|<\|channel", re.IGNORECASE)
 
 async def has_reasoning_budget(driver: LlamacppDriver, template: str, caller: Caller) -> bool:
     probe = _Probe(driver, caller)
-    return bool(_MAY_REASON.search(template)) and await probe.may_reason() and await probe.has_budget()
+    if not (_MAY_REASON.search(template) and await probe.may_reason()):
+        return False
+    return await probe.has_default_budget() or await probe.has_fixed_budget()
 
 
 async def probe_plain_chat(driver: LlamacppDriver, template: str, found: Findings, caller: Caller) -> PlainChat | None:
@@ -95,8 +97,20 @@ class _Probe:
         with expected_shape():
             return [found["function"]["name"] for found in read or ()] == [samples.NAME]
 
-    async def has_budget(self) -> bool:
-        """`--reasoning-budget` shows in that a request's own budget is then ignored."""
+    async def has_default_budget(self) -> bool:
+        """In newer builds `--reasoning-budget` shows only in that its sampler turns `backend_sampling` off."""
+        stated = "generation_settings/backend_sampling"
+        body = {"model": self._caller.model, "prompt": "a", "n_predict": 1, "response_fields": [stated]}
+        body |= {"backend_sampling": True, "reasoning_budget_start_tag": "a", "reasoning_budget_end_tag": "."}
+        said = []
+        for budget in ({}, {"reasoning_budget_tokens": -1}):
+            reply = await self._driver.upstream.try_post("/completion", body | budget, self._caller)
+            with expected_shape():
+                said.append(reply and reply.get(stated))
+        return said == [False, True]
+
+    async def has_fixed_budget(self) -> bool:
+        """In older ones it shows in that a request's own budget is ignored."""
         forced, _ = await ordinary_tokens(self._driver, self._caller)
         begun = [*QUESTION, {"role": "assistant", "content": "", _FIELD: "a"}]
         thinking = {"messages": begun, "continue_final_message": True, "add_generation_prompt": False}

@@ -12,7 +12,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver
 from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.chat import ChatCalls
-from logparity_adapters.llamacpp.launch import Launch
+from logparity_adapters.llamacpp.launch import VERBOSE, Launch
 from logparity_adapters.llamacpp.media import MediaPrompt, files_in
 from logparity_adapters.llamacpp.scoring import Stepper
 from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
@@ -27,7 +27,7 @@ from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_media, has_usual_ending
 from logparity_contract.vocabulary import Vocabulary
 
-_REPLY_FIELDS = ["tokens", "completion_probabilities", "stop", "stop_type", "tokens_predicted", "truncated"]
+_REPLY_FIELDS = ["tokens", "completion_probabilities", "stop", "stop_type", "tokens_predicted", "truncated", "timings"]
 # The server runs even a plain completion through its chat parser, which answers 500 to bytes that are not UTF-8.
 # This parser reads nothing. Builds without such a parser ignore the field.
 _NO_PARSER = '{"parsers":[{"type":"epsilon"}],"rules":{},"root":0}'
@@ -109,6 +109,7 @@ class LlamacppDriver(ServerDriver):
     async def _run(self, ids: Sequence[int], fields: Json, job: Job, caller: Caller) -> Chunks:
         body = parameters.completion_body(fields, self.samplers) | {"prompt": ids}
         body["n_probs"] = max(job.alternatives or 0, 1) if job.stream or job.alternatives is not None else 0
+        body |= {"response_fields": []} if self.launch.is_verbose else {}
         sent: list[int] = []
         if job.stream:
             async with aclosing(self._stream(body, job, caller)) as chunks:
@@ -131,7 +132,9 @@ class LlamacppDriver(ServerDriver):
     async def _stream(self, body: Json, job: Job, caller: Caller) -> Chunks:
         """Ends without a finish if the ids of some tokens cannot be told from the text."""
         # The server would hold text back for a stop string, and that text is how skipped tokens are found.
-        streamed = self._body(body | {"stop": [], "stream": True}, caller)
+        # At a stop string the stream is closed, before the event that would have had the timings.
+        timed = {"timings_per_token": True} if body.get("stop") else {}
+        streamed = self._body(body | timed | {"stop": [], "stream": True}, caller)
         documents = self.upstream.documents("/completion", streamed, caller)
         held: list[Entry] = []
         count, last = 0, None
@@ -144,6 +147,7 @@ class LlamacppDriver(ServerDriver):
                         last = _last_chunk(document, held)
                         continue
                     if "prompt_progress" in document:  # asked for with `return_progress`; it holds no token
+                        yield Chunk(reply_fields={"prompt_progress": document["prompt_progress"]})
                         continue
                     (listed,) = document.get("completion_probabilities") or [replies.drafted_entry(document)]
                     missing, count = document["tokens_predicted"] - count - 1, document["tokens_predicted"]
@@ -152,7 +156,7 @@ class LlamacppDriver(ServerDriver):
                         return
                     held += [*map(Entry, skipped), replies.read_entry(listed, job.alternatives)]
                 if listed["bytes"] and listed["id"] not in self.end_tokens:  # one without text may end the reply
-                    yield Chunk(held)
+                    yield _timed(Chunk(held), document)
                     held = []
         if last is None:
             raise cut_short()
@@ -209,6 +213,7 @@ class LlamacppDriver(ServerDriver):
 
     def _body(self, body: Json, caller: Caller) -> Json:
         options = {"model": caller.model, "cache_prompt": True, "return_tokens": True, "response_fields": _REPLY_FIELDS}
+        options |= {"lora": caller.identity["lora"]} if "lora" in caller.identity else {}
         body = self.launch.for_tokens(body)
         return options | parameters.EXACT | body | ({"chat_parser": _NO_PARSER} if self.sets_parser else {})
 
@@ -217,4 +222,14 @@ def _last_chunk(reply: Json, entries: list[Entry]) -> Chunk:
     if reply["truncated"] and reply["stop_type"] != "limit":
         raise UpstreamFault("The upstream dropped part of the context. Launch it with --no-context-shift.")
     finish = "length" if reply["stop_type"] == "limit" else "stop"
-    return Chunk(entries, finish=finish, end_token=reply["stop_type"] == "eos")
+    last = _timed(Chunk(entries, finish=finish, end_token=reply["stop_type"] == "eos"), reply)
+    if "generation_settings" in reply:
+        last.reply_fields[VERBOSE] = replies.without_entries(reply)
+    return last
+
+
+def _timed(chunk: Chunk, reply: Json) -> Chunk:
+    if timings := reply.get("timings"):
+        chunk.reply_fields = {"timings": timings}
+        chunk.usage = {"prompt_tokens_details": {"cached_tokens": timings.get("cache_n", 0)}}
+    return chunk

@@ -1,11 +1,15 @@
 """What the server's flags add to every request, and how a request is kept clear of that."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import urlencode
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.probes import PROBE_TEXT, unless_objected
+from logparity_adapters.llamacpp.parameters import BUDGET_FIELDS
+from logparity_contract import paths
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
@@ -16,7 +20,9 @@ from logparity_contract.influences import GRAMMAR_FIELDS
 _NEVER = "\U0010ffff\U0010ffff"
 # No field clears a default grammar, but this makes it wait for a word that never comes.
 _SLEEPING_GRAMMAR = {"grammar_lazy": True, "grammar_triggers": [{"type": 1, "value": _NEVER}]}
+VERBOSE = "__verbose"
 _FORCE = 1000
+_ODD_SCALE = 0.000123
 _OFF = {"min_tokens": "0", "ignore_eos": "false"}
 
 
@@ -28,6 +34,8 @@ class Launch:
     ignores_ends: bool = False  # --ignore-eos
     written_ends: tuple[str, ...] = ()  # under --special, the end tokens' texts, which would be part of a message
     has_budget: bool | None = None  # --reasoning-budget
+    is_verbose: bool = False  # --verbose, under which a reply has the token route's as `__verbose`
+    mixes_adapters: bool = False  # whether a cached prompt is reused under other scales of its LoRA adapters
 
     @property
     def defaults(self) -> Json:
@@ -40,11 +48,17 @@ class Launch:
         """For the token route."""
         return _SLEEPING_GRAMMAR if self.grammar else {}
 
+    @property
+    def uncached(self) -> Json:
+        return {"cache_prompt": False} if self.mixes_adapters else {}
+
     def for_tokens(self, body: Json) -> Json:
         body = {"ignore_eos": False, **body, "stop": body.get("stop") or [_NEVER]}
         if body.get("grammar") == self.grammar:  # the server adds it, unless the request has another
             del body["grammar"]
-        return body
+        if self.ignores_ends and not body["ignore_eos"]:  # newer builds keep their bans, unless a bias replaces them
+            body.setdefault("logit_bias", [])
+        return body | self.uncached
 
     def for_chat(self, body: Json) -> Json:
         return self.for_tokens(body | {"stop": [*body.get("stop", ()), *self.written_ends]})
@@ -56,13 +70,13 @@ class Launch:
             if fields.get(name) and (binds_tools or not GRAMMAR_FIELDS.isdisjoint(fields)):
                 problem = f"The backend cannot honour {name} together with a grammar"
                 raise Unsupported(Clause.F1, problem, f"Set {name} to {_OFF[name]}", param=name)
-        has_budget = self.has_budget or "thinking_budget_tokens" in fields
+        has_budget = self.has_budget or not BUDGET_FIELDS.isdisjoint(fields)
         if on_chat_route and has_budget and "grammar" in fields:
             problem = "The backend cannot honour a reasoning budget together with a grammar"
             raise Unsupported(Clause.F1, problem, "Use response_format", param="grammar")
 
 
-async def read_launch(upstream: Upstream, caller: Caller) -> Launch:
+async def read_launch(upstream: Upstream, likely_ends: Collection[int], caller: Caller) -> Launch:
     """Replies state what `/props` leaves out. Nothing is forced or banned until the grammar is known."""
 
     async def reply_to(options: Json, *fields: str) -> list[Any]:
@@ -74,11 +88,34 @@ async def read_launch(upstream: Upstream, caller: Caller) -> Launch:
     stops, grammar = await reply_to({}, "generation_settings/stop", "generation_settings/grammar")
     with expected_shape():
         launch = Launch(stops=tuple(stops or ()), grammar=grammar or "")
-    (bans,) = await reply_to(launch.unconstrained | {"ignore_eos": True}, "generation_settings/logit_bias")
+    # Newer builds ban nothing under a grammar. Then only the likely tokens are tried.
+    banning = reply_to(launch.unconstrained | {"ignore_eos": True}, "generation_settings/logit_bias")
+    listed = await unless_objected(banning)
     with expected_shape():
-        end_tokens = sorted({ban["token"] for ban in bans or () if ban["bias"] is None})
-    written = []
-    for token in end_tokens:
-        (text,) = await reply_to(launch.for_tokens(launch.unconstrained | {"logit_bias": [[token, _FORCE]]}), "content")
-        written += [text] if text else []
-    return replace(launch, end_tokens=frozenset(end_tokens), written_ends=tuple(written))
+        tried = likely_ends if listed is None else {ban["token"] for ban in listed[0] or () if ban["bias"] is None}
+    end_tokens, written = [], []
+    for token in sorted(tried):
+        forcing = launch.for_tokens(launch.unconstrained | {"logit_bias": [[token, _FORCE]]})
+        text, ending = await reply_to(forcing, "content", "stop_type")
+        if listed is not None or ending == "eos":
+            end_tokens.append(token)
+            written += [text] if text else []
+    launch = replace(launch, end_tokens=frozenset(end_tokens), written_ends=tuple(written))
+    plain = {"model": caller.model, "prompt": "a", "max_tokens": 1, "temperature": 0} | launch.unconstrained
+    reply = await upstream.try_post(paths.COMPLETIONS, launch.for_tokens(plain), caller)
+    return replace(
+        launch, is_verbose=VERBOSE in (reply or ()), mixes_adapters=await _mixes_adapters(upstream, launch, caller)
+    )
+
+
+async def _mixes_adapters(upstream: Upstream, launch: Launch, caller: Caller) -> bool:
+    """One prompt is read at a scale that nobody uses, and then at the launch's."""
+    if not await upstream.find(f"/lora-adapters?{urlencode({'model': caller.model})}", caller):
+        return False
+    body = {"model": caller.model, "prompt": PROBE_TEXT, "n_predict": 1, "id_slot": 0, "response_fields": ["timings"]}
+    body = launch.for_tokens(body | launch.unconstrained)
+    await upstream.post("/completion", body | {"lora": [{"id": 0, "scale": _ODD_SCALE}]}, caller)
+    reply = await upstream.post("/completion", body, caller)
+    await upstream.post("/completion", body | {"cache_prompt": False}, caller)  # so that no other request meets it
+    with expected_shape():
+        return bool(reply["timings"].get("cache_n", True))

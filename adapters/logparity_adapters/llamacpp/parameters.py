@@ -12,17 +12,64 @@ TEMPLATE_FIELDS = frozenset(
     {"messages", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs"}
     | {"add_generation_prompt", "continue_final_message"}
 )
-# Only the chat route acts on these. It hands every other field to the token route.
-CHAT_ROUTE_FIELDS = frozenset({"reasoning_format", "thinking_budget_tokens"})
+BUDGET_FIELDS = frozenset({"thinking_budget_tokens", "reasoning_budget_tokens"})
+# Only the chat route acts on these, or sets them itself. It hands every other field to the token route.
+CHAT_ROUTE_FIELDS = frozenset(
+    {
+        "reasoning_format",
+        "reasoning_budget_message",
+        "reasoning_control",
+        "grammar_lazy",
+        "grammar_triggers",
+        *BUDGET_FIELDS,
+    }
+)
 # Reuse of shifted cache entries gives a prompt the values of another. Older builds take the field for drafts.
 EXACT = {"n_cache_reuse": 0, "backend_sampling": False, "speculative.n_max": 0}
 # These would change what entries mean or which tokens are read, past our checks.
-NATIVE_FIELDS = frozenset(
-    {"n_predict", "n_probs", "n_cmpl", "post_sampling_probs", "response_fields", "return_tokens", "chat_parser", "lora"}
-    | {"backend_sampling", "n_cache_reuse", "t_max_predict_ms", "n_indent"}
+UNFOLLOWED_FIELDS = frozenset(
+    {"post_sampling_probs", "response_fields", "chat_parser", "backend_sampling", "n_cache_reuse", "verbose"}
+    | {"t_max_predict_ms", "n_indent"}
 )
 _RANDOM_SEED = 2**32 - 1
+_COMMON_NAMES = {
+    "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "n_cmpl": "n",
+    "repeat_penalty": "repetition_penalty",
+}
+_NO_LIMIT, _AS_MANY_AS_FIT, _BAN = -1, 2**31 - 1, -100
 _TRUNCATING = ("top_k", "typ_p", "top_p", "min_p")
+
+
+def in_common_terms(fields: Json) -> Json:
+    """The server's own name wins where a request has both, as it does on the server."""
+    common = {name: value for name, value in fields.items() if name not in (*_COMMON_NAMES, "n_probs", "return_tokens")}
+    common |= {_COMMON_NAMES[name]: fields[name] for name in _COMMON_NAMES if fields.get(name) is not None}
+    if common.get("max_tokens") == _NO_LIMIT:
+        common["max_tokens"] = None if "messages" in fields else _AS_MANY_AS_FIT
+    if count := fields.get("n_probs"):
+        asked = {"logprobs": True, "top_logprobs": count} if "messages" in fields else {"logprobs": count}
+        common = asked | common if fields.get("logprobs") else common | asked
+    if common.get("seed") == _NO_LIMIT:
+        del common["seed"]
+    return common | _common_bias(fields.get("logit_bias")) | _common_format(fields.get("response_format"))
+
+
+def _common_bias(bias: Any) -> Json:
+    """It may be a list of pairs, and `false` bans a token."""
+    if isinstance(bias, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in bias):
+        bias = {str(token): value for token, value in bias}
+    if not isinstance(bias, dict):
+        return {}
+    return {"logit_bias": {token: _BAN if value is False else value for token, value in bias.items()}}
+
+
+def _common_format(response_format: Any) -> Json:
+    match response_format:
+        case {"type": "json_object" | "json_schema", "schema": schema} if "json_schema" not in response_format:
+            return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+    return {}
 
 
 def sampling_body(fields: Mapping[str, Any], samplers: Sequence[str]) -> Json:

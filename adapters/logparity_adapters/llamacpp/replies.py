@@ -22,6 +22,11 @@ def read_entry(listed: Json, alternatives: int | None) -> Entry:
     return measured(listed["id"], listed["logprob"], top, alternatives)
 
 
+def without_entries(reply: Json) -> Json:
+    """For debugging output, whose entries would be the server's own."""
+    return {name: value for name, value in reply.items() if name != "completion_probabilities"}
+
+
 def drafted_entry(event: Json) -> Json:
     """A server that speculates streams its tokens without values."""
     (token,) = event["tokens"]

@@ -121,7 +121,6 @@ def _profile(runner: Runner, found: Format | None, plain_chat: PlainChat | None)
         ),
         tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
         routes=Routes(
-            relays=False,
             completes=True,
             streams_entries=True,
             plain_chat=plain_chat,

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.server import (
-    PLAIN_CHAT_FIELDS,
     UNIMPLEMENTED_FIELDS,
     VENDOR_STEERING_FIELDS,
     ServerBackend,
@@ -16,7 +16,9 @@ from logparity_adapters.common.server import (
 from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.driver import OllamaDriver
+from logparity_adapters.ollama.relay import OllamaRelay
 from logparity_adapters.ollama.streams import REPEAT_LIMIT
+from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.gguf import candidate_codecs, unused_tokens
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
@@ -96,8 +98,10 @@ _USUAL_END_TOKENS = (b"<|im_end|>", b"<|eot_id|>", b"<|endoftext|>", b"<|end_of_
 
 class Ollama(ServerBackend):
     own_route = "/api/version"
-    relays_without_tokenizer = PLAIN_CHAT_FIELDS | {"model", "prompt"}
-    may_cut_prompts = True
+
+    def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
+        super().__init__(upstream, options)
+        self.relay = OllamaRelay(upstream)
 
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         return next((info for info in served if info.name.lower() in (name.lower(), f"{name.lower()}:latest")), None)
@@ -236,7 +240,6 @@ def _routes(able: set[str], style: MessageStyle | None) -> Routes:
     if "thinking" in able:
         plain_chat = PlainChat(fields=parameters.PLAIN_CHAT_FIELDS, style=style) if style else None
     return Routes(
-        relays=False,
         completes=True,
         streams_entries=True,
         chat=ChatRoute(gives_tokens=True, gives_values=True, streams_entries=False, keeps_stop_entries=False),

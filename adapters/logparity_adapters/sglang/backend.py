@@ -1,20 +1,20 @@
 """Recognises SGLang, and finds out what its release and launch flags do."""
 
 import re
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.common.server import PLAIN_CHAT_FIELDS, TEXT_FIELDS, UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.sglang.chat_probe import ChatFindings, probe_chat
 from logparity_adapters.sglang.driver import SglangDriver, read_input
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
-from logparity_adapters.sglang.parameters import NATIVE_FIELDS
+from logparity_adapters.sglang.parameters import GENERATE_FIELDS, UNFOLLOWED_FIELDS
+from logparity_adapters.sglang.relay import SglangRelay
 from logparity_adapters.tokenizing.files import ModelFiles, public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
@@ -26,6 +26,7 @@ from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     USUAL_ALTERNATIVES,
+    Generate,
     Logprobs,
     Notes,
     Profile,
@@ -39,6 +40,7 @@ from logparity_contract.profile import (
 _OLDEST = (0, 3, 0)
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _STEERING_SETTINGS = ("preferred_sampling_params", "enable_strict_thinking", "enable_watermark")
+_LIMITS = {Clause.F5: "a grammar that ends before min_tokens"}
 _REMEDIES = {Clause.B1: "Use SGLang 0.4.7.post1 or later", Clause.F1: "Launch SGLang with --tool-call-parser"}
 
 
@@ -48,11 +50,17 @@ class Sglang(ServerBackend):
     def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         super().__init__(upstream, options)
         self._gate = Gate()
+        self.relay = self._relay = SglangRelay(upstream, self._gate)
+        self._model_info = paths.MODEL_INFO
+        self._has_adapters = True
 
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
-        """Besides listed names, SGLang has `default`, and `base:adapter` for a LoRA adapter."""
+        """SGLang has `base:adapter` for a LoRA adapter, and takes any other name for the base model.
+
+        Where it has adapters, that could hide a mistake in the name of one.
+        """
         base = served[0]
-        if name == "default":
+        if name == "default" or not (self._has_adapters or ":" in name or len(served) > 1):
             return base
         if name.startswith(f"{base.name}:"):
             return replace(base, name=name)
@@ -60,22 +68,9 @@ class Sglang(ServerBackend):
         # Its OpenAI routes would answer an adapter's bare name with the base model.
         return replace(info, name=f"{base.name}:{name}") if info and info.listing.get("parent") else info
 
-    async def relay(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
-        async with self._gate.shared():
-            return await super().relay(path, body, caller)
-
-    async def relay_stream(self, path: str, body: bytes, caller: Caller) -> AsyncGenerator[list[bytes], None]:
-        async with self._gate.shared(), aclosing(super().relay_stream(path, body, caller)) as batches:
-            async for batch in batches:
-                yield batch
-
     async def obstacle(self, caller: Caller) -> str | None:
-        if (settings := await self._settings(caller)) is None:
+        if await self._settings(caller) is None:
             return "The upstream does not expose SGLang's information routes, which say what it is safe to send."
-        ignored, self.may_cut_prompts = _ignored_fields(_release(settings), settings), _truncates_prompts(settings)
-        self.relays_without_tokenizer = TEXT_FIELDS - ignored - ({"min_p"} if _min_p_is_fatal(settings) else set())
-        if not self.may_cut_prompts:
-            self.relays_unprobed = PLAIN_CHAT_FIELDS - ignored
         return None
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
@@ -85,7 +80,6 @@ class Sglang(ServerBackend):
         if settings.get("dllm_algorithm"):
             raise SetupError("This SGLang runs a diffusion model (--dllm-algorithm), which has no next-token logprobs.")
         release = _release(settings)
-        self._gate.enforced = release == _OLDEST
         sources = self.tokenizer_sources(settings.get("tokenizer_path"), settings.get("model_path"), info.name)
         tokenizer, files = await Tokenizer.load(sources)
         tokenizes = await self.optional(paths.TOKENIZE, {"model": caller.model, "prompt": "a"}, caller) is not None
@@ -96,6 +90,7 @@ class Sglang(ServerBackend):
             upstream=self.upstream,
             gate=self._gate,
             served_name=info.name,
+            model_info=self._model_info,
             incremental=bool(settings.get("incremental_streaming_output") or settings.get("stream_output")),
             lists_chosen_ids=release >= (0, 4, 4),
             steers_all=any(map(settings.get, _STEERING_SETTINGS)),
@@ -144,19 +139,37 @@ class Sglang(ServerBackend):
             ),
             routes=_routes(chat, release, settings),
             format=chat.format,
-            notes=Notes(faults=known_faults(release, view), remedies=_REMEDIES),
+            blanks=chat.blanks,
+            notes=Notes(faults=known_faults(release, view), limits=_LIMITS, remedies=_REMEDIES),
         )
         return chat.driver.as_model(profile, origin=public_name(settings.get("model_path") or info.name))
 
     async def _settings(self, caller: Caller) -> Json | None:
         """These hold the server's keys, so they never leave this adapter."""
-        if (about_model := await self.optional(paths.MODEL_INFO, None, caller)) is None:
+        for self._model_info in (paths.MODEL_INFO, paths.OLD_MODEL_INFO):
+            if (about_model := await self.optional(self._model_info, None, caller)) is not None:
+                break
+        else:
             return None
         for path in ("/server_info", "/get_server_info", "/get_server_args"):
             if (about_server := await self.optional(path, None, caller)) is not None:
                 with expected_shape():
-                    return dict(about_server | about_model)
+                    settings = dict(about_server | about_model)
+                self._note(settings)
+                return settings
         return None
+
+    def _note(self, settings: Json) -> None:
+        """What is relayed rests on these alone."""
+        self._gate.enforced = _release(settings) == _OLDEST
+        self._has_adapters = bool(settings.get("enable_lora") or settings.get("lora_paths"))
+        self._relay.note_launch(
+            _ignored_fields(_release(settings), settings)
+            | (set() if settings.get("tool_call_parser") else {"tool_choice"}),
+            _fatal_fields(_release(settings), settings),
+            cuts_prompts=_truncates_prompts(settings),
+            gives_ids=_release(settings) >= (0, 5, 0),
+        )
 
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post(paths.TOKENIZE, {"model": caller.model, "prompt": text}, caller)
@@ -217,30 +230,35 @@ def _chat_defaults(settings: Json, files: ModelFiles) -> Mapping[str, float]:
 
 
 def _routes(chat: ChatFindings, release: tuple[int, ...], settings: Json) -> Routes:
-    ignored = _ignored_fields(release, settings)
     return Routes(
-        relays=True,
-        repeats_greedy=True,
-        reads_endings=False,
         completes=True,
         streams_entries=True,
         chat=chat.route,
         plain_chat=chat.plain_chat,
         takes_media=settings.get("has_audio_understanding") or settings.get("has_image_understanding"),
         forces_calls=bool(settings.get("tool_call_parser")),
-        ignored_fields=ignored | {"min_p"} if chat.driver.min_p_is_fatal else ignored,
+        ignored_fields=_ignored_fields(release, settings) | GENERATE_FIELDS,
+        fatal_fields=_fatal_fields(release, settings),
+        unfollowed_fields=UNFOLLOWED_FIELDS | {"suffix"},
+        chat_only_fields=frozenset({"input_ids"}),
+        generate=Generate(has_increments=chat.driver.incremental),
     )
 
 
 def _ignored_fields(release: tuple[int, ...], settings: Json) -> frozenset[str]:
-    # `stop_regex` cuts the text where we cannot follow; the rest are vLLM's, and would change its tokens.
-    ignored = UNIMPLEMENTED_FIELDS | NATIVE_FIELDS | {"stop_regex", "allowed_token_ids"}
+    ignored = UNIMPLEMENTED_FIELDS | {"allowed_token_ids", "bad_words", "structured_outputs"}  # the last are vLLM's
+    if settings.get("completion_template"):
+        ignored -= {"suffix"}
     if release == _OLDEST:
         ignored |= {"response_format", "cache_salt", "lora_path"}
     if "tool_call_parser" not in settings:
         ignored |= TOOL_FIELDS
     if release < (0, 5, 0):
         ignored |= {"reasoning_effort"}
-    if release == (0, 4, 6) and settings.get("device") == "cpu":  # a grammar ends the server
-        ignored |= GRAMMAR_FIELDS | {"tool_choice"}
     return ignored
+
+
+def _fatal_fields(release: tuple[int, ...], settings: Json) -> frozenset[str]:
+    has_no_grammars = release == (0, 4, 6) and settings.get("device") == "cpu"
+    fatal = GRAMMAR_FIELDS | {"tool_choice"} if has_no_grammars else frozenset()
+    return fatal | {"min_p"} if _min_p_is_fatal(settings) else fatal

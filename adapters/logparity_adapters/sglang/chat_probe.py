@@ -12,10 +12,11 @@ from logparity_contract import paths
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
 from logparity_contract.formats import MessageStyle, ReplyFormat
-from logparity_contract.profile import ChatRoute, PlainChat
+from logparity_contract.profile import Blanks, ChatRoute, PlainChat
 
 # From this release on, a stream gives each token its own alternatives and bytes.
 _SOUND_STREAMS_SINCE = (0, 5, 21)
+_BLANKS = Blanks(reply={"usage": None}, matched_field="matched_stop", ids_field="response_token_ids")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class ChatFindings:
     route: ChatRoute
     plain_chat: PlainChat | None
     format: ReplyFormat
+    blanks: Blanks = _BLANKS
 
 
 async def probe_chat(
@@ -40,6 +42,7 @@ async def probe_chat(
     with expected_shape():
         choice, count = reply["choices"][0], reply["usage"]["prompt_tokens"]
         gives_ids = bool(choice.get("meta_info") and choice.get("prompt_token_ids"))
+        blanks = replace(_BLANKS, message=dict.fromkeys(choice["message"].keys() - {"role", "content"}))
         ends_with_ids = bool((reply.get("sglext") or {}).get("output_ids"))
     whole = await _count(driver, fields, caller) if tokenizes else None
     closed = await _count(driver, fields | {"add_generation_prompt": False}, caller) if whole else None
@@ -68,13 +71,13 @@ async def probe_chat(
     )
     if _needs_chat_route(driver, settings, found) or len((await driver.encode_chat(fields, caller)).ids) != count:
         may_misread = settings.get("reasoning_parser") and found.thought and driver.tokenizes_chat
-        return ChatFindings(driver, route, _continuing_chat(shown.format) if may_misread else None, found)
+        return ChatFindings(driver, route, _continuing_chat(shown.format) if may_misread else None, found, blanks)
     plain_chat = PlainChat(
         fields=PLAIN_CHAT_FIELDS,
         simple_only=not driver.tokenizes_chat,
         drops_first_space=driver.vocabulary.dummy_space and await _drops_first_space(driver, short, caller),
     )
-    return ChatFindings(driver, route, plain_chat, found)
+    return ChatFindings(driver, route, plain_chat, found, blanks)
 
 
 def _continuing_chat(found: ReplyFormat) -> PlainChat:

@@ -13,7 +13,7 @@ from logparity_adapters.client.reading import cut_short, expected_shape, parse_r
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import finish_reason, message_chunks, openai_chunks, whole_chunk, withheld
-from logparity_adapters.sglang import replies
+from logparity_adapters.sglang import extras, replies
 from logparity_adapters.sglang.chat_stream import ASK_FOR_IDS, StreamReader
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.parameters import generate_body, template_fields
@@ -22,7 +22,7 @@ from logparity_adapters.tokenizing.template import up_to_end_mark, with_end_mark
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Chunk, Entry, Json, measured
+from logparity_contract.entries import Alternatives, Chunk, Entry, Json, measured
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.profile import USUAL_ALTERNATIVES
@@ -37,6 +37,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
     gate: Gate
     served_name: str
+    model_info: str  # the path that names the weights' version
     incremental: bool  # whether a stream's events hold only what is new
     lists_chosen_ids: bool
     steers_all: bool  # whether the launch moves the logits of every request, whatever that asks for
@@ -75,12 +76,12 @@ class SglangDriver(TokenizingDriver, ServerDriver):
             raise unknown_ending()
         return text
 
-    def defuse(self, fields: Json) -> Json:
+    def _defuse(self, fields: Json) -> Json:
         """A caller's `min_p` has been refused by now, but the model may have one among its defaults."""
         return fields | {"min_p": 0.0} if self.min_p_is_fatal else fields
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
-        body = generate_body(self.defuse(dict(job.fields)), seeds=self.seeds) | self._adapter(caller)
+        body = generate_body(self._defuse(dict(job.fields)), seeds=self.seeds) | self._adapter(caller)
         listed = max(job.alternatives or 0, job.prompt_alternatives or 0)
         body |= {"input_ids": prompt.ids, "return_logprob": True, "top_logprobs_num": listed}
         if job.prompt_alternatives is not None:
@@ -93,7 +94,8 @@ class SglangDriver(TokenizingDriver, ServerDriver):
             replies.note_weights(meta, caller)
             replies.check_prompt(meta, prompt.ids)
             chunk = reader.read(meta)
-            if job.prompt_alternatives is not None:
+            extras.add_native_fields(chunk, reply, job)
+            if job.prompt_alternatives is not None and chunk.finish != "abort":
                 scored = replies.input_entries(meta, prompt.ids[1:], job.prompt_alternatives, self.vocabulary.size)
                 chunk.prompt_entries = [Entry(prompt.ids[0]), *scored]
             return chunk
@@ -117,7 +119,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         yield chunk
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
-        body = self.defuse({**job.fields, "model": caller.model}) | await self._own_prompt(job, caller)
+        body = self._defuse({**job.fields, "model": caller.model}) | await self._own_prompt(job, caller)
         if job.detail is Detail.TEXT:
             chunks = message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)
         else:
@@ -129,7 +131,11 @@ class SglangDriver(TokenizingDriver, ServerDriver):
 
     async def _own_prompt(self, job: Job, caller: Caller) -> Json:
         """The server would read a final assistant message as the user's."""
-        if has_usual_ending(job.fields):
+        if "input_ids" in job.fields and not self.chat_takes_ids:
+            raise Unsupported(
+                Clause.F1, "This release's chat route takes no ids", "Use /v1/completions", param="input_ids"
+            )
+        if has_usual_ending(job.fields) or "input_ids" in job.fields:
             return {}
         if self.chat_takes_ids and not has_media(job.fields["messages"]):
             return {"input_ids": (await self.encode_chat(job.fields, caller)).ids}
@@ -140,7 +146,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         prompt_ids = body.get("input_ids")
         if prompt_ids is None and not has_media(job.fields["messages"]):
             prompt_ids = (await self.encode_chat(job.fields, caller)).ids
-        about = await self.upstream.get(paths.MODEL_INFO, caller)  # the stream does not name its weights
+        about = await self.upstream.get(self.model_info, caller)  # the stream does not name its weights
         with expected_shape():
             replies.note_weights(about, caller)
         reader = StreamReader(self.vocabulary, job.alternatives)
@@ -154,13 +160,15 @@ class SglangDriver(TokenizingDriver, ServerDriver):
 
     @expected_shape()
     def _end_stream(self, last: Chunk, reader: StreamReader, job: Job) -> None:
-        extras = last.reply_fields.pop("sglext")
-        read, (written,) = extras.pop("input_ids"), extras.pop("output_ids")
+        given = last.reply_fields.pop("sglext")
+        read, (written,) = given["input_ids"], given["output_ids"]
         if last.prompt_ids is not None and read != list(last.prompt_ids):
             raise UpstreamFault("The upstream read another prompt than its /tokenize gives (clause C6).")
         last.entries += reader.rest(written)
         last.end_token = isinstance(last.choice_fields.get("matched_stop"), int) or written[-1] in self._end_tokens(job)
-        last.reply_fields |= {"sglext": extras} if extras else {}
+        ours = [f"{side}_ids" for side in ("input", "output") if not job.fields.get(f"return_{side}_ids_in_sglext")]
+        if kept := {name: value for name, value in given.items() if name not in ours}:
+            last.reply_fields["sglext"] = kept
 
     async def _whole_chat(self, body: Json, job: Job, caller: Caller) -> Chunks:
         if self.chat_gives_ids:
@@ -171,6 +179,10 @@ class SglangDriver(TokenizingDriver, ServerDriver):
                 replies.note_weights(choice["meta_info"], caller)
                 chunk = self._reader(job).read(choice["meta_info"])
                 chunk.prompt_ids = choice["prompt_token_ids"]
+                if job.fields.get("return_meta_info"):
+                    chunk.choice_fields["meta_info"] = extras.without_values(choice["meta_info"], job)
+                if job.fields.get("return_prompt_token_ids"):
+                    chunk.choice_fields["prompt_token_ids"] = chunk.prompt_ids
             else:
                 chunk = Chunk(replies.entries_by_spelling(choice["logprobs"]["content"], self.vocabulary))
                 if len(chunk.entries) != reply["usage"]["completion_tokens"]:
@@ -231,8 +243,24 @@ class SglangDriver(TokenizingDriver, ServerDriver):
                 break
         return [measured(token, values.get(token), top[:alternatives], alternatives) for token in tokens]
 
+    async def score_chosen(
+        self, tokens: Sequence[int], positions: Sequence[int], chosen: Sequence[int], caller: Caller
+    ) -> list[Alternatives]:
+        if not self.lists_chosen_ids:
+            return await super().score_chosen(tokens, positions, chosen, caller)
+        body = {**caller.identity, **self._adapter(caller), "input_ids": tokens[: positions[-1] + 1]}
+        body |= {"logprob_start_len": positions[0] - 1, "token_ids_logprob": chosen}
+        meta = await read_input(self.upstream, self.gate, body, caller)
+        with expected_shape():
+            replies.note_weights(meta, caller)
+            replies.check_prompt(meta, body["input_ids"])
+            rows = meta["input_token_ids_logprobs"][positions[0] - positions[-1] - 1 :]
+            return [replies.chosen_in(rows[position - positions[0]], chosen) for position in positions]
+
     def _reader(self, job: Job) -> replies.OutputReader:
-        return replies.OutputReader(job.alternatives, self._end_tokens(job))
+        return replies.OutputReader(
+            job.alternatives, self._end_tokens(job), shows_aborts="return_meta_info" in job.fields
+        )
 
     def _end_tokens(self, job: Job) -> Collection[int]:
         return () if job.fields.get("ignore_eos") else {*self.end_tokens, *job.fields.get("stop_token_ids", ())}

@@ -12,7 +12,7 @@ from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, IDE
 _SAMPLING_NAMES = {
     **{name: name for name in SAMPLING_FIELDS},
     **{name: name for name in ("stop", "stop_token_ids", "ignore_eos", "logit_bias", "custom_params", "watermark")},
-    **{name: name for name in ("json_schema", "regex", "ebnf")},
+    **{name: name for name in ("json_schema", "regex", "ebnf", "structural_tag", "stream_interval")},
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
     "seed": "sampling_seed",
@@ -22,11 +22,18 @@ _TRANSLATED = _SAMPLING_NAMES.keys() | ENDING_FIELDS | BOOKKEEPING_FIELDS | {"re
 
 # What a chat request may hold and still mean the same on `/generate`.
 PLAIN_CHAT_FIELDS = frozenset(_TRANSLATED | IDENTITY_FIELDS | _TEMPLATE_FIELDS) - {"add_special_tokens"}
-# `/generate` and the chat route would act on these, past our checks; some end the server.
-NATIVE_FIELDS = frozenset(
-    {"text", "input_ids", "input_embeds", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"}
-    | {"token_ids_logprob", "image_data", "video_data", "audio_data", "session_params", "return_flat_raw_top_logprobs"}
-    | {"return_flat_raw_output_top_logprobs", "sampling_logprobs_mode", "return_sampling_mask"}
+# Only `/generate` has these, and would act on them past our checks; some end the server.
+GENERATE_FIELDS = frozenset(
+    {"text", "input_embeds", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"}
+    | {"token_ids_logprob"}
+)
+# These change the prompt or cut the text out of our sight, or list values in other forms.
+UNFOLLOWED_FIELDS = frozenset(
+    {"image_data", "video_data", "audio_data", "session_params", "positional_embed_overrides", "stop_regex"}
+    | {"return_flat_raw_output_top_logprobs", "sampling_logprobs_mode", "return_sampling_mask", "beam_width"}
+    | {"return_flat_raw_sampling_mask", "return_spec_tokens_details", "bidir_prefix_len", "decision_layout"}
+    | {"multi_item_delimiter_indices", "token_indices_to_pool", "background"}
+    | {"token_ids_logprob_rows", "return_entropy", "return_flat_raw_top_logprobs"}
 )
 
 

@@ -1,11 +1,12 @@
 """Reads SGLang's `meta_info`, whose entries are `[logprob, id, text]`."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Chunk, Entry, Json, measured
+from logparity_contract.entries import Alternatives, Chunk, Entry, Json, clean_value, measured
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault, other_prompt
 from logparity_contract.vocabulary import Vocabulary
 
@@ -13,13 +14,15 @@ from logparity_contract.vocabulary import Vocabulary
 class OutputReader:
     """Takes the new tokens from each message, whether a stream repeats what it has sent or not."""
 
-    def __init__(self, alternatives: int | None, end_tokens: Collection[int]) -> None:
+    def __init__(self, alternatives: int | None, end_tokens: Collection[int], *, shows_aborts: bool) -> None:
+        self._shows_aborts = shows_aborts
         self._alternatives = alternatives
         self._end_tokens = end_tokens
         self._ids: list[int] = []
 
     def read(self, meta: Json) -> Chunk:
         # A busy server's lists have grown beyond this length by the time that it writes the event.
+        meta = {"output_token_logprobs": []} | meta if _is_aborted(meta["finish_reason"]) else meta
         length = meta.get("output_token_logprobs_length", len(meta["output_token_logprobs"]))
         rows, tops = meta["output_token_logprobs"][:length], (meta.get("output_top_logprobs") or [])[:length]
         new = length - len(self._ids)
@@ -27,6 +30,8 @@ class OutputReader:
             raise UpstreamFault("The upstream's stream skipped tokens.")
         chunk = Chunk(_last_entries(rows, tops, new, self._alternatives))
         self._ids += [entry.id for entry in chunk.entries]
+        if self._shows_aborts and _is_aborted(meta["finish_reason"]):
+            return replace(chunk, finish="abort")
         chunk.finish, matched = _ending(meta["finish_reason"])
         if chunk.finish:
             # Old releases jump through a grammar, and tokenize what came before anew.
@@ -39,7 +44,7 @@ class OutputReader:
             # The length limit is checked first, so it hides an end token in the last place.
             chunk.end_token = isinstance(matched, int) or self._ids[-1] in self._end_tokens
             chunk.finish = "stop" if chunk.end_token else chunk.finish
-            chunk.choice_fields = {} if matched is None else {"matched_stop": matched}
+            chunk.choice_fields = {"matched_stop": matched}
             if meta.get("cached_tokens"):
                 chunk.usage = {"prompt_tokens_details": {"cached_tokens": meta["cached_tokens"]}}
         return chunk
@@ -59,9 +64,14 @@ def input_entries(meta: Json, tokens: Sequence[int], alternatives: int, vocabula
     return _last_entries(rows, meta.get("input_top_logprobs"), len(tokens), alternatives)
 
 
+def chosen_in(row: Sequence[Any], chosen: Sequence[int]) -> Alternatives:
+    values = {token: clean_value(value) for value, token, _ in row}
+    return Alternatives.of([(token, value) for token in chosen if (value := values[token]) is not None])
+
+
 def check_prompt(meta: Json, ids: Sequence[int]) -> None:
     """With `--allow-auto-truncate` only this count shows a cut."""
-    if (read := meta.get("prompt_tokens", len(ids))) != len(ids):
+    if (read := meta.get("prompt_tokens", len(ids))) != len(ids) and not _is_aborted(meta.get("finish_reason")):
         _ending(meta.get("finish_reason"))  # a request that it rejects, as for its grammar, counts one token
         raise other_prompt(read, len(ids))
 
@@ -97,6 +107,11 @@ def _last_entries(rows: Sequence[Any], tops: Any, count: int, alternatives: int 
         measured(row[1], row[0], ((other[1], other[0]) for other in top), alternatives)
         for row, top in zip(rows[-count:], lists, strict=True)
     ]
+
+
+def _is_aborted(reason: Json | str | None) -> bool:
+    """On request, as trainers do before a weight update. An abort with a status is an error."""
+    return isinstance(reason, dict) and reason["type"] == "abort" and not reason.get("status_code")
 
 
 def _ending(reason: Json | str | None) -> tuple[str | None, int | str | None]:

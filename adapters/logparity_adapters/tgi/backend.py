@@ -7,19 +7,19 @@ from dataclasses import replace
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.common.server import TEXT_FIELDS, UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tgi.driver import TgiDriver
 from logparity_adapters.tgi.lora import has_adapter
+from logparity_adapters.tgi.relay import TgiRelay
 from logparity_adapters.tokenizing.files import ModelFiles
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
-from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, PENALTY_FIELDS, TOOL_FIELDS, Influence, View
+from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     ChatRoute,
@@ -74,12 +74,11 @@ _ABSURD = 2**31
 
 class Tgi(ServerBackend):
     own_route = "/info"
-    ends_streams_with_done = False  # 2.0.4 does not
-    relays_without_tokenizer = TEXT_FIELDS - _IGNORED_FIELDS - _CHAT_ROUTE.ignored_fields - {"n"}
 
     def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         super().__init__(upstream, options)
         self._adapters: set[str] = set()
+        self.relay = self._relay = TgiRelay(upstream, _IGNORED_FIELDS | _CHAT_ROUTE.ignored_fields)
 
     def resolve(self, name: str, served: Sequence[ModelInfo]) -> ModelInfo | None:
         return served[0] if name == "tgi" else super().resolve(name, served)
@@ -88,6 +87,7 @@ class Tgi(ServerBackend):
         launch = await self.upstream.get("/info", caller)
         with expected_shape():
             name = launch["model_id"]
+            self._relay.ends_streamed_completions = not launch["version"].startswith("2.0.")
         listing = {"id": name, "object": "model", "created": 0, "owned_by": "tgi"}
         adapters = (ModelInfo(own, name, listing | {"id": own, "parent": name}) for own in sorted(self._adapters))
         return [ModelInfo(name, name, listing), *adapters]
@@ -99,14 +99,6 @@ class Tgi(ServerBackend):
 
     async def check_key(self, caller: Caller) -> None:
         await self._encode("a", caller)
-
-    def without_tokenizer(self, fields: Json, caller: Caller) -> Json | None:
-        is_legacy_grammar = "prompt" in fields and "response_format" in fields  # that route would drop it
-        if is_legacy_grammar or super().without_tokenizer(fields, caller) is None:
-            return None
-        if any(map(fields.get, PENALTY_FIELDS)):
-            caller.mark(Clause.F5)
-        return parameters.chat_body(fields)
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         launch = await self.upstream.get("/info", caller)
@@ -150,7 +142,6 @@ class Tgi(ServerBackend):
             ),
             tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
             routes=Routes(
-                relays=False,
                 completes=True,
                 streams_entries=True,
                 chat=_CHAT_ROUTE if driver.tokenizes_chat else None,

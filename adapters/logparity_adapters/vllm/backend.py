@@ -5,14 +5,19 @@ from dataclasses import replace
 from functools import partial
 
 from logparity_adapters.client.reading import expected_shape, token_ids
+from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.common.server import PLAIN_CHAT_FIELDS, UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.common.server import ServerBackend
 from logparity_adapters.formats import samples
 from logparity_adapters.formats.finding import Findings
+from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
+from logparity_adapters.vllm.adapters import BASE_LIMIT, Adapters
+from logparity_adapters.vllm.device import Device
 from logparity_adapters.vllm.driver import WEIGHT_INFO, VllmDriver
 from logparity_adapters.vllm.prompt_probe import continuing_chat, probe_prompts, takes_answer_for_thought
+from logparity_adapters.vllm.relay import IGNORED_FIELDS, VllmRelay
 from logparity_adapters.vllm.scoring import Launch, Meaning
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Job, Model, ModelInfo
@@ -22,6 +27,7 @@ from logparity_contract.errors import ApiError, SetupError
 from logparity_contract.influences import Influence, View
 from logparity_contract.profile import (
     USUAL_ALTERNATIVES,
+    Blanks,
     ChatRoute,
     Fact,
     Logprobs,
@@ -61,8 +67,17 @@ _LOGITS_REMEDY = "Launch vLLM without --logprobs-mode, or add --max-logprobs -1 
 
 
 class Vllm(ServerBackend):
-    relays_unprobed = PLAIN_CHAT_FIELDS | {"tool_choice"}
     may_store_responses = True
+
+    def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
+        super().__init__(upstream, options)
+        self.relay = self._relay = VllmRelay(upstream)
+        self._adapters = Adapters(upstream)
+
+    async def list_models(self, caller: Caller) -> list[ModelInfo]:
+        served = await super().list_models(caller)
+        self._adapters.note([info.listing for info in served])
+        return served
 
     async def obstacle(self, caller: Caller) -> str | None:
         if not (served := await self.list_models(caller)):
@@ -72,11 +87,12 @@ class Vllm(ServerBackend):
         choice = await probes.unless_objected(self._complete("a", replace(caller, model=served[0].name)))
         if choice is not None and not choice.get("token_ids"):
             return "The upstream ignores return_token_ids, which came with vLLM 0.10.2."
+        self._relay.device = Device.of("", await self._metrics(caller))
         return None
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
-        version = await self.optional("/version", None, caller) or {}
-        metrics = await self._metrics(caller)
+        version, metrics = await self._version(caller), await self._metrics(caller)
+        device = self._relay.device = Device.of(version or "", metrics)
         if "vllm:diffusion_" in metrics:
             raise SetupError("This vLLM runs a diffusion model, which has no next-token logprobs.")
         with expected_shape():
@@ -89,13 +105,18 @@ class Vllm(ServerBackend):
             end_tokens=tokenizer.end_tokens(files),
             upstream=self.upstream,
             launch=Launch(context_length=context_length),
+            device=device,
+            adapters=self._adapters,
             tokenizes=tokenizes,
             names_weights=await self.optional(WEIGHT_INFO, None, caller) is not None,
         )
         takes_min_p = not isinstance(await probes.attempt(driver, {"temperature": 1, "min_p": 0.5}, caller), ApiError)
-        speculates, cache = "vllm:spec_decode" in metrics or not takes_min_p, _cache_config(metrics)
-        driver = replace(driver, garbles_drafts=speculates and _may_be_on_cpu(cache))
-        unusable = {"min_p": not takes_min_p, "top_k": driver.garbles_drafts}
+        device = self._relay.device = replace(
+            device,
+            speculates=device.speculates or not takes_min_p,
+            takes_adapters=device.takes_adapters or bool(self._adapters.names),
+        )
+        driver = replace(driver, device=device)
         size = await _vocabulary_size(driver, caller) or files.model_config().get("vocab_size")
         driver = replace(driver, tokenizer=tokenizer.resized(size or tokenizer.vocabulary.size))
         driver = replace(driver, launch=await _limits(driver, caller))
@@ -105,6 +126,7 @@ class Vllm(ServerBackend):
         driver = driver if continues else replace(driver, continues_by=found.format)
         driver = replace(driver, garbled=garbled)
         misreads_continued = not continues or await takes_answer_for_thought(driver, found, caller)
+        self._relay.reads_endings, self._relay.garbled = continues, garbled
 
         if await _reports_logits(driver, caller):
             view, launch = None, replace(driver.launch, meaning="logits")
@@ -114,12 +136,13 @@ class Vllm(ServerBackend):
             launch = replace(
                 driver.launch,
                 meaning=meaning,
-                cache_block=_cache_block(cache),
+                cache_block=device.cache_block,
+                is_short_of_memory=not (device.may_be_cpu or device.is_hidden),
                 lists_chosen_ids=self.options.lists_chosen_ids and meaning == "raw",
             )
         profile = Profile(
             backend="vllm",
-            version=version.get("version"),
+            version=version,
             context_length=context_length,
             logprobs=Logprobs(
                 views=() if view is None else (view,), max_alternatives=launch.max_alternatives, clamps_temperature=True
@@ -130,16 +153,17 @@ class Vllm(ServerBackend):
                 applies_penalties=True,
                 applies_stop_ids=True,
                 combines_stops=True,
-                garbles_drafts=driver.garbles_drafts,
+                garbles_drafts=device.garbles_drafts,
             ),
             tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
             routes=_routes(
                 await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None,
-                unusable,
                 continuing_chat(found) if misreads_continued else None,
-                relays=not garbled.roles,
+                device,
+                takes_min_p=takes_min_p,
             ),
             format=found.with_guesses,
+            blanks=Blanks(reply=await self._constant_fields(caller), matched_field="stop_reason"),
             media=Media(has_ids=True, scores=True),
             notes=_notes(view, driver, applies_bias=applies_bias),
         )
@@ -157,10 +181,24 @@ class Vllm(ServerBackend):
             return token_ids(choice["prompt_token_ids"])
 
     async def _complete(self, text: str, caller: Caller) -> Json:
-        body = {"model": caller.model, "prompt": text, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
-        reply = await self.upstream.post(paths.COMPLETIONS, body, caller)
+        reply = await self._reply_to(text, caller)
         with expected_shape():
             return dict(reply["choices"][0])
+
+    async def _constant_fields(self, caller: Caller) -> Json:
+        """A stream has this only at its end, which the proxy may not wait for."""
+        reply = await probes.unless_objected(self._reply_to("a", caller)) or {}
+        return {"system_fingerprint": reply["system_fingerprint"]} if "system_fingerprint" in reply else {}
+
+    async def _reply_to(self, text: str, caller: Caller) -> Json:
+        body = {"model": caller.model, "prompt": text, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+        with expected_shape():
+            return dict(await self.upstream.post(paths.COMPLETIONS, body, caller))
+
+    async def _version(self, caller: Caller) -> str | None:
+        stated = await self.optional(paths.VERSION, None, caller)
+        with expected_shape():
+            return None if stated is None else str(stated["version"])
 
     async def _metrics(self, caller: Caller) -> str:
         try:
@@ -171,31 +209,8 @@ class Vllm(ServerBackend):
             return ""
 
 
-def _cache_config(metrics: str) -> dict[str, str]:
-    config = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
-    return dict(re.findall(r'(\w+)="([^"]*)"', config[1] if config else ""))
-
-
-def _cache_block(config: dict[str, str]) -> int | None:
-    """Only its metrics say whether the prefix cache is on."""
-    is_on = config.get("enable_prefix_caching") == "True" and config.get("block_size", "").isdecimal()
-    return int(config["block_size"]) if is_on else None
-
-
-def _may_be_on_cpu(config: dict[str, str]) -> bool:
-    """Nothing names the device. The CPU build's blocks hold 128 tokens, or a chosen multiple of 32."""
-    unit = 32 if config.get("user_specified_block_size") == "True" else 128
-    return not config.get("block_size", "").isdecimal() or int(config["block_size"]) % unit == 0
-
-
-def _routes(
-    leaves_tools_free: Fact, unusable: dict[str, bool], continuing: PlainChat | None, *, relays: bool
-) -> Routes:
+def _routes(leaves_tools_free: Fact, continuing: PlainChat | None, device: Device, *, takes_min_p: bool) -> Routes:
     return Routes(
-        relays=relays,
-        repeats_greedy=False,
-        counts_up_seeds=True,
-        reads_endings=continuing is None,
         plain_chat=continuing,
         completes=True,
         streams_entries=True,
@@ -209,7 +224,9 @@ def _routes(
             scores_prompt=True,
             leaves_tools_free=leaves_tools_free,
         ),
-        ignored_fields=UNIMPLEMENTED_FIELDS | {name for name, is_so in unusable.items() if is_so},
+        ignored_fields=IGNORED_FIELDS if takes_min_p else IGNORED_FIELDS | {"min_p"},
+        fatal_fields=frozenset({"top_k"} if device.garbles_drafts else ()),
+        unfollowed_fields=frozenset({"suffix"}),
     )
 
 
@@ -241,6 +258,9 @@ async def _limits(driver: VllmDriver, caller: Caller) -> Launch:
     result = await probes.attempt(driver, {"logprobs": _ABSURD}, caller)
     stated = re.search(r"max allowed: (\d+)", result.message) if isinstance(result, ApiError) else None
     longest = int(stated[1]) if stated else USUAL_ALTERNATIVES
+    device = driver.device
+    if device.takes_adapters and (device.may_be_cpu or device.is_hidden):  # there prompt logprobs can end the server
+        return replace(driver.launch, listed_at_most=longest, scores_prompts=False)
     scored = await probes.attempt(driver, {"prompt_logprobs": min(longest, 1)}, caller)
     return replace(driver.launch, listed_at_most=longest, scores_prompts=not isinstance(scored, ApiError))
 
@@ -260,7 +280,7 @@ async def _reports_logits(driver: VllmDriver, caller: Caller) -> bool:
 
 async def _view(driver: VllmDriver, caller: Caller, *, with_bias: bool) -> View:
     """The launch mode is all or nothing, apart from a grammar, which shows in both."""
-    harmful, listed = Influence.TOP_K if driver.garbles_drafts else Influence.NONE, driver.launch.listed_at_most
+    harmful, listed = Influence.TOP_K if driver.device.garbles_drafts else Influence.NONE, driver.launch.listed_at_most
     found = await probes.probe_view(driver, caller, alternatives=listed, with_bias=with_bias, harmful=harmful)
     if found.shows:
         return View(Influence.ALL)
@@ -293,4 +313,8 @@ def _notes(view: View | None, driver: VllmDriver, *, applies_bias: bool) -> Note
     misread = [driver.garbled.limit] if driver.garbled.limit else []
     misread += ["a continued message with a thought, a call or a grammar"] * (driver.continues_by is not None)
     limits = {Clause.C6: "; ".join(misread)} if misread else {}
+    if driver.mixes_adapters:
+        limits[Clause.V6] = BASE_LIMIT
+    if not driver.device.is_cpu:
+        limits[Clause.B1] = "more than 1,024 tokens"
     return Notes(faults=faults, limits=limits, remedies=remedies, longer_lists=_MORE_ALTERNATIVES)

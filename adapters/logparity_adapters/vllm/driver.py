@@ -11,7 +11,9 @@ from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import message_chunks, openai_chunks
 from logparity_adapters.tokenizing.endings import continuable, continued_by_format, miss_ending, miss_prompt
 from logparity_adapters.vllm import replies
+from logparity_adapters.vllm.adapters import Adapters
 from logparity_adapters.vllm.chat_parser import ChatParser
+from logparity_adapters.vllm.device import Device
 from logparity_adapters.vllm.media import MediaPrompt
 from logparity_adapters.vllm.parts import Garbled
 from logparity_adapters.vllm.scoring import Launch, Scorer
@@ -34,11 +36,11 @@ _SHAPING_FIELDS = TEMPLATE_FIELDS | _ONLY_IN_CHAT
 class VllmDriver(TokenizingDriver, ServerDriver):
     upstream: Upstream
     launch: Launch
+    device: Device
+    adapters: Adapters
     tokenizes: bool = True  # whether `/tokenize` can be reached, and gives the prompts that generating reads
     continues_by: ReplyFormat | None = None  # set where the server would close a message that is to be continued
     garbled: Garbled = field(default_factory=Garbled)
-    # The CPU build checks a draft with a temperature, top_p and top_k from uninitialised memory. The last can end it.
-    garbles_drafts: bool = False
     names_weights: bool = False  # whether it has the routes that update them, among which one gives their version
     media: MediaPrompt | None = None  # with which all ids are read, in a driver for one conversation
     _parser: ChatParser = field(default_factory=ChatParser)
@@ -73,9 +75,12 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             return self
         return replace(self, launch=replace(self.launch, meaning=None, lists_chosen_ids=False))
 
-    def defuse(self, fields: Json) -> Json:
-        """A caller's `top_k` has been refused by now, but the model may have one among its defaults."""
-        return continuable(fields | {"top_k": -1} if self.garbles_drafts else fields)
+    @property
+    def mixes_adapters(self) -> bool:
+        return self.device.takes_adapters and self.device.may_be_cpu
+
+    def _defuse(self, fields: Json) -> Json:
+        return continuable(self.device.defuse(fields))
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         body = self._body(job, caller) | {"prompt": prompt.ids}
@@ -89,7 +94,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             return replies.completion_chunk(choice, job, prompt.ids, self.end_tokens)
 
         chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream)
-        return self._from_one_model(chunks, caller) if self.names_weights and job.detail > Detail.TEXT else chunks
+        return self._from_one_model(chunks, job, caller)
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
         if self.continues_by is not None and _is_unfinished(job.fields):
@@ -97,7 +102,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         if refusal := self.garbled.refusal(job.fields["messages"]):
             miss_prompt(refusal, job, caller)
         if job.detail is Detail.TEXT:
-            body = self.defuse(dict(job.fields))
+            body = self._defuse(dict(job.fields))
             return message_chunks(self.upstream, paths.CHAT, body, caller, stream=job.stream)
         body = self._body(job, caller)
         if job.alternatives is not None:
@@ -117,9 +122,13 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             stream=job.stream,
             parse_whole=self._parser.parse,
         )
-        return self._from_one_model(chunks, caller) if self.names_weights else chunks
+        return self._from_one_model(chunks, job, caller)
 
-    async def _from_one_model(self, chunks: Chunks, caller: Caller) -> Chunks:
+    def _from_one_model(self, chunks: Chunks, job: Job, caller: Caller) -> Chunks:
+        can_change = self.names_weights or self.mixes_adapters
+        return self._watched(chunks, caller) if can_change and job.detail > Detail.TEXT else chunks
+
+    async def _watched(self, chunks: Chunks, caller: Caller) -> Chunks:
         """No reply names its weights, so their version is read before a request's first call and after each (F6)."""
         async with aclosing(chunks):
             if caller.weights is None:
@@ -130,6 +139,8 @@ class VllmDriver(TokenizingDriver, ServerDriver):
                 yield chunk
 
     async def _note_weights(self, caller: Caller) -> None:
+        if self.mixes_adapters:
+            await self.adapters.check_base(caller)
         if self.names_weights and not caller.probing and (about := await self.upstream.find(WEIGHT_INFO, caller)):
             with expected_shape():
                 caller.saw_weights(about["weight_version"])
@@ -142,7 +153,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     async def rescore(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        return await self._scorer.score(tokens, positions, alternatives, caller, may_step=len(positions) == 1)
+        return await self._scorer.rescore(tokens, positions, alternatives, caller)
 
     async def score_with_ranks(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
@@ -186,7 +197,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             return dict(reply["choices"][0])
 
     def _body(self, job: Job, caller: Caller) -> Json:
-        body = self.defuse({**job.fields, "model": caller.model, **_BY_ID})
+        body = self.adapters.with_salt(self._defuse({**job.fields, "model": caller.model, **_BY_ID}), caller)
         if "regex" in body:  # as `/generate` clients name it
             body["structured_outputs"] = {"regex": body.pop("regex")}
         if job.prompt_alternatives is not None:

@@ -21,13 +21,13 @@ class Garbled:
         return f"{' or '.join(kinds)} messages, without {_FLAG}" if kinds else None
 
     def refusal(self, messages: Sequence[Json]) -> Unsupported | None:
-        if not (self.roles and any(map(self._is_garbled, messages))):
+        if not (self.roles and any(self._is_garbled(message) for message in messages if isinstance(message, dict))):
             return None
         problem = "The backend hands a message to the chat template as a list, which the template misreads"
         return Unsupported(Clause.C6, problem, f"Launch it with {_FLAG}", param="messages")
 
     def _is_garbled(self, message: Json) -> bool:
-        role, content = message["role"].replace("developer", "system"), message.get("content")
+        role, content = str(message.get("role")).replace("developer", "system"), message.get("content")
         if role == "assistant" and not content:
             return content == "" and self.when_empty
         return role in self.roles

@@ -19,6 +19,7 @@ _WHOLE_VOCABULARY = -1
 _MOST_CHOSEN_IDS = 128
 _CALL_COST = 8  # in tokens
 _AT_ONCE = 32
+_FEW_ROWS = 256  # of logits: as many as a full batch of replies has
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +32,7 @@ class Launch:
     cache_block: int | None = None  # None without a prefix cache
     lists_chosen_ids: bool = False
     scores_prompts: bool = True  # under --kv-sharing-fast-prefill only a prompt's last position is right
+    is_short_of_memory: bool = False  # a GPU sets none aside for the logits of a whole prompt
 
     @property
     def max_alternatives(self) -> int:
@@ -61,10 +63,7 @@ class Scorer:
         if self.launch.meaning == "logits" or not self.launch.scores_prompts:
             return [(await self.score_next(tokens[:at], [tokens[at]], alternatives, caller))[0] for at in positions]
         if may_step and self.stepping_cost(positions) < positions[-1]:
-            *earlier, end = positions
-            last = await self._forced(tokens[:end], tokens[end], alternatives, caller)  # first, to fill the cache
-            steps = (self._forced(tokens[:at], tokens[at], alternatives, caller) for at in earlier)
-            return [*await all_of(steps, _AT_ONCE), last]
+            return await self._in_steps(tokens, positions, alternatives, caller)
         # Scoring generates one token, so the last place in the context cannot be read as a prompt.
         scored = tokens[: min(positions[-1] + 1, self.launch.context_length - 1)]
         choice = await self.step(scored, {"prompt_logprobs": alternatives}, caller)
@@ -75,6 +74,23 @@ class Scorer:
         if len(scored) <= positions[-1]:
             entries += await self.score_next(scored, [tokens[len(scored)]], alternatives, caller)
         return entries
+
+    async def rescore(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        """The caller has not asked for the prompt's values, so their cost in memory must not end the server."""
+        launch = self.launch
+        if launch.is_short_of_memory and launch.cache_block and launch.meaning == "raw" and positions[-1] > _FEW_ROWS:
+            return await self._in_steps(tokens, positions, alternatives, caller)
+        return await self.score(tokens, positions, alternatives, caller, may_step=len(positions) == 1)
+
+    async def _in_steps(
+        self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
+    ) -> list[Entry]:
+        *earlier, end = positions
+        last = await self._forced(tokens[:end], tokens[end], alternatives, caller)  # first, to fill the cache
+        steps = (self._forced(tokens[:at], tokens[at], alternatives, caller) for at in earlier)
+        return [*await all_of(steps, _AT_ONCE), last]
 
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller

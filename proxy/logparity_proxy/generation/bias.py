@@ -11,10 +11,10 @@ _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
 class NotOneToken(Exception):
-    """A text key that no token spells. Whoever has the tokenizer says how it splits."""
+    """Text keys that no token spells. Whoever has the tokenizer says how they split."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, texts: list[str]) -> None:
+        self.texts = texts
 
 
 def resolve_bias(bias: Any, vocabulary: Vocabulary) -> dict[int, float]:
@@ -27,7 +27,10 @@ def resolve_bias(bias: Any, vocabulary: Vocabulary) -> dict[int, float]:
             )
         pairs = list(enumerate(bias))
     elif isinstance(bias, dict):
-        pairs = [(_token_of(key, vocabulary), value) for key, value in bias.items()]
+        tokens = {key: _token_of(key, vocabulary) for key in bias}
+        if unknown := [key for key, token in tokens.items() if token is None]:
+            raise NotOneToken(unknown)
+        pairs = [(token, bias[key]) for key, token in tokens.items() if token is not None]
     else:
         raise InvalidRequest("logit_bias", "must be a map from token to number, or a list with one number per token")
 
@@ -41,16 +44,13 @@ def resolve_bias(bias: Any, vocabulary: Vocabulary) -> dict[int, float]:
     return {token: value for token, value in resolved.items() if value}
 
 
-def _token_of(key: str, vocabulary: Vocabulary) -> int:
+def _token_of(key: str, vocabulary: Vocabulary) -> int | None:
     if _NUMBER.fullmatch(key):
         vocabulary.check([int(key)], "logit_bias")
         return int(key)
-    token = vocabulary.find(key.encode())
-    if token is None:
-        raise NotOneToken(key)
-    return token
+    return vocabulary.find(key.encode())
 
 
-def not_one_token(text: str, ids: Sequence[int], vocabulary: Vocabulary) -> InvalidRequest:
+def not_one_token(text: str, ids: Sequence[int], vocabulary: Vocabulary) -> str:
     split = ", ".join(f"{token} {vocabulary.spell(token)!r}" for token in ids[:16])
-    return InvalidRequest("logit_bias", f"{quoted(text)} is not one token; it tokenizes as [{split}]")
+    return f"{quoted(text)} is not one token; it tokenizes as [{split}]"

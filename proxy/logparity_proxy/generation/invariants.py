@@ -8,6 +8,7 @@ from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, other_
 from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS
 from logparity_contract.vocabulary import Vocabulary
 
+_OPENING_TOKENS = 6
 _CONTENT = (str, list, type(None))
 
 
@@ -56,6 +57,10 @@ class SpellingWitness:
         self._vocabulary = vocabulary
         self._is_telling = TOOL_FIELDS.isdisjoint(fields) and GRAMMAR_FIELDS.isdisjoint(fields)
         self._spelled, self._said = bytearray(), ""
+
+    def see_prompt(self, ids: Sequence[int]) -> None:
+        """A parser may put back what the template has begun the reply with, such as an empty thought."""
+        self._spelled += self._vocabulary.join(ids[-_OPENING_TOKENS:])
 
     def check(self, slices: Sequence[Chunk], *, is_plain: bool) -> None:
         """For the slices from a mismatch on."""

@@ -1,6 +1,5 @@
 """The path of a request, in reading order: prepare it, and then for each choice generate, transcribe, repair, check."""
 
-import random
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -8,17 +7,18 @@ from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
-from logparity_contract.clauses import Clause, Repair
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, check_entries, merge, message_as_delta
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.formats import ReplyFormat
-from logparity_contract.influences import IDENTITY_FIELDS, View
+from logparity_contract.influences import IDENTITY_FIELDS
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import ChatRequest, GenerationRequest, begun_text, functions_of
 from logparity_proxy.config import Policy
 from logparity_proxy.generation import cuts, prompts
 from logparity_proxy.generation.invariants import SpellingWitness, check_chunk, check_counts
+from logparity_proxy.generation.jobs import make_job, parses_cuts
 from logparity_proxy.generation.messages import MessageWriter
 from logparity_proxy.models.audit import Sample
 from logparity_proxy.models.registry import ModelRegistry
@@ -28,7 +28,7 @@ from logparity_proxy.planning.planner import make_plan
 from logparity_proxy.reading.slices import Slicer, joined
 from logparity_proxy.reading.spans import Reader, Speller
 from logparity_proxy.reading.transcript import Transcript
-from logparity_proxy.repairs.bias import emulate, shifted_seed
+from logparity_proxy.repairs.bias import emulate
 from logparity_proxy.repairs.prompt_scores import PromptScores, scores_for
 from logparity_proxy.repairs.refine import Refiner
 from logparity_proxy.repairs.rescore import Rescorer
@@ -62,13 +62,13 @@ class Admitted(Protocol):
     sample: Sample | None
 
 
-async def prepare(request: GenerationRequest, admitted: Admitted, *, may_relay: bool = True) -> Prepared:
+async def prepare(request: GenerationRequest, admitted: Admitted) -> Prepared:
     models, policy, caller = admitted.models, admitted.policy, admitted.caller
     watch = await models.watch(request.model, caller)
     prompts.check_listed_ids(request, watch.model)
-    bias = {} if request.logit_bias is None else await prompts.read_bias(request, watch.model, caller)
+    bias = {} if request.logit_bias is None else await prompts.read_bias(request.logit_bias, watch.model, caller)
 
-    plan_for = partial(make_plan, request, bias, policy=policy, may_relay=may_relay)
+    plan_for = partial(make_plan, request, bias, policy=policy)
     model, plan = await doubt.plan_safely(watch, plan_for, caller, models.source.observer)
     for miss in plan.misses:
         caller.miss(miss)
@@ -107,7 +107,7 @@ def choices(prepared: Prepared, *, in_slices: bool = False) -> list[Chunks]:
     encoded: Sequence[Prompt | None] = prepared.prompts or [None]
     scores = scores_for(request, prepared.plan, prepared.model, prepared.caller, encoded)
     return [
-        _Choice(prepared, prompt, prompt_scores, number).chunks(
+        _Choice(prepared, prompt, prompt_scores, place, number).chunks(
             None if place or number else prepared.sample, in_slices=in_slices
         )
         for place, (prompt, prompt_scores) in enumerate(zip(encoded, scores, strict=True))
@@ -118,23 +118,21 @@ def choices(prepared: Prepared, *, in_slices: bool = False) -> list[Chunks]:
 class _Choice:
     """One of a prompt's `n` choices. On the server's chat route there is no `prompt`: the server makes it."""
 
-    def __init__(self, prepared: Prepared, prompt: Prompt | None, scores: PromptScores, number: int) -> None:
+    def __init__(
+        self, prepared: Prepared, prompt: Prompt | None, scores: PromptScores, place: int, number: int
+    ) -> None:
         self._request = prepared.request
         self._plan = prepared.plan
         self._model = prepared.model
         self._caller = prepared.caller
         self._prompt = prompt
         self._scores = scores
-        self._job = self._make_job(number)
+        job = make_job(self._request, self._plan, self._model.profile, prompt, place, number)
+        self._job = replace(job, prompt_alternatives=None) if scores.apart else job
 
     @property
     def _flows(self) -> bool:
         return self._plan.streams and self._request.stream
-
-    @property
-    def _parses_cuts(self) -> bool:
-        chat_route = self._model.profile.routes.chat
-        return self._prompt is None and chat_route is not None and chat_route.parses_cuts
 
     def _generate(self) -> Chunks:
         if self._request.max_tokens == 0:
@@ -144,37 +142,6 @@ class _Choice:
         if self._plan.emulated is not None:
             return emulate(self._model, self._prompt, self._job, self._plan.emulated, self._caller)
         return self._model.driver.generate(self._prompt, self._job, self._caller)
-
-    def _make_job(self, number: int) -> Job:
-        plan, fields = self._plan, dict(self._plan.fields)
-        if plan.own_stops:
-            fields.pop("stop", None)
-        if "seed" in fields:  # as servers do for `n`; one seed for all would give equal choices
-            fields["seed"] = shifted_seed(fields["seed"], number)
-        elif plan.style is not None or (plan.own_stops and self._parses_cuts):  # so that the chat route can repeat it
-            fields["seed"] = random.getrandbits(31)
-        if self._prompt is not None and "max_tokens" in fields:
-            fields["max_tokens"] = min(fields["max_tokens"], self._model.profile.context_length - len(self._prompt.ids))
-        if (room := self._room_to_rescore()) is not None:
-            fields.setdefault("max_tokens", room)
-        view = plan.values.view if plan.values else None
-        return Job(
-            fields=fields,
-            stream=plan.streams,
-            detail=plan.detail,
-            alternatives=plan.values.alternatives if plan.values and view is not None else None,
-            prompt_alternatives=plan.prompt_values.alternatives
-            if plan.prompt_values and not self._scores.apart
-            else None,
-            view=view or View(),
-        )
-
-    def _room_to_rescore(self) -> int | None:
-        """How many tokens may follow the prompt, on a server that scores less than it can generate."""
-        scoring = self._model.profile.scoring
-        if self._prompt is None or self._plan.emulated is not None or Repair.RESCORE not in self._plan.repairs:
-            return None
-        return max(1, scoring.longest - len(self._prompt.ids)) if scoring and scoring.longest else None
 
     def _transcript(self, *, keeps_all: bool) -> Transcript:
         plan, chat_route = self._plan, self._model.profile.routes.chat
@@ -220,8 +187,10 @@ class _Choice:
             else:
                 raise UpstreamFault("The upstream's reply ended without a finish reason.")
         self._count(chunk, len(prompt_ids), transcript)
+        if transcript.cut_short and (name := self._model.profile.blanks.matched_field):
+            chunk.choice_fields = chunk.choice_fields | {name: transcript.matched}
         chunk.is_stopped = transcript.cut_short and self._prompt is None
-        if self._parses_cuts and chunk.is_cut and self._plan.detail is not Detail.TEXT:
+        if parses_cuts(self._model.profile, self._prompt) and chunk.is_cut and self._plan.detail is not Detail.TEXT:
             chunk = await self._mend_cut(chunk, prompt_ids)
         if self._prompt is None and chunk.message is not None and self._request.stream and not self._plan.streams:
             chunk.message = message_as_delta(chunk.message)
@@ -327,9 +296,9 @@ class _Choice:
 
         def compare(given: Chunk) -> list[Chunk]:
             nonlocal slicer
-            slicer = slicer or Slicer(
-                self._reader(given.prompt_ids or ()), every_token=plan.detail is Detail.EVERY_TOKEN
-            )
+            if slicer is None:
+                slicer = Slicer(self._reader(given.prompt_ids or ()), every_token=plan.detail is Detail.EVERY_TOKEN)
+                witness.see_prompt(given.prompt_ids or ())
             slices = slicer.advance(given)
             if not slicer.is_aligned:
                 witness.check(slices, is_plain=slicer.is_plain)

@@ -8,28 +8,35 @@ from logparity_contract.backend import Caller, Model
 from logparity_contract.errors import ErrorCode, InvalidRequest
 from logparity_contract.offload import offload, size_of_entries, take_turn
 from logparity_contract.prompt import Prompt
-from logparity_contract.requests import CompletionRequest, GenerationRequest
+from logparity_contract.requests import CompletionRequest, GenerationRequest, is_id_list
 from logparity_proxy.generation.bias import NotOneToken, not_one_token, resolve_bias
 from logparity_proxy.planning.plan import Plan, Strategy
 
-_BIAS_TEXT_SHOWN = 200
+_BIAS_KEYS_SHOWN, _BIAS_TEXT_SHOWN = 5, 200
 # A text with more characters than this for each token of the context is first counted, a slice at a time.
 _USUAL_TOKEN_LENGTH, _SLICE = 6, 2**15
 _ID_BYTES, _PROMPTS_AT_ONCE = 40, 8
 
 
-async def read_bias(request: GenerationRequest, model: Model, caller: Caller) -> dict[int, float]:
+async def read_bias(bias: Any, model: Model, caller: Caller) -> dict[int, float]:
     try:
-        size = size_of_entries(len(request.logit_bias)) if isinstance(request.logit_bias, dict | list) else 0
-        return await offload(size, resolve_bias, request.logit_bias, model.vocabulary)
+        size = size_of_entries(len(bias)) if isinstance(bias, dict | list) else 0
+        return await offload(size, resolve_bias, bias, model.vocabulary)
     except NotOneToken as error:
-        split = await model.driver.encode(error.text[:_BIAS_TEXT_SHOWN], caller, add_special_tokens=False)
-        raise not_one_token(error.text, split.ids, model.vocabulary) from None
+        problems = []
+        for text in error.texts[:_BIAS_KEYS_SHOWN]:
+            split = await model.driver.encode(text[:_BIAS_TEXT_SHOWN], caller, add_special_tokens=False)
+            problems.append(not_one_token(text, split.ids, model.vocabulary))
+        raise InvalidRequest("logit_bias", ". ".join(problems)) from None
 
 
 def check_listed_ids(request: GenerationRequest, model: Model) -> None:
     model.vocabulary.check(request.stop_token_ids, "stop_token_ids")
     model.vocabulary.check(request.allowed_token_ids or (), "allowed_token_ids")
+    if (given := (request.model_extra or {}).get("input_ids")) is not None:
+        if not (given and is_id_list(given)):
+            raise InvalidRequest("input_ids", "must be a list of ids")
+        model.vocabulary.check(given, "input_ids")
     model.vocabulary.check(request.logprob_token_ids, "logprob_token_ids")
 
 

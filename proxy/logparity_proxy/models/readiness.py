@@ -94,7 +94,7 @@ class Readiness:
         """The models for one request. Raises unless the upstream is there and takes the caller's key."""
         if self._waiting_for is not None:
             await _at_most_for_a_probe(self._opened)
-            if not self._registry.relays_unprobed:
+            if self._registry.relay is None:
                 self.require_ready()
         registry = self._registry
         await registry.admit(caller.authorization)
@@ -150,7 +150,7 @@ class Readiness:
         caller = Caller(authorization, probing=True)
         try:
             await registry.refresh(caller)
-            if registry.relays_unprobed:
+            if registry.relay is not None:
                 self._opened.set()
             await registry.watch(None, caller, is_first=True)
         except Unsupported as error:  # such as an embedding model, first among several

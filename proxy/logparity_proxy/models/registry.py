@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from logparity_contract.backend import Backend, Caller, Lifetime, Model, ModelInfo
+from logparity_contract.backend import Backend, Caller, Lifetime, Model, ModelInfo, Relay
 from logparity_contract.errors import ApiError, ErrorCode, NoTokenizer, quoted
 from logparity_proxy.models.retry import Retry
 from logparity_proxy.models.source import Cause, Source
@@ -57,8 +57,8 @@ class ModelRegistry:
         self._may_be_other_kind = False  # whether the server may need another adapter by now
 
     @property
-    def relays_unprobed(self) -> frozenset[str]:
-        return frozenset() if self._backend is None else self._backend.relays_unprobed
+    def relay(self) -> Relay | None:
+        return self._backend.relay if self._backend else None
 
     @property
     def fault(self) -> str | None:

@@ -49,7 +49,7 @@ _NEEDS: dict[Clause, Json | None] = {
     Clause.R4: None,
     **dict.fromkeys((Clause.B1, Clause.B2), _BIASED),
     Clause.B3: None,
-    **dict.fromkeys((Clause.F1, Clause.F2, Clause.F3, Clause.F4, Clause.F5, Clause.F6)),
+    **dict.fromkeys((Clause.F1, Clause.F2, Clause.F3, Clause.F4, Clause.F5, Clause.F6, Clause.F7, Clause.F8)),
 }
 
 _PENALISED = _CHAT | {"presence_penalty": 1, "top_p": 0.5}

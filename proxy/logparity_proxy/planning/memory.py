@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from logparity_contract.offload import size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import GenerationRequest
-from logparity_proxy.planning.plan import Plan, Strategy
+from logparity_proxy.planning.plan import Plan
 
 # Enough to fill a server's batch, and few enough that one request cannot crowd out the others.
 CHOICES_AT_ONCE = 32
@@ -23,8 +23,6 @@ def cost_of_entries(count: int, alternatives: int | None) -> int:
 
 def foresee(request: GenerationRequest, plan: Plan, prompts: Sequence[Prompt], body_bytes: int) -> int:
     lengths = sorted((len(prompt.ids) for prompt in prompts), reverse=True)
-    if plan.strategy is Strategy.RELAY:
-        return _PROMPT_TOKEN * sum(lengths)
     at_once = min(request.sequences, CHOICES_AT_ONCE) if request.max_tokens != 0 else 1
     sent = 2 * (8 * lengths[0] if lengths else body_bytes)  # each call's own body
     cost = _CHOICE * request.sequences + _PROMPT_TOKEN * sum(lengths) + (at_once - 1) * (_CALL + sent)

@@ -15,7 +15,6 @@ from logparity_proxy.planning.emulation import Adjustments
 
 
 class Strategy(Enum):
-    RELAY = auto()  # the server's reply, untouched
     TOKENS = auto()  # ids in, ids out
     CHAT = auto()  # the server's own message, beside our entries
 

@@ -21,21 +21,11 @@ from logparity_proxy.planning.plan import GeneratedValues, Plan, Strategy
 from logparity_proxy.planning.values import ValuePlanner
 
 
-def make_plan(
-    request: GenerationRequest, bias: Mapping[int, float], profile: Profile, policy: Policy, *, may_relay: bool = True
-) -> Plan:
+def make_plan(request: GenerationRequest, bias: Mapping[int, float], profile: Profile, policy: Policy) -> Plan:
     """Raises `Unsupported` where no reply would be near what was asked for. `bias` is the request's, by token id."""
     planner = _Planner(request, profile, policy)
     planner.read_fields(bias)
-    return planner.relay() if may_relay and planner.can_relay() else planner.rebuild()
-
-
-def needs_no_profile(request: ChatRequest, policy: Policy, harmless: frozenset[str]) -> bool:
-    """Whether every profile would have it relayed as it is. `harmless` are the fields that the backend vouches for."""
-    is_plain = request.n == 1 and request.has_usual_ending and not (request.asks_for_tokens or request.echo)
-    has_rules = policy.pins_sampling or not policy.allows_steering
-    is_bare = not (request.logit_bias or request.best_of)
-    return is_plain and is_bare and not has_rules and request.job_fields().keys() <= harmless
+    return planner.rebuild()
 
 
 def plan_choices(
@@ -85,37 +75,14 @@ class _Planner:
             refusals.check_not_steering(request, self._fields)
         self._misses += refusals.unmet_fields(request, profile)
         self._misses += refusals.drop_fields(self._fields, profile.routes.ignored_fields)
+        self._misses += refusals.drop_fields(self._fields, profile.routes.fatal_fields, refusals.fatal)
+        self._misses += refusals.drop_fields(self._fields, profile.routes.unfollowed_fields, refusals.unfollowed)
         if not isinstance(request, ChatRequest):
             self._misses += refusals.drop_fields(self._fields, profile.routes.chat_only_fields)
         if bias:
             self._fields["logit_bias"] = {str(token): value for token, value in bias.items()}
             if self._fields["logit_bias"] != request.logit_bias:
                 self._repairs.append(Repair.REWRITE_BIAS)
-
-    def can_relay(self) -> bool:
-        request, routes = self._request, self._profile.routes
-        if not routes.relays or self._misses or emulation.unsupported_fields(self._fields, self._profile):
-            return False
-        if request.asks_for_tokens or request.echo or request.max_tokens == 0:
-            return False
-        if routing.server_misses_stops(self._fields, self._profile.sampler):
-            return False
-        if isinstance(request, ChatRequest) and not (routes.reads_endings or request.has_usual_ending):
-            return False
-        if request.sequences > 1 and request.stream:  # servers open choices in any order (C4)
-            return False
-        if request.n > 1 and request.seed is not None and not routes.counts_up_seeds:  # logprobs would change the text
-            return False
-        return request.n == 1 or routes.repeats_greedy or bool(request.temperature)
-
-    def relay(self) -> Plan:
-        return Plan(
-            strategy=Strategy.RELAY,
-            fields=self._fields,
-            mode=self._mode,
-            detail=self._detail,
-            repairs=tuple(self._repairs),
-        )
 
     def rebuild(self) -> Plan:
         asked = self._fields
@@ -270,6 +237,7 @@ class _Planner:
 
 
 def _detail_needed(request: GenerationRequest) -> Detail:
-    if request.return_token_ids or (request.alternatives is not None and not isinstance(request, ChatRequest)):
+    lists_all = not isinstance(request, ChatRequest) or (request.model_extra or {}).get("return_meta_info")
+    if request.return_token_ids or (request.alternatives is not None and lists_all):
         return Detail.EVERY_TOKEN
     return Detail.TOKENS if request.asks_for_tokens else Detail.TEXT

@@ -1,8 +1,11 @@
 """Requests that cannot be served as asked, each with the clause at stake and what would mend it (F1, F2, F5)."""
 
+from collections.abc import Callable
+
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported, quoted
+from logparity_contract.fields import says_something
 from logparity_contract.influences import (
     NEUTRAL_SAMPLING,
     Influence,
@@ -41,7 +44,9 @@ def check_request(request: GenerationRequest, profile: Profile) -> None:
         if not (profile.tokens.knows_prompts or isinstance(request.prompt[0], str)):
             raise unknown_split(Clause.L4, "prompt")
     if isinstance(request, ChatRequest) and request.echo:
-        raise Unsupported(Clause.F5, "Chat has no echo", "Use prompt_logprobs, or /v1/completions", param="echo")
+        raise Unsupported(
+            Clause.F5, "An echo in chat has no entries", "Use prompt_logprobs, or /v1/completions", param="echo"
+        )
     if extra.get("include_reasoning") is False and (request.alternatives is not None or request.return_token_ids):
         remedy = "Leave out include_reasoning, or ask for no logprobs or ids"
         raise Unsupported(Clause.C3, "Entries would reveal the withheld reasoning", remedy, param="include_reasoning")
@@ -96,14 +101,25 @@ def unsound_sampling(request: GenerationRequest, profile: Profile) -> list[Unsup
     return [Unsupported(Clause.F5, problem, remedy, param="temperature")]
 
 
-def drop_fields(fields: Json, ignored: frozenset[str]) -> list[Unsupported]:
-    """Remove what the backend would ignore or be harmed by. Each that would have had an effect is a miss."""
-    dropped = {name: fields.pop(name) for name in sorted(fields.keys() & ignored)}
-    return [not_honoured(name) for name, value in dropped.items() if value != NEUTRAL_SAMPLING.get(name)]
-
-
 def not_honoured(name: str) -> Unsupported:
     return Unsupported(Clause.F1, f"The backend does not honour {name}", "Leave it out", param=name)
+
+
+def fatal(name: str) -> Unsupported:
+    return Unsupported(Clause.F1, f"{name} could end the backend, as it is launched", "Leave it out", param=name)
+
+
+def unfollowed(name: str) -> Unsupported:
+    problem = f"The proxy cannot follow what the backend does with {name}, so it cannot give right entries"
+    return Unsupported(Clause.F1, problem, "Leave it out, or ask for no logprobs and no repair", param=name)
+
+
+def drop_fields(
+    fields: Json, names: frozenset[str], refusal: Callable[[str], Unsupported] = not_honoured
+) -> list[Unsupported]:
+    """Each that would have had an effect is a miss."""
+    dropped = {name: fields.pop(name) for name in sorted(fields.keys() & names)}
+    return [refusal(name) for name, value in dropped.items() if says_something(name, value)]
 
 
 def not_emulated(name: str, obstacle: str) -> Unsupported:

@@ -30,6 +30,7 @@ class Transcript:
     ) -> None:
         self.generated = 0
         self.cut_short = False  # whether the choice has ended before the server's reply did
+        self.matched: str | int | None = None  # the stop string or token that has ended it
         self.drops_first_space = False
         self._vocabulary = vocabulary
         self._every_token = every_token
@@ -49,7 +50,7 @@ class Transcript:
 
     def advance(self, chunk: Chunk) -> Chunk:
         """The part of the choice that is now certain. `chunk` is used up, and nothing may follow a `finish`."""
-        if not (self._stops or self._stop_tokens):
+        if not (self._stops or self._stop_tokens or self._keeps_stop):
             return self._pass_on(chunk)
         for position, entry in enumerate(chunk.entries, 1):
             self.generated += 1
@@ -86,9 +87,11 @@ class Transcript:
 
     def _end_with(self, end: Entry, chunk: Chunk, last: bool) -> Chunk:
         self.cut_short = not (last and chunk.end_token)
-        chunk.end_token = True
+        chunk.end_token, self.matched = True, end.id
+        kept = self._bytes_of(end.id) if self._keeps_stop and chunk.message is None else b""
+        self._pending += kept
         result = self._release(chunk, len(self._pending), "stop" if self.cut_short else chunk.finish)
-        if self._every_token:
+        if self._every_token or (kept and not self._vocabulary.is_special(end.id)):
             result.entries.append(end)
             result.overrun = len(self._vocabulary.literal(end.id))
         return result
@@ -105,6 +108,7 @@ class Transcript:
         match = min(((start, length) for start, length in starts if start >= 0), default=None)
         if match is None:
             return None
+        self.matched = self._pending[match[0] : match[0] + match[1]].decode()
         return match[0] + match[1] if self._keeps_stop else match[0]
 
     def _possible_stop_length(self) -> int:

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Chunk, Entry, measured
+from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import Unsupported
 from logparity_contract.prompt import Prompt
 from logparity_proxy.planning.emulation import Adjustments
@@ -30,9 +30,10 @@ async def emulate(model: Model, prompt: Prompt, job: Job, adjustments: Adjustmen
     emulator = _Emulator(model, prompt, job, adjustments, caller)
     while True:
         for chunk in await emulator.run():
-            yield chunk
             if chunk.finish:
+                yield replace(chunk, reply_fields=emulator.reply_fields, usage=emulator.usage)
                 return
+            yield chunk
 
 
 def _hidden_token() -> Unsupported:
@@ -41,6 +42,8 @@ def _hidden_token() -> Unsupported:
 
 class _Emulator:
     def __init__(self, model: Model, prompt: Prompt, job: Job, adjustments: Adjustments, caller: Caller) -> None:
+        self.reply_fields: Json = {}  # the server's, of the latest run
+        self.usage: Json = {}  # what it has said of the prompt in the first
         self._model = model
         self._job = job
         self._adjustments = adjustments
@@ -96,6 +99,9 @@ class _Emulator:
         entries = [entry for chunk in chunks for entry in chunk.entries]
         if not entries:
             raise _hidden_token()
+        self.reply_fields = chunks[-1].reply_fields
+        if self._runs == 1 and (details := chunks[-1].usage.get("prompt_tokens_details")):
+            self.usage = {"prompt_tokens_details": details}
         return entries, chunks[-1].end_token
 
     async def _decide(self, proposed: Entry) -> Entry | None:

@@ -97,7 +97,7 @@ class Rescorer:
 
 def _text_and_then(entries: list[Entry], chunk: Chunk) -> list[Chunk]:
     """Beside this chunk's text, entries of earlier text would be read as its own."""
-    text = replace(chunk, entries=[], finish=None)
+    text = replace(chunk, entries=[], finish=None, choice_fields={}, reply_fields={})
     message: Json | None = None if chunk.message is None else {}
     return [text, replace(chunk, entries=entries, text="", message=message, prompt_ids=None, prompt_entries=None)]
 

@@ -5,10 +5,10 @@ from starlette.responses import Response
 
 from logparity_contract import paths
 from logparity_contract.errors import InvalidRequest
-from logparity_contract.offload import offload
 from logparity_contract.requests import Shape
 from logparity_proxy.planning import refusals
 from logparity_proxy.routes.passthrough import body_for_upstream
+from logparity_proxy.routes.relaying import check_ids
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import NO_REPAIRS, REPAIRS_HEADER, written_response
 
@@ -29,12 +29,6 @@ async def embeddings(request: Request) -> Response:
     items = asked.input if isinstance(asked.input, list) else []
     if asked.input in _EMPTY or any(item in _EMPTY for item in items):
         raise InvalidRequest("input", "must not be empty")
-    if ids := await offload(len(context.body), _ids_in, items):  # one outside the vocabulary ends some servers
-        model = await context.models.model(asked.model, caller)
-        await offload(len(ids), model.vocabulary.check, ids, "input")
+    await check_ids({"model": asked.model, "input": items}, context)
     reply = await context.models.backend_for(caller).forward(paths.EMBEDDINGS, await body_for_upstream(context), caller)
     return written_response(reply, {REPAIRS_HEADER: NO_REPAIRS})
-
-
-def _ids_in(items: list[object]) -> list[int]:
-    return [token for item in items for token in (item if isinstance(item, list) else [item]) if type(token) is int]

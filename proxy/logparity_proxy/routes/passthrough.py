@@ -45,7 +45,7 @@ async def rerank(request: Request) -> Response:
 async def with_known_fields(request: Request, harmless: frozenset[str]) -> Response:
     context = context_of(request)
     refusals.check_passed_fields(await context.parse(dict), harmless, _STEERING, context.policy)
-    return await _forward(request, await body_for_upstream(context))
+    return await forward(request, await body_for_upstream(context))
 
 
 async def stored_response(request: Request) -> Response:
@@ -55,7 +55,7 @@ async def stored_response(request: Request) -> Response:
 
 
 async def untouched(request: Request) -> Response:
-    return await _forward(request, context_of(request).body)
+    return await forward(request, context_of(request).body)
 
 
 async def body_for_upstream(context: RequestContext) -> bytes:
@@ -80,7 +80,11 @@ async def as_inexact(context: RequestContext, path: str, field: str) -> Response
 
 
 def marked(data: bytes | bytearray, caller: Caller) -> bytes | bytearray:
-    return orjson.dumps(document_of(data) | inexact_field(caller)) if caller.inexact else data
+    if not caller.inexact:
+        return data
+    if data.lstrip().startswith(b"["):  # the results of a batch
+        return orjson.dumps([result | inexact_field(caller) for result in orjson.loads(memoryview(data))])
+    return orjson.dumps(document_of(data) | inexact_field(caller))
 
 
 def document_of(data: bytes | bytearray) -> Json:
@@ -90,9 +94,9 @@ def document_of(data: bytes | bytearray) -> Json:
         raise UpstreamFault("The upstream's reply is not a JSON object.") from None
 
 
-async def _forward(request: Request, body: bytes) -> Response:
+async def forward(request: Request, body: bytes) -> Response:
     context, path, query = context_of(request), request.scope["path"], request.scope["query_string"]
-    if (forward := request.app.state.forward) is None:
+    if (send := request.app.state.forward) is None:
         raise no_such_route(path)
     caller = replace(
         context.caller, headers=context.without_own_key(going_up(request.scope["headers"], same_body=True))
@@ -100,7 +104,7 @@ async def _forward(request: Request, body: bytes) -> Response:
     target = quote(path, "/@:=+") + (f"?{quote(query, _IN_A_QUERY)}" if query else "")
     context.caller.count_call()
     with request.app.state.updates.passing() if updates_weights(request.method, path) else nullcontext():
-        reply: Forwarded = await forward(request.method, target, body, caller)
+        reply: Forwarded = await send(request.method, target, body, caller)
     if reply.status >= 400 and context.keys.upstream is not None:
         return await _error_without_key(reply, context)
     context.caller.reply_headers = dict(reply.headers)

@@ -30,6 +30,12 @@ async def readiness(request: Request) -> Response:
     return JsonResponse({"status": "ready"})
 
 
+async def servers_health(request: Request) -> Response:
+    """Readiness, in llama.cpp's words."""
+    await readiness(request)
+    return JsonResponse({"status": "ok"})
+
+
 async def version(request: Request) -> Response:
     if request.app.state.forward is None:
         return JsonResponse({"version": importlib.metadata.version("logparity")})

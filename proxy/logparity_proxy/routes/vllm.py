@@ -16,6 +16,7 @@ from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import ApiError, InvalidRequest
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.offload import offload
+from logparity_contract.profile import Blanks
 from logparity_contract.requests import CompletionRequest, Shape, StreamOptions
 from logparity_proxy.generation import pipeline
 from logparity_proxy.generation.fanout import collect, interleave
@@ -79,7 +80,7 @@ async def generate(request: Request) -> Response:
     model = await context.models.model(native.model, context.caller)
     try:
         asked = await offload(4 * len(context.body), native.as_completion, model.profile.context_length)
-        prepared = await pipeline.prepare(asked, context, may_relay=False)
+        prepared = await pipeline.prepare(asked, context)
     except ApiError as error:
         error.param = "token_ids" if error.param == "prompt" else error.param
         raise
@@ -101,7 +102,7 @@ class _Writer:
         request, caller = self._prepared.request, self._prepared.caller
         chunks = await collect(pipeline.choices(self._prepared))
         choices = [self._choice(index, chunk) for index, chunk in enumerate(chunks)]
-        prompt = ChatRenderer(0, request, self._prepared.model.vocabulary).reply_fields(chunks[0])
+        prompt = ChatRenderer(0, request, self._prepared.model.vocabulary, Blanks()).reply_fields(chunks[0])
         reply = {"model": request.model or caller.model, "created": int(time.time()), "choices": choices}
         reply |= {"usage": self._usage(), "prompt_logprobs": prompt.get("prompt_logprobs")}
         return self._head | reply | self._prompt_ids() | closing_fields(caller, self._prepared.names_weights)
@@ -132,7 +133,7 @@ class _Writer:
             spans = [{"version": caller.weights, "start": 0, "end": self._written[index]}]
         choice = {"index": index, "token_ids": [entry.id for entry in chunk.entries], "logprobs": logprobs}
         ending = {"finish_reason": chunk.finish, "stop_reason": None, "weight_versions": spans}
-        return choice | ending | chunk.choice_fields
+        return ending | {name: value for name, value in chunk.choice_fields.items() if value is not None} | choice
 
     def _prompt_ids(self) -> Json:
         return {"prompt_token_ids": self._native.token_ids} if self._native.return_token_ids else {}

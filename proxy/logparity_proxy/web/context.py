@@ -85,8 +85,11 @@ def context_of(request: Request) -> RequestContext:
 
 def find_route(app: Starlette, scope: Scope) -> tuple[Route | None, Match]:
     """The match is partial where the path is known and the method is wrong."""
+    found: tuple[Route | None, Match] = None, Match.NONE
     for route in app.routes:
         match, _ = route.matches(scope)
-        if match is not Match.NONE and isinstance(route, Route):
-            return route, match
-    return None, Match.NONE
+        if isinstance(route, Route) and match.value > found[1].value:
+            found = route, match
+        if match is Match.FULL:
+            break
+    return found

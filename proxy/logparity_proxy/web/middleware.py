@@ -110,7 +110,10 @@ class ReportErrors:
             return UpstreamFault("The upstream refused the key in --upstream-api-key.")
         if self.keys.upstream is not None:
             error.message = without_key(error.message, self.keys.upstream)
-            error.stated = {name: without_key(said, self.keys.upstream) for name, said in error.stated.items()}
+            error.stated = {
+                name: without_key(said, self.keys.upstream) if isinstance(said, str) else said
+                for name, said in error.stated.items()
+            }
             error.param = error.param and without_key(error.param, self.keys.upstream)
         return error
 

@@ -6,15 +6,17 @@ from functools import partial
 from typing import Any
 
 from logparity_contract.entries import Chunk, Entry, Json
-from logparity_contract.profile import USUAL_ALTERNATIVES
+from logparity_contract.profile import USUAL_ALTERNATIVES, Blanks
 from logparity_contract.prompt import OffsetCounter, Prompt
 from logparity_contract.requests import GenerationRequest
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.reading.transcript import text_bytes
 from logparity_proxy.routes.completions.chat_entries import Form, openings_for, write_entries
+from logparity_proxy.routes.meta_info import Rows
 from logparity_proxy.web.pieces import array_of
 
 _NOTHING: tuple[object, ...] = (None, "", [])
+_IN_EVERY_EVENT = ("id", "system_fingerprint", "service_tier")
 # How many entries of each shape are rendered at a time: a few milliseconds' work.
 _MAPS_AT_ONCE, ENTRIES_AT_ONCE, _TOKENS_AT_ONCE = 128, 1024, 4096
 
@@ -31,8 +33,8 @@ class ChoiceRenderer(ABC):
             self._spell = "token_id:{}".format
 
     @abstractmethod
-    def opening(self) -> Json:
-        """The choice's first event, which needs nothing from the server."""
+    def opening(self, first: Chunk) -> Json:
+        """The choice's first event, given the reply's first chunk."""
 
     @abstractmethod
     def streamed(self, chunk: Chunk) -> Json | None:
@@ -46,10 +48,14 @@ class ChoiceRenderer(ABC):
         return chunk.reply_fields
 
     def _choice(self, chunk: Chunk, content: Json, logprobs: Json | None) -> Json:
-        choice = {"index": self._index, **content, "logprobs": logprobs, "finish_reason": chunk.finish}
+        own = {"index": self._index, **content, "logprobs": logprobs, "finish_reason": chunk.finish}
+        choice = own | chunk.choice_fields
         if self._request.return_token_ids:
             choice["token_ids"] = [entry.id for entry in chunk.entries]
-        return choice | chunk.choice_fields
+        if "meta_info" in choice and self._request.alternatives is not None:
+            rows = Rows(self._spell).of_side("output", chunk.entries, has_alternatives=bool(self._request.listed))
+            choice["meta_info"] = choice["meta_info"] | rows
+        return choice
 
     def _prompt_fields(self, chunk: Chunk) -> Json:
         fields: Json = {}
@@ -74,12 +80,14 @@ class ChoiceRenderer(ABC):
 
 
 class ChatRenderer(ChoiceRenderer):
-    def __init__(self, index: int, request: GenerationRequest, vocabulary: Vocabulary) -> None:
+    def __init__(self, index: int, request: GenerationRequest, vocabulary: Vocabulary, blanks: Blanks) -> None:
         super().__init__(index, request, vocabulary, "")
+        self._blanks = blanks
         self._openings = openings_for(vocabulary, Form.CHAT, by_id=request.return_tokens_as_token_ids)
 
-    def opening(self) -> Json:
-        delta = {"role": "assistant", "content": ""}
+    def opening(self, first: Chunk) -> Json:
+        nulls = {name: None for name, value in {**self._blanks.message, **(first.message or {})}.items() if not value}
+        delta = nulls | {"role": "assistant", "content": ""} | dict(self._blanks.opening)
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def streamed(self, chunk: Chunk) -> Json | None:
@@ -88,13 +96,22 @@ class ChatRenderer(ChoiceRenderer):
         else:
             # The opening event has already given the role.
             delta = {key: value for key, value in chunk.message.items() if key != "role" and value not in _NOTHING}
-        if not (delta or chunk.entries or chunk.finish or self._prompt_fields(chunk)):
+        if not (delta or chunk.entries or chunk.finish or self._prompt_fields(chunk) or _has_news(chunk)):
             return None
         return self._choice(chunk, {"delta": delta}, self._logprobs(chunk.entries) if chunk.entries else None)
 
     def whole(self, chunk: Chunk) -> Json:
-        message = chunk.message or {"role": "assistant", "content": chunk.text, "refusal": None}
-        return self._choice(chunk, {"message": message}, self._logprobs(chunk.entries))
+        message = {
+            **self._blanks.message,
+            **(chunk.message or {"role": "assistant", "content": chunk.text, "refusal": None}),
+        }
+        choice = self._choice(chunk, {"message": message}, self._logprobs(chunk.entries))
+        if self._request.return_token_ids and (name := self._blanks.ids_field):
+            choice |= {
+                name: choice["token_ids"],
+                "prompt_token_ids": self._prompt_fields(chunk).get("prompt_token_ids"),
+            }
+        return choice
 
     def reply_fields(self, chunk: Chunk) -> Json:
         return chunk.reply_fields | self._prompt_fields(chunk)
@@ -104,6 +121,12 @@ class ChatRenderer(ChoiceRenderer):
             return None
         render = partial(write_entries, openings=self._openings)
         return {"content": array_of(entries, render, at_once(ENTRIES_AT_ONCE, self._request.listed)), "refusal": None}
+
+
+def _has_news(chunk: Chunk) -> bool:
+    """Whether the server has said something in fields of its own."""
+    said = (*chunk.choice_fields.items(), *chunk.reply_fields.items())
+    return any(value is not None and name not in _IN_EVERY_EVENT for name, value in said)
 
 
 def at_once(usual: int, alternatives: int | None) -> int:
@@ -126,13 +149,13 @@ class CompletionRenderer(ChoiceRenderer):
         self._echo_is_due = request.echo
         self._prompt_offsets = offsets
 
-    def opening(self) -> Json:
+    def opening(self, first: Chunk) -> Json:
         logprobs = self._arrays([], []) if self._request.alternatives is not None else None
         return {"index": self._index, "text": "", "logprobs": logprobs, "finish_reason": None}
 
     def streamed(self, chunk: Chunk) -> Json | None:
         shows = self._echo_is_due or chunk.text or chunk.message or chunk.entries or chunk.finish
-        return self.whole(chunk) if shows or self._prompt_fields(chunk) else None
+        return self.whole(chunk) if shows or self._prompt_fields(chunk) or _has_news(chunk) else None
 
     def whole(self, chunk: Chunk) -> Json:
         text = chunk.text if chunk.message is None else chunk.message.get("content") or ""

@@ -4,14 +4,16 @@ import os
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
-from logparity_contract.entries import Chunk, Json
+from logparity_contract.entries import Chunk, Json, add_fields
 from logparity_contract.offload import LARGE, SMALL, offload, size_of_entries, take_turn
 from logparity_contract.requests import ChatRequest, CompletionRequest
 from logparity_proxy.generation import pipeline
 from logparity_proxy.generation.fanout import collect, interleave
 from logparity_proxy.routes.closing import closing_fields
 from logparity_proxy.routes.completions.rendering import ChatRenderer, ChoiceRenderer, CompletionRenderer
+from logparity_proxy.routes.completions.usage import Usage
 from logparity_proxy.web import pieces
 
 _CHOICE_TOKENS = 16  # setting up a choice takes about as long as placing so many
@@ -24,13 +26,17 @@ class ReplyWriter:
         self._caller = caller
         self._choices = pipeline.choices(prepared)
         self._renderers = _renderers(prepared, offsets)
-        self._usage: Json = {}
+        self._usage = Usage(request.n)
+        self._ends_with_usage = (
+            isinstance(request, CompletionRequest) and prepared.model.profile.blanks.counts_completions
+        )
         self._names_weights = prepared.names_weights
         if isinstance(request, ChatRequest):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
         else:
             prefix, kind = "cmpl", "text_completion"
-        self._head = {
+        self._head: Json = {
+            **prepared.model.profile.blanks.reply,
             "id": f"{prefix}-{os.urandom(16).hex()}",
             "object": kind,
             "created": int(time.time()),
@@ -48,10 +54,18 @@ class ReplyWriter:
         tokens = sum(len(prompt.ids) for prompt in prompts) if request.prompt_alternatives is not None else 0
         return await offload(size_of_entries(tokens + _CHOICE_TOKENS * request.sequences), build)
 
+    def add_conversation(self, prepared: pipeline.Prepared) -> None:
+        """A further chat of one choice, which otherwise asks for the same. Only the first may be audited."""
+        model = prepared.model
+        self._renderers.append(
+            ChatRenderer(len(self._choices), prepared.request, model.vocabulary, model.profile.blanks)
+        )
+        self._choices += pipeline.choices(prepared._replace(sample=None))
+
     async def whole(self) -> bytes | Iterator[bytes]:
         chunks = await collect(self._choices)
         for index, chunk in enumerate(chunks):
-            self._count(index, chunk)
+            self._usage.add(index, chunk)
         self._caller.memory.trim()
 
         def render(indices: Sequence[int]) -> list[Json]:
@@ -59,30 +73,50 @@ class ReplyWriter:
 
         is_large = len(chunks) > 1 and sum(map(self._size, chunks)) >= LARGE
         choices = pieces.array_of(range(len(chunks)), render, 1 if is_large else len(chunks))
-        extra = self._renderers[0].reply_fields(chunks[0]) | closing_fields(self._caller, self._names_weights)
-        return pieces.write(self._head | {"choices": choices, "usage": self._total_usage()} | extra)
+        extra: Json = {}
+        for chunk in reversed(chunks[1:]):
+            add_fields(extra, chunk.reply_fields)
+        add_fields(extra, self._renderers[0].reply_fields(chunks[0]))
+        reply = self._head | {"choices": choices, "usage": self._usage.total()} | extra
+        return pieces.write(reply | closing_fields(self._caller, self._names_weights))
 
     async def events(self) -> AsyncGenerator[list[bytes] | Iterator[bytes], None]:
         """Nothing is sent until the upstream has given a first chunk, so an early fault gets a real status (F4)."""
-        unfinished = len(self._choices)
-        batch = [self._event([renderer.opening()]) for renderer in self._renderers if self._needs_opening]
+        unfinished, is_open = len(self._choices), False
         async with aclosing(interleave(self._choices)) as arrivals:
             async for index, chunk in arrivals:
+                batch, is_open = [] if is_open else self._open(index, chunk), True
+                unfinished -= chunk.finish is not None
+                self._usage.add(index, chunk)
+                if isinstance(self._request, ChatRequest):
+                    chunk = replace(chunk, prompt_ids=None) if chunk.prompt_ids else chunk
                 renderer = self._renderers[index]
-                if chunk.finish:
-                    unfinished -= 1
-                    self._count(index, chunk)
                 if (choice := renderer.streamed(chunk)) is not None:
-                    batch.append(self._event([choice]) | renderer.reply_fields(chunk))
+                    batch.append(renderer.reply_fields(chunk) | self._event([choice], self._usage.running(index)))
                 if not unfinished:
-                    if self._request.include_usage:
-                        batch.append(self._event([]) | {"usage": self._total_usage()})
+                    if self._request.include_usage or self._usage.is_forced:
+                        batch.append(self._event([], self._usage.total()))
+                    elif self._ends_with_usage:
+                        batch[-1]["usage"] = self._usage.total()
                     batch[-1] |= closing_fields(self._caller, self._names_weights)
                 for written in map(pieces.write, batch):
                     yield [written] if isinstance(written, bytes) else written
-                batch = []
                 if (chunk.prompt_ids or len(chunk.entries) > 1) and self._size(chunk) >= SMALL:
                     await take_turn()
+
+    def _open(self, index: int, first: Chunk) -> list[Json]:
+        """The events that open the choices, in order (C4). In chat they take the prompt's ids, as vLLM's do (T3)."""
+        self._head["id"] = first.reply_fields.get("id") or self._head["id"]
+        self._usage.open(first, self._request.stream_options)
+        is_chat = isinstance(self._request, ChatRequest)
+        if not is_chat and len(self._choices) == 1:
+            return []
+        fields = self._renderers[index].reply_fields(first) if is_chat else {}
+        so_far = self._usage.running(index)
+        events = [fields | self._event([renderer.opening(first)], so_far) for renderer in self._renderers]
+        if is_chat and not (first.entries or first.finish):  # it is the server's own opening, and says no more
+            first.reply_fields = {}
+        return events
 
     def _size(self, chunk: Chunk) -> int:
         request = self._request
@@ -90,19 +124,8 @@ class ReplyWriter:
         prompt = size_of_entries(len(chunk.prompt_ids or ()), request.prompt_alternatives) if shows_prompt else 0
         return prompt + size_of_entries(len(chunk.entries), request.listed)
 
-    @property
-    def _needs_opening(self) -> bool:
-        return isinstance(self._request, ChatRequest) or len(self._choices) > 1
-
-    def _event(self, choices: list[Json]) -> Json:
-        return self._head | {"choices": choices} | ({"usage": None} if self._request.include_usage else {})
-
-    def _count(self, index: int, chunk: Chunk) -> None:
-        repeats_prompt = index % self._request.n > 0
-        _add(self._usage, {k: v for k, v in chunk.usage.items() if not (repeats_prompt and k.startswith("prompt_"))})
-
-    def _total_usage(self) -> Json:
-        return self._usage | {"total_tokens": self._usage["prompt_tokens"] + self._usage["completion_tokens"]}
+    def _event(self, choices: list[Json], usage: Json | None) -> Json:
+        return self._head | {"choices": choices} | ({"usage": usage} if usage or self._request.include_usage else {})
 
 
 def _renderers(prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> list[ChoiceRenderer]:
@@ -114,12 +137,4 @@ def _renderers(prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> lis
             )
             for index in range(request.sequences)
         ]
-    return [ChatRenderer(index, request, vocabulary) for index in range(request.n)]
-
-
-def _add(total: Json, usage: Json) -> None:
-    for name, value in usage.items():
-        if isinstance(value, dict) and isinstance(total.setdefault(name, {}), dict):
-            _add(total[name], value)
-        elif type(value) is int and type(total.get(name, 0)) is int:
-            total[name] = total.get(name, 0) + value
+    return [ChatRenderer(index, request, vocabulary, prepared.model.profile.blanks) for index in range(request.n)]

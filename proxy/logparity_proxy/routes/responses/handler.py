@@ -115,7 +115,7 @@ async def _write(asked: ResponsesRequest, context: RequestContext) -> Response:
     chat = await offload(4 * len(context.body), asked.as_chat)
     if chat.logprobs:
         pipeline.apply_ids_default(chat, context.policy)
-    prepared = await pipeline.prepare(chat, context, may_relay=False)
+    prepared = await pipeline.prepare(chat, context)
     vocabulary, caller = prepared.model.vocabulary, prepared.caller
     renderer = ResponseRenderer(asked, chat, vocabulary, chat.model or caller.model)
     headers = plan_headers(prepared.plan.mode, prepared.plan.repairs)

@@ -1,0 +1,43 @@
+"""Keeps the values of one model, or of one LoRA adapter, apart from those of another (V6, F6)."""
+
+import secrets
+
+from logparity_adapters.client.reading import expected_shape
+from logparity_adapters.client.upstream import Upstream
+from logparity_contract import paths
+from logparity_contract.backend import Caller
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
+from logparity_contract.errors import Unsupported
+
+BASE_LIMIT = "the base model's values, once the server has had an adapter"
+_THIS_PROCESS = secrets.token_hex(8)
+
+
+class Adapters:
+    """Shared by a backend and its drivers."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+        self.names: set[str] = set()  # of all that were ever listed, since one that is unloaded keeps its slot
+
+    def note(self, listings: list[Json]) -> None:
+        self.names |= {listing["id"] for listing in listings if listing.get("parent")}
+
+    def with_salt(self, body: Json, caller: Caller) -> Json:
+        """The prefix cache goes by an adapter's name, so it outlives an update of the weights behind that name."""
+        if caller.updates.count == 0 and caller.model not in self.names:
+            return body
+        return body | {"cache_salt": f"{_THIS_PROCESS}.{caller.updates.count}.{body.get('cache_salt', '')}"}
+
+    async def check_base(self, caller: Caller) -> None:
+        """For the CPU build, whose index of -1 for "no adapter" picks the last one."""
+        if caller.probing or caller.model in self.names:
+            return
+        if not self.names:
+            listed = await self._upstream.get(paths.MODELS, caller)
+            with expected_shape():
+                self.note(listed["data"])
+        if self.names and caller.model not in self.names:
+            problem = "vLLM on a CPU may give its base model the values of an adapter"
+            caller.miss(Unsupported(Clause.V6, problem, "Serve the base model apart from adapters", param="model"))
