@@ -26,12 +26,14 @@ def pytest_addoption(parser):
     parser.addoption("--launches", action="store_true", help="with --live: that server under other flags")
     parser.addoption("--clients", action="store_true", help="with --live: install and run other projects' clients")
     parser.addoption("--images", action="store_true", help="with --live: a vision model, and prompts with pictures")
+    parser.addoption("--their-tests", action="store_true", help="with --live: the server's own tests, bare and proxied")
+    parser.addoption("--drop-in", action="store_true", help="with --live: the server's own fields, routes and adapters")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
 
 
 def pytest_ignore_collect(collection_path, config):
     """These need a real server, or install other projects."""
-    is_live = collection_path.name in ("zoo", "families", "launches", "clients", "images")
+    is_live = collection_path.name in ("zoo", "families", "launches", "clients", "images", "theirs", "dropin")
     return (is_live and config.getoption("--live") is None) or None
 
 
