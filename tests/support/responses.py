@@ -59,13 +59,8 @@ def _folded(text):
         assert "".join(event["delta"] for event in deltas) == whole
         if "content" in item:
             listed = [entry for event in deltas for entry in event["logprobs"]]
-            assert listed == list(map(_without_bytes, item["content"][0]["logprobs"]))
+            assert listed == item["content"][0]["logprobs"]
     return response
-
-
-def _without_bytes(entry):
-    others = {"top_logprobs": list(map(_without_bytes, entry["top_logprobs"]))} if "top_logprobs" in entry else {}
-    return {"token": entry["token"], "logprob": entry["logprob"]} | others
 
 
 def said_in(response):

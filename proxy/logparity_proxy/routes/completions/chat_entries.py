@@ -21,7 +21,6 @@ class Form(Enum):
 
     CHAT = auto()  # null
     RESPONSE = auto()  # an empty list
-    EVENT = auto()  # of a response; no token has `bytes` there
 
 
 class Openings(dict[int, bytes]):
@@ -35,8 +34,7 @@ class Openings(dict[int, bytes]):
     def __missing__(self, token: int) -> bytes:
         spelled, data = self._vocabulary.spell(token), self._vocabulary.own_bytes(token)
         known: Json = {"token": f"token_id:{token}" if self._by_id else spelled}
-        if self._form is not Form.EVENT:
-            known["bytes"] = None if data is None and self._form is Form.CHAT else list(data or b"")
+        known["bytes"] = None if data is None and self._form is Form.CHAT else list(data or b"")
         if len(self) >= _MOST_KEPT:
             self.clear()
         opening = self[token] = _NEXT + orjson.dumps(known)[:-1] + b',"logprob":'

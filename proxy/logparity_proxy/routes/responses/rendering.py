@@ -116,7 +116,7 @@ class ResponseRenderer:
         if kind == _REASONING:
             self._reasoning_tokens += len(entries)
         if self._chat.stream and (text or entries):
-            logprobs = self._entries(entries, Form.EVENT)
+            logprobs = self._entries(entries)
             self._emit(f"{_PART_TYPES[kind]}.delta", **self._place(self._open), delta=text, logprobs=logprobs)
 
     def _close(self, status: str) -> None:
@@ -124,7 +124,7 @@ class ResponseRenderer:
             return
         part = self._part(item)
         if self._chat.stream:
-            logprobs = self._entries(item.entries, Form.EVENT)
+            logprobs = self._entries(item.entries)
             self._emit(f"{part['type']}.done", **self._place(item), text=part["text"], logprobs=logprobs)
         self._emit("content_part.done", **self._place(item), part=part)
         self._add_output(_item(item, status, [part]))
@@ -151,7 +151,7 @@ class ResponseRenderer:
         self._emit("function_call_arguments.delta", **place, delta=call.arguments)
         self._emit("function_call_arguments.done", **place, name=call.name, arguments=call.arguments)
         if has_entries and self._chat.logprobs:
-            item["logprobs"] = self._entries(self._call_entries, Form.RESPONSE)
+            item["logprobs"] = self._entries(self._call_entries)
         self._add_output(item | {"arguments": call.arguments, "status": status})
 
     def _add_output(self, item: Json) -> None:
@@ -163,11 +163,11 @@ class ResponseRenderer:
 
     def _part(self, item: _Text) -> Json:
         part: Json = {"type": _PART_TYPES[item.kind], "text": "".join(item.texts)}
-        part["logprobs"] = self._entries(list(item.entries), Form.RESPONSE)
+        part["logprobs"] = self._entries(list(item.entries))
         return part | {"annotations": []} if item.kind == _MESSAGE else part
 
-    def _entries(self, entries: list[Entry], form: Form) -> Any:
-        openings = openings_for(self._vocabulary, form, by_id=self._chat.return_tokens_as_token_ids)
+    def _entries(self, entries: list[Entry]) -> Any:
+        openings = openings_for(self._vocabulary, Form.RESPONSE, by_id=self._chat.return_tokens_as_token_ids)
         return array_of(entries, partial(write_entries, openings=openings), at_once(ENTRIES_AT_ONCE, self._chat.listed))
 
     def _usage(self, usage: Json) -> Json:
