@@ -73,6 +73,25 @@ def test_a_bad_value_is_named(values, named):
     assert (result.returncode, named in result.stderr) == (1, True), result.stderr
 
 
+@pytest.mark.parametrize(
+    ("values", "memory"),
+    [
+        ({}, ("512Mi", "1024Mi")),
+        ({"workers": 3}, ("1536Mi", "3072Mi")),
+        ({"workers": 3, "resources": {"limits": {"memory": "1Gi"}}}, (None, "1Gi")),
+        ({"workers": 3, "resources": {"requests": {"memory": "4Gi"}}}, ("4Gi", None)),
+    ],
+)
+def test_each_worker_has_memory_to_load_a_tokenizer(values, memory):
+    given = json.dumps({"upstream": UPSTREAM} | values)
+    rendered = output(
+        "helm", "template", CHART, "--show-only", "templates/deployment.yaml", "--values", "-", input=given
+    )
+    resources = yaml.safe_load(rendered)["spec"]["template"]["spec"]["containers"][0]["resources"]
+    assert tuple(resources.get(kind, {}).get("memory") for kind in ("requests", "limits")) == memory
+    assert resources["requests"]["cpu"] == "500m"
+
+
 def test_the_defaults_scale_and_guard_the_proxies_alone(namespace):
     proxy, _ = install(namespace, {"upstream": UPSTREAM}, release="n" * 53)
     name = proxy["metadata"]["name"]

@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
+from huggingface_hub.utils import filter_repo_objects
 
 from tests.deploy.cluster import pod_of
 from tests.deploy.pods import Pod
@@ -136,6 +138,15 @@ def test_the_download_fills_the_shared_folder(pod):
     names = {file.name for file in model_folder(pod).iterdir()}
     assert names >= {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
     assert "onnx" not in names
+
+
+def test_the_download_takes_a_models_code_and_no_second_copy_of_its_weights():
+    pod = yaml.safe_load((DEPLOY / "kustomize/base/deployment.yaml").read_text())["spec"]["template"]["spec"]
+    options = [argument.split("=", 1) for argument in pod["initContainers"][0]["args"][1:]]
+    included, excluded = ([value for name, value in options if name == flag] for flag in ("--include", "--exclude"))
+    wanted = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "tiktoken.model", "tokenization.py"]
+    listed = [*wanted, "original/model.safetensors", "metal/model.bin"]
+    assert list(filter_repo_objects(listed, allow_patterns=included, ignore_patterns=excluded)) == wanted
 
 
 def test_the_manuals_overlay_reads_a_claim_and_downloads_nothing(namespace, node, tmp_path):

@@ -56,10 +56,10 @@ serviceMonitor:
 test:
   args: []
 
-# A worker uses one core at the most.
+# A worker uses one core at the most. Unless memory is set here, each worker requests 512Mi and may use 1Gi: it loads
+# a tokenizer of its own, and a large one takes 700Mi at its peak.
 resources:
-  requests: {cpu: 500m, memory: 512Mi}
-  limits: {memory: 1Gi}
+  requests: {cpu: 500m}
 
 podSecurityContext:
   runAsNonRoot: true

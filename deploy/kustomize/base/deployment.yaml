@@ -35,6 +35,8 @@ spec:
             - --include=*.txt
             # A server runs these only under --trust-remote-code, as Kimi needs. The proxy never does.
             - --include=*.py
+            # A subfolder has the same weights again, in another layout or precision.
+            - --exclude=*/*.safetensors
           envFrom: &settings
             - configMapRef: {name: logparity}
           env:

@@ -40,7 +40,13 @@ imagePullSecrets:
 {{- define "logparity.container" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
-resources: {{ toJson .Values.resources }}
+{{- $resources := deepCopy .Values.resources }}
+{{- if not (or (dig "requests" "memory" "" $resources) (dig "limits" "memory" "" $resources)) }}
+{{- $requests := dict "memory" (printf "%dMi" (mul 512 .Values.workers)) }}
+{{- $limits := dict "memory" (printf "%dMi" (mul 1024 .Values.workers)) }}
+{{- $resources = merge $resources (dict "requests" $requests "limits" $limits) }}
+{{- end }}
+resources: {{ toJson $resources }}
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
