@@ -15,6 +15,7 @@ from tests.support.judge import violations
 from tests.support.oracle import Oracle
 from tests.support.serving import in_thread, proxy_in_thread
 from tests.support.tgi import VERSIONS, create_app
+from tests.support.tgi.native import Native
 from tests.support.wire import CHAT, LEGACY, events
 
 FRANCE = {"prompt": "The capital of France is", "logprobs": 3, "max_tokens": 3, "temperature": 0}
@@ -145,6 +146,62 @@ def test_an_emulated_penalty_samples_from_openais_distribution(oracle, plain):
     penalised, free = (float(oracle.sampling_logits(logits, request, seen).softmax(-1)[no]) for seen in ([no], []))
     spread = 3 * math.sqrt(draws * penalised * (1 - penalised))
     assert abs(texts[" no no"] - draws * penalised) < spread < abs(texts[" no no"] - draws * free)
+
+
+PICTURED = "See ![](data:image/png;base64,AAAA) and"
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_text_that_a_vision_model_would_read_as_an_image_gets_no_values(tiny, version):
+    plain = {"prompt": PICTURED, "max_tokens": 2, "temperature": 0}
+    asking = [
+        (LEGACY, plain | {"logprobs": 1}),
+        (LEGACY, plain | {"logprobs": 1, "echo": True, "max_tokens": 0}),
+        ("/v1/choices", {"prompt": PICTURED, "options": [" a", " b"]}),
+    ]
+    with tgi(tiny, version, reads_images=True) as (proxy, _):
+        for path, request in asking:
+            error = proxy.post(path, json=request).json()["error"]
+            assert (error["code"], "as an image" in error["message"]) == ("unsupported_by_backend", True)
+        assert proxy.post(LEGACY, json=plain).status_code == 200
+    with tgi(tiny, version) as (proxy, _):
+        assert violations(tiny, asking[0][1], proxy.post(LEGACY, json=asking[0][1]).text) == {}
+
+
+def test_a_chat_with_such_text_gets_no_values_either(oracle):
+    with tgi(oracle, reads_images=True) as (proxy, _):
+        assert "as an image" in proxy.post(CHAT, json=chat(say=PICTURED).request(oracle)).json()["error"]["message"]
+
+
+def test_a_reply_to_a_prompt_of_another_length_is_an_error(tiny, monkeypatch):
+    with tgi(tiny) as (proxy, _):
+        monkeypatch.setattr(Native, "_with_images", lambda _, text: f"{text} and more")
+        assert "(clause T4)" in proxy.post(LEGACY, json=FRANCE).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 0.5, "logprobs_mode": "temperature", "seed": 1}])
+def test_a_neighbours_top_p_does_not_shorten_a_list_in_float16(tiny, tmp_path, fields):
+    confident, request = Oracle(altered(tiny, tmp_path, 4)), FRANCE | {"logprobs": 5, "max_tokens": 1} | fields
+    with tgi(confident, has_neighbour=True) as (proxy, _):
+        response = proxy.post(LEGACY, json=request)
+    assert response.status_code == 200, response.text
+    assert violations(confident, request, response.text) == {}
+    assert min(min(top.values()) for top in response.json()["choices"][0]["logprobs"]["top_logprobs"]) < -18
+
+
+def test_a_value_that_has_overflowed_is_refused(tiny, monkeypatch):
+    """TGI writes NaN as null, as it did in its own snapshots of a quantized model."""
+    with tgi(tiny) as (proxy, _):
+        monkeypatch.setattr("tests.support.tgi.shard.wire_float", lambda _: None)
+        assert "(clause V3)" in proxy.post(LEGACY, json=FRANCE).json()["error"]["message"]
+
+
+def test_an_encoder_decoder_model_gets_values_only_from_the_generating_pass(tiny):
+    """Its reply does not continue its prompt, so a longer prompt scores nothing."""
+    with tgi(tiny, is_encoder_decoder=True) as (proxy, _):
+        assert violations(tiny, FRANCE, proxy.post(LEGACY, json=FRANCE).text) == {}
+        for fields in ({"echo": True}, {"temperature": 0.5}, {"logit_bias": {"5": -100}}):
+            assert proxy.post(LEGACY, json=FRANCE | fields).json()["error"]["code"] == "unsupported_by_backend"
 
 
 def altered(oracle, folder, noise):

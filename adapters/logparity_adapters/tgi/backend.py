@@ -118,21 +118,26 @@ class Tgi(ServerBackend):
             tokenizes_chat=release >= (2, 3),
             listed_at_most=listed_at_most,
             lists_processed=lists_processed,
+            # A vision model objects to an image that is neither an address nor data.
+            reads_images=await self.upstream.try_post("/tokenize", {"inputs": "![](a)"}, caller) is None,
         )
-        sample = await driver.encode(probes.PROBE_TEXT, caller)
-        driver = replace(driver, prefills=bool(await driver.prefill(sample.ids, caller)))
+        # An encoder-decoder model lists only its decoder's start. Its reply does not continue the prompt's ids.
+        listed_prompt = await driver.listed_prompt(probes.PROBE_TEXT, caller)
+        continues = len(listed_prompt) != 1
+        driver = replace(driver, prefills=len(listed_prompt) > 1)
         driver, plain_chat = await self._probe_chat(driver, caller)
 
         limit = _UNSPELLABLE if driver.prefills else f"tokens outside the top {listed_at_most}"
         view = View(Influence.ALL) if lists_processed else View(unsure=Influence.ALL)
+        scoring = Scoring(
+            reuses_prefix=release >= (2, 3), steps=True, tempers=lists_processed, limit=limit, longest=inputs + 1
+        )
         profile = Profile(
             backend="tgi",
             version=launch["version"],
             context_length=total,
             logprobs=Logprobs(views=(view,), max_alternatives=listed_at_most, clamps_temperature=False),
-            scoring=Scoring(
-                reuses_prefix=release >= (2, 3), steps=True, tempers=lists_processed, limit=limit, longest=inputs + 1
-            ),
+            scoring=scoring if continues else None,
             sampler=Sampler(
                 applies_bias=False,
                 applies_penalties=False,
@@ -140,7 +145,7 @@ class Tgi(ServerBackend):
                 chat_defaults=NEUTRAL_SAMPLING,
                 completion_defaults=NEUTRAL_SAMPLING,
             ),
-            tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
+            tokens=Tokens(gives_ids=True, knows_prompts=continues, truncates_prompts=False),
             routes=Routes(
                 completes=True,
                 streams_entries=True,
@@ -149,7 +154,7 @@ class Tgi(ServerBackend):
                 ignored_fields=_IGNORED_FIELDS if driver.tokenizes_chat else _IGNORED_FIELDS | TOOL_FIELDS,
             ),
             format=(await driver.find_format()).with_guesses,
-            notes=_notes(limit),
+            notes=_notes(limit, reads_images=driver.reads_images) if continues else Notes(faults=_FAULTS),
         )
         return driver.as_model(profile)
 
@@ -206,13 +211,14 @@ def _end_tokens(tokenizer: Tokenizer, files: ModelFiles) -> frozenset[int]:
     return frozenset() if own is None else frozenset([own])
 
 
-def _notes(limit: str) -> Notes:
+def _notes(limit: str, *, reads_images: bool) -> Notes:
     """`limit` says which tokens cannot be scored."""
     remedy = "Start the proxy with --scorer"
     scored = (Clause.L3, Clause.C5, Clause.B1, Clause.S1)
+    images = {Clause.C6: "text that holds ![](...)"} if reads_images else {}
     return Notes(
         faults=_FAULTS,
-        limits={Clause.V2: _UNSPELLABLE, Clause.L4: "ids that no text gives"} | dict.fromkeys(scored, limit),
+        limits={Clause.V2: _UNSPELLABLE, Clause.L4: "ids that no text gives"} | dict.fromkeys(scored, limit) | images,
         remedies=dict.fromkeys((Clause.V2, Clause.V3, *scored), remedy),
         longer_lists="launch TGI with --max-top-n-tokens {count}",
     )

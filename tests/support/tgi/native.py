@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 from starlette.responses import JSONResponse
@@ -12,6 +13,8 @@ from .errors import Refused, require
 from .schema import Schema
 from .shard import Shard
 from .validation import validate
+
+IMAGE = re.compile(r"!\[\]\(([^)]*)\)")
 
 
 def headers(characters, prompt_tokens, generated_tokens):
@@ -47,6 +50,7 @@ class Native:
         return JSONResponse(self.tokens(self.schema.generate(body)["inputs"]))
 
     def tokens(self, text, add_special_tokens=True):
+        text = self._with_images(text)
         encoding = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens)
         offsets = [0, *itertools.accumulate(len(character.encode()) for character in text)]
         data, tokens = text.encode(), []
@@ -57,11 +61,20 @@ class Native:
             tokens.append({"id": id, "text": piece, "start": start, "stop": stop})
         return tokens
 
+    def _with_images(self, text):
+        """validation.rs puts placeholders for each. Nothing is fetched here, and the model reads them as text."""
+        if not self.settings.reads_images:
+            return text
+        for address in IMAGE.findall(text):
+            require(address.startswith(("http://", "https://", "data:")), f"invalid image content: ![]({address})")
+        return IMAGE.sub("<image>" * 4, text)
+
     def start(self, inputs, p, add_special_tokens=True):
         """Validate now. Return the prompt's length and the steps, which run only as they are asked for."""
         seeded = p if p["seed"] is not None else p | {"seed": random.getrandbits(64)}
 
         def schedule(inputs):
+            inputs = self._with_images(inputs)
             counted = len(self.tokenizer.backend_tokenizer.encode(inputs, add_special_tokens=add_special_tokens))
             length, now, wanted = validate(self.settings, inputs, counted, p)
             literals = p["grammar"] and sampling.literals(p["grammar"])

@@ -52,6 +52,11 @@ def process(logits, ids, p, allowed, flash):
     return scores
 
 
+def without_float16_tail(scores):
+    """A batch shares one top_p warper, and at 1 it removes the tokens whose probabilities round to 0."""
+    return scores.masked_fill(scores.softmax(-1).half() == 0, -math.inf)
+
+
 def pick(scores, generator):
     if generator is None:
         return int(scores.argmax())

@@ -19,6 +19,9 @@ class Settings:
     api_key: str | None = None
     flash: bool = True  # False acts as models/causal_lm.py, whose top_tokens are raw
     lora_adapters: dict = field(default_factory=dict)  # by name, a model with the adapter merged in
+    reads_images: bool = False  # as for a vision model, whose router finds them in any text
+    has_neighbour: bool = False  # a float16 model, with another client's top_p in every batch
+    is_encoder_decoder: bool = False  # only in what it lists as the prompt: models/seq2seq_lm.py
     round_tokens: int = 1024  # a constant in TGI; lower it to reach a second round quickly
 
     def __post_init__(self):

@@ -63,10 +63,7 @@ class Shard:
     def generate(self, ids, p, max_new_tokens, literals):
         settings = self._settings
         network = self._adapted.get(p.get("adapter_id"), self._base)  # an unknown name gets the base model
-        prefill = []
-        if p["decoder_input_details"] and (settings.enable_prefill_logprobs or settings.old or not settings.flash):
-            for id, value in zip(ids, [math.nan, *network.score(ids)], strict=True):
-                prefill.append({"id": id, "text": self._alone(id), "logprob": wire_float(value)})
+        prefill = self._prefill(ids, network) if p["decoder_input_details"] else []
         generator = torch.Generator().manual_seed(p["seed"]) if sampling.samples(p) else None
         # Under five prompt tokens `context` is negative and counts from the end, as in TGI, which can lose text.
         start, context, read = len(ids), len(ids) - 5, len(ids)
@@ -74,6 +71,8 @@ class Shard:
         for count in itertools.count(1):
             logits = network.next_logits(ids)
             scores = sampling.process(logits, ids, p, self._allowed(literals), settings.flash)
+            if settings.has_neighbour:
+                scores = sampling.without_float16_tail(scores)
             id = sampling.pick(scores, generator)
             ids += (id,)
             self.generated_tokens += 1
@@ -102,6 +101,15 @@ class Shard:
                 yield step
                 return
             yield step
+
+    def _prefill(self, ids, network):
+        settings = self._settings
+        if settings.is_encoder_decoder:
+            return [{"id": 0, "text": self._alone(0), "logprob": None}]
+        if settings.flash and not (settings.enable_prefill_logprobs or settings.old):
+            return []
+        pairs = zip(ids, [math.nan, *network.score(ids)], strict=True)
+        return [{"id": id, "text": self._alone(id), "logprob": wire_float(value)} for id, value in pairs]
 
     def _added_text(self, ids, context, read, **options):
         """What the ids from `read` on add to the text: nothing at all while it ends inside a character."""
