@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--their-tests", action="store_true", help="with --live: the server's own tests, bare and proxied")
     parser.addoption("--drop-in", action="store_true", help="with --live: the server's own fields, routes and adapters")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
+    parser.addoption("--checkouts", metavar="FOLDER", help="clones of the repositories in tests/support/checkouts.py")
 
 
 def pytest_ignore_collect(collection_path, config):

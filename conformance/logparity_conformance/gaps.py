@@ -70,7 +70,7 @@ def _changes(one: Entry, other: Entry) -> Iterator[float]:
         if key in theirs:
             yield 0.0 if value == theirs[key] else abs(value - theirs[key])
         elif key not in mentioned:
-            yield max(value - bound, 0.0)
+            yield max(0.0, value - bound)
     if one.picked.key == other.picked.key and not one.picked.blurred and one.picked.logprob != other.picked.logprob:
         yield abs(one.picked.logprob - other.picked.logprob)
 

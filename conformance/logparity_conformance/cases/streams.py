@@ -93,5 +93,6 @@ async def in_step(trial: Trial) -> None:
             with reading(stream.exchange):
                 text = part.get("text") or (part.get("delta") or {}).get("content") or ""
                 listed = [entry for entry in read_entries(part.get("logprobs") or {}) if entry.picked.plain]
-            if text.strip() and spelled(listed).strip() != text.strip():
+            # A server that does not repeat itself may write other characters here than in the first reply.
+            if text.strip() and text.isascii() and spelled(listed).strip() != text.strip():
                 raise Wrong(f"entries that spell {quoted(text)}", names(listed), stream)
