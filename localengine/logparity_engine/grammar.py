@@ -60,6 +60,7 @@ def _with_options(schema: Schema) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Masks:
+    end_tokens: Sequence[int]  # llguidance is told of the first alone, since older releases take no more
     ends: torch.Tensor
     space: torch.Tensor
     unmarked: torch.Tensor  # all but the special tokens of marks
@@ -86,6 +87,8 @@ class Grammar:
     def allowed(self) -> torch.Tensor:
         mask = torch.frombuffer(bytearray(self._matcher.compute_bitmask()), dtype=torch.int32)[: len(self._masks.ends)]
         self._check()
+        if (mask & self._masks.ends).any():
+            mask |= self._masks.ends
         if not self._source.has_marks:
             mask &= self._masks.unmarked
         self._is_padding = self._owed > 0 and not (mask & ~self._masks.ends).any()
@@ -94,7 +97,8 @@ class Grammar:
     def accept(self, token: int) -> None:
         self._owed -= 1
         if not self._is_padding:
-            self._matcher.consume_token(token)
+            ends = self._masks.end_tokens
+            self._matcher.consume_token(ends[0] if token in ends else token)
             self._check()
 
     def _check(self) -> None:
@@ -110,7 +114,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary, end_tokens: Collection[int], shown: Collection[int] = ()) -> None:
         self._vocabulary = vocabulary
-        self._end_tokens = frozenset(end_tokens)
+        self._end_tokens = sorted(end_tokens)
         self._shown = shown
         self._passed: dict[bytes, None] = {}  # digests, oldest first
         self._in_use: WeakValueDictionary[bytes, Grammar] = WeakValueDictionary()
@@ -154,10 +158,9 @@ class Grammars:
         """From our vocabulary: llguidance's reading of a tokenizer.json takes a mark such as <think> for no text."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        ends = sorted(self._end_tokens)
         pieces = [self._text_of(token) or _TEXTLESS for token in range(self._vocabulary.size)]
-        table = _Table(tokens=pieces, eos_token_id=ends[0], bos_token_id=None)
-        return LLTokenizer(TokenizerWrapper(table), eos_token=ends)
+        table = _Table(tokens=pieces, eos_token_id=self._end_tokens[0], bos_token_id=None)
+        return LLTokenizer(TokenizerWrapper(table))
 
     def _text_of(self, token: int) -> bytes | None:
         if token in self._end_tokens:
@@ -168,9 +171,10 @@ class Grammars:
     def _masks(self) -> _Masks:
         space = self._vocabulary.find(b" ")
         return _Masks(
+            end_tokens=self._end_tokens,
             ends=self._mask(self._end_tokens),
             space=self._mask([] if space is None else [space]),
-            unmarked=~self._mask(set(self._shown) - self._end_tokens),
+            unmarked=~self._mask(set(self._shown).difference(self._end_tokens)),
         )
 
     def _mask(self, tokens: Iterable[int]) -> torch.Tensor:

@@ -129,7 +129,10 @@ def _with_its_quoting(layout: Layout, lines: Callable[[], Iterator[str]]) -> Lay
 
 
 def _detect(lines: list[str], delimiters: list[str]) -> tuple[str | None, Quoting]:
-    from clevercsv.detect import Detector  # the proxy never needs it
+    try:
+        from clevercsv.detect import Detector  # the proxy never needs it
+    except ImportError:  # it is not installed where it has no wheel
+        return None, "double"
 
     sample = NOT_PLAIN_TEXT.sub("?", "".join(lines)[:_SAMPLE])  # it fails on those
     dialect = Detector().detect(sample, delimiters=delimiters)

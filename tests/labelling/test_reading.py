@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,12 @@ TEXTS = ["Good café", "Bad, very\nbad"]
 )
 def test_files_as_people_save_them(label, server, content):
     assert label(content).exit_code == 0
+    assert sorted(server.prompts) == sorted(TEXTS)
+
+
+def test_a_csv_is_read_where_the_detector_is_not_installed(label, server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "clevercsv.detect", None)
+    assert label('id;text\n1;Good café\n2;"Bad, very\nbad"\n').exit_code == 0
     assert sorted(server.prompts) == sorted(TEXTS)
 
 

@@ -1,12 +1,16 @@
 """No schema may end the server or hold it up. It runs as a process here, so that a crash fails only these tests."""
 
+import asyncio
 import json
 import re
+import subprocess
+import sys
 
 import jsonschema
 import pytest
 
-from logparity_engine.grammar import Schema, Source
+from logparity_contract.vocabulary import Vocabulary
+from logparity_engine.grammar import Grammars, Schema, Source
 from logparity_engine.grammar_trial import excess
 from tests.localengine.support import tiny
 from tests.support.formats import TEMPLATES, tokenizer_with
@@ -77,6 +81,15 @@ sys.addaudithook(stall)
 """
 
 
+AS_ON_WINDOWS = """
+import signal, sys
+
+sys.modules["resource"] = None
+for name in ("SIGBUS", "SIGVTALRM", "SIGXCPU", "ITIMER_VIRTUAL", "setitimer"):
+    delattr(signal, name)
+"""
+
+
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("model"), tokenizer_with(TEMPLATES["no tools"])
@@ -119,6 +132,36 @@ def test_the_kernels_time_changes_no_verdict_but_is_bounded(tmp_path, monkeypatc
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     source = Source("start: @reply", {"reply": Schema(schema)}, "response_format")
     assert re.search(words, str(excess(source.as_json().encode())))
+
+
+def test_the_engine_loads_and_tries_grammars_without_the_limits_that_windows_lacks(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(AS_ON_WINDOWS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    schemas = (TREE, EXCESSIVE["arrays"][0])
+    sources = [Source("start: @reply", {"reply": Schema(schema)}, "response_format").as_json() for schema in schemas]
+    program = (
+        "import sys, logparity_engine.engine; from logparity_engine.grammar_trial import excess; "
+        "print(*map(excess, sys.stdin.buffer.read().splitlines()), sep='\\n')"
+    )
+    result = subprocess.run([sys.executable, "-c", program], input="\n".join(sources), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-500:]
+    ordinary, deep = result.stdout.splitlines()
+    assert (ordinary, "too deep" in deep) == ("None", True)
+
+
+@pytest.mark.parametrize("end", [256, 257])
+def test_each_of_a_models_end_tokens_may_end_a_grammar(end):
+    vocabulary = Vocabulary([*(bytes([byte]) for byte in range(256)), b"<end>", b"<eot>"], {256, 257})
+    grammar = asyncio.run(Grammars(vocabulary, {256, 257}).compile(Source('start: "a"', {}, "response_format"))).start()
+
+    def allows(token):
+        return bool(grammar.allowed()[token // 32] >> token % 32 & 1)
+
+    assert not allows(end)
+    grammar.accept(ord("a"))
+    assert allows(end)
+    grammar.accept(end)
+    assert (allows(end), allows(ord("a"))) == (True, False)
 
 
 @pytest.mark.parametrize("name", ORDINARY)
