@@ -112,6 +112,7 @@ class _Reply:
 class Upstream:
     def __init__(self, root: httpx.URL, transport: httpx.AsyncBaseTransport, limits: CallLimits) -> None:
         self.reuses_streams = True  # whether the server keeps a connection open after a stream
+        self.takes_request_ids = True  # some answer 400 to an x-request-id that is no UUID
         self._url_of = lru_cache(64)(lambda path: httpx.URL(str(root).rstrip("/") + path))
         self._transport = transport
         self._limits = limits
@@ -236,6 +237,8 @@ class Upstream:
         self, method: str, target: str, body: bytes, headers: dict[str, str], caller: Caller, *, same_body: bool = False
     ) -> _Reply:
         """A reply whose first bytes have come. Headers prove nothing: streams send them at once."""
+        if not self.takes_request_ids:
+            headers.pop("x-request-id", None)
         # Given as a stream, the body gets its `host` and `content-length` from the transport, at half the cost.
         request = httpx.Request(method, self._url_of(target), headers=headers, stream=httpx.ByteStream(body))
         reply = None
