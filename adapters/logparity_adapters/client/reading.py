@@ -18,6 +18,8 @@ _STATUS_OF_TYPE = {"validation": 400, ErrorCode.OVERLOADED: 429}
 _OWN_NAMES = ("message", "type", "param", "code")
 _NAME = re.compile("[a-z_]{1,64}")
 _TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
+# Under another status than they deserve: llama-cpp-python's 500 for a faulty field, and mlx-lm's 404 once it has died.
+_STATUS_OF_WORDS = {re.compile(r"\d+ validation errors?:\n"): 400, re.compile("generation thread died$"): 502}
 _TOO_LONG = re.compile(
     r"context (length|size|window)|maximum allowed length|max_model_len|`inputs` (tokens|must have)", re.IGNORECASE
 )
@@ -111,6 +113,8 @@ def _is_name(value: Any) -> bool:
 
 def _translate(status: int, message: str, param: Any) -> ApiError:
     message = _TRACEBACK.sub("", message[:2000])  # it would show the server's paths
+    message = message or "The upstream gave no reason."
+    status = next((meant for words, meant in _STATUS_OF_WORDS.items() if words.match(message)), status)
     status = 400 if status in (422, 501) else 404 if status == 405 else status
     if status == 400 and _TOO_LONG.search(message):
         return ApiError(400, message, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
