@@ -51,6 +51,7 @@ class Delegating(Backend):
 
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         model, served = await self._backend.probe(info, caller), await self.list_models(caller)
+        self.may_store_responses = self._backend.may_store_responses  # a probe may have shown that it does not
         default = self.resolve(self._model, served) if self._model else served[0]
         if default is None or default.base != info.base:
             return model
@@ -71,7 +72,7 @@ class Delegating(Backend):
             delegate=self._delegate,
             exact=is_exact,
         )
-        return replace(model, driver=driver, profile=_with_scoring(model.profile, scoring))
+        return replace(model, driver=driver, profile=_with_scoring(model.profile, scoring, scorer.profile))
 
     async def list_models(self, caller: Caller) -> list[ModelInfo]:
         return await self._backend.list_models(caller)
@@ -182,11 +183,16 @@ def _check_fits(upstream: Model, scorer: Model) -> Scoring:
     return scoring
 
 
-def _with_scoring(profile: Profile, scoring: Scoring) -> Profile:
-    limits = profile.notes.limits
-    if scoring.exact:
-        limits = {clause: text for clause, text in limits.items() if clause not in _MENDED}
-    return replace(profile, scoring=scoring, notes=replace(profile.notes, limits=limits))
+def _with_scoring(profile: Profile, scoring: Scoring, scorer: Profile) -> Profile:
+    if not scoring.exact:
+        return replace(profile, scoring=scoring)
+    logprobs = profile.logprobs
+    # A raw list that is too short is rescored. Nothing would fill up one of another meaning.
+    if not any(view.shows for view in logprobs.views):
+        longest = max(logprobs.max_alternatives, scorer.logprobs.usual_alternatives)
+        logprobs = replace(logprobs, max_alternatives=longest)
+    limits = {clause: text for clause, text in profile.notes.limits.items() if clause not in _MENDED}
+    return replace(profile, scoring=scoring, logprobs=logprobs, notes=replace(profile.notes, limits=limits))
 
 
 async def _agrees(driver: _DelegatingDriver, caller: Caller) -> bool:
