@@ -1,4 +1,4 @@
-"""model.py download|untie|gguf SRC OUT: fetch SmolLM2-135M-Instruct into SRC, or derive a variant of it in OUT."""
+"""model.py download|untie|widen|gguf SRC OUT: fetch SmolLM2-135M-Instruct into SRC, or derive a variant in OUT."""
 
 import json
 import shutil
@@ -32,6 +32,19 @@ def read_weights(src):
     return json.loads(blob[8:start]), memoryview(blob)[start:]
 
 
+def write_weights(out, index, *parts):
+    header = json.dumps(index).encode()
+    header += b" " * (-len(header) % 8)
+    with open(out / "model.safetensors", "wb") as f:
+        f.writelines([struct.pack("<Q", len(header)), header, *parts])
+
+
+def as_float32(bfloat16):
+    import numpy as np
+
+    return (np.frombuffer(bfloat16, "<u2").astype("<u4") << 16).view("<f4")
+
+
 def untie(src, out):
     """A copy with lm_head.weight written out, for a server that does not tie embeddings."""
     out = out / MODEL
@@ -42,16 +55,29 @@ def untie(src, out):
     embed = index["model.embed_tokens.weight"]
     a, b = embed["data_offsets"]
     index["lm_head.weight"] = {**embed, "data_offsets": [len(data), len(data) + b - a]}
-    header = json.dumps(index).encode()
-    header += b" " * (-len(header) % 8)
-    with open(out / "model.safetensors", "wb") as f:
-        f.writelines([struct.pack("<Q", len(header)), header, data, data[a:b]])
+    write_weights(out, index, data, data[a:b])
+
+
+def widen(src, out):
+    """A float32 copy, laid out as the hub's cache, for a server that computes in the type of its weights."""
+    repo = out / f"models--{MODEL.replace('/', '--')}"
+    out = repo / "snapshots" / REVISION
+    shutil.copytree(src, out, ignore=shutil.ignore_patterns(".*", "*.safetensors"))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(REVISION)
+    index, data = read_weights(src)
+    index.pop("__metadata__", None)
+    for t in index.values():
+        assert t["dtype"] == "BF16"
+        t.update(dtype="F32", data_offsets=[2 * offset for offset in t["data_offsets"]])
+    write_weights(out, index, as_float32(data))
+    weight_map = dict.fromkeys(index, "model.safetensors")
+    (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 def gguf(src, out):
     """A float32 GGUF."""
     import gguf
-    import numpy as np
 
     cfg, tok, tok_cfg = (
         json.loads((src / f"{n}.json").read_bytes()) for n in ("config", "tokenizer", "tokenizer_config")
@@ -87,7 +113,7 @@ def gguf(src, out):
     for name, t in index.items():
         assert t["dtype"] == "BF16"
         a, b = t["data_offsets"]
-        x = (np.frombuffer(data[a:b], "<u2").astype("<u4") << 16).view("<f4").reshape(t["shape"])
+        x = as_float32(data[a:b]).reshape(t["shape"])
         h = heads if "q_proj" in name else kv_heads if "k_proj" in name else 0
         if h:  # transformers rotates (i, i + d/2) pairs, ggml rotates (2i, 2i + 1): interleave each head's halves
             x = x.reshape(h, 2, -1, x.shape[1]).transpose(0, 2, 1, 3).reshape(x.shape)
@@ -99,4 +125,4 @@ def gguf(src, out):
 
 
 if __name__ == "__main__":
-    {"download": download, "untie": untie, "gguf": gguf}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    {"download": download, "untie": untie, "widen": widen, "gguf": gguf}[sys.argv[1]](*map(Path, sys.argv[2:]))
