@@ -19,6 +19,8 @@ SERVERS = {
     "sglang-0.3.0": ("SGLang 0.3.0", {"V2.positions"}),
     "llamacpp": ("llama.cpp b9222", {"L3.echo"}),
     "ollama": ("Ollama 0.24.0", {"B1.force"}),
+    "llama-cpp-python": ("llama-cpp-python 0.3.16", {"T1.fragments", "L3.echo"}),
+    "mlx-lm": ("mlx-lm 0.32.2", {"C1.shape"}),
     "tgi-3.3.7": ("TGI 3.3.7 (simulator)", {"V1.top-p"}),
 }
 # What a failed clause of OpenAI's means to a caller. Related clauses share their words.

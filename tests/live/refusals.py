@@ -58,6 +58,29 @@ _GENERIC = {
     "echo only": "V2",
     "choices: emoji and CJK": "S5",
 }
+# It spells a piece of a character as nothing, and shows no value for one, nor for an end token that is not listed.
+_LLAMA_CPP_PYTHON = {
+    **_MODES,
+    **dict.fromkeys(("chat fragments", "legacy fragments"), "T1"),
+    **dict.fromkeys(("chat ids", "legacy ids"), "T3"),
+    "chat prompt_logprobs": "C5",
+    "legacy twenty alternatives": "V2",
+    "legacy sampled": "F5",
+    "echo only": "L3",
+    "choices: emoji and CJK": "S3",
+}
+_MLX_LM = {**_MODES, **_HUNDRED, **_TOOLS, "chat schema": "F1"}
+# It scores nothing, lists 11 alternatives, and its values show a bias or penalty.
+_MLX_LM_WITHOUT_SCORER = {
+    **_CHOSEN,
+    **{f"choices: {name}": "S1" for name in CHOICES},
+    **{name: "L3" for name, case in CASES.items() if case.body.get("echo")},
+    **{name: "V1" for name, case in CASES.items() if {"logit_bias", "presence_penalty"} & case.body.keys()},
+    "mode temperature with a bias": "V7",
+    "chat twenty alternatives": "C1",
+    "legacy twenty alternatives": "L1",
+    **dict.fromkeys(("chat prompt_logprobs", "legacy prompt_logprobs"), "C5"),
+}
 _NO_VALUES = {
     **{name: "L3" if case.body.get("max_tokens") == 0 else "V1" for name, case in CASES.items()},
     **{f"choices: {name}": "S1" for name in CHOICES},
@@ -96,4 +119,7 @@ REFUSALS = {
     | {"choices: emoji and CJK": "S5"},
     "vllm-as-openai": _GENERIC | {"chat fragments": "T1"},
     "sglang-as-openai": _GENERIC | {"chat fragments": "V2", "legacy sampled": "T1"},
+    "llama-cpp-python": _LLAMA_CPP_PYTHON,
+    "mlx-lm": _MLX_LM | _MLX_LM_WITHOUT_SCORER,
+    "mlx-lm-scorer": _MLX_LM,
 }

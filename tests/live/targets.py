@@ -14,8 +14,9 @@ from tests.support.serving import ROOT, free_port, in_process
 
 _SGLANG_TOOLS = ("--tool-call-parser", "qwen")
 _OLLAMA = {"tolerance": 2e-2}  # its KV cache is float16
-_PINNED = {"sampling_defaults": "openai"}  # otherwise Ollama's repeat penalty moves the greedy pick
+_PINNED = {"sampling_defaults": "openai"}  # otherwise a server's own repeat penalty moves the greedy pick
 _GENERIC = {"backend": "openai"}
+_READY_PATHS = {"ollama": "/api/version", "sglang-router": "/readiness", "llama-cpp-python": "/v1/models"}
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def launched(server, flags=(), *, variables=None):
     port = free_port()
     command = [ROOT / "scripts/servers/serve", server, port, *flags]
     prefix = flags[flags.index("--api-prefix") + 1] if "--api-prefix" in flags else ""
-    ready_path = {"ollama": "/api/version", "sglang-router": "/readiness"}.get(server, f"{prefix}/health")
+    ready_path = _READY_PATHS.get(server, f"{prefix}/health")
     return _logged(server, command, f"http://127.0.0.1:{port}", ready_path, variables)
 
 
@@ -106,8 +107,11 @@ TARGETS = {
         ),
         Target("vllm-as-openai", ("vllm",), settings=_GENERIC),
         Target("sglang-as-openai", ("sglang", *_SGLANG_TOOLS), settings=_GENERIC),
+        Target("llama-cpp-python", ("llama-cpp-python",), settings=_PINNED),
+        Target("mlx-lm", ("mlx-lm",)),
+        Target("mlx-lm-scorer", ("mlx-lm",), settings={"scorer": "local"}),
     )
 }
 WITHOUT_A_SERVER = ("engine", "engine-gpt2")
 # Their whole suites are kept as captures, and replayed by scripts/test.
-REPLAYED = ("ollama", "vllm-as-openai", "sglang-as-openai")
+REPLAYED = ("ollama", "vllm-as-openai", "sglang-as-openai", "llama-cpp-python", "mlx-lm")

@@ -107,8 +107,10 @@ def test_tokenizer_routes(target, proxy, oracle):
 def test_bad_input_is_named_and_the_server_lives(target, proxy, path, body, param):
     if "logprobs" in body and "chat greedy" in target.refusals:
         pytest.skip("this target refuses logprobs before it reads the prompt")
-    if param == "max_tokens" and target.name.startswith(("llamacpp", "ollama")):
+    if param == "max_tokens" and target.name.startswith(("llama", "ollama")):
         pytest.skip("these servers end a reply at their context, so the proxy does too")
+    if target.name.startswith("mlx-lm") and (param == "max_tokens" or len(str(body)) > 9000):
+        pytest.skip("this server sets its context no limit")
     response = proxy.post(path, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
     assert proxy.post(LEGACY, json={"prompt": FRANCE, "max_tokens": 1}).status_code == 200

@@ -1,5 +1,6 @@
 """Finds out by experiment what an unknown server's routes do."""
 
+import asyncio
 from dataclasses import replace
 from itertools import product
 
@@ -7,8 +8,11 @@ from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.generic import llama_cpp_python, mlx_lm
+from logparity_adapters.generic.dialect import DialectDriver
 from logparity_adapters.generic.driver import GenericDriver
 from logparity_adapters.generic.experiments import Experiments
+from logparity_adapters.generic.lookalikes import Spellings
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
@@ -62,6 +66,8 @@ class Generic(ServerBackend):
     async def list_models(self, caller: Caller) -> list[ModelInfo]:
         """A router may not know its model's name. vLLM takes an empty one, and gives the real one in its reply."""
         served = await super().list_models(caller)
+        if any(llama_cpp_python.is_listed_by_it(info.listing) for info in served):
+            self.upstream.takes_request_ids = False
         if [info.name for info in served] != [_PLACEHOLDER]:
             return served
         if self._hidden_name is None:
@@ -82,9 +88,14 @@ class Generic(ServerBackend):
             raise NoTokenizer(
                 f"The upstream's token counts do not fit the tokenizer of {tokenizer.source!r}. Pass --tokenizer."
             )
+        end_tokens = tokenizer.end_tokens(files)
+        # A dialect counts each prompt, so the server may split a few texts in its own way.
+        if dialect := await self._dialect(info, tokenizer, end_tokens, renders_like_us, caller):
+            self.may_store_responses = False
+            return dialect.as_model(await dialect.probe(_UNSTATED_CONTEXT, caller))
         driver = GenericDriver(
             tokenizer=tokenizer,
-            end_tokens=tokenizer.end_tokens(files),
+            end_tokens=end_tokens,
             upstream=self.upstream,
             takes_ids=completes and await self._takes_ids(tokenizer, caller),
             takes_extensions=await self._takes_extensions(caller, by_chat=bool(chat_count)),
@@ -124,6 +135,20 @@ class Generic(ServerBackend):
             notes=replace(_notes(view, applies_bias=applies_bias, takes_ids=driver.takes_ids), fallback=self._fallback),
         )
         return driver.as_model(profile)
+
+    async def _dialect(
+        self, info: ModelInfo, tokenizer: Tokenizer, end_tokens: frozenset[int], renders_like_us: bool, caller: Caller
+    ) -> DialectDriver | None:
+        shared: Json = {"upstream": self.upstream, "tokenizer": tokenizer, "end_tokens": end_tokens}
+        if llama_cpp_python.is_listed_by_it(info.listing):
+            spellings = await asyncio.to_thread(Spellings, tokenizer.vocabulary)
+            filler = (await tokenizer.encode("walrus", caller, add_special_tokens=False)).ids[-1]
+            return llama_cpp_python.LlamaCppPythonDriver(
+                **shared, renders_like_us=renders_like_us, spellings=spellings, filler=filler
+            )
+        if await mlx_lm.answers_like_it(self.upstream, info.listing, caller):
+            return mlx_lm.MlxLmDriver(**shared, renders_like_us=renders_like_us)
+        return None
 
     async def _completes(self, tokenizer: Tokenizer, caller: Caller) -> bool:
         """Matches the tokenizer to the server, and tells whether completions read a text as it does."""

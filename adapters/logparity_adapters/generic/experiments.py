@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import aclosing
 
 from logparity_adapters.common import probes
-from logparity_adapters.generic.driver import GenericDriver
+from logparity_adapters.common.driver import TokenizingDriver
 from logparity_contract.backend import Caller, Detail, Job
 from logparity_contract.entries import Entry, Json
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
@@ -20,7 +20,9 @@ _SETTINGS: Mapping[Influence, Json] = {
 class Experiments:
     """On one route. An objection, or a reply that fails its checks, counts as no result."""
 
-    def __init__(self, driver: GenericDriver, caller: Caller, *, by_chat: bool, text: str = probes.PROBE_TEXT) -> None:
+    def __init__(
+        self, driver: TokenizingDriver, caller: Caller, *, by_chat: bool, text: str = probes.PROBE_TEXT
+    ) -> None:
         self._driver = driver
         self._caller = caller
         self._by_chat = by_chat
