@@ -1,7 +1,6 @@
 """Recognises Ollama, and describes each of its models from the model's own metadata."""
 
 import asyncio
-import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -17,6 +16,7 @@ from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.driver import OllamaDriver
 from logparity_adapters.ollama.relay import OllamaRelay
+from logparity_adapters.ollama.modelfile import Parameters
 from logparity_adapters.ollama.streams import REPEAT_LIMIT
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.gguf import candidate_codecs, unused_tokens
@@ -27,7 +27,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import NoTokenizer, Unsupported, UpstreamFault
 from logparity_contract.formats import MessageStyle, ReplyFormat
-from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, View
+from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS, View
 from logparity_contract.profile import (
     USUAL_ALTERNATIVES,
     ChatRoute,
@@ -85,14 +85,12 @@ _REMEDIES = {
 _UPGRADE = {Clause.V1: "Use Ollama 0.12.11 or later"}
 _SCORING = Scoring(reuses_prefix=True, steps=True, limit=_OUTSIDE)
 _IGNORED_FIELDS = (
-    UNIMPLEMENTED_FIELDS
+    (UNIMPLEMENTED_FIELDS - {"suffix"})
     | VENDOR_STEERING_FIELDS
     | parameters.NATIVE_FIELDS
     | (GRAMMAR_FIELDS - {"response_format"})
     | {"ignore_eos", "min_tokens", "add_generation_prompt"}
 )
-# The first release in which `repeat_penalty` is known to be off by default.
-_NEUTRAL_REPEAT_PENALTY_SINCE = (0, 33)
 _USUAL_END_TOKENS = (b"<|im_end|>", b"<|eot_id|>", b"<|endoftext|>", b"<|end_of_text|>", b"<end_of_turn>")
 
 
@@ -123,7 +121,8 @@ class Ollama(ServerBackend):
             metadata = {
                 k.removeprefix(prefix): v for k, v in (shown.get("model_info") or {}).items() if k.startswith(prefix)
             }
-            defaults, stops = _stated_parameters(shown.get("parameters", ""), version["version"])
+            release = tuple(map(int, re.findall(r"\d+", version["version"])[:2]))
+            stated = Parameters.read(shown.get("parameters", ""), release)
         if "completion" not in able or not metadata.get("tokens"):
             raise Unsupported(Clause.F1, "This is not a local model that generates text", "Name another", param="model")
         tokenizer, knows_prompts = await self._find_tokenizer(metadata, caller)
@@ -131,14 +130,14 @@ class Ollama(ServerBackend):
             tokenizer=tokenizer.with_padding(unused_tokens(metadata)),
             spelling=tokenizer.vocabulary,
             thinks="thinking" in able,
-            end_tokens=_end_tokens(metadata, stops, tokenizer.vocabulary),
+            end_tokens=_end_tokens(metadata, stated.stops, tokenizer.vocabulary),
             upstream=self.upstream,
             context_length=await self._context_length(info, caller),
             knows_prompts=knows_prompts,
         )
         gives_entries = await self._takes_logprobs(caller)
 
-        text_stops = [stop for stop in stops if driver.vocabulary.find(stop.encode()) not in driver.end_tokens]
+        text_stops = [stop for stop in stated.stops if driver.vocabulary.find(stop.encode()) not in driver.end_tokens]
         source = str(shown.get("template", ""))  # in Go's language, which only the server renders
         found = await probe_format(None, Evidence(source=source, vocabulary=driver.vocabulary, end_tokens=()))
         profile = Profile(
@@ -153,8 +152,8 @@ class Ollama(ServerBackend):
                 applies_bias=False,
                 applies_penalties=False,
                 applies_stop_ids=False,
-                chat_defaults=defaults | ({"stop": text_stops} if text_stops else {}),
-                completion_defaults=defaults,
+                chat_defaults=stated.chat_defaults | ({"stop": text_stops} if text_stops else {}),
+                completion_defaults=stated.completion_defaults,
             ),
             tokens=Tokens(
                 gives_ids=False, knows_prompts=knows_prompts, truncates_prompts=False, caps_replies=knows_prompts
@@ -244,20 +243,7 @@ def _routes(able: set[str], style: MessageStyle | None) -> Routes:
         streams_entries=True,
         chat=ChatRoute(gives_tokens=True, gives_values=True, streams_entries=False, keeps_stop_entries=False),
         plain_chat=plain_chat,
-        takes_media="vision" in able,
+        takes_media=not able.isdisjoint({"vision", "audio"}),
         forces_calls=False,
         ignored_fields=_IGNORED_FIELDS if "tools" in able else _IGNORED_FIELDS | TOOL_FIELDS,
     )
-
-
-def _stated_parameters(text: str, version: str) -> tuple[Json, list[str]]:
-    """The defaults of Ollama's own OpenAI route, which sets temperature and top_p to 1, and the Modelfile's stops."""
-    is_recent = tuple(map(int, re.findall(r"\d+", version)[:2])) >= _NEUTRAL_REPEAT_PENALTY_SINCE
-    defaults: Json = {**NEUTRAL_SAMPLING, "top_k": 40, "repetition_penalty": 1.0 if is_recent else 1.1}
-    stops = []
-    for name, value in re.findall(r"^(\w+)\s+(.+)$", text, re.MULTILINE):
-        if name == "stop":
-            stops.append(json.loads(value))
-        elif name in ("top_k", "min_p", "repeat_penalty"):
-            defaults[name.replace("repeat_", "repetition_")] = json.loads(value)
-    return defaults | {"top_k": defaults["top_k"] or -1}, stops

@@ -19,7 +19,7 @@ from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import NEUTRAL_SAMPLING
+from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS
 from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
@@ -48,6 +48,7 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         return await self.encode(await Renderer(self.upstream, fields, caller).prompt(thinks=self.thinks), caller)
 
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
+        parameters.check_reach(job.fields, caller)
         text = await self.tokenizer.text_of(prompt.ids, caller, prompt.text)
         if text is None:
             raise unspellable()
@@ -117,9 +118,9 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         if job.detail is not Detail.EVERY_TOKEN:
             return [Entry(min(self.end_tokens, default=0))]  # any will do that no penalty can have met
         text = await self.tokenizer.text_of(context, caller)
-        if text is not None and fields.get("temperature") == 0 and "response_format" not in fields:
+        if text is not None and _picks_the_best(fields):
             row = await self._draw_row(text, len(context), caller)
-            lowered = () if fields.get("repetition_penalty") == 1 else context
+            lowered = context if any(_penalties(fields)) else ()
             if (token := replies.greedy_end_token(row, lowered, self.vocabulary)) is not None:
                 return [entry_in(row, token, job.alternatives or 0)]
         problem = "The backend does not say which token ended the reply"
@@ -127,6 +128,7 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
         return []
 
     async def chat(self, job: Job, caller: Caller) -> Chunks:
+        parameters.check_reach(job.fields, caller)
         if not has_usual_ending(job.fields):
             miss_ending(job, caller)
         body = self._body(job.fields) | parameters.conversation(job.fields)
@@ -247,6 +249,17 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
 def _raw(text: str) -> Json:
     """Even in raw mode, the server would take a thinking model's marks out of the text."""
     return {"prompt": text, "raw": True, "think": False}
+
+
+def _penalties(fields: Json) -> list[float]:
+    """Each is positive where it lowers the tokens of the context. One that is left out may be the Modelfile's."""
+    return [fields.get("repetition_penalty", 2) - 1, *(fields.get(name, 1) for name in PENALTY_FIELDS)]
+
+
+def _picks_the_best(fields: Json) -> bool:
+    """Apart from tokens that a penalty has lowered."""
+    is_bound = "response_format" in fields or "typical_p" in fields
+    return fields.get("temperature") == 0 and min(_penalties(fields)) >= 0 and not is_bound
 
 
 def _usage(end: Json) -> Json:

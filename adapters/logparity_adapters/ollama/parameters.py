@@ -7,16 +7,19 @@ from typing import Any
 import orjson
 
 from logparity_adapters.common.server import json_schema_of
+from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, NEUTRAL_SAMPLING
 
-_OPTION_NAMES = {name: name for name in (*NEUTRAL_SAMPLING, "seed", "stop")} | {
+_OPTION_NAMES = {name: name for name in (*NEUTRAL_SAMPLING, "seed", "stop", "typical_p")} | {
     "repetition_penalty": "repeat_penalty",
     "max_tokens": "num_predict",
 }
-_THINKING_FIELDS = ("reasoning_effort", "chat_template_kwargs")
+_THINKING_FIELDS = ("reasoning", "reasoning_effort", "chat_template_kwargs")
+# OpenAI's scale is longer than Ollama's.
+_NEAREST_EFFORTS = {"minimal": "low", "xhigh": "max", "ultra": "max"}
 _CHAT_FIELDS = {"messages", "tools", "tool_choice", "continue_final_message", *_THINKING_FIELDS}
 _TRANSLATED = _OPTION_NAMES.keys() | _CHAT_FIELDS | {"response_format", "add_special_tokens", "stop_token_ids"}
 PLAIN_CHAT_FIELDS = frozenset(
@@ -24,11 +27,20 @@ PLAIN_CHAT_FIELDS = frozenset(
     | {"continue_final_message", *_THINKING_FIELDS}
 )
 # These would change the prompt or the sampler, past our checks.
-NATIVE_FIELDS = frozenset(
-    {"options", "raw", "template", "system", "context", "images", "format", "truncate", "shift", "_debug_render_only"}
-)
+NATIVE_FIELDS = frozenset({"options", "raw", "template", "system", "context", "images", "format", "truncate", "shift"})
+# Ollama's own OpenAI routes take these, and we cannot: each with the cause.
+_OUT_OF_REACH = {
+    "suffix": "The backend reads a suffix only through the model's template, and a completion is given no template",
+    "_debug_render_only": "The backend generates nothing under _debug_render_only, so there is no reply to give",
+}
 # Otherwise the server cuts a long prompt, or a long reply's context, and does not say so.
 _WHOLE_CONTEXT = {"truncate": False, "shift": False}
+
+
+def check_reach(fields: Mapping[str, Any], caller: Caller) -> None:
+    for name, problem in _OUT_OF_REACH.items():
+        if fields.get(name):
+            caller.miss(Unsupported(Clause.F1, problem, "Leave it out", param=name))
 
 
 def request_body(fields: Mapping[str, Any]) -> Json:
@@ -39,18 +51,19 @@ def request_body(fields: Mapping[str, Any]) -> Json:
         options["top_k"] = 0
     if "seed" in fields:
         options["seed"] = fields["seed"] % (2**31 - 1)
-    body = {name: value for name, value in fields.items() if name not in _TRANSLATED}
+    body = {name: value for name, value in fields.items() if name not in _TRANSLATED and name not in _OUT_OF_REACH}
     if "response_format" in fields:
         body["format"] = json_schema_of(fields["response_format"])
     return body | _WHOLE_CONTEXT | {"options": options}
 
 
 def conversation(fields: Mapping[str, Any]) -> Json:
-    body = _WHOLE_CONTEXT | {"messages": [_native_message(message) for message in fields["messages"]]}
+    messages = fields["messages"]
+    body = _WHOLE_CONTEXT | {"messages": [_native_message(message, messages) for message in messages]}
     if "tools" in fields and fields.get("tool_choice") != "none":
         body["tools"] = fields["tools"]
-    if "reasoning_effort" in fields:
-        body["think"] = fields["reasoning_effort"] != "none" and fields["reasoning_effort"]
+    if effort := _effort(fields):
+        body["think"] = effort != "none" and _NEAREST_EFFORTS.get(effort, effort)
     variables = fields.get("chat_template_kwargs", {})
     if variables.keys() - {"enable_thinking"}:
         problem = "The backend's templates take no variable but enable_thinking"
@@ -60,7 +73,21 @@ def conversation(fields: Mapping[str, Any]) -> Json:
     return body
 
 
-def _native_message(message: Json) -> Json:
+def _effort(fields: Mapping[str, Any]) -> str | None:
+    """As on Ollama's own OpenAI route, the object wins, even an empty one."""
+    match fields.get("reasoning"):
+        case None:
+            param, effort = "reasoning_effort", fields.get("reasoning_effort")
+        case dict(reasoning):
+            param, effort = "reasoning.effort", reasoning.get("effort")
+        case _:
+            raise InvalidRequest("reasoning", "must be an object")
+    if effort is not None and not isinstance(effort, str):
+        raise InvalidRequest(param, "must be a string")
+    return effort
+
+
+def _native_message(message: Json, messages: list[Json]) -> Json:
     parts = message.get("content") or ""
     parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
     native: Json = {name: message[name] for name in ("role", "tool_call_id") if name in message}
@@ -68,7 +95,9 @@ def _native_message(message: Json) -> Json:
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         native["thinking"] = reasoning
     try:
-        native["images"] = [_image(part) for part in parts if part["type"] != "text"]
+        if message["role"] == "tool":
+            native["tool_name"] = message.get("name") or _called_name(message.get("tool_call_id"), messages)
+        native["images"] = [_media(part) for part in parts if part["type"] != "text"]
         native["tool_calls"] = [
             {
                 "id": call.get("id"),
@@ -77,13 +106,22 @@ def _native_message(message: Json) -> Json:
             for call in message.get("tool_calls") or ()
         ]
     except (LookupError, TypeError, ValueError, AttributeError):
-        problem = "Ollama takes images only as base64 data URLs, and tool calls only with JSON arguments"
+        problem = "Ollama takes images only as base64 data URLs, audio only as base64, and tool calls only with JSON arguments"
         raise InvalidRequest("messages", problem) from None
     return {name: value for name, value in native.items() if value != []}
 
 
-def _image(part: Json) -> str:
-    _, data = part["image_url"]["url"].split(";base64,")
+def _called_name(call_id: object, messages: list[Json]) -> str:
+    """Some templates name the function in a tool's result."""
+    calls = (call for message in reversed(messages) for call in message.get("tool_calls") or ())
+    return next((call["function"]["name"] for call in calls if call.get("id") == call_id), "")
+
+
+def _media(part: Json) -> str:
+    if part["type"] == "input_audio":
+        return str(part["input_audio"]["data"])
+    image = part["image_url"]
+    _, data = (image if isinstance(image, str) else image["url"]).split(";base64,")
     return str(data)
 
 
