@@ -97,6 +97,8 @@ class Entry:
         """Take the values of a second measurement of this token, unless it knows less."""
         if other.logprob is not None or self.logprob is None:
             self.logprob, self.top, self.rank = other.logprob, other.top, other.rank
+        elif len(other.top) > len(self.top) and self.id not in other.top.ids:  # it lies below a list that is now whole
+            self.top = other.top
         if self.logprob is None and self.margin is not None and self.top:
             self.logprob = self.top.logprobs[0] - self.margin
 
