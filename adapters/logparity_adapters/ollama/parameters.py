@@ -33,8 +33,6 @@ _OUT_OF_REACH = {
     "suffix": "The backend reads a suffix only through the model's template, and a completion is given no template",
     "_debug_render_only": "The backend generates nothing under _debug_render_only, so there is no reply to give",
 }
-# Otherwise the server cuts a long prompt, or a long reply's context, and does not say so.
-_WHOLE_CONTEXT = {"truncate": False, "shift": False}
 
 
 def check_reach(fields: Mapping[str, Any], caller: Caller) -> None:
@@ -54,15 +52,15 @@ def request_body(fields: Mapping[str, Any]) -> Json:
     body = {name: value for name, value in fields.items() if name not in _TRANSLATED and name not in _OUT_OF_REACH}
     if "response_format" in fields:
         body["format"] = json_schema_of(fields["response_format"])
-    return body | _WHOLE_CONTEXT | {"options": options}
+    return body | {"options": options}
 
 
 def conversation(fields: Mapping[str, Any]) -> Json:
     messages = fields["messages"]
-    body = _WHOLE_CONTEXT | {"messages": [_native_message(message, messages) for message in messages]}
+    body: Json = {"messages": [_native_message(message, messages) for message in messages]}
     if "tools" in fields and fields.get("tool_choice") != "none":
         body["tools"] = fields["tools"]
-    if effort := _effort(fields):
+    if effort := effort_of(fields):
         body["think"] = effort != "none" and _NEAREST_EFFORTS.get(effort, effort)
     variables = fields.get("chat_template_kwargs", {})
     if variables.keys() - {"enable_thinking"}:
@@ -73,7 +71,7 @@ def conversation(fields: Mapping[str, Any]) -> Json:
     return body
 
 
-def _effort(fields: Mapping[str, Any]) -> str | None:
+def effort_of(fields: Mapping[str, Any]) -> str | None:
     """As on Ollama's own OpenAI route, the object wins, even an empty one."""
     match fields.get("reasoning"):
         case None:
@@ -106,7 +104,7 @@ def _native_message(message: Json, messages: list[Json]) -> Json:
             for call in message.get("tool_calls") or ()
         ]
     except (LookupError, TypeError, ValueError, AttributeError):
-        problem = "Ollama takes images only as base64 data URLs, audio only as base64, and tool calls only with JSON arguments"
+        problem = "Ollama takes images only as base64 data URLs, audio as base64, and calls with JSON arguments"
         raise InvalidRequest("messages", problem) from None
     return {name: value for name, value in native.items() if value != []}
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from logparity_adapters.client.reading import expected_shape
-from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.probes import QUESTION
 from logparity_adapters.ollama import parameters
-from logparity_adapters.tokenizing.endings import before_final_turn, unknown_ending
-from logparity_adapters.tokenizing.template import END_MARK, up_to_end_mark, with_end_mark
+from logparity_adapters.ollama.native import Native
+from logparity_adapters.tokenizing.endings import before_final_turn, render_ending, unknown_ending
+from logparity_adapters.tokenizing.template import END_MARK, ChatTemplate, up_to_end_mark, with_end_mark
 from logparity_contract.backend import Caller
 from logparity_contract.entries import Json
 from logparity_contract.prompt import shared_length
@@ -18,15 +18,20 @@ _SHORTEST_END_OF_TURN = 4  # characters
 
 
 class Renderer:
-    def __init__(self, upstream: Upstream, fields: Mapping[str, Any], caller: Caller) -> None:
-        self._upstream = upstream
+    def __init__(self, native: Native, fields: Mapping[str, Any], caller: Caller) -> None:
+        self._native = native
         self._fields = fields
         self._caller = caller
 
-    async def prompt(self, *, thinks: bool) -> str:
+    async def prompt(self, template: ChatTemplate | None, *, thinks: bool) -> str:
+        """`template` is the model's own, where llama-server renders that. It rewrites a final assistant message."""
         messages = self._fields["messages"]
         if has_usual_ending(self._fields):
             return await self._render(messages)
+        if template is not None:
+            effort = parameters.effort_of(self._fields)
+            fields = {**self._fields, "reasoning_effort": effort or None}
+            return await render_ending(fields, template, lambda usual: self._render(usual["messages"]))
         marked = await self._render(with_end_mark(messages))
         text = up_to_end_mark(marked)
         if not self._fields.get("continue_final_message"):
@@ -53,7 +58,8 @@ class Renderer:
 
     async def _render(self, messages: list[Json], **options: bool) -> str:
         body = parameters.conversation({**self._fields, "messages": messages}) | options
+        body |= self._native.runner.whole_context
         body |= {"model": self._caller.model, "stream": False, "_debug_render_only": True}
-        reply = await self._upstream.post("/api/chat", body, self._caller)
+        reply = await self._native.upstream.post("/api/chat", body, self._caller)
         with expected_shape():
             return str(reply["_debug_info"]["rendered_template"])

@@ -3,12 +3,23 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from logparity_adapters.common.stepping import Row
 from logparity_contract.entries import Json
 from logparity_contract.vocabulary import Vocabulary
 
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
+
+
+class Pick(NamedTuple):
+    """One generated token."""
+
+    token: int
+    logprob: float | None
+    row: Row
+    is_sure: bool = True  # otherwise it stands only if the reply's count agrees, and no stop string was given
+    listed: Sequence[Json] = ()  # the row as the server spelled it, where some of it may yet be named
 
 
 def as_spelled(data: bytes) -> str:
