@@ -39,7 +39,8 @@ def verify(target, oracle, name, request, response):
     assert refused_clause(request, response) == target.refusals.get(name), response.text[-500:]
     if name in target.refusals:
         return None
-    assert violations(oracle, request, response.text, target.tolerance) == {}
+    cuts_first = target.name.startswith("ollama-0.33")  # the order of llama-server's samplers, which Ollama keeps
+    assert violations(oracle, request, response.text, target.tolerance, cuts_before_tempering=cuts_first) == {}
     if request.get("stream") and "messages" in request:
         assert out_of_step(response.text) == []
     assert response.headers["x-logparity-mode"] == request.get("logprobs_mode", "raw")

@@ -8,9 +8,9 @@ from tests.support.wire import reply_of
 _GRAMMARS = ("response_format", "tools")
 
 
-def violations(oracle, request, text, tolerance=1e-3):
+def violations(oracle, request, text, tolerance=1e-3, *, cuts_before_tempering=False):
     """What is wrong with a reply's body, by clause."""
-    return Judge(oracle, request, tolerance).judge(reply_of(request, text))
+    return Judge(oracle, request, tolerance, cuts_before_tempering).judge(reply_of(request, text))
 
 
 def _decode(data):
@@ -18,8 +18,10 @@ def _decode(data):
 
 
 class Judge:
-    def __init__(self, oracle, request, tolerance):
+    def __init__(self, oracle, request, tolerance, cuts_before_tempering=False):
         self.oracle, self.request, self.tolerance = oracle, request, tolerance
+        # Such a server keeps the tokens that truncation would keep at temperature 1.
+        self.drawing = request | ({"temperature": 1} if cuts_before_tempering and request.get("temperature") else {})
         self.found = defaultdict(list)
         stop = request.get("stop", [])
         self.stops = [stop] if isinstance(stop, str) else stop
@@ -155,7 +157,7 @@ class Judge:
         rows = []
         for position, logits in enumerate(self.oracle.logits(prompt + ids)[len(prompt) - 1 : -1]):
             if not any(name in self.request for name in _GRAMMARS):
-                allowed = self.oracle.sampling_logits(logits, self.request, ids[:position], 10 * self.tolerance)
+                allowed = self.oracle.sampling_logits(logits, self.drawing, ids[:position], 10 * self.tolerance)
                 floor = allowed.max() - (2 * self.tolerance if temperature == 0 else 40)
                 self.expect(allowed[ids[position]] >= floor, "B1" if "logit_bias" in self.request else "F5", position)
             if mode == "sampling":
