@@ -106,6 +106,10 @@ REFUSALS = {
     "llamacpp-newest": _SAMPLING | _TOOLS,
     "ollama": _OLLAMA | _OLLAMA_WITHOUT_SCORER,
     "ollama-scorer": _OLLAMA,
+    # Under llama-server the pieces themselves have no values, which is found before their lists are.
+    "ollama-0.33": _OLLAMA | _OLLAMA_WITHOUT_SCORER | {"chat fragments": "V3", "legacy fragments": "V3"},
+    "ollama-0.33-scorer": _OLLAMA,
+    "ollama-mlx": _OLLAMA | _OLLAMA_WITHOUT_SCORER | {"chat schema": "F1"},
     "tgi-2.0.4": {
         **_TGI,
         "chat twenty alternatives": "C1",

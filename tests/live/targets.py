@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from logparity._settings import flag_of
 from tests.live.refusals import REFUSALS
 from tests.support.oracle import GPT2, SMOL
-from tests.support.serving import ROOT, free_port, in_process
+from tests.support.serving import ROOT, SERVERS, free_port, in_process
 
 _SGLANG_TOOLS = ("--tool-call-parser", "qwen")
 _OLLAMA = {"tolerance": 2e-2}  # its KV cache is float16
@@ -37,6 +38,22 @@ def launched(server, flags=(), *, variables=None):
     return _logged(server, command, f"http://127.0.0.1:{port}", ready_path, variables)
 
 
+def ollama_stand_in(name, *flags):
+    port = free_port()
+    command = [sys.executable, "-m", "tests.support.ollama", "--port", port, "--name", name, *flags]
+    return _logged("ollama-stand-in", command, f"http://127.0.0.1:{port}", "/api/version")
+
+
+@contextmanager
+def ollama_on_llama_server(name=SMOL, gguf=SERVERS / "gguf-F32/model.gguf", *flags):
+    """The stand-in for Ollama from 0.30, over a llama-server that is launched as Ollama launches it."""
+    with (
+        launched("llamacpp", ("-m", gguf, "-c", "2048", "-np", "1", "--context-shift", "--keep", "4")) as runner,
+        ollama_stand_in(name, "--llama-server", runner, gguf, *flags) as url,
+    ):
+        yield url
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -46,6 +63,7 @@ class Target:
     has_template: bool = True
     tolerance: float = 1e-3
     simulated: tuple = ()  # the flags of the TGI simulator, which then stands in for a server
+    stand_in: Callable | None = None  # starts one for a release of Ollama that cannot be installed
     key: str | None = None  # for a server that holds the proxy as middleware, and is called directly
 
     @property
@@ -72,6 +90,9 @@ class Target:
             port = free_port()
             command = [sys.executable, "-m", "tests.support.tgi", "--port", port, *self.simulated]
             with _logged(self.name, command, f"http://127.0.0.1:{port}", "/health") as url:
+                yield url
+        elif self.stand_in:
+            with self.stand_in() as url:
                 yield url
         elif self.launcher:
             with launched(self.launcher[0], self.launcher[1:]) as url:
@@ -100,6 +121,9 @@ TARGETS = {
         Target("llamacpp-newest", ("llamacpp-newest",)),
         Target("ollama", ("ollama",), settings=_PINNED, **_OLLAMA),
         Target("ollama-scorer", ("ollama",), settings=_PINNED | {"scorer": "local"}, **_OLLAMA),
+        Target("ollama-0.33", stand_in=ollama_on_llama_server),
+        Target("ollama-0.33-scorer", stand_in=ollama_on_llama_server, settings={"scorer": "local"}),
+        Target("ollama-mlx", stand_in=lambda: ollama_stand_in(SMOL), settings={"tokenizer": SMOL}),
         Target("tgi-2.0.4", simulated=("--version", "2.0.4")),
         Target("tgi-3.3.7", simulated=("--version", "3.3.7", "--max-top-n-tokens", "20", "--enable-prefill-logprobs")),
         Target(
@@ -114,4 +138,4 @@ TARGETS = {
 }
 WITHOUT_A_SERVER = ("engine", "engine-gpt2")
 # Their whole suites are kept as captures, and replayed by scripts/test.
-REPLAYED = ("ollama", "vllm-as-openai", "sglang-as-openai", "llama-cpp-python", "mlx-lm")
+REPLAYED = ("ollama", "ollama-0.33", "vllm-as-openai", "sglang-as-openai", "llama-cpp-python", "mlx-lm")

@@ -118,7 +118,7 @@ def test_bad_input_is_named_and_the_server_lives(target, proxy, path, body, para
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_ends_at_the_context_where_the_server_lets_it(target, proxy, oracle, stream):
-    if target.name not in ("llamacpp", "ollama"):
+    if target.name not in ("llamacpp", "ollama", "ollama-0.33"):
         pytest.skip("other servers refuse this")
     request = {"prompt": oracle.encode("1, 2, 3, " * 300)[:2045], "max_tokens": 10**6, "logprobs": 0, "temperature": 0}
     request |= {"stream": stream}

@@ -5,7 +5,8 @@ These are rules and not lists of cases, since the models' weights differ from on
 
 
 def may_be_refused(setup, request, clause):
-    rules = {"ollama": _on_ollama, "llamacpp": _on_llamacpp}.get(setup.family)
+    by_server = {"ollama": _on_ollama, "ollama-0.33": _on_later_ollama, "llamacpp": _on_llamacpp}
+    rules = by_server.get(setup.server, by_server.get(setup.family))
     return rules is not None and bool(rules(request, setup.model).get(clause))
 
 
@@ -52,3 +53,8 @@ def _on_ollama(request, model):
         "F1": unknown_fields or request.get("tool_choice", "none") != "none",
         "F5": has_entries and _has_penalty(request),
     }
+
+
+def _on_later_ollama(request, model):
+    """Of the pieces of a character, llama-server gives it only the last one's value."""
+    return _on_ollama(request, model) | {"V3": "logprobs" in request}

@@ -8,13 +8,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.live.targets import launched
+from tests.live.targets import launched, ollama_on_llama_server
 from tests.support.serving import ROOT, SERVERS, client_for, proxy_in_process
 from tests.zoo.judge import Habits
 from tests.zoo.oracle import ZooOracle
 
 MODELS = ("thinker", "pieces")
-SERVER_NAMES = ("vllm", "sglang", "sglang-0.5.20", "llamacpp", "llamacpp-newest", "ollama", "engine")
+SERVER_NAMES = ("vllm", "sglang", "sglang-0.5.20", "llamacpp", "llamacpp-newest", "ollama", "ollama-0.33", "engine")
 
 
 def model_folder(name, suite="zoo"):
@@ -64,8 +64,8 @@ class Setup:
         return Habits(
             end_tokens=frozenset(oracle.end_tokens | modelfile_stops),
             bans_ignored_ends=self.family == "llamacpp",
-            cuts_before_tempering=self.server == "ollama",
-            chat_stops=("[INST]", "[/INST]") if (self.server, self.model) == ("ollama", "pieces") else (),
+            cuts_before_tempering=self.family == "ollama",
+            chat_stops=("[INST]", "[/INST]") if (self.family, self.model) == ("ollama", "pieces") else (),
             parses_thoughts=self.model == "thinker",
         )
 
@@ -87,6 +87,11 @@ class Setup:
         """Yields the server's URL, if any. Ollama takes no flags, so there they are further lines of the Modelfile."""
         if self.server == "engine":
             yield None
+            return
+        if self.server == "ollama-0.33":
+            lines = "\n".join([(self.folder / "Modelfile").read_text(), *flags])
+            with ollama_on_llama_server(self.model, self.folder / "model.gguf", "--modelfile", lines) as url:
+                yield url
             return
         if self.server != "ollama":
             with launched(self.server, [*self.flags(), *flags], variables={"OVERLAP": "1"} | variables) as url:

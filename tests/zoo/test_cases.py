@@ -102,7 +102,7 @@ def test_a_response_says_what_chat_does(bench, name, stream):
 
 
 def test_a_responses_output_can_be_sent_back(bench):
-    if bench.setup.model != "thinker" or bench.setup.server == "ollama":
+    if bench.setup.model != "thinker" or bench.setup.family == "ollama":
         pytest.skip("only where a call has logprobs")
     request = as_response_request(bench.request(chat(WEATHER, tools=TOOLS)))
     output = response_of(request, bench.proxy.post(RESPONSES, json=request))["output"]
@@ -116,7 +116,7 @@ def test_a_responses_output_can_be_sent_back(bench):
 
 @pytest.mark.parametrize("tool_choice", ["auto", "none"])
 def test_a_stop_that_never_comes_does_not_change_a_streamed_call(bench, tool_choice):
-    if bench.setup.model != "thinker" or bench.setup.server == "ollama":
+    if bench.setup.model != "thinker" or bench.setup.family == "ollama":
         pytest.skip("only where a call has logprobs")
     request = bench.request(chat(WEATHER, tools=TOOLS, tool_choice=tool_choice), stream=True)
     _, reply, wrong = bench.outcome(request | {"stop": ["zzzzzz"]})
@@ -130,6 +130,8 @@ def test_the_message_is_the_bare_servers(bench, name, stream):
     request = case_for(bench, name, stream) | {"top_logprobs": 0}
     if bench.upstream is None:
         pytest.skip("the engine has no server behind it")
+    if bench.setup.server == "ollama-0.33":
+        pytest.skip("the stand-in has no OpenAI routes")
     if bench.setup.server == "ollama" and name != "greedy":
         pytest.skip("refused, or a field that the bare server ignores")
     plain = without_logprobs(request)
@@ -143,6 +145,8 @@ def test_the_message_is_the_bare_servers(bench, name, stream):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_request_without_logprobs_is_served(bench, name):
     request = without_logprobs(case_for(bench, name, False))
+    if bench.setup.server == "ollama-0.33" and name in ("tool call, stop", "tool call, cut in its arguments"):
+        pytest.skip("the server itself fails on a call whose arguments are cut short")
     clause = refused_clause(request, bench.send(request))
     assert clause is None or may_be_refused(bench.setup, request, clause)
 
@@ -153,7 +157,7 @@ def test_a_thinking_stream_flows(bench, sampling, tools):
     if (
         bench.setup.model != "thinker"
         or bench.setup.server == "sglang-0.5.20"
-        or (bench.setup.server == "ollama" and tools)
+        or (bench.setup.family == "ollama" and tools)
     ):
         pytest.skip("only where a thinking stream is promised to flow")
     request = bench.request(chat(WEATHER, top_logprobs=0, **sampling, **tools), stream=True)
