@@ -13,6 +13,7 @@ from logparity_adapters.generic.dialect import DialectDriver
 from logparity_adapters.generic.driver import GenericDriver
 from logparity_adapters.generic.experiments import Experiments
 from logparity_adapters.generic.lookalikes import Spellings
+from logparity_adapters.generic.relay import GenericRelay
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
@@ -60,6 +61,7 @@ class Generic(ServerBackend):
 
     def __init__(self, upstream: Upstream, options: ServerOptions, fallback: str | None = None) -> None:
         super().__init__(upstream, options)
+        self.relay = self._relay = GenericRelay(upstream)
         self._fallback = fallback
         self._hidden_name: str | None = None
 
@@ -68,6 +70,7 @@ class Generic(ServerBackend):
         served = await super().list_models(caller)
         if any(llama_cpp_python.is_listed_by_it(info.listing) for info in served):
             self.upstream.takes_request_ids = False
+            self._relay.has_dialect = True
         if [info.name for info in served] != [_PLACEHOLDER]:
             return served
         if self._hidden_name is None:
@@ -91,7 +94,7 @@ class Generic(ServerBackend):
         end_tokens = tokenizer.end_tokens(files)
         # A dialect counts each prompt, so the server may split a few texts in its own way.
         if dialect := await self._dialect(info, tokenizer, end_tokens, renders_like_us, caller):
-            self.may_store_responses = False
+            self.may_store_responses, self._relay.has_dialect = False, True
             return dialect.as_model(await dialect.probe(_UNSTATED_CONTEXT, caller))
         driver = GenericDriver(
             tokenizer=tokenizer,

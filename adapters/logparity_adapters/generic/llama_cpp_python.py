@@ -91,7 +91,6 @@ class LlamaCppPythonDriver(DialectDriver):
             sampler=Sampler(applies_bias=True, applies_penalties=False, applies_stop_ids=False),
             tokens=Tokens(gives_ids=False, knows_prompts=True, truncates_prompts=False, caps_replies=True),
             routes=Routes(
-                relays=False,
                 completes=True,
                 streams_entries=False,
                 chat=ChatRoute(gives_tokens=True, gives_values=True, streams_entries=False),

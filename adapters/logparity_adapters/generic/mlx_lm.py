@@ -90,7 +90,6 @@ class MlxLmDriver(DialectDriver):
             ),
             tokens=Tokens(gives_ids=True, knows_prompts=True, truncates_prompts=False),
             routes=Routes(
-                relays=False,
                 completes=True,
                 streams_entries=False,
                 chat=ChatRoute(gives_tokens=True, gives_values=True, streams_entries=False),

@@ -126,7 +126,7 @@ class Vllm(ServerBackend):
         driver = driver if continues else replace(driver, continues_by=found.format)
         driver = replace(driver, garbled=garbled)
         misreads_continued = not continues or await takes_answer_for_thought(driver, found, caller)
-        self._relay.reads_endings, self._relay.garbled = continues, garbled
+        self._relay.reads_endings, self._relay.garbled = not misreads_continued, garbled
 
         if await _reports_logits(driver, caller):
             view, launch = None, replace(driver.launch, meaning="logits")
