@@ -69,9 +69,10 @@ _LLAMA_CPP_PYTHON = {
     "echo only": "L3",
     "choices: emoji and CJK": "S3",
 }
-_MLX_LM = {**_MODES, **_HUNDRED, **_TOOLS, "chat schema": "F1"}
+_MLX_LM = {**_SAMPLING, **_HUNDRED, **_TOOLS, "chat schema": "F1"}
 # It scores nothing, lists 11 alternatives, and its values show a bias or penalty.
 _MLX_LM_WITHOUT_SCORER = {
+    **_TEMPERED,
     **_CHOSEN,
     **{f"choices: {name}": "S1" for name in CHOICES},
     **{name: "L3" for name, case in CASES.items() if case.body.get("echo")},
