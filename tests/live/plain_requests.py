@@ -102,8 +102,6 @@ DIFFERENCES = {
     "llamacpp": {
         **_ENDING,
         **dict.fromkeys(("chat with tools", "chat with a forced call", "completion with echo"), _DROPPED),
-        **dict.fromkeys(("chat with two choices", "completion of two prompts"), "its usage counts only one choice"),
-        "chat with a schema": "its chat route has a looser grammar, which allows text around the JSON",
         "tokens": "the server reads no `prompt`, and answers with no tokens",
     },
     "ollama": {

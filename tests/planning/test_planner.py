@@ -290,3 +290,9 @@ def test_the_fields_that_reach_the_server(profile, body, sent):
 )
 def test_a_stop_string_is_kept_from_a_server_that_would_garble_a_call(fields, own_stops):
     assert plan_for("stops garble calls", chat(stop=["a"], **fields)).own_stops is own_stops
+
+
+def test_options_for_the_prompt_cache_cost_no_rescore():
+    usual = chat(logprobs=True, **NEUTRAL_SAMPLING)
+    assert "rescore" in outcome("processed, unknown defaults", usual | {"vendor_field": 1})
+    assert "rescore" not in outcome("processed, unknown defaults", usual | {"prompt_cache_options": {"ttl": "30m"}})
