@@ -6,8 +6,13 @@ import random
 import pytest
 
 from logparity_adapters.ollama import cut_replies, parameters
+from logparity_adapters.ollama.driver import OllamaDriver
 from logparity_adapters.ollama.modelfile import Parameters
 from logparity_adapters.ollama.naming import Namer
+from logparity_adapters.ollama.native import Native
+from logparity_adapters.ollama.runners import Runner
+from logparity_contract.backend import Caller, Detail, Job
+from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
 
 PIECES = [b"<end>", b"<other end>", b"<start>", b" ", b" \xf0\x9f", b"\xf0", b"\x9f", b"\xa6", b"\x99", b"\x9f\xa6"]
@@ -114,3 +119,34 @@ def test_a_modelfiles_penalties_hold_in_chat_alone():
     chat, completions = stated.chat_defaults, stated.completion_defaults
     assert (chat["presence_penalty"], chat["max_tokens"], chat["temperature"]) == (1.5, 10**6, 1)
     assert (completions["presence_penalty"], "max_tokens" in completions) == (0, False)
+
+
+def test_a_token_that_a_stop_string_cuts_is_kept_although_the_count_agrees():
+    """Ollama's own runner sends the text before the stop string, with the whole token's entry."""
+    a, cut = entry("a"), entry("<b")
+    counts = {"done": True, "prompt_eval_count": 1, "eval_count": 2}
+    stopped = [
+        {"response": "a", "logprobs": [a]},
+        {"response": "<", "logprobs": [cut]},
+        counts | {"done_reason": "stop"},
+    ]
+
+    class Server:
+        async def documents(self, *_, **__):
+            for document in stopped:
+                yield document
+
+        async def post(self, *_):
+            return counts | {"done_reason": "length", "response": "a<b", "logprobs": [a, cut]}
+
+    native = Native(Server(), Runner(VOCABULARY), [])
+    driver = OllamaDriver(
+        tokenizer=None, native=native, context_length=9, knows_prompts=True, thinks=False, template=None
+    )
+    job = Job(fields={}, detail=Detail.TOKENS, alternatives=0)
+
+    async def tokens():
+        chunks = driver._tokens(Prompt([3], " "), " ", {"stop": ["b"]}, job, Caller())
+        return [PIECES[given.id] async for chunk in chunks for given in chunk.entries]
+
+    assert asyncio.run(tokens()) == [b"a", b"<b"]

@@ -86,7 +86,8 @@ class OllamaDriver(TokenizingDriver, ServerDriver):
             caller.miss(other_split())
         # A stop string of one token looks like an end token, and mostly neither needs an entry.
         may_be_a_stop = last.end_token and (self.thinks or job.detail is Detail.EVERY_TOKEN)
-        if (has_stops and (may_be_a_stop or not is_sure)) or not self.native.accounts_for(picks, end):
+        is_complete = is_whole and self.native.accounts_for(picks, end)
+        if not is_complete or (has_stops and (may_be_a_stop or not is_sure)):
             count, known = last.usage["completion_tokens"], list(takewhile(lambda pick: pick.is_sure, picks))
             every = await self._again(text, fields, count, job, caller)
             if every is None or not self._repeats(every, known, "".join(said)):
