@@ -43,9 +43,9 @@ async def first_null(trial: Trial) -> None:
 
 @case("L3.max-tokens-zero", Basis.OBSERVED, "max_tokens: 0 scores the prompt and generates nothing", PROXY_OR_REFUSAL)
 async def max_tokens_zero(trial: Trial) -> None:
-    # To some servers 0 means "no limit". None of those echoes, so echo has to work first.
+    # To some servers 0 means "no limit". Few of those echo, and stop strings end the replies of the others.
     with_one = await echoed(trial, TEXT)
-    reply = await trial.complete(TEXT, echo=True, max_tokens=0)
+    reply = await trial.complete(TEXT, echo=True, max_tokens=0, stop=["e", "a", "\n"])
     count = with_one.prompt_tokens or len(with_one.entries) - 1
     if reply.choice.text != TEXT or len(reply.choice.entries) != count:
         actual = f"{quoted(reply.choice.text)} with {names(reply.choice.entries)}"
