@@ -96,7 +96,7 @@ _HARMLESS = (
     | IDENTITY_FIELDS
     | TEMPLATE_FIELDS
     | ENDING_FIELDS
-    | {"seed", "parallel_tool_calls"}
+    | {"seed", "parallel_tool_calls", "reasoning"}
 )
 
 

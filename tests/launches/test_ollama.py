@@ -73,7 +73,10 @@ def test_a_modelfiles_parameter_holds_as_on_the_bare_server(line, sampling):
 
 @real
 def test_fields_that_cannot_be_honoured_are_refused_with_their_cause():
-    with clients(Setup("ollama", "thinker").upstream()) as (proxy, _):
+    with clients(Setup("ollama", "thinker").upstream()) as (proxy, server):
+        shown = {"model": "thinker", "messages": SNOW, "_debug_render_only": True}
+        ours, bare = (client.post(CHAT, json=shown).json() for client in (proxy, server))
+        assert ours["_debug_info"] == bare["_debug_info"]
         for path, fields, param, cause in (
             (LEGACY, {"prompt": OCTOPUS, "logprobs": 0, "suffix": "."}, "suffix", "template"),
             (CHAT, {"messages": SNOW, "logprobs": True, "_debug_render_only": True}, "_debug_render_only", "nothing"),

@@ -4,6 +4,7 @@ from logparity_adapters.common.relay import TEXT_FIELDS, VLLM_FIELDS, ServerRela
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
+from logparity_contract.fields import first_set
 from logparity_contract.influences import GRAMMAR_FIELDS
 
 
@@ -16,4 +17,5 @@ class OllamaRelay(ServerRelay):
     ) - {"response_format", "suffix"}
 
     def misses(self, path: str, fields: Json) -> Clause | None:
-        return Clause.C6
+        # Only these routes can serve a suffix, or render a prompt and generate nothing.
+        return None if first_set(fields, {"suffix", "_debug_render_only"}) else Clause.C6
