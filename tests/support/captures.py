@@ -54,6 +54,9 @@ def _asked(path, body):
 def _same(one, other):
     if one["path"] == other["path"] == "/completion":  # llama.cpp's adapter draws a seed for each call
         return one["body"] | {"seed": 0} == other["body"] | {"seed": 0}
+    bodies = [each["body"] or {} for each in (one, other)]
+    if all(body.keys() == {"model", "prompt", "max_tokens", "seed"} for body in bodies):  # clears mlx-lm's cache
+        return bodies[0] | {"seed": 0} == bodies[1] | {"seed": 0}
     return one == other
 
 
