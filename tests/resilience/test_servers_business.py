@@ -161,3 +161,13 @@ def test_no_cache_outlives_an_update(start, server):
         salts.append(next(call.body["cache_salt"] for call in reversed(server.received) if is_ours(call)))
         proxy.post("/update_weights")
     assert (len(set(salts)), {salt[-4:] for salt in salts}) == (3, {"mine"})
+
+
+@pytest.mark.parametrize(("owner", "is_relayed"), [({"owned_by": "someone"}, True), ({}, False)])
+def test_no_prompt_is_relayed_to_what_may_be_mlx_lm(start, server, owner, is_relayed):
+    async def listing(call):
+        return answer({"data": [{"id": NAME, **owner}]}) if call.path == "/v1/models" else None
+
+    server.override = listing
+    start(server, backend="openai").post(LEGACY, json={"prompt": ["a", "b"], "max_tokens": 1})
+    assert (["a", "b"] in [body["prompt"] for body in sent_to(server, LEGACY)]) == is_relayed

@@ -71,6 +71,7 @@ class Generic(ServerBackend):
         if any(llama_cpp_python.is_listed_by_it(info.listing) for info in served):
             self.upstream.takes_request_ids = False
             self._relay.has_dialect = True
+        self._relay.may_be_mlx_lm = any(mlx_lm.is_listed_like_it(info.listing) for info in served)
         if [info.name for info in served] != [_PLACEHOLDER]:
             return served
         if self._hidden_name is None:

@@ -49,9 +49,13 @@ _LIMITS = {**SHARED_LIMITS, Clause.V1: "values under a bias or penalty"}
 _SCORED = (Clause.V1, Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.S1)
 
 
+def is_listed_like_it(listing: Json) -> bool:
+    return "owned_by" not in listing
+
+
 async def answers_like_it(upstream: Upstream, listing: Json, caller: Caller) -> bool:
     """It names no owner, and its `logprobs` is a switch also in a completion."""
-    if "owned_by" in listing:
+    if not is_listed_like_it(listing):
         return False
     body = {"model": caller.model, "prompt": "a", "max_tokens": 1, "logprobs": 1}
     try:
@@ -139,7 +143,7 @@ class MlxLmDriver(DialectDriver):
 
         A longer prompt takes its place in the cache. With a seed, a request is not batched, and can only fail alone.
         """
-        seed = {"seed": random.getrandbits(31)}
+        seed = {"seed": call.body.get("seed", random.getrandbits(31))}
         end = self.vocabulary.join([min(self.end_tokens, default=0)] * 2).decode(errors="ignore")
         await self.send(Call(call.path, {"prompt": call.body["prompt"] + end, "max_tokens": 1}, None), seed, caller)
         return replace(call, body=seed | call.body)
