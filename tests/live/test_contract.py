@@ -93,6 +93,7 @@ def test_tokenizer_routes(target, proxy, oracle):
     [
         (LEGACY, {"prompt": [1, 2, 10**6]}, "prompt"),
         (LEGACY, {"prompt": ""}, "prompt"),
+        (LEGACY, {"prompt": "", "logprobs": 0}, "prompt"),
         (LEGACY, {"prompt": "word " * 9000}, "prompt"),
         (LEGACY, {"prompt": FRANCE, "max_tokens": 10**6, "stream": True}, "max_tokens"),
         (LEGACY, {"prompt": FRANCE, "logit_bias": {"999999": 1}}, "logit_bias"),
@@ -111,6 +112,8 @@ def test_bad_input_is_named_and_the_server_lives(target, proxy, path, body, para
         pytest.skip("these servers end a reply at their context, so the proxy does too")
     if target.name.startswith("mlx-lm") and (param == "max_tokens" or len(str(body)) > 9000):
         pytest.skip("this server sets its context no limit")
+    if body == {"prompt": ""} and target.name.startswith("llamacpp"):
+        pytest.skip("the bare server serves it, so the proxy does too (F7)")
     response = proxy.post(path, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
     assert proxy.post(LEGACY, json={"prompt": FRANCE, "max_tokens": 1}).status_code == 200

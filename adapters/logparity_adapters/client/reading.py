@@ -20,6 +20,8 @@ _NAME = re.compile("[a-z_]{1,64}")
 _TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
 # Under another status than they deserve: llama-cpp-python's 500 for a faulty field, and mlx-lm's 404 once it has died.
 _STATUS_OF_WORDS = {re.compile(r"\d+ validation errors?:\n"): 400, re.compile("generation thread died$"): 502}
+# llama.cpp and vLLM name no field for these.
+_OF_THE_PROMPT = re.compile(r"Prompt contains invalid tokens|Token id -?\d+ is out of vocabulary")
 _TOO_LONG = re.compile(
     r"context (length|size|window)|maximum allowed length|max_model_len|`inputs` (tokens|must have)", re.IGNORECASE
 )
@@ -119,6 +121,7 @@ def _translate(status: int, message: str, param: Any) -> ApiError:
     if status == 400 and _TOO_LONG.search(message):
         return ApiError(400, message, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     if status in _CALLERS_FAULTS:
+        param = param or ("prompt" if _OF_THE_PROMPT.match(message) else None)
         return ApiError(status, message, param=param if isinstance(param, str) else None)
     return ApiError(
         503 if status == 503 else 502, f"The upstream failed ({status}): {message}", code=ErrorCode.UPSTREAM_ERROR
