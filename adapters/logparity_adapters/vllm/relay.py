@@ -35,7 +35,8 @@ class VllmRelay(ServerRelay):
     def misses(self, path: str, fields: Json) -> Clause | None:
         if path == paths.CHAT and self.garbled.refusal(fields["messages"]):
             return Clause.C6
-        return None if self.reads_endings else super().misses(path, fields)
+        # Only the server can echo a message.
+        return None if self.reads_endings or fields.get("echo") else super().misses(path, fields)
 
     def defuse(self, path: str, fields: Json) -> Json:
         if isinstance(sampling := fields.get("sampling_params"), dict):
