@@ -95,9 +95,22 @@ REQUESTS = {
 _ENDING = {"chat that ends with the assistant": "the server does not close that message as the template does (C6)"}
 _DROPPED = "the server drops the field, and the proxy honours or refuses it (F1)"
 
+FATAL = {"mlx-lm": ("completion of ids", "completion of two prompts")}  # to the bare server
+FEWEST_SERVED = {"llama-cpp-python": 33, "mlx-lm": 31}  # these lack the Responses and Anthropic routes
+
 # For each server, exactly the requests that it serves and the proxy does not serve alike, each with the reason.
 DIFFERENCES = {
     "vllm": {},
+    "llama-cpp-python": dict.fromkeys(
+        ("chat, streamed with usage", "chat with max_completion_tokens", "chat with two choices"), _DROPPED
+    ),
+    "mlx-lm": {
+        **dict.fromkeys(("chat with two choices", "chat with a schema", "chat with a forced call"), _DROPPED),
+        **dict.fromkeys(("completion with echo", "completion with a stop", "chat with stops, streamed"), _DROPPED),
+        **dict.fromkeys(
+            ("completion", "completion, streamed", "completion with a seed"), "the server drops the first space (L2)"
+        ),
+    },
     "sglang": _ENDING,
     "llamacpp": {
         **_ENDING,

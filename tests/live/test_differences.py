@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.live.plain_requests import DIFFERENCES, REQUESTS
+from tests.live.plain_requests import DIFFERENCES, FATAL, FEWEST_SERVED, REQUESTS
 from tests.support.responses import RESPONSES, said_in
 from tests.support.serving import client_for, proxy_in_process
 from tests.support.wire import CHAT, LEGACY, events, reply_of
@@ -46,6 +46,8 @@ def test_the_proxy_serves_alike_what_the_server_serves(target, upstream, oracle)
         client_for(upstream) as server,
     ):
         for name, (method, path, fields) in REQUESTS.items():
+            if name in FATAL.get(target.name, ()):
+                continue
             body = fields and {"model": oracle.name} | fields
             if (bare := server.request(method, path, json=body)).status_code != 200:
                 continue
@@ -54,5 +56,5 @@ def test_the_proxy_serves_alike_what_the_server_serves(target, upstream, oracle)
             if own != theirs:
                 different[name] = {"proxy": own, "server": theirs}
     print(f"\n{target.name} serves {len(served)} of them", *different.items(), sep="\n")
-    assert len(served) >= 40
+    assert len(served) >= FEWEST_SERVED.get(target.name, 40)
     assert different.keys() == DIFFERENCES[target.name].keys()

@@ -1,13 +1,15 @@
 """A server with a dialect: what it gets right alone is served, nothing served is wrong, and no call ends it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import httpx
 import pytest
 
 from tests.live.cases import CASES, chat, legacy
 from tests.live.verifying import refused_clause
 from tests.support.judge import Judge, violations
-from tests.support.serving import client_for
-from tests.support.wire import LEGACY, reply_of
+from tests.support.serving import client_for, proxy_in_process
+from tests.support.wire import CHAT, LEGACY, events, reply_of
 
 # By target: the fields that switch its own sampling defaults off, and how many replies it gets right at the least.
 _BARE = {"llama-cpp-python": ({"repeat_penalty": 1, "top_k": 0, "top_p": 1, "min_p": 0}, 50)}
@@ -73,3 +75,23 @@ def test_a_reply_can_be_continued_and_the_server_lives(target, proxy, oracle):
         response = proxy.post(LEGACY, json=request)
         assert violations(oracle, request, response.text, target.tolerance) == {}
         request = request | {"prompt": request["prompt"] + response.json()["choices"][0]["text"]}
+
+
+def test_a_plain_stream_needs_no_tokenizer_and_outlasts_other_calls(target, upstream, oracle, tmp_path):
+    if target.name not in ("llama-cpp-python", "mlx-lm"):
+        pytest.skip("only for the servers with a dialect")
+    request = {"model": oracle.name, "messages": [{"role": "user", "content": "Tell a story."}], "temperature": 0}
+    with client_for(upstream) as server:
+        alone = server.post(CHAT, json=request | {"max_tokens": 24}).json()["choices"][0]["message"]["content"]
+    request |= {"max_completion_tokens": 24, "stream": True}
+    with (
+        proxy_in_process("--no-access-log", "--upstream", upstream, "--tokenizer", tmp_path) as url,
+        client_for(url) as proxy,
+        ThreadPoolExecutor() as pool,
+    ):
+        replies = list(pool.map(lambda _: proxy.post(CHAT, json=request), range(3)))
+    for reply in replies:
+        assert reply.headers["x-logparity-repairs"] == "none"
+        assert "logparity" not in reply.text
+        assert reply_of(request, reply.text)["choices"][0]["message"]["content"] == alone
+        assert len(events(reply.text)) > 20

@@ -66,9 +66,15 @@ class _Reply:
         self._parts: AsyncIterator[bytes] | None = None
         self._limits = limits
         self._first: bytes | None = None
+        self.turn: asyncio.Lock | None = None  # held until it is closed
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        turn, self.turn = self.turn, None
+        try:
+            await self._stream.aclose()
+        finally:
+            if turn is not None:
+                turn.release()
 
     async def wait_for_first(self) -> None:
         if isinstance(self._stream, httpx.ByteStream):  # it has come whole, so nothing is left to wait for
@@ -113,6 +119,8 @@ class Upstream:
     def __init__(self, root: httpx.URL, transport: httpx.AsyncBaseTransport, limits: CallLimits) -> None:
         self.reuses_streams = True  # whether the server keeps a connection open after a stream
         self.takes_request_ids = True  # some answer 400 to an x-request-id that is no UUID
+        self.cuts_streams = False  # whether any other call ends the stream that it is writing
+        self._turn = asyncio.Lock()
         self._url_of = lru_cache(64)(lambda path: httpx.URL(str(root).rstrip("/") + path))
         self._transport = transport
         self._limits = limits
@@ -244,7 +252,10 @@ class Upstream:
         reply = None
         try:
             async with asyncio.timeout(self._limits.first_byte_seconds):
-                reply = _Reply(await self._send(request, caller), self._limits, same_body=same_body)
+                if self.cuts_streams:
+                    reply = await self._send_alone(request, caller, same_body=same_body)
+                else:
+                    reply = _Reply(await self._send(request, caller), self._limits, same_body=same_body)
                 await reply.wait_for_first()
         except BaseException as error:
             if reply is not None:
@@ -252,6 +263,17 @@ class Upstream:
             if isinstance(error, httpx.TransportError | TimeoutError):
                 raise _failure(error, "--first-byte-timeout") from error
             raise
+        return reply
+
+    async def _send_alone(self, request: httpx.Request, caller: Caller, *, same_body: bool) -> _Reply:
+        """Such a server answers one call at a time anyway, so waiting here costs nothing."""
+        await self._turn.acquire()
+        try:
+            reply = _Reply(await self._send(request, caller), self._limits, same_body=same_body)
+        except BaseException:
+            self._turn.release()
+            raise
+        reply.turn = self._turn
         return reply
 
     async def _send(self, request: httpx.Request, caller: Caller) -> httpx.Response:

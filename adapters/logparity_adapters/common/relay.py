@@ -37,7 +37,8 @@ class ServerRelay(Relay):
             return True
         if fields.get("best_of") not in (None, 1, fields.get("n")) or count_sequences(fields) > MAX_SEQUENCES:
             return True
-        return fields.get("max_tokens") == 0 or first_set(fields, self.ignored_fields) is not None
+        asks_for_none = 0 in (fields.get("max_tokens"), fields.get("max_completion_tokens"))
+        return asks_for_none or first_set(fields, self.ignored_fields) is not None
 
     def misses(self, path: str, fields: Json) -> Clause | None:
         return Clause.C6 if path == paths.CHAT and not has_usual_ending(fields) else None

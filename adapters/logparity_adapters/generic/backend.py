@@ -68,9 +68,9 @@ class Generic(ServerBackend):
     async def list_models(self, caller: Caller) -> list[ModelInfo]:
         """A router may not know its model's name. vLLM takes an empty one, and gives the real one in its reply."""
         served = await super().list_models(caller)
-        if any(llama_cpp_python.is_listed_by_it(info.listing) for info in served):
-            self.upstream.takes_request_ids = False
-            self._relay.has_dialect = True
+        self._relay.is_llama_cpp_python = any(llama_cpp_python.is_listed_by_it(info.listing) for info in served)
+        if self._relay.is_llama_cpp_python:
+            self.upstream.takes_request_ids, self.upstream.cuts_streams = False, True
         self._relay.may_be_mlx_lm = any(mlx_lm.is_listed_like_it(info.listing) for info in served)
         if [info.name for info in served] != [_PLACEHOLDER]:
             return served
@@ -95,7 +95,7 @@ class Generic(ServerBackend):
         end_tokens = tokenizer.end_tokens(files)
         # A dialect counts each prompt, so the server may split a few texts in its own way.
         if dialect := await self._dialect(info, tokenizer, end_tokens, renders_like_us, caller):
-            self.may_store_responses, self._relay.has_dialect = False, True
+            self.may_store_responses = False
             return dialect.as_model(await dialect.probe(_UNSTATED_CONTEXT, caller))
         driver = GenericDriver(
             tokenizer=tokenizer,

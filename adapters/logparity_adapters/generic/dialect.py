@@ -1,6 +1,7 @@
 """The base for a server that has OpenAI's routes, takes prompts only as text, and gives entries in its own way."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -8,6 +9,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import finish_reason, whole_chunk
+from logparity_adapters.common.relay import TEXT_FIELDS, VLLM_FIELDS
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS
 from logparity_adapters.tokenizing.endings import miss_ending
 from logparity_adapters.tokenizing.tokenizer import unspellable
@@ -16,7 +18,14 @@ from logparity_contract.backend import Caller, Chunks, Detail, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Json, message_as_delta
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported
-from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, GRAMMAR_FIELDS, NEUTRAL_SAMPLING
+from logparity_contract.fields import first_set
+from logparity_contract.influences import (
+    BOOKKEEPING_FIELDS,
+    ENDING_FIELDS,
+    GRAMMAR_FIELDS,
+    NEUTRAL_SAMPLING,
+    PENALTY_FIELDS,
+)
 from logparity_contract.profile import PlainChat, Profile
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
@@ -28,8 +37,20 @@ SHARED_LIMITS = {
     Clause.L4: "ids that no text gives",
     Clause.C6: "a continued message together with tools or a schema",
 }
+_MISREAD_FIELDS = TEXT_FIELDS | VLLM_FIELDS | {"n", *PENALTY_FIELDS}
 _TEMPLATE_FIELDS = frozenset({"messages", "continue_final_message", "add_generation_prompt", "add_special_tokens"})
 _PLAIN_CHAT_FIELDS = BOOKKEEPING_FIELDS | ENDING_FIELDS | _TEMPLATE_FIELDS | {*NEUTRAL_SAMPLING, "seed", "logit_bias"}
+
+
+def is_misread(fields: Json, names: frozenset[str], bounds: Mapping[str, tuple[float, float]]) -> bool:
+    """Whether an unvalidated request says something with one of `names`, or has a number outside its bounds."""
+    if None in fields.values() or first_set(fields, _MISREAD_FIELDS | names):  # both fail on most nulls
+        return True
+    return not all(
+        isinstance(fields[name], int | float) and low <= fields[name] <= high
+        for name, (low, high) in bounds.items()
+        if name in fields
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 Its `echo` is a place off unless the prompt has a start token, so given tokens are scored by forcing each.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import json_schema_of
 from logparity_adapters.common.stepping import Row, entry_in
-from logparity_adapters.generic.dialect import SHARED_LIMITS, UNKNOWN_FIELDS, Call, DialectDriver
+from logparity_adapters.generic.dialect import SHARED_LIMITS, UNKNOWN_FIELDS, Call, DialectDriver, is_misread
 from logparity_adapters.generic.lookalikes import FEWEST_LISTED, Position, Questions, Spellings
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Detail, Job
@@ -37,6 +38,8 @@ _UNSCORED = "pieces of characters, unlisted end tokens, and tokens after a prefi
 _ONLY_THE_BEST = 1e-4  # a top_p that leaves one token, before the temperature or after
 _SCORER = "Start the proxy with --scorer"
 _SCORED = (Clause.L3, Clause.C5, Clause.S1)
+_IGNORED_FIELDS = UNKNOWN_FIELDS - {"grammar", "response_format"} | {"chat_template_kwargs"}
+_TRANSLATED_FIELDS = frozenset({"min_p", "repetition_penalty", "min_tokens", "stream_options"})
 _FAULTS = {
     Clause.V2: "the pick is added to the list, and tokens that are spelled alike share a place",
     Clause.V5: "streams lose pieces of characters",
@@ -69,6 +72,17 @@ def is_listed_by_it(listing: Json) -> bool:
     return listing.get("owned_by") == "me" and "permissions" in listing
 
 
+def misreads(path: str, fields: Json) -> bool:
+    """Whether its own reply to a request without values may fail, or be other than what was asked for."""
+    bounds = dict.fromkeys(("temperature", "top_p", "top_k"), (0, math.inf))
+    if is_misread(fields, _IGNORED_FIELDS | _TRANSLATED_FIELDS, bounds) or _has_another_nucleus(fields):
+        return True
+    if path == paths.COMPLETIONS:
+        return not isinstance(fields.get("prompt"), str) or "response_format" in fields
+    takes_format = fields.get("response_format") in (None, {"type": "text"}, {"type": "json_object"})
+    return not takes_format or fields.get("tool_choice") == "required"
+
+
 @dataclass(frozen=True, kw_only=True)
 class LlamaCppPythonDriver(DialectDriver):
     calls_at_once = 1
@@ -95,7 +109,7 @@ class LlamaCppPythonDriver(DialectDriver):
                 streams_entries=False,
                 chat=ChatRoute(gives_tokens=True, gives_values=True, streams_entries=False),
                 plain_chat=await self.plain_chat(caller),
-                ignored_fields=UNKNOWN_FIELDS - {"grammar", "response_format"} | {"chat_template_kwargs"},
+                ignored_fields=_IGNORED_FIELDS,
                 chat_only_fields=frozenset({"response_format"}),
             ),
             format=(await self.find_format()).with_guesses,

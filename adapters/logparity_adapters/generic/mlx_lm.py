@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
-from logparity_adapters.generic.dialect import SHARED_LIMITS, UNKNOWN_FIELDS, Call, DialectDriver
+from logparity_adapters.generic.dialect import SHARED_LIMITS, UNKNOWN_FIELDS, Call, DialectDriver, is_misread
 from logparity_adapters.generic.experiments import Experiments
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Job
@@ -23,6 +23,8 @@ _ROUNDING = 0.3  # between two runs in bfloat16, whose logits have steps of 0.12
 _NO_PENALTIES = {name: NEUTRAL_SAMPLING[name] for name in (*PENALTY_FIELDS, "repetition_penalty")}  # no flag sets one
 # These load other weights than the probed ones, or have no effect.
 _IGNORED_FIELDS = UNKNOWN_FIELDS | {"adapters", "draft_model", "min_tokens"}
+# Beyond these it fails, or with a small enough vocabulary leaves no token to draw.
+_BOUNDS = {"top_k": (0, 1000), "top_p": (0.001, 1), "seed": (0, 2**64 - 1)}
 _FAULTS = {
     Clause.V1: "values change with a bias and penalties",
     Clause.V2: "lists are not sorted",
@@ -51,6 +53,11 @@ _SCORED = (Clause.V1, Clause.V2, Clause.V3, Clause.L3, Clause.C5, Clause.S1)
 
 def is_listed_like_it(listing: Json) -> bool:
     return "owned_by" not in listing
+
+
+def misreads(fields: Json) -> bool:
+    """Whether its own reply to a chat without values may fail, or be other than what was asked for."""
+    return is_misread(fields, _IGNORED_FIELDS | {"stop", "tool_choice"}, _BOUNDS)
 
 
 async def answers_like_it(upstream: Upstream, listing: Json, caller: Caller) -> bool:

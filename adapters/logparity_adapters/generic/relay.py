@@ -1,13 +1,14 @@
-"""llama-cpp-python and mlx-lm drop fields without a word, so their own replies are the last resort."""
+"""What an unknown server's own routes can be left to answer, and what those of the two dialects can."""
 
 from logparity_adapters.common.relay import UnknownRelay
+from logparity_adapters.generic import llama_cpp_python, mlx_lm
 from logparity_contract import paths
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 
 
 class GenericRelay(UnknownRelay):
-    has_dialect = False
+    is_llama_cpp_python = False
     may_be_mlx_lm = True  # until a listing shows otherwise
 
     def ignores(self, path: str, fields: Json) -> bool:
@@ -15,4 +16,12 @@ class GenericRelay(UnknownRelay):
         return (self.may_be_mlx_lm and path == paths.COMPLETIONS) or super().ignores(path, fields)
 
     def misses(self, path: str, fields: Json) -> Clause | None:
-        return Clause.F1 if self.has_dialect else super().misses(path, fields)
+        if self.is_llama_cpp_python and llama_cpp_python.misreads(path, fields):
+            return Clause.F1
+        return Clause.F1 if self.may_be_mlx_lm and mlx_lm.misreads(fields) else super().misses(path, fields)
+
+    def defuse(self, path: str, fields: Json) -> Json:
+        fields = super().defuse(path, fields)
+        if self.is_llama_cpp_python and "max_completion_tokens" in fields:  # a name that it lacks
+            return fields | {"max_tokens": fields["max_completion_tokens"]}
+        return fields
