@@ -22,10 +22,3 @@ _INVALID = "1 validation error:\n  {'type': 'greater_than_equal', 'loc': ('body'
 def test_an_error_has_a_reason_and_blames_the_right_side(status, body, meant, words):
     error = http_error(status, json.dumps(body).encode() if body else b"", {})
     assert (error.status, error.message.endswith(words)) == (meant, True)
-
-
-@pytest.mark.parametrize(("named", "kept"), [("max_tokens", "max_tokens"), ("input_text", None)])
-def test_a_limit_beyond_the_context_keeps_its_name(named, kept):
-    body = {"error": {"message": "It cannot be greater than max_model_len=2048.", "param": named}}
-    error = http_error(400, json.dumps(body).encode(), {})
-    assert (error.code, error.param) == ("context_length_exceeded", kept)

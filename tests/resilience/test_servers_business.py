@@ -171,3 +171,12 @@ def test_no_prompt_is_relayed_to_what_may_be_mlx_lm(start, server, owner, is_rel
     server.override = listing
     start(server, backend="openai").post(LEGACY, json={"prompt": ["a", "b"], "max_tokens": 1})
     assert (["a", "b"] in [body["prompt"] for body in sent_to(server, LEGACY)]) == is_relayed
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"), [({"max_tokens": 100}, "max_tokens"), ({"prompt": "a" * 100, "max_tokens": 1}, "prompt")]
+)
+def test_what_is_too_long_for_the_server_is_named(start, server, fields, param):
+    server.context = 100
+    error = start(server).post(LEGACY, json={"prompt": "a"} | fields).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", param)

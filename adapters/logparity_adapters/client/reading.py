@@ -22,7 +22,6 @@ _TRACEBACK = re.compile(r'\s*(Traceback \(most recent|File ").*', re.DOTALL)
 _STATUS_OF_WORDS = {re.compile(r"\d+ validation errors?:\n"): 400, re.compile("generation thread died$"): 502}
 # llama.cpp and vLLM name no field for these.
 _OF_THE_PROMPT = re.compile(r"Prompt contains invalid tokens|Token id -?\d+ is out of vocabulary")
-_LIMITS = ("max_tokens", "max_completion_tokens")  # vLLM's other names for what is too long are no request's fields
 _TOO_LONG = re.compile(
     r"context (length|size|window)|maximum allowed length|max_model_len|`inputs` (tokens|must have)", re.IGNORECASE
 )
@@ -120,7 +119,7 @@ def _translate(status: int, message: str, param: Any) -> ApiError:
     status = next((meant for words, meant in _STATUS_OF_WORDS.items() if words.match(message)), status)
     status = 400 if status in (422, 501) else 404 if status == 405 else status
     if status == 400 and _TOO_LONG.search(message):
-        return ApiError(400, message, param=param if param in _LIMITS else None, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
+        return ApiError(400, message, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     if status in _CALLERS_FAULTS:
         param = param or ("prompt" if _OF_THE_PROMPT.match(message) else None)
         return ApiError(status, message, param=param if isinstance(param, str) else None)

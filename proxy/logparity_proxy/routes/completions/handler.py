@@ -37,8 +37,17 @@ async def _complete(path: str, kind: type[GenerationRequest], context: RequestCo
         return await _rebuild(await offload(4 * len(context.body), validate, document), context)
     except ApiError as error:
         if error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
-            error.param = error.param or kind.input_field
+            error.param = error.param or _limit_beyond_context(document, context) or kind.input_field
         raise
+
+
+def _limit_beyond_context(document: Json, context: RequestContext) -> str | None:
+    """Servers say that a request is too long, and few say which part. No prompt could fit beside such a limit."""
+    name = "max_completion_tokens" if document.get("max_completion_tokens") else "max_tokens"
+    watch, limit = context.models.probed(context.caller.model, context.caller), document.get(name)
+    if watch is None or watch.model.profile.tokens.caps_replies or not isinstance(limit, int | float):
+        return None
+    return name if limit >= watch.model.profile.context_length else None
 
 
 async def _rebuild(asked: GenerationRequest, context: RequestContext) -> Response:
