@@ -50,3 +50,12 @@ def test_without_its_tokenizer_logprobs_ask_for_it(upstream, settings):
     with proxy_in_thread(upstream, **settings) as proxy:
         error = proxy.post(CHAT, json=ASKED | {"logprobs": True}).json()["error"]
     assert (error["code"], "--tokenizer" in error["message"]) == ("tokenizer_unavailable", True)
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_a_top_p_of_zero_leaves_the_best_token_although_the_runner_takes_it_for_off(proxy, logprobs):
+    story = [{"role": "user", "content": "Write a story."}]  # so that no token is all but certain
+    greedy = ASKED | {"messages": story, "max_tokens": 6, "logprobs": logprobs}
+    narrow = greedy | {"temperature": 2, "top_p": 0, "seed": 1}
+    wanted, got = (proxy.post(CHAT, json=request).json()["choices"][0]["message"] for request in (greedy, narrow))
+    assert got == wanted

@@ -1,7 +1,7 @@
 """The runner of safetensors models (x/mlxrunner/pipeline.go), on transformers.
 
-It reads neither `stop` nor `format`, and does not count the end token. Of sampling only the temperature and `top_k` are
-simulated.
+It reads neither `stop` nor `format`, and does not count the end token. Of sampling only the temperature, `top_k` and
+`top_p` are simulated (x/mlxrunner/sample/sample.go).
 """
 
 import codecs
@@ -66,4 +66,7 @@ def _pick(row, options, generator):
     if not options["temperature"]:
         return int(row.argmax())
     values, tokens = row.topk(options["top_k"] or len(row))
-    return int(tokens[torch.multinomial((values / options["temperature"]).softmax(-1), 1, generator=generator)])
+    odds = (values / options["temperature"]).softmax(-1)
+    if 0 < options["top_p"] < 1:
+        odds[odds.cumsum(-1) - odds >= options["top_p"]] = 0
+    return int(tokens[torch.multinomial(odds, 1, generator=generator)])
