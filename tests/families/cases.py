@@ -52,6 +52,7 @@ def calls(family):
 
 def stops(family):
     found = [chat(family, FRANCE, stop=[stop]) for stop in ("ser asks", "ital of", " Paris", " capital of Spain")]
+    found += [chat(family, OCTOPUS, stop=["🐙"])]  # in several tokens
     if family.has_tools:
         found += [chat(family, WEATHER, tools=TOOLS, stop=["Paris"]), chat(family, FRANCE, tools=TOOLS, stop=[" of"])]
     return found

@@ -248,6 +248,18 @@ def test_a_parser_may_leave_a_stop_string_in(content):
     assert (reply.field("content"), reply.is_flagged, len(reply.entries)) == (content, False, len(tokens))
 
 
+@pytest.mark.parametrize("content", ["A ", "A 🐙"])
+@pytest.mark.parametrize("parts", [(b" \xf0\x9f", b"\x90", b"\x99"), (b" ", b"\xf0\x9f", b"\x90\x99")])
+@pytest.mark.parametrize("header", [FINAL, ""])
+def test_a_stop_strings_character_may_be_in_several_tokens(header, parts, content):
+    tokens, thought = tokens_of(header + "A", *parts), {"reasoning": "Hm, so."} if header else {}
+    chunks = whole(tokens, thought | {"content": content}, finish="stop")
+    reply = follow(chunks, CHANNELS if header else None, stop="🐙", in_slices=True)
+    listed = tokens if header or "🐙" in content else tokens[:2]
+    assert (reply.field("content"), reply.is_flagged) == (content, False)
+    assert [entry.id for entry in reply.entries] == listed
+
+
 def test_in_a_plain_reply_a_stop_strings_tokens_have_no_entry():
     reply = follow(whole(tokens_of("It is Paris"), {"content": "It"}, finish="stop"), stop=" is Par")
     assert (spelled(reply.entries), reply.is_flagged) == ("It", False)

@@ -90,8 +90,9 @@ class Slicer:
             piece = past.pop(0)
             kind = next((kind for kind, field in fields.items() if field and field.take(piece.text)), Kind.DELIMITER)
             text, is_end = piece.text if kind in fields else "", chunk.end_token and not past
-            is_listed = (text and not piece.is_special) or not (is_end or (self.is_plain and not self._divided))
-            self._add(kind, text, piece.entries if is_listed or self._every_token else [])
+            is_listed = (text and not piece.is_special) or not (is_end or self.is_plain) or self._every_token
+            begun = (piece.entries or [])[:1] if self._divided and not is_end else []  # its first bytes are text
+            self._add(kind, text, piece.entries if is_listed else begun)
         if chunk.finish:
             self._comparison.check_rest(is_cut=chunk.is_cut)
 

@@ -70,7 +70,7 @@ class Speller:
     def spell(self, chunk: Chunk) -> tuple[list[Piece], list[Piece]]:
         """Those of the text, and those past its end."""
         written: list[Piece] = []
-        past: list[Piece] = []
+        beyond: list[tuple[bytes, Entry, bool]] = []
         literals = [self.vocabulary.literal(entry.id) for entry in chunk.entries]
         left = sum(map(len, literals)) - chunk.overrun
         for count, (entry, data) in enumerate(zip(chunk.entries, literals, strict=True), 1):
@@ -80,10 +80,14 @@ class Speller:
             else:
                 if left > 0:
                     self._add(data[:left], None, is_special, written)
-                past.append(Piece(data[max(left, 0) :].decode(errors="replace"), [entry], is_special))
+                beyond.append((data[max(left, 0) :], entry, is_special))
             left -= len(data)
+        past: list[Piece] = []
         if chunk.finish:
             self._close(written)
+            for data, entry, is_special in beyond:
+                self._add(data, [entry], is_special, past)
+            self._close(past)
         return written, past
 
     def _add(self, data: bytes, entries: list[Entry] | None, is_special: bool, written: list[Piece]) -> None:
