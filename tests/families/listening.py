@@ -13,6 +13,16 @@ def says_the_same(reply, other, request):
     return is_same_message(messages_of(reply)[0], messages_of(other)[0], request.get("stop", ()))
 
 
+def ends_at_a_stop(reply, other, request):
+    """Whether it begins the other. A stop string in a call's markup is in the tokens, and not in the message."""
+    (*texts, calls, _), (*other_texts, other_calls, _) = messages_of(reply)[0], messages_of(other)[0]
+    entries = reply["choices"][0]["logprobs"]["content"]
+    written = bytes(byte for entry in entries for byte in entry["bytes"] or ()).decode(errors="replace")
+    own, theirs = ("".join(f"{name} {arguments or ''}" for name, arguments in some) for some in (calls, other_calls))
+    is_met = any(stop in written and stop not in own for stop in request.get("stop", ()))
+    return is_met and texts == other_texts and theirs.startswith(own)
+
+
 class Listener:
     """A second proxy, started on first use, whose calls are recorded."""
 
@@ -32,4 +42,7 @@ class Listener:
             ours = reply_of(request, proxy.post(CHAT, json=request).text)
             calls = [call for call in self._recorder.take() if call["request"]["path"] == CHAT]
         streams = [call["response"]["text"] for call in calls if call["request"]["body"].get("stream")]
-        return len(streams) == 1 and says_the_same(ours, reply_of(request, streams[0]), request)
+        if len(streams) != 1:
+            return False
+        theirs = reply_of(request, streams[0])
+        return says_the_same(ours, theirs, request) or ends_at_a_stop(ours, theirs, request)
