@@ -147,8 +147,12 @@ class FamilyBench:
             return False
         if self.setup.is_wrong_when_bare(trial.request, clause) or self.ask_bare(trial) is None:
             return True
-        expected = len(self.oracle.encode_chat(trial.request)) if "continue_final_message" in trial.request else None
-        return clause == "C6" and expected not in (None, trial.bare["usage"]["prompt_tokens"])  # it ignores the field
+        if "continue_final_message" not in trial.request:
+            return False
+        usage, (*said, _) = trial.bare["usage"], messages_of(trial.bare)[0]
+        loses_the_reply = usage["completion_tokens"] > 1 and not any(said)
+        ignores_the_field = usage["prompt_tokens"] != len(self.oracle.encode_chat(trial.request))
+        return loses_the_reply or (clause == "C6" and ignores_the_field)
 
     def hold_against_bare(self, trial):
         request = trial.request

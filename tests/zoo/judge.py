@@ -220,16 +220,19 @@ class ZooJudge(Judge):
         added = {self.oracle.spell(token): token for token in ids if token in self.oracle.added}
         special = [name for name, token in added.items() if token in self.oracle.special]
         pairs = self.readings_of(prompt, ids, choice["finish_reason"])
+        has_stray_end = False
         if self.habits.may_miss_calls and not calls:
             pairs += [[reading.unparsed(with_thought=not thought) for reading in pair] for pair in pairs]
             for end in map(self.oracle.spell, self.habits.end_tokens):
                 message = message | {"content": (message.get("content") or "").removesuffix(end)}
+                has_stray_end |= content.endswith(end) and not pairs[0][0].has("call", "cut", "content")
         fitting = [[reading for reading in pair if spells(reading, message, special, added)] for pair in pairs]
         if self.adds_space(thought + content, prompt, ids):  # as between two messages of one channel
             fitting = []
         is_regular = pairs[0][0].is_regular and not self.habits.end_tokens.intersection(ids[:-1])
         # A stop token has no entry, so it cannot be told whether one has cut a call, or the model has given it up.
         is_sure = is_regular and not ("stop_token_ids" in self.request and pairs[0][0].has("cut"))
+        is_sure &= not has_stray_end  # such as a call's end token, straight after a thought
         self.verdicts.append(is_sure and any(len(some) == 2 for some in fitting))
         self.readings.append(next((some[0] for some in fitting if some and is_regular), None))
         is_tolerable = not is_regular and any(has_its_words(pair[0], message, added) for pair in pairs)
