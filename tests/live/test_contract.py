@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.live.cases import CASES, FRANCE, MIXED_TEXT
+from tests.live.cases import CASES, FRANCE, MIXED_TEXT, TOOL, chat
 from tests.live.verifying import send, verify, verify_case
 from tests.support.readme import assert_first_example_prints_what_it_shows
 from tests.support.serving import client_for
@@ -137,6 +137,15 @@ def test_a_grammar_that_sglang_rejects_is_named(target, proxy, stream):
     assert (response.status_code, "grammar" in response.json()["error"]["message"].lower()) == (400, True), (
         response.text
     )
+
+
+def test_mlx_lm_is_not_blamed_for_a_grammar_or_a_bias_that_nobody_asked_for(target, proxy, oracle):
+    if target.name != "mlx-lm":
+        pytest.skip("other servers have grammars, or can score")
+    offering = chat(tools=[TOOL | {"function": TOOL["function"] | {"strict": False}}]).request(oracle)
+    assert verify(target, oracle, "offered tools", offering, proxy.post(CHAT, json=offering))
+    error = proxy.post(CHAT, json=chat(presence_penalty=0.5).request(oracle)).json()["error"]
+    assert "values change with penalties" in error["message"]
 
 
 def test_the_middleware_keeps_the_servers_key_and_routes(target, upstream, proxy):

@@ -103,7 +103,7 @@ class MlxLmDriver(DialectDriver):
             routes=Routes(
                 completes=True,
                 streams_entries=False,
-                chat=ChatRoute(gives_tokens=True, gives_values=True, streams_entries=False),
+                chat=ChatRoute(gives_tokens=True, gives_values=True, streams_entries=False, leaves_tools_free=True),
                 # Only its chat route sets a thought apart.
                 plain_chat=None if found.format.thought or found.hides_thought else await self.plain_chat(caller),
                 forces_calls=False,
