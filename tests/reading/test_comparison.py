@@ -258,6 +258,8 @@ def test_a_stop_strings_character_may_be_in_several_tokens(header, parts, conten
     listed = tokens if header or "🐙" in content else tokens[:2]
     assert (reply.field("content"), reply.is_flagged) == (content, False)
     assert [entry.id for entry in reply.entries] == listed
+    of_content = [entry.id for chunk in reply.chunks if chunk.kind is Kind.CONTENT for entry in chunk.entries]
+    assert of_content == (tokens[-4:] if "🐙" in content else tokens[-4:-2])
 
 
 def test_in_a_plain_reply_a_stop_strings_tokens_have_no_entry():

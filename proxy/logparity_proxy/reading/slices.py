@@ -90,9 +90,12 @@ class Slicer:
             piece = past.pop(0)
             kind = next((kind for kind, field in fields.items() if field and field.take(piece.text)), Kind.DELIMITER)
             text, is_end = piece.text if kind in fields else "", chunk.end_token and not past
-            is_listed = (text and not piece.is_special) or not (is_end or self.is_plain) or self._every_token
-            begun = (piece.entries or [])[:1] if self._divided and not is_end else []  # its first bytes are text
-            self._add(kind, text, piece.entries if is_listed else begun)
+            entries = piece.entries or []
+            if self._divided and not (text or is_end):  # of a character's tokens, only the first has bytes of the text
+                self._add(kind, "", entries[:1])
+                entries = entries[1:]
+            is_listed = (text and not piece.is_special) or not (is_end or (self.is_plain and not self._divided))
+            self._add(kind, text, entries if is_listed or self._every_token else [])
         if chunk.finish:
             self._comparison.check_rest(is_cut=chunk.is_cut)
 
