@@ -8,7 +8,7 @@ from logparity_contract.vocabulary import Vocabulary
 def test_rows_beyond_an_events_own_length_wait_for_their_event():
     rows = [[-0.1, 5, None], [-0.2, 6, None], [-0.3, 7, None]]
     meta = {"output_token_logprobs": rows, "output_top_logprobs": [[row] for row in rows], "finish_reason": None}
-    reader = OutputReader(1, (), shows_aborts=False)
+    reader = OutputReader(1, lambda *_: False, shows_aborts=False)
     chunks = [reader.read(meta | {"output_token_logprobs_length": length}) for length in (1, 3)]
     assert [[(entry.id, *entry.top.ids) for entry in chunk.entries] for chunk in chunks] == [[(5, 5)], [(6, 6), (7, 7)]]
 

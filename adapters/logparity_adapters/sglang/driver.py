@@ -1,6 +1,6 @@
 """Generating and scoring on SGLang."""
 
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -165,7 +165,8 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         if last.prompt_ids is not None and read != list(last.prompt_ids):
             raise UpstreamFault("The upstream read another prompt than its /tokenize gives (clause C6).")
         last.entries += reader.rest(written)
-        last.end_token = isinstance(last.choice_fields.get("matched_stop"), int) or written[-1] in self._end_tokens(job)
+        is_matched = isinstance(last.choice_fields.get("matched_stop"), int)
+        last.end_token = is_matched or self._is_end(job, written[-1], last.finish)
         ours = [f"{side}_ids" for side in ("input", "output") if not job.fields.get(f"return_{side}_ids_in_sglext")]
         if kept := {name: value for name, value in given.items() if name not in ours}:
             last.reply_fields["sglext"] = kept
@@ -187,7 +188,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
                 chunk = Chunk(replies.entries_by_spelling(choice["logprobs"]["content"], self.vocabulary))
                 if len(chunk.entries) != reply["usage"]["completion_tokens"]:
                     raise withheld()
-                chunk.end_token = chunk.entries[-1].id in self._end_tokens(job)
+                chunk.end_token = self._is_end(job, chunk.entries[-1].id, finish_reason(choice))
             chunk.message = choice["message"]
             chunk.finish = finish_reason(choice)
             return chunk
@@ -259,11 +260,14 @@ class SglangDriver(TokenizingDriver, ServerDriver):
 
     def _reader(self, job: Job) -> replies.OutputReader:
         return replies.OutputReader(
-            job.alternatives, self._end_tokens(job), shows_aborts="return_meta_info" in job.fields
+            job.alternatives, partial(self._is_end, job), shows_aborts="return_meta_info" in job.fields
         )
 
-    def _end_tokens(self, job: Job) -> Collection[int]:
-        return () if job.fields.get("ignore_eos") else {*self.end_tokens, *job.fields.get("stop_token_ids", ())}
+    def _is_end(self, job: Job, last_token: int, finish: str | None) -> bool:
+        """A grammar ends a reply also under `ignore_eos`, and with `tool_calls` the server names no token for it."""
+        if job.fields.get("ignore_eos"):
+            return finish != "length" and last_token in self.end_tokens
+        return last_token in self.end_tokens or last_token in job.fields.get("stop_token_ids", ())
 
     def _adapter(self, caller: Caller) -> Json:
         """The LoRA adapter that the caller's model name stands for."""

@@ -1,6 +1,6 @@
 """Reads SGLang's `meta_info`, whose entries are `[logprob, id, text]`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,10 @@ from logparity_contract.vocabulary import Vocabulary
 class OutputReader:
     """Takes the new tokens from each message, whether a stream repeats what it has sent or not."""
 
-    def __init__(self, alternatives: int | None, end_tokens: Collection[int], *, shows_aborts: bool) -> None:
+    def __init__(self, alternatives: int | None, is_end: Callable[[int, str], bool], *, shows_aborts: bool) -> None:
         self._shows_aborts = shows_aborts
         self._alternatives = alternatives
-        self._end_tokens = end_tokens
+        self._is_end = is_end
         self._ids: list[int] = []
 
     def read(self, meta: Json) -> Chunk:
@@ -42,7 +42,7 @@ class OutputReader:
                     "Launch SGLang with jump-forward decoding off",
                 )
             # The length limit is checked first, so it hides an end token in the last place.
-            chunk.end_token = isinstance(matched, int) or self._ids[-1] in self._end_tokens
+            chunk.end_token = isinstance(matched, int) or self._is_end(self._ids[-1], chunk.finish)
             chunk.finish = "stop" if chunk.end_token else chunk.finish
             chunk.choice_fields = {"matched_stop": matched}
             if meta.get("cached_tokens"):
