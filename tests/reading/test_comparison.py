@@ -315,3 +315,13 @@ def test_a_delta_waits_for_its_entries_and_no_longer():
     assert [(spelled(chunk.entries), chunk.text) for chunk in reply.chunks] == [
         (t, t) for t in ("Yes", " it", " is", "")
     ]
+
+
+def test_a_special_token_that_is_dropped_from_an_unparsed_call_is_not_content():
+    body = '{"city": "Par'
+    tokens = tokens_of(f"<|channel|>commentary to=functions.pay<|message|>{body}")
+    reply = follow(
+        whole(tokens, {"content": f"commentary to=functions.pay{body}"}), CHANNELS, tools=TOOLS, in_slices=True
+    )
+    assert (reply.spelled(Kind.CONTENT), reply.is_flagged) == (reply.field("content"), False)
+    assert len(reply.entries) == len(tokens)

@@ -79,9 +79,9 @@ class Comparison:
             if span.call or span.kind is Kind.DELIMITER:
                 if (kind := self._kind_of_call(span.call) if span.call else self._kind_of_delimiter(span)) is None:
                     return
-                span = self.waiting[0] = Span(kind, span.pieces)
+                span = self.waiting[0] = Span(kind, span.pieces, is_markup=True)
             while span.pieces:
-                if (placed := self._place(span.pieces[0], span.kind)) is None:
+                if (placed := self._place(span.pieces[0], span.kind, span.is_markup)) is None:
                     return
                 yield span.pieces.popleft(), *placed
             self.waiting.popleft()
@@ -130,7 +130,7 @@ class Comparison:
         self.has_letters = self._lacks_space = self._is_unparsed = False
         return kind if any(form and rest.startswith(form) for form in forms) else Kind.DELIMITER
 
-    def _place(self, piece: Piece, own: Kind) -> tuple[Kind, str] | None:
+    def _place(self, piece: Piece, own: Kind, is_markup: bool) -> tuple[Kind, str] | None:
         if own not in self.fields:
             return own, ""
         kind = Kind.CONTENT if self.may_be_unparsed and (self.fields[Kind.CONTENT] or self._is_unparsed) else own
@@ -140,7 +140,7 @@ class Comparison:
         elif not self._is_past(piece, kind):
             return None
         elif piece.is_special:
-            return own, ""
+            return Kind.DELIMITER if is_markup else own, ""
         else:
             field = replace(self.fields[kind])  # a mismatch leaves the real one whole
             text = "".join(self._place_character(character, field) for character in piece.text)

@@ -49,6 +49,7 @@ class Span:
     pieces: deque[Piece]
     call: CallText | None = None
     cut_in: Kind | None = None  # for a delimiter that the reply's end has cut, the kind of text that it may as well be
+    is_markup: bool = False  # for a call or a delimiter that the message has as text
 
     def text(self, *, with_special: bool = True) -> str:
         return "".join(piece.text for piece in self.pieces if with_special or not piece.is_special)
