@@ -117,7 +117,9 @@ class Tagged:
             reading.add("reasoning", thought)
             reading.add("delimiter", closed)
         answer, begun, rest = _partition(self.calls_begin if asked.may_call else _NEVER, text)
-        if asked.may_call and asked.is_cut and not begun and (cut := self._cut_opening(answer)):
+        if asked.must_call and answer.lstrip().startswith(("{", "[")):  # in bare JSON a tag is a string's text
+            answer, begun, rest = text, "", ""
+        elif asked.may_call and asked.is_cut and not begun and (cut := self._cut_opening(answer)):
             answer, rest = answer.removesuffix(cut), cut
         reading.add_answer(answer, asked)
         self._read_calls(reading, begun + rest, asked)
