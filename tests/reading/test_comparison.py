@@ -317,11 +317,16 @@ def test_a_delta_waits_for_its_entries_and_no_longer():
     ]
 
 
-def test_a_special_token_that_is_dropped_from_an_unparsed_call_is_not_content():
-    body = '{"city": "Par'
-    tokens = tokens_of(f"<|channel|>commentary to=functions.pay<|message|>{body}")
-    reply = follow(
-        whole(tokens, {"content": f"commentary to=functions.pay{body}"}), CHANNELS, tools=TOOLS, in_slices=True
-    )
-    assert (reply.spelled(Kind.CONTENT), reply.is_flagged) == (reply.field("content"), False)
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        (CHANNELS, '<|channel|>commentary to=functions.pay<|message|>{"to": "A'),
+        ("meta-llama-Llama-3.1-8B-Instruct", '<|python_tag|>{"name": "pay", "arguments": {"to": "A'),
+    ],
+)
+def test_a_special_token_that_is_dropped_from_an_unparsed_call_is_not_content(template, written):
+    tokens = tokens_of(written)
+    content = spelled(whole(tokens)[0].entries)
+    reply = follow(whole(tokens, {"content": content}), template, tools=TOOLS, in_slices=True)
+    assert (reply.spelled(Kind.CONTENT), reply.field("content"), reply.is_flagged) == (content, content, False)
     assert len(reply.entries) == len(tokens)

@@ -22,7 +22,7 @@ from tests.support import archive
 
 END = "<end>"
 SPECIAL = [END, "<pad>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>"]
-SPECIAL += ["<|channel>", "<channel|>", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"]
+SPECIAL += ["<|channel>", "<channel|>", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
 _TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<｜end▁of▁sentence｜>", "<|tool_response>", "</s>"]
 _SPLIT = re.compile("|".join([*map(re.escape, SPECIAL), r"<[^<>\s]+>", r" ?\w+", r"\n+", "."]), re.DOTALL)
 _PIECES = [name.encode() for name in (*SPECIAL, *_TURN_ENDS)]  # further ones are added as tests spell them

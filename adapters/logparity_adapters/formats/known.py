@@ -62,9 +62,9 @@ def _tags(opening: str, closing: str, argument: str) -> Json:
 
 
 def _whole_json(arguments: str) -> CallForm:
-    """The answer is one object and nothing else."""
-    opening = rf'(?:<\|python_tag\|>)?\{{\s*(?:"type":\s*"function",\s*)?"name":\s*"{_NAME}",\s*"{arguments}":'
-    return CallForm(None, opening, None, _json(opening, r"\}"), leads=True)
+    """The answer is one object and nothing else. The tag, which may be left out, opens a call whatever follows it."""
+    tag, begun = r"<\|python_tag\|>", rf'\{{\s*(?:"type":\s*"function",\s*)?"name":\s*"{_NAME}",\s*"{arguments}":'
+    return CallForm(None, f"(?:{tag}|{begun})", None, _json(f"(?:{tag})?{begun}", r"\}"), leads=True)
 
 
 def _parameters(tag: str) -> CallForm:
