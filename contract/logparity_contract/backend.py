@@ -5,7 +5,7 @@ a `Driver` that generates and scores on it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Any, Protocol
@@ -154,6 +154,14 @@ class Job:
     alternatives: int | None = None  # None asks for ids without values
     prompt_alternatives: int | None = None  # None leaves the prompt unscored
     view: View = field(default_factory=View)
+
+    def ending_tokens(self, end_tokens: Collection[int]) -> set[int]:
+        """Those that end the reply wherever they are picked."""
+        return {*(() if self.fields.get("ignore_eos") else end_tokens), *self.fields.get("stop_token_ids", ())}
+
+    def is_ended_by(self, last_token: int, end_tokens: Collection[int], *, at_limit: bool) -> bool:
+        """On some servers a grammar ends the reply with an end token also under `ignore_eos`."""
+        return last_token in self.ending_tokens(end_tokens) or (last_token in end_tokens and not at_limit)
 
 
 @dataclass(frozen=True, slots=True)

@@ -102,8 +102,9 @@ class GenericDriver(TokenizingDriver, ServerDriver):
             Entry(token) if job.alternatives is None else replies.as_entry(item, token, job.alternatives)
             for token, item in zip(tokens, listed, strict=True)
         ]
-        ends = {*(() if job.fields.get("ignore_eos") else self.end_tokens), *job.fields.get("stop_token_ids", ())}
-        chunk.end_token = bool(tokens) and tokens[-1] in ends
+        # Some servers say `tool_calls` at the token limit too.
+        at_limit = chunk.finish == "length" or len(tokens) == job.fields.get("max_tokens")
+        chunk.end_token = bool(tokens) and job.is_ended_by(tokens[-1], self.end_tokens, at_limit=at_limit)
         return chunk
 
     async def score(

@@ -65,10 +65,9 @@ class LocalDriver(TokenizingDriver):
     async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         fields = job.fields
         grammar = await self._grammar(outline_of(fields, prompt.text, self.format))
-        own_ends = () if fields.get("ignore_eos") else self.end_tokens
         sampling = Sampling(
             max_tokens=fields.get("max_tokens", self.context_length - len(prompt.ids)),
-            end_tokens={*own_ends, *fields.get("stop_token_ids", ())},
+            end_tokens=job.ending_tokens(self.end_tokens),
             bias={int(token): value for token, value in fields.get("logit_bias", {}).items()},
             grammar=grammar,
             **{name: fields[name] for name in (*NEUTRAL_SAMPLING, "min_tokens", "seed") if name in fields},

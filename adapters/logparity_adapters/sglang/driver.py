@@ -176,6 +176,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
             body |= {"return_meta_info": True, "return_prompt_token_ids": True}
 
         def read(reply: Json, choice: Json) -> Chunk:
+            finish = finish_reason(choice)
             if self.chat_gives_ids:
                 replies.note_weights(choice["meta_info"], caller)
                 chunk = self._reader(job).read(choice["meta_info"])
@@ -188,9 +189,8 @@ class SglangDriver(TokenizingDriver, ServerDriver):
                 chunk = Chunk(replies.entries_by_spelling(choice["logprobs"]["content"], self.vocabulary))
                 if len(chunk.entries) != reply["usage"]["completion_tokens"]:
                     raise withheld()
-                chunk.end_token = self._is_end(job, chunk.entries[-1].id, finish_reason(choice))
-            chunk.message = choice["message"]
-            chunk.finish = finish_reason(choice)
+                chunk.end_token = self._is_end(job, chunk.entries[-1].id, finish)
+            chunk.message, chunk.finish = choice["message"], finish
             return chunk
 
         chunk = await whole_chunk(self.upstream, paths.CHAT, body, caller, read)
@@ -264,10 +264,8 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         )
 
     def _is_end(self, job: Job, last_token: int, finish: str | None) -> bool:
-        """A grammar ends a reply also under `ignore_eos`, and with `tool_calls` the server names no token for it."""
-        if job.fields.get("ignore_eos"):
-            return finish != "length" and last_token in self.end_tokens
-        return last_token in self.end_tokens or last_token in job.fields.get("stop_token_ids", ())
+        """With `tool_calls` the server does not name the token that ended the reply."""
+        return job.is_ended_by(last_token, self.end_tokens, at_limit=finish == "length")
 
     def _adapter(self, caller: Caller) -> Json:
         """The LoRA adapter that the caller's model name stands for."""

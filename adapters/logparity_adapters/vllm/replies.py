@@ -61,7 +61,7 @@ def _ending(choice: Json, job: Job, end_tokens: Collection[int]) -> Chunk:
     finish, reason = finish_reason(choice), choice.get("stop_reason")
     if finish is None or not (ids := choice.get("token_ids")):
         return Chunk(finish=finish)
-    is_own_end = (finish == "stop" and reason is None) or (ids[-1] in end_tokens and not job.fields.get("ignore_eos"))
+    is_own_end = (finish == "stop" and reason is None) or ids[-1] in job.ending_tokens(end_tokens)
     return Chunk(finish=finish, end_token=is_own_end or ids[-1] == reason)
 
 

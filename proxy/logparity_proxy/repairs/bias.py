@@ -154,10 +154,7 @@ class _Emulator:
         return entry.logprob
 
     def _is_end(self, token: int) -> bool:
-        fields = self._job.fields
-        return token in fields.get("stop_token_ids", ()) or (
-            token in self._model.end_tokens and not fields.get("ignore_eos")
-        )
+        return token in self._job.ending_tokens(self._model.end_tokens)
 
     def _accept(self, entry: Entry, ends: bool) -> Chunk:
         self._ids.append(entry.id)
