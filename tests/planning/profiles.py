@@ -73,6 +73,7 @@ PROFILES = {
     "five alternatives": _with(max_alternatives=5),
     "no bias": _with(applies_bias=False, applies_penalties=False),
     "other penalties": _with(applies_penalties=False),
+    "biased, cannot score": _with(views=(View(Influence.BIAS),), applies_penalties=False, scoring=None),
     "no ids": _with(gives_ids=False),
     "unknown split": _with(knows_prompts=False),
     "unknown split, no bias": _with(knows_prompts=False, applies_bias=False),

@@ -296,3 +296,10 @@ def test_options_for_the_prompt_cache_cost_no_rescore():
     usual = chat(logprobs=True, **NEUTRAL_SAMPLING)
     assert "rescore" in outcome("processed, unknown defaults", usual | {"vendor_field": 1})
     assert "rescore" not in outcome("processed, unknown defaults", usual | {"prompt_cache_options": {"ttl": "30m"}})
+
+
+@pytest.mark.parametrize(("fields", "cause"), [({}, "penalties"), ({"logit_bias": BAN}, "penalties, bias")])
+def test_penalties_that_go_in_as_a_bias_are_refused_by_the_callers_own_fields(fields, cause):
+    body = text(logprobs=1, temperature=0, presence_penalty=0.5, **fields)
+    (miss,) = plan_for("biased, cannot score", body).misses
+    assert f"values change with {cause} (clause V1)" in miss.message

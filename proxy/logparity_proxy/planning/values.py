@@ -95,8 +95,10 @@ class ValuePlanner:
         """The right values cannot be had. Any that the server gives are a miss; none at all is a refusal."""
         views = self._views
         distorted = views[0].mismatch(active, SHOWN_IN_MODE[mode]) if views else Influence.NONE
-        if Influence.BIAS in distorted and Repair.EMULATE_PENALTIES in self.repairs:  # the caller sent no bias
-            distorted = distorted & ~Influence.BIAS | Influence.PENALTIES
+        if Influence.BIAS in distorted and Repair.EMULATE_PENALTIES in self.repairs:  # they go in as a bias
+            distorted |= Influence.PENALTIES
+            if not self.request.logit_bias:
+                distorted &= ~Influence.BIAS
         if mode == "raw":
             miss = refusals.no_raw_values(distorted, self.request, self.profile)
         else:
