@@ -152,7 +152,7 @@ class FamilyBench:
         usage, (*said, _) = trial.bare["usage"], messages_of(trial.bare)[0]
         loses_the_reply = usage["completion_tokens"] > 1 and not any(said)
         ignores_the_field = usage["prompt_tokens"] != len(self.oracle.encode_chat(trial.request))
-        return loses_the_reply or (clause == "C6" and ignores_the_field)
+        return (clause == "F5" and loses_the_reply) or (clause == "C6" and ignores_the_field)
 
     def hold_against_bare(self, trial):
         request = trial.request

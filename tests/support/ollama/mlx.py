@@ -46,7 +46,7 @@ class Mlx:
         written, held = [], []
         while len(written) < limit:
             row = self._model.logprobs(prompt + written)[-1]
-            token = _pick(row, options, generator)
+            token = self._pick(row, options, generator)
             if token == self._model.tokenizer.eos_token_id:
                 break
             written.append(token)
@@ -61,12 +61,9 @@ class Mlx:
     def _entry(self, token, row):
         return {"token": self._model.pieces[token].decode(errors="as_go_does"), "logprob": float(row[token])}
 
-
-def _pick(row, options, generator):
-    if not options["temperature"]:
-        return int(row.argmax())
-    values, tokens = row.topk(options["top_k"] or len(row))
-    odds = (values / options["temperature"]).softmax(-1)
-    if 0 < options["top_p"] < 1:
-        odds[odds.cumsum(-1) - odds >= options["top_p"]] = 0
-    return int(tokens[torch.multinomial(odds, 1, generator=generator)])
+    def _pick(self, row, options, generator):
+        if not options["temperature"]:
+            return int(row.argmax())
+        sampling = {"temperature": options["temperature"], "top_k": options["top_k"], "top_p": options["top_p"] or 1}
+        odds = self._model.sampling_logits(row, sampling, []).softmax(-1)
+        return int(torch.multinomial(odds, 1, generator=generator))
