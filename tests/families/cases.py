@@ -44,6 +44,7 @@ def calls(family):
     found = [chat(family, question, tools=TOOLS) for question in (WEATHER, FORECAST, COMPARE, LETTER, AS_JSON)]
     found += [chat(family, WEATHER, tools=TOOLS, tool_choice=choice) for choice in ("required", NAMED)]
     found += [chat(family, WEATHER, tools=TOOLS, tool_choice="required", ignore_eos=True)]  # the grammar may end it
+    found += [chat(family, WEATHER, tools=TOOLS, ignore_eos=True)]
     found += [chat(family, SNOW, tools=TOOLS, tool_choice="none")]
     found += [chat(family, *AFTER_A_CALL, tools=TOOLS, return_token_ids=True)]
     if family.switches:

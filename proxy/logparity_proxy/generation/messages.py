@@ -79,8 +79,9 @@ class MessageWriter:
         else:
             text = "".join(span.text() for span in self._from_first_call)
             calls = await self._model.driver.read_calls(self._fields, text, self._caller, is_whole=chunk.end_token)
-            # The server's grammar would have barred one of these tokens, so its own run is the one that counts.
-            if calls is None and (other := await self._again(self._sent)) is not None:
+            # Where the server's grammar would have barred one of these tokens, its own run is the one that counts.
+            is_barred = calls is None or (not calls and any(call.is_closed for call in self._reader.calls))
+            if is_barred and (other := await self._again(self._sent)) is not None:
                 calls = (other.message or {}).get("tool_calls")
                 other.prompt_ids, other.prompt_entries = chunk.prompt_ids, chunk.prompt_entries
                 if not self._streams:
