@@ -20,3 +20,11 @@ def test_a_parsers_failure_is_a_refusal(words):
 def test_a_budget_by_either_name_never_meets_a_grammar(name):
     with pytest.raises(Unsupported, match="budget"):
         Launch().check_grammar({name: 3, "grammar": 'root ::= "a"'}, on_chat_route=True)
+
+
+@pytest.mark.parametrize("fields", [{"json_schema": {}}, {"messages": [{}], "tools": [{}], "ignore_eos": None}])
+def test_a_launchs_bias_stays_beside_that_which_lets_a_grammar_end(fields):
+    launch = Launch(end_tokens=frozenset({2}), ignores_ends=True, bias=((13, 2.0),))
+    assert launch.let_grammar_end(fields) == fields | {"ignore_eos": False, "logit_bias": [(13, 2.0), (2, -1e6)]}
+    with pytest.raises(Unsupported, match="until its end tokens are known"):
+        Launch(ignores_ends=True).let_grammar_end(fields)

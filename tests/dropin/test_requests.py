@@ -158,6 +158,29 @@ def test_llamacpps_own_fields(bench, own, asking):
 
 
 @llamacpp
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (LEGACY, {"prompt": "Hi"}),
+        (LEGACY, {"prompt": "Hi", "logprobs": 1, "logit_bias": {"5": 1}}),
+        (CHAT, FRANCE | {"logit_bias": {"5": 1}}),
+        (CHAT, FRANCE | {"logprobs": True}),
+        ("/completion", {"prompt": "Hi", "logit_bias": [[5, 1]]}),
+    ],
+)
+def test_under_ignore_eos_a_grammar_goes_on_while_it_can_and_then_ends_the_reply(bench, path, fields):
+    """The bare server exits when the grammar has only end tokens left."""
+    thinking_off = {"chat_template_kwargs": {"enable_thinking": False}} if path == CHAT else {}
+    asked = {"model": "thinker", "grammar": 'root ::= "a"{1,6}', "ignore_eos": True, "max_tokens": 20, "temperature": 0}
+    response = bench.proxy.post(path, json=asked | fields | thinking_off)
+    assert response.status_code == 200, response.text
+    (reply,) = response.json().get("choices", [response.json()])
+    assert (reply.get("message", reply).get("content") or reply["text"]) == "aaaaaa"
+    assert reply.get("finish_reason", "stop") == "stop"
+    assert bench.upstream.get("/health").status_code == 200
+
+
+@llamacpp
 @pytest.mark.parametrize("stream", [False, True])
 def test_llamacpps_own_route_has_true_entries_or_none(bench, stream):
     ids = bench.oracle.encode_chat(ASKED)

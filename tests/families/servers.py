@@ -47,11 +47,18 @@ class FamilySetup(Setup):
         is_untagged = "tools" in request and self.model in ("channels", "llama")
         has_grammar = "response_format" in request or request.get("tool_choice") == "required"
         faults = {
-            "F1": "min_tokens" in request or "ignore_eos" in request,  # one is ignored, the other can end the server
+            "F1": "min_tokens" in request,  # it is ignored
             "F5": "presence_penalty" in request or "frequency_penalty" in request,  # they count the prompt
             "C6": request["messages"][-1]["role"] == "assistant",  # it is continued, and not as the template would
         }
         return self.server == "llamacpp" and (is_untagged or has_grammar) and faults.get(clause, False)
+
+    def harmless(self, request, oracle):
+        """llama.cpp exits where `ignore_eos` bans all that a grammar allows. Up to there this bias gives the same."""
+        if self.server != "llamacpp" or not request.get("ignore_eos"):
+            return request
+        bias = dict.fromkeys(map(str, self.habits(oracle).end_tokens), -10_000)
+        return request | {"ignore_eos": False, "logit_bias": request.get("logit_bias", {}) | bias}
 
     def parser_flags(self):
         family = FAMILIES[self.model]

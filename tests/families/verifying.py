@@ -90,8 +90,7 @@ class FamilyBench:
         response = self.proxy.post(CHAT if is_chat else LEGACY, json=request)
         trial.counts["requests"] += 1
         assert response.status_code < 500, f"{response.status_code} {response.text}"
-        may_ask = is_chat and self.upstream and not self.setup.is_wrong_when_bare(request, "F1")  # or it may end
-        if response.status_code == 400 and may_ask and self.ask_bare(trial) is None:
+        if response.status_code == 400 and is_chat and self.upstream and self.ask_bare(trial) is None:
             trial.counts["refused"] += 1  # as the bare server does, or fails
             return None
         if (clause := refused_clause(request, response)) is not None:
@@ -128,7 +127,7 @@ class FamilyBench:
 
     def ask_bare(self, trial):
         """The bare server's reply without logprobs, or None if it fails."""
-        trial.bare = self.bare_reply(trial.request)
+        trial.bare = self.bare_reply(self.setup.harmless(trial.request, self.oracle))
         return trial.bare
 
     def bare_reply(self, request, client=None):

@@ -117,7 +117,7 @@ LLAMACPP = {
         habits=_STEERS,
     ),
     "mirostat": Launch("--mirostat 2"),
-    "no end": Launch("--ignore-eos", habits=_STEERS, refused={"schema": "F1"}),
+    "no end": Launch("--ignore-eos", habits=_STEERS),
     "short replies": Launch("--predict 4"),
     "stop string": Launch("--reverse-prompt ' of'", habits={"chat_stops": (" of",), "legacy_stops": (" of",)}),
     "grammar": Launch("""--grammar 'root ::= [A-Za-z ]+'""", habits=_STEERS, refused=_IN_ONE_RUN),

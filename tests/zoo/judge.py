@@ -183,13 +183,19 @@ class ZooJudge(Judge):
     def is_shown(self, end):
         return self.is_chat and self.habits.shows_stop_tokens and end not in self.oracle.special
 
+    def is_a_grammars_end(self, ids, finish):
+        """F5 lets a grammar end the reply under `ignore_eos`."""
+        is_bound = self.has_grammar or ("tools" in self.request and self.is_in_a_call(ids))
+        is_cut = finish == "length" or (finish == "tool_calls" and len(ids) == self.limit)
+        return bool(is_bound) and ids[-1] in self.habits.end_tokens and not is_cut
+
     def ending(self, prompt, ids, finish):
         """Checks that the reply ends where it must, and returns its text."""
         every_token = not self.is_chat or self.request.get("return_token_ids")
         self.expect(self.limit is None or len(ids) <= self.limit, "L3", f"{len(ids)} tokens")
         data = b""
         for count, token in enumerate(ids, 1):
-            if token in self.ends:
+            if token in self.ends or (count == len(ids) and self.is_a_grammars_end(ids, finish)):
                 is_listed = every_token or self.is_shown(token)
                 self.expect(count == len(ids) and is_listed, "C2", f"an end token at {count} of {len(ids)}")
                 return decode(data)
@@ -247,7 +253,8 @@ class ZooJudge(Judge):
 
     def count_unlisted(self, ids, finish):
         """C3 leaves only the end token without an entry."""
-        is_ended = (ids and ids[-1] in self.ends) or len(ids) == self.limit or finish == "length"
+        has_its_end = ids and (ids[-1] in self.ends or self.is_a_grammars_end(ids, finish))
+        is_ended = has_its_end or len(ids) == self.limit or finish == "length"
         self.unlisted.append(0 if is_ended or self.ends_with_stop(ids) else 1)
 
     def ends_with_stop(self, ids):

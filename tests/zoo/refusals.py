@@ -23,7 +23,7 @@ def _on_llamacpp(request, model):
     if "response_format" not in request and request.get("tool_choice") != "required":
         return {}
     return {
-        "F1": "min_tokens" in request or "ignore_eos" in request,
+        "F1": "min_tokens" in request,
         "F5": _has_penalty(request),
         "C6": model == "thinker" and _ends_with_assistant(request),
     }

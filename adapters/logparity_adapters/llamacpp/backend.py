@@ -79,7 +79,7 @@ _CHAT_ROUTE = ChatRoute(
 )
 _LIMITS = {
     Clause.C6: "a final assistant message with media, a forced call, or a grammar on a thinking model",
-    Clause.F1: "min_tokens or ignore_eos with a grammar",
+    Clause.F1: "min_tokens with a grammar",
 }
 _REMEDIES = dict.fromkeys(
     (Clause.V1, Clause.L3, Clause.C5, Clause.S1),

@@ -23,7 +23,7 @@ _SLEEPING_GRAMMAR = {"grammar_lazy": True, "grammar_triggers": [{"type": 1, "val
 VERBOSE = "__verbose"
 _FORCE = 1000
 _ODD_SCALE = 0.000123
-_OFF = {"min_tokens": "0", "ignore_eos": "false"}
+_LAST_RESORT = -1e6  # a bias with which a token is picked only where no other is allowed
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +32,7 @@ class Launch:
     stops: tuple[str, ...] = ()  # --reverse-prompt
     grammar: str = ""  # --grammar or --json-schema
     ignores_ends: bool = False  # --ignore-eos
+    bias: tuple[tuple[int, float | bool], ...] = ()  # --logit-bias, which that of a request replaces
     written_ends: tuple[str, ...] = ()  # under --special, the end tokens' texts, which would be part of a message
     has_budget: bool | None = None  # --reasoning-budget
     is_verbose: bool = False  # --verbose, under which a reply has the token route's as `__verbose`
@@ -53,7 +54,7 @@ class Launch:
         return {"cache_prompt": False} if self.mixes_adapters else {}
 
     def for_tokens(self, body: Json) -> Json:
-        body = {"ignore_eos": False, **body, "stop": body.get("stop") or [_NEVER]}
+        body = self.let_grammar_end({"ignore_eos": False, **body, "stop": body.get("stop") or [_NEVER]})
         if body.get("grammar") == self.grammar:  # the server adds it, unless the request has another
             del body["grammar"]
         if self.ignores_ends and not body["ignore_eos"]:  # newer builds keep their bans, unless a bias replaces them
@@ -63,17 +64,39 @@ class Launch:
     def for_chat(self, body: Json) -> Json:
         return self.for_tokens(body | {"stop": [*body.get("stop", ()), *self.written_ends]})
 
+    def let_grammar_end(self, body: Json) -> Json:
+        """`ignore_eos` bans the end tokens, which would end the server where a grammar allows no others."""
+        said = self.said_in(body)
+        if not (said.get("ignore_eos") and _has_grammar(said, on_chat_route="messages" in body)):
+            return body
+        if not self.end_tokens:
+            problem = "ignore_eos with a grammar can end the backend until its end tokens are known"
+            raise Unsupported(Clause.F1, problem, "Set ignore_eos to false", param="ignore_eos")
+        bias, ends = body.get("logit_bias"), dict.fromkeys(sorted(self.end_tokens), _LAST_RESORT)
+        if isinstance(bias, dict):
+            bias = bias | {str(token): value for token, value in ends.items()}
+        else:
+            bias = [*(bias if isinstance(bias, list) else self.bias), *ends.items()]
+        return body | {"ignore_eos": False, "logit_bias": bias}
+
+    def said_in(self, body: Json) -> Json:
+        """With the launch's fields where the request's are empty. An empty schema is a grammar all the same."""
+        return self.defaults | {name: value for name, value in body.items() if value not in (None, "", [])}
+
     def check_grammar(self, fields: Mapping[str, Any], *, on_chat_route: bool) -> None:
         """The server ends when a grammar allows only tokens that something else forbids."""
-        binds_tools = on_chat_route and "tools" in fields and fields.get("tool_choice") != "none"
-        for name in ("min_tokens", "ignore_eos"):
-            if fields.get(name) and (binds_tools or not GRAMMAR_FIELDS.isdisjoint(fields)):
-                problem = f"The backend cannot honour {name} together with a grammar"
-                raise Unsupported(Clause.F1, problem, f"Set {name} to {_OFF[name]}", param=name)
+        if fields.get("min_tokens") and _has_grammar(fields, on_chat_route=on_chat_route):
+            problem = "The backend cannot honour min_tokens together with a grammar"
+            raise Unsupported(Clause.F1, problem, "Set min_tokens to 0", param="min_tokens")
         has_budget = self.has_budget or not BUDGET_FIELDS.isdisjoint(fields)
         if on_chat_route and has_budget and "grammar" in fields:
             problem = "The backend cannot honour a reasoning budget together with a grammar"
             raise Unsupported(Clause.F1, problem, "Use response_format", param="grammar")
+
+
+def _has_grammar(fields: Mapping[str, Any], *, on_chat_route: bool) -> bool:
+    binds_tools = on_chat_route and "tools" in fields and fields.get("tool_choice") != "none"
+    return binds_tools or not GRAMMAR_FIELDS.isdisjoint(fields)
 
 
 async def read_launch(upstream: Upstream, likely_ends: Collection[int], caller: Caller) -> Launch:
@@ -85,9 +108,11 @@ async def read_launch(upstream: Upstream, likely_ends: Collection[int], caller: 
         with expected_shape():
             return list(map(reply.get, fields))
 
-    stops, grammar = await reply_to({}, "generation_settings/stop", "generation_settings/grammar")
+    settings = (f"generation_settings/{name}" for name in ("stop", "grammar", "logit_bias"))
+    stops, grammar, biases = await reply_to({}, *settings)
     with expected_shape():
         launch = Launch(stops=tuple(stops or ()), grammar=grammar or "")
+        bias = [(item["token"], False if item["bias"] is None else item["bias"]) for item in biases or ()]
     # Newer builds ban nothing under a grammar. Then only the likely tokens are tried.
     banning = reply_to(launch.unconstrained | {"ignore_eos": True}, "generation_settings/logit_bias")
     listed = await unless_objected(banning)
@@ -100,7 +125,8 @@ async def read_launch(upstream: Upstream, likely_ends: Collection[int], caller: 
         if listed is not None or ending == "eos":
             end_tokens.append(token)
             written += [text] if text else []
-    launch = replace(launch, end_tokens=frozenset(end_tokens), written_ends=tuple(written))
+    bias = [(token, value) for token, value in bias if token not in end_tokens]
+    launch = replace(launch, end_tokens=frozenset(end_tokens), written_ends=tuple(written), bias=tuple(bias))
     plain = {"model": caller.model, "prompt": "a", "max_tokens": 1, "temperature": 0} | launch.unconstrained
     reply = await upstream.try_post(paths.COMPLETIONS, launch.for_tokens(plain), caller)
     return replace(

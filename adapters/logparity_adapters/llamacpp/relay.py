@@ -51,8 +51,8 @@ class LlamacppRelay(ServerRelay):
             problem = "n_cache_reuse leaves shifted entries in the cache, which would give other requests wrong values"
             raise Unsupported(Clause.V6, problem, "Leave it out", param="n_cache_reuse")
         fields = super().defuse(path, fields) | {"n_cache_reuse": 0}
-        said = {name: value for name, value in (self.launch.defaults | fields).items() if value}
-        self.launch.check_grammar(said, on_chat_route=path == paths.CHAT)
+        self.launch.check_grammar(self.launch.said_in(fields), on_chat_route=path == paths.CHAT)
+        fields = self.launch.let_grammar_end(fields)
         if fields.get("repetition_penalty") is not None:
             fields = {"repeat_penalty": fields.pop("repetition_penalty")} | fields
         return fields | {"top_k": 0} if fields.get("top_k") == -1 else fields
