@@ -20,7 +20,7 @@ def outcomes_of(command, variables, *, cwd, only=None):
         environment = {name: str(value) for name, value in (os.environ | variables | files).items()}
         options = ["-q", "--tb=short", "--show-capture=no", "-p", "outcomes", "-p", "no:cacheprovider"]
         result = subprocess.run([*command, *options], cwd=cwd, env=environment, capture_output=True, text=True)
-        assert result.returncode in (0, 1), result.stdout[-3000:] + result.stderr[-3000:]
+        assert result.returncode in (0, 1), result.stdout[-3000:] + result.stderr
         return json.loads(files["OUTCOMES"].read_text())
 
 

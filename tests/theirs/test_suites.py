@@ -55,6 +55,7 @@ def test_vllm(live, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(setup.folder)
     variables = {"PYTHONPATH": f"{PLUGINS}:{installed('pytest')}", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    variables["VLLM_TARGET_DEVICE"] = "cpu"  # or it loads kernels that need AVX-512
     variables["PYTHONPYCACHEPREFIX"] = SERVERS / "cache/pyc"
     command = [SERVERS / "vllm/bin/python", "-m", "pytest", "-p", "on_vllm", "--rootdir", tests, "-c", "/dev/null"]
     command += ["--confcutdir", tests / "entrypoints"]
