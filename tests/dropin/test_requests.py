@@ -169,10 +169,13 @@ def test_llamacpps_own_fields(bench, own, asking):
     ],
 )
 def test_under_ignore_eos_a_grammar_goes_on_while_it_can_and_then_ends_the_reply(bench, path, fields):
-    """The bare server exits when the grammar has only end tokens left."""
+    """The bare server exits when the grammar has only end tokens left, or in newer builds turns the request down."""
     thinking_off = {"chat_template_kwargs": {"enable_thinking": False}} if path == CHAT else {}
     asked = {"model": "thinker", "grammar": 'root ::= "a"{1,6}', "ignore_eos": True, "max_tokens": 20, "temperature": 0}
     response = bench.proxy.post(path, json=asked | fields | thinking_off)
+    if bench.setup.server == "llamacpp-newest" and "logprobs" not in fields:
+        assert "EOG tokens cannot be banned" in response.json()["error"]["message"]
+        return
     assert response.status_code == 200, response.text
     (reply,) = response.json().get("choices", [response.json()])
     assert (reply.get("message", reply).get("content") or reply["text"]) == "aaaaaa"

@@ -33,6 +33,7 @@ class Launch:
     grammar: str = ""  # --grammar or --json-schema
     ignores_ends: bool = False  # --ignore-eos
     bias: tuple[tuple[int, float | bool], ...] = ()  # --logit-bias, which that of a request replaces
+    guards_grammars: bool = False  # newer builds turn down a request that bans an end token under a grammar
     written_ends: tuple[str, ...] = ()  # under --special, the end tokens' texts, which would be part of a message
     has_budget: bool | None = None  # --reasoning-budget
     is_verbose: bool = False  # --verbose, under which a reply has the token route's as `__verbose`
@@ -127,6 +128,8 @@ async def read_launch(upstream: Upstream, likely_ends: Collection[int], caller: 
             written += [text] if text else []
     bias = [(token, value) for token, value in bias if token not in end_tokens]
     launch = replace(launch, end_tokens=frozenset(end_tokens), written_ends=tuple(written), bias=tuple(bias))
+    unguarded = await unless_objected(reply_to({"grammar": "root ::= .+", "ignore_eos": True}, "stop_type"))
+    launch = replace(launch, guards_grammars=unguarded is None)
     plain = {"model": caller.model, "prompt": "a", "max_tokens": 1, "temperature": 0} | launch.unconstrained
     reply = await upstream.try_post(paths.COMPLETIONS, launch.for_tokens(plain), caller)
     return replace(

@@ -52,7 +52,7 @@ class LlamacppRelay(ServerRelay):
             raise Unsupported(Clause.V6, problem, "Leave it out", param="n_cache_reuse")
         fields = super().defuse(path, fields) | {"n_cache_reuse": 0}
         self.launch.check_grammar(self.launch.said_in(fields), on_chat_route=path == paths.CHAT)
-        fields = self.launch.let_grammar_end(fields)
+        fields = fields if self.launch.guards_grammars else self.launch.let_grammar_end(fields)
         if fields.get("repetition_penalty") is not None:
             fields = {"repeat_penalty": fields.pop("repetition_penalty")} | fields
         return fields | {"top_k": 0} if fields.get("top_k") == -1 else fields
