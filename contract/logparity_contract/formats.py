@@ -1,7 +1,7 @@
 """How a model sets its reasoning and tool calls apart from its answer. Adapters find it; the proxy reads by it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ class Region:
     opening: Pattern
     closing: Pattern | None = None
     leads: bool = False  # whether it counts only before the answer's first word; later it is text, as in a JSON string
-    parse: ParseCalls | None = None
+    parse: ParseCalls | None = field(default=None, compare=False)  # each probe makes a new one
     holds_json: bool = False  # so that a closing inside a string closes nothing
 
 
