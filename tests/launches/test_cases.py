@@ -13,7 +13,7 @@ from tests.zoo.cases import FRANCE, OCTOPUS, assistant, user
 from tests.zoo.servers import Setup
 
 vllm, sglang, llamacpp, ollama = map(pytest.mark.server, ("vllm", "sglang", "llamacpp", "ollama"))
-older_sglang = pytest.mark.server("sglang-0.5.20")
+older_sglang, newest_llamacpp = map(pytest.mark.server, ("sglang-0.5.20", "llamacpp-newest"))
 
 ICE = [user("Is ice cold?"), assistant("Yes.")]
 WATER = "Water freezes when the"
@@ -142,14 +142,17 @@ def test_a_cache_is_not_reused_for_another_prompt(launch):
 
 
 @llamacpp
-def test_a_context_that_would_shift_is_refused(launch):
+def test_a_reply_ends_where_the_context_would_shift(launch):
     things = ("lamp", "chair", "kettle", "spoon", "bucket", "ladder", "hammer", "pillow")
     text = "Continue the list. " + "".join(f"Item {n} is a {things[n % 8]}. " for n in range(28)) + "Item "
     with launch("llamacpp", "-c 512 --context-shift") as ask:
         for route in ({}, {"reasoning_format": "none"}):  # that field needs the server's chat route
             asked = {"messages": [user(text)], "typical_p": 1.0, **route}
-            assert ask.error(**asked, max_tokens=12)["code"] == "context_length_exceeded"
-            assert ask.choice(**asked, max_tokens=None)["finish_reason"] in ("length", "stop")
+            unlimited = ask.reply(**asked, max_tokens=None)
+            for reply in (unlimited, ask.send(**asked, max_tokens=12)[1].json()):
+                assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", 256)
+                assert reply["choices"][0]["message"] == unlimited["choices"][0]["message"]
+        assert ask.error(messages=[user(text * 2)], max_tokens=1)["code"] == "context_length_exceeded"
 
 
 @llamacpp
@@ -183,6 +186,15 @@ def test_drafted_tokens_have_their_values(launch):
     ) as ask:
         for logprobs in ({}, {"logprobs": None, "top_logprobs": None}):
             assert ask.choice(**asked, **logprobs)["message"]["content"] == "The capital of France is Paris."
+
+
+@newest_llamacpp
+@pytest.mark.parametrize("fields", [{"ignore_eos": False}, {"grammar": "root ::= [A-Za-z ]+"}])
+def test_a_launchs_bias_outlasts_its_bans(launch, fields):
+    with launch("llamacpp-newest", "--ignore-eos --logit-bias 314+100") as ask:
+        request, response = ask.send(prompt="Hello", max_tokens=2, **fields)
+        assert response.json()["choices"][0]["text"] == " is is"
+        assert violations(ask.oracle, request, response.text).keys() == {"F5"}  # the bias moves the greedy pick
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ class Launch:
         if body.get("grammar") == self.grammar:  # the server adds it, unless the request has another
             del body["grammar"]
         if self.ignores_ends and not body["ignore_eos"]:  # newer builds keep their bans, unless a bias replaces them
-            body.setdefault("logit_bias", [])
+            body.setdefault("logit_bias", list(self.bias))
         return body | self.uncached
 
     def for_chat(self, body: Json) -> Json:
@@ -126,10 +126,14 @@ async def read_launch(upstream: Upstream, likely_ends: Collection[int], caller: 
         if listed is not None or ending == "eos":
             end_tokens.append(token)
             written += [text] if text else []
-    bias = [(token, value) for token, value in bias if token not in end_tokens]
-    launch = replace(launch, end_tokens=frozenset(end_tokens), written_ends=tuple(written), bias=tuple(bias))
     unguarded = await unless_objected(reply_to({"grammar": "root ::= .+", "ignore_eos": True}, "stop_type"))
-    launch = replace(launch, guards_grammars=unguarded is None)
+    launch = replace(
+        launch,
+        end_tokens=frozenset(end_tokens),
+        written_ends=tuple(written),
+        bias=tuple((token, value) for token, value in bias if token not in end_tokens),
+        guards_grammars=unguarded is None,
+    )
     plain = {"model": caller.model, "prompt": "a", "max_tokens": 1, "temperature": 0} | launch.unconstrained
     reply = await upstream.try_post(paths.COMPLETIONS, launch.for_tokens(plain), caller)
     return replace(

@@ -43,8 +43,9 @@ class LlamacppRelay(ServerRelay):
             return True
         if path == paths.COMPLETIONS and fields.get("echo"):
             return True
-        cannot_end = fields.get("tools") and fields.get("ignore_eos", self.launch.ignores_ends)
-        return bool(cannot_end) or isinstance(fields.get("tool_choice"), dict) or super().ignores(path, fields)
+        if fields.get("tools") and fields.get("ignore_eos", self.launch.ignores_ends):
+            return True  # its grammar for calls would end the reply after one
+        return isinstance(fields.get("tool_choice"), dict) or super().ignores(path, fields)
 
     def defuse(self, path: str, fields: Json) -> Json:
         if fields.get("n_cache_reuse"):

@@ -161,7 +161,7 @@ class _Planner:
             or bool(emulation.unsupported_fields(asked, profile))
             or routing.server_misses_stops(fields, profile.sampler)
             or not route.ignored_fields.isdisjoint(fields)
-            or {"tools", "ignore_eos"} <= fields.keys()  # its grammar for calls must be able to end
+            or {"tools", "ignore_eos"} <= fields.keys()  # its grammar for calls would end the reply after one
         )
 
     def _plan_stops(self, chat_route: ChatRoute | None) -> bool:
