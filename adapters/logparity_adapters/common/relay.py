@@ -75,12 +75,15 @@ class ServerRelay(Relay):
     def choices_in(self, reply: Any) -> list[Json]:
         return reply.get("choices") or []
 
+    def has_ended(self, choice: Json, reply: Json) -> bool:
+        return bool(choice.get("finish_reason"))
+
     def _note_endings(self, reply: Any, endings: dict[int, bool]) -> None:
         """Notes for each choice whether it has had a finish."""
         with expected_shape():
             for choice in self.choices_in(reply):
                 index = choice.get("index", 0)
-                endings[index] = bool(choice.get("finish_reason")) or endings.get(index, False)
+                endings[index] = self.has_ended(choice, reply) or endings.get(index, False)
 
 
 class UnknownRelay(ServerRelay):

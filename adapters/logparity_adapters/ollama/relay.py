@@ -19,3 +19,7 @@ class OllamaRelay(ServerRelay):
     def misses(self, path: str, fields: Json) -> Clause | None:
         # Only these routes can serve a suffix, or render a prompt and generate nothing.
         return None if first_set(fields, {"suffix", "_debug_render_only"}) else Clause.C6
+
+    def has_ended(self, choice: Json, reply: Json) -> bool:
+        """A rendered prompt comes with a choice that never began."""
+        return "_debug_info" in reply or super().has_ended(choice, reply)
