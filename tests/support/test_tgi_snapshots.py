@@ -70,7 +70,7 @@ def test_on_gpt2_the_proxy_gives_tgis_values(snapshots):
 
 def test_the_simulator_has_the_shapes_of_the_snapshots_and_no_others(snapshots, oracle):
     chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
-    completion = {"prompt": _QUESTION, "max_tokens": 2}
+    completion = {"prompt": "1, 2, 3,", "max_tokens": 2, "temperature": 0}
     with simulating(oracle, enable_prefill_logprobs=True) as url, client_for(url) as server:
         ours = [
             generate(server, "1, 2, 3,", max_new_tokens=2, decoder_input_details=True, do_sample=True, seed=0),
