@@ -77,6 +77,27 @@ def test_a_reply_can_be_continued_and_the_server_lives(target, proxy, oracle):
         request = request | {"prompt": request["prompt"] + response.json()["choices"][0]["text"]}
 
 
+@pytest.mark.parametrize("rival", ["a completion", "another client"])
+def test_a_reply_can_be_continued_while_others_ask_for_it(target, upstream, proxy, oracle, rival):
+    if not target.name.startswith("mlx-lm"):
+        pytest.skip("only mlx-lm dies of a prompt that it has cached whole")
+    first = legacy(prompt="January, February,", max_tokens=1).request(oracle)
+    continued = first | {"prompt": first["prompt"] + proxy.post(LEGACY, json=first).json()["choices"][0]["text"]}
+
+    def ask_again(server):
+        if rival == "a completion":
+            return [proxy.post(LEGACY, json=first) for _ in range(6)]
+        bare = {name: first[name] for name in ("model", "prompt", "max_tokens", "temperature")}
+        return [server.post(LEGACY, json=bare) for _ in range(3)]
+
+    with client_for(upstream) as server, ThreadPoolExecutor() as pool:
+        others = pool.submit(ask_again, server)
+        replies = [proxy.post(LEGACY, json=continued) for _ in range(4)]
+    assert {reply.status_code for reply in (*replies, *others.result())} == {200}
+    for reply in replies:
+        assert violations(oracle, continued, reply.text, target.tolerance) == {}
+
+
 def test_a_plain_stream_needs_no_tokenizer_and_outlasts_other_calls(target, upstream, oracle, tmp_path):
     if target.name not in ("llama-cpp-python", "mlx-lm"):
         pytest.skip("only for the servers with a dialect")

@@ -1,8 +1,9 @@
 """mlx-lm's server. A reply has either the picks' ids or the lists of alternatives, and it scores no given token."""
 
+import asyncio
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
@@ -13,12 +14,13 @@ from logparity_contract import paths
 from logparity_contract.backend import Caller, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternative, Chunk, Entry, Json, measured
-from logparity_contract.errors import ApiError, UpstreamFault
+from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
 from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS, Influence, View
 from logparity_contract.profile import ChatRoute, Logprobs, Notes, Profile, Routes, Sampler, Tokens
 from logparity_contract.requests import has_usual_ending
 
 _LONGEST_LIST = 11
+_MOST_EVICTIONS = 4
 _ROUNDING = 0.3  # between two runs in bfloat16, whose logits have steps of 0.125
 _NO_PENALTIES = {name: NEUTRAL_SAMPLING[name] for name in (*PENALTY_FIELDS, "repetition_penalty")}  # no flag sets one
 # These load other weights than the probed ones, or have no effect.
@@ -78,6 +80,9 @@ async def answers_like_it(upstream: Upstream, listing: Json, caller: Caller) -> 
 class MlxLmDriver(DialectDriver):
     own_fields = frozenset({"repetition_context_size", "xtc_probability", "xtc_threshold"})
 
+    # The server answers seeded calls one at a time anyway, so waiting here costs nothing.
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock, init=False, repr=False, compare=False)
+
     async def probe(self, context_length: int, caller: Caller) -> Profile:
         experiments = Experiments(self, caller, by_chat=False)
         view = await experiments.view(await experiments.generate({}))
@@ -134,10 +139,9 @@ class MlxLmDriver(DialectDriver):
         return await self.with_entries(call, job, caller)
 
     async def with_entries(self, call: Call, job: Job, caller: Caller) -> Chunk:
-        if call.path == paths.COMPLETIONS and _may_be_an_earlier_reply(job):
-            call = await self._made_safe(call, caller)
-        count = min(job.alternatives or 0, _LONGEST_LIST)
-        chunk, choice = await (self._with_lists(call, count, caller) if count else self._picks(call, {}, caller))
+        may_be_cached = call.path == paths.COMPLETIONS and _may_be_an_earlier_reply(job)
+        run = self._run_uncached if may_be_cached else self._run
+        chunk, choice = await run(call, min(job.alternatives or 0, _LONGEST_LIST), caller)
         with expected_shape():
             self._check_text(chunk.entries, choice)
             chunk.end_token = chunk.finish != "length" and chunk.entries[-1].id in self.end_tokens
@@ -145,15 +149,27 @@ class MlxLmDriver(DialectDriver):
             chunk.entries = [Entry(entry.id) for entry in chunk.entries]
         return chunk
 
-    async def _made_safe(self, call: Call, caller: Caller) -> Call:
+    async def _run(self, call: Call, count: int, caller: Caller) -> tuple[Chunk, Json]:
+        return await (self._with_lists(call, count, caller) if count else self._picks(call, {}, caller))
+
+    async def _run_uncached(self, call: Call, count: int, caller: Caller) -> tuple[Chunk, Json]:
         """A prompt that is exactly an earlier prompt and its reply is cached whole, and ends the server's batching.
 
         A longer prompt takes its place in the cache. With a seed, a request is not batched, and can only fail alone.
         """
         seed = {"seed": call.body.get("seed", random.getrandbits(31))}
         end = self.vocabulary.join([min(self.end_tokens, default=0)] * 2).decode(errors="ignore")
-        await self.send(Call(call.path, {"prompt": call.body["prompt"] + end, "max_tokens": 1}, None), seed, caller)
-        return replace(call, body=seed | call.body)
+        longer = Call(call.path, {"prompt": call.body["prompt"] + end, "max_tokens": 1}, None)
+        evictions = 0
+        async with self._turn:
+            while True:
+                await self.send(longer, seed, caller)
+                evictions += 1
+                try:
+                    return await self._run(replace(call, body=seed | call.body), count, caller)
+                except ApiError as error:  # a call that did not wait its turn may have cached the prompt again
+                    if error.code != ErrorCode.UPSTREAM_UNREACHABLE or evictions == _MOST_EVICTIONS:
+                        raise
 
     async def _picks(self, call: Call, seeded: Json, caller: Caller) -> tuple[Chunk, Json]:
         chunk, choice = await self.send(call, seeded | {"logprobs": True}, caller)
