@@ -58,6 +58,8 @@ class Clause(StrEnum):
     S4 = "S4"  # an option's tokens
     S5 = "S5"  # the options' probabilities
     S6 = "S6"  # SGLang's /v1/score
+    S7 = "S7"  # the spellings of a terminator
+    S8 = "S8"  # text without control tokens
 
 
 class Repair(StrEnum):

@@ -26,22 +26,32 @@ def test_siblings_cost_one_call_and_each_chain_one_more(proxy, server, tiny):
 
 @pytest.mark.parametrize("normalize", ["tokens", "bytes", "unconditional"])
 def test_normalizing(proxy, tiny, normalize):
-    request = (
-        ASK
-        | {"terminator": ".", "normalize": normalize}
-        | ({"baseline_prompt": ""} if normalize == "unconditional" else {})
-    )
+    request = ASK | {"normalize": normalize} | ({"baseline_prompt": ""} if normalize == "unconditional" else {})
     reply = proxy.post(CHOICES, json=request).json()
-    truth, alone = assert_right(tiny, request, reply), true_options(tiny, "", ASK["options"], ".")[1]
+    truth, alone = assert_right(tiny, request, reply), true_options(tiny, "", ASK["options"])[1]
     scores = {
         "tokens": [option.healed_logprob + statistics.fmean(option.values) for option in truth],
         "bytes": [
-            option.logprob / len(f" {text}.".encode()) for option, text in zip(truth, ASK["options"], strict=True)
+            option.logprob / len(f" {text}".encode()) for option, text in zip(truth, ASK["options"], strict=True)
         ],
         "unconditional": [option.logprob - base.logprob for option, base in zip(truth, alone, strict=True)],
     }[normalize]
     logs = [math.log(option["probability"]) for option in reply["options"]]
     assert [value - logs[0] for value in logs] == pytest.approx([score - scores[0] for score in scores], abs=1e-3)
+
+
+@pytest.mark.parametrize("terminator", ["", ".", " c", " cat", "\nAnswer"])
+def test_options_that_overlap_and_terminators(proxy, tiny, terminator):
+    request = {"prompt": "x:", "options": ["1", "10", "100", "101", "5"], "terminator": terminator}
+    assert_right(tiny, request, proxy.post(CHOICES, json=request).json())
+
+
+def test_an_option_that_holds_another_with_its_terminator_takes_its_share(proxy):
+    def masses(*options):
+        reply = proxy.post(CHOICES, json={"prompt": "x:", "options": options, "terminator": "."}).json()
+        return [math.exp(option["counted_logprob"]) for option in reply["options"]]
+
+    assert sum(masses("1", "1.5")) == pytest.approx(masses("1")[0], rel=1e-9)
 
 
 def test_an_option_inside_a_reasoning_block_is_refused(proxy, tiny):
@@ -68,6 +78,10 @@ def test_an_option_inside_a_reasoning_block_is_refused(proxy, tiny):
         ({"prompt": None, "messages": [{"role": "user"}]}, "messages[0].content"),
         ({"normalize": "unconditional"}, "baseline_prompt"),
         ({"normalize": "words"}, "normalize"),
+        ({"terminator": "x" * 10**5, "options": list(map(str, range(1024)))}, "options"),
+        ({"literal": {"options[3]": []}}, "literal"),
+        ({"literal": {"prompt": [[0, 99]]}}, "literal"),
+        ({"prompt": "a<|e", "options": ["nd|>"], "literal": {"options[0]": [[0, 4]]}}, "literal"),
         ({"temperature": 0.5}, "temperature"),
     ],
     ids=lambda value: str(value)[:30],

@@ -14,6 +14,8 @@ from logparity_contract.backend import Caller
 from logparity_contract.entries import Entry
 from logparity_contract.profile import Logprobs, Profile, Tokens
 from logparity_proxy.routes.choices.healing import split_text
+from logparity_proxy.routes.choices.literal import texts_of
+from logparity_proxy.routes.choices.request import ChoicesRequest
 from tests.support.oracle import SMOL, Oracle
 
 PARTS = st.sampled_from(
@@ -94,3 +96,21 @@ def test_the_trie_scores_each_distinct_token_once(branches):
     paths = [[(7, 8, *branch[: at + 1]) for at in range(len(branch))] for branch in branches]
     assert [[entry.rank for entry in branch] for branch in entries] == paths
     assert sorted(scored) == sorted({path for branch in paths for path in branch})
+
+
+@settings(max_examples=150)
+@given(PADDING, st.lists(st.one_of(PARTS, st.integers(0, 2)), max_size=8), st.sampled_from([["a"], [" b", 1, "c"]]))
+def test_literal_text_is_split_as_transformers_does_without_special_tokens(family, padding, parts, option):
+    reference, model = family
+    names = [reference.convert_ids_to_tokens(token) for token in range(3)]
+    text, option = ("".join(names[part] if isinstance(part, int) else part for part in one) for one in (parts, option))
+    text = f"Say {padding}{text}"
+    literal = {"prompt": [[0, len(text)]], "options[0]": [[0, len(option)]]}
+    asked = ChoicesRequest.from_json({"prompt": text, "options": [option], "literal": literal})
+
+    async def split():
+        texts = await texts_of(asked, model, Caller(), 0)
+        return await split_text(texts.prompt, texts.endings, model, Caller(), texts.mark)
+
+    found = asyncio.run(split())
+    assert [*found.context, *found.branches[0]] == reference.encode(text + option, split_special_tokens=True)

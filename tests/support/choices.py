@@ -12,6 +12,7 @@ class TrueOption:
     values: list
     healed_logprob: float
     greedy: bool
+    whole: list  # with the prompt's
 
     @property
     def logprob(self):
@@ -40,8 +41,38 @@ def true_options(oracle, text, options, terminator=""):
         ends = [sum(len(oracle.pieces[token]) for token in whole[: at + 1]) for at in range(shared, len(whole))]
         inside = sum(end <= len(text.encode()) for end in ends)
         ids, values, greedy = zip(*scored, strict=True)
-        found.append(TrueOption(list(ids[inside:]), list(values[inside:]), sum(values[:inside]), all(greedy)))
+        found.append(TrueOption(list(ids[inside:]), list(values[inside:]), sum(values[:inside]), all(greedy), start + whole))
     return b"".join(oracle.pieces[token] for token in prompt[shared:]).decode(errors="replace"), found
+
+
+def _without_longer(truth):
+    masses = {}
+    for option in sorted(truth, key=lambda option: -len(option.whole)):
+        longer = (mass for whole, mass in masses.items() if list(whole[: len(option.whole)]) == option.whole)
+        masses[tuple(option.whole)] = math.exp(option.logprob) - sum(longer)
+    return [masses[tuple(option.whole)] for option in truth]
+
+
+def chance_of_text(oracle, ids, text):
+    """That what follows `ids` begins with these bytes, in any tokens."""
+    row, total = oracle.logprobs(ids)[-1].double().exp(), 0.0
+    for token, piece in enumerate(oracle.pieces):
+        if token in oracle.special or not piece:
+            continue
+        if piece.startswith(text):
+            total += float(row[token])
+        elif text.startswith(piece):
+            total += float(row[token]) * chance_of_text(oracle, [*ids, token], text[len(piece) :])
+    return total
+
+
+def _assert_counted(oracle, option, true, terminator, tolerance):
+    """For options that do not begin with another and its terminator."""
+    count = next(n for n in range(1, 99) if sum(len(oracle.pieces[t]) for t in true.ids[-n:]) >= len(terminator))
+    ending = b"".join(oracle.pieces[token] for token in true.ids[-count:])
+    whole = true.logprob - sum(true.values[-count:]) + math.log(chance_of_text(oracle, true.whole[:-count], ending))
+    most = math.log(math.exp(option["counted_logprob"]) + option["uncounted"])
+    assert true.logprob - tolerance <= option["counted_logprob"] <= whole + tolerance <= most + 2 * tolerance
 
 
 def assert_right(oracle, request, reply, tolerance=1e-3):
@@ -55,9 +86,14 @@ def assert_right(oracle, request, reply, tolerance=1e-3):
         assert [token["logprob"] for token in option["tokens"]] == pytest.approx(true.values, abs=tolerance)
         assert option["healed_logprob"] == pytest.approx(true.healed_logprob, abs=tolerance)
         assert option["logprob"] == pytest.approx(true.logprob, abs=tolerance * (len(true.ids) + 1))
+    if terminator := request.get("terminator", "").encode():
+        for option, true in zip(reply["options"], truth, strict=True):
+            _assert_counted(oracle, option, true, terminator, tolerance * (len(true.ids) + 1))
+        masses = [math.exp(option["counted_logprob"]) for option in reply["options"]]
+    else:
+        masses = _without_longer(truth)
     if "normalize" not in request:
-        total = sum(math.exp(true.logprob) for true in truth)
-        expected = [math.exp(true.logprob) / total for true in truth]
+        expected = [mass / sum(masses) for mass in masses]
         assert [option["probability"] for option in reply["options"]] == pytest.approx(expected, abs=5 * tolerance)
         assert expected[reply["best"]] >= max(expected) - 5 * tolerance
     return truth

@@ -119,7 +119,7 @@ def find_capabilities(profile: Profile, policy: Policy) -> dict[Clause, Capabili
     found = {
         clause: _capability(clause, sample, limits.get(clause), profile, policy) for clause, sample in _NEEDS.items()
     }
-    scored = (Clause.S1, Clause.S2, Clause.S3, Clause.S4, Clause.S5, Clause.S6)
+    scored = (Clause.S1, Clause.S2, Clause.S3, Clause.S4, Clause.S5, Clause.S6, Clause.S7, Clause.S8)
     return found | dict.fromkeys(scored, _choices(profile, policy))
 
 

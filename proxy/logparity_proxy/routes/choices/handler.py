@@ -11,7 +11,7 @@ from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import prompts
 from logparity_proxy.planning import doubt
 from logparity_proxy.planning.planner import plan_choices
-from logparity_proxy.routes.choices import healing, scoring
+from logparity_proxy.routes.choices import healing, literal, scoring
 from logparity_proxy.routes.choices.request import ChoicesRequest
 from logparity_proxy.routes.closing import inexact_field
 from logparity_proxy.web import pieces
@@ -33,10 +33,12 @@ async def choices(request: Request) -> Response:
     repairs = plan_choices(model.profile, context.policy, caller, has_media=sees_media)
 
     shown = await prompts.with_media(conversation, model, caller) if conversation and sees_media else model
-    splits = await _splits(asked, conversation, shown, caller)
-    scored = await scoring.score_split(splits[0], shown, caller, context.policy)
+    splits = await _splits(await literal.texts_of(asked, model, caller, len(context.body)), conversation, shown, caller)
+    scored = await scoring.score_split(splits[0], shown, caller, context.policy, asked.terminator)
     # The baseline is a text of its own, which has none of the prompt's media.
-    baseline = await scoring.score_split(splits[1], model, caller, context.policy) if splits[1:] else []
+    baseline = []
+    if splits[1:]:
+        baseline = await scoring.score_split(splits[1], model, caller, context.policy, asked.terminator)
     probabilities = scoring.probabilities(asked, splits[0], scored, baseline)
     if context.sample is not None and not sees_media:  # an audit has only the ids
         best = scored[probabilities.index(max(probabilities))]
@@ -50,6 +52,8 @@ async def choices(request: Request) -> Response:
             "probability": probabilities[index],
             "logprob": option.logprob,
             "healed_logprob": option.healed_logprob,
+            "counted_logprob": option.counted_logprob,
+            "uncounted": option.uncounted,
             "greedy": option.greedy,
             "tokens": pieces.array_of(
                 option.own, lambda run: [_token(entry, model.vocabulary) for entry in run], _TOKENS_AT_ONCE
@@ -68,17 +72,15 @@ async def choices(request: Request) -> Response:
     return written_response(pieces.write(reply | inexact_field(caller)), plan_headers("raw", repairs))
 
 
-async def _splits(
-    asked: ChoicesRequest, conversation: Json | None, model: Model, caller: Caller
-) -> list[healing.Split]:
+async def _splits(texts: literal.Texts, conversation: Json | None, model: Model, caller: Caller) -> list[healing.Split]:
     """The options after the prompt, and then after the baseline prompt if there is one."""
-    endings = [option + asked.terminator for option in asked.options]
     if conversation is None:
-        splits = [await healing.split_text(asked.prompt or "", endings, model, caller)]
+        splits = [await healing.split_text(texts.prompt or "", texts.endings, model, caller, texts.mark)]
     else:
-        splits = [await healing.split_chat(conversation, endings, model, caller)]
-    if asked.baseline_prompt is not None:
-        splits.append(await healing.split_text(asked.baseline_prompt, endings, model, caller))
+        marked = conversation | {"messages": texts.messages}
+        splits = [await healing.split_chat(marked, texts.endings, model, caller, texts.mark)]
+    if texts.baseline is not None:
+        splits.append(await healing.split_text(texts.baseline, texts.endings, model, caller, texts.mark))
     return splits
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import add
-from typing import Self
+from typing import NamedTuple, Self
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.clauses import Clause
@@ -19,15 +19,21 @@ from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import prompts
 from logparity_proxy.planning import refusals
 from logparity_proxy.routes.choices.answers import where_answer_begins
+from logparity_proxy.routes.choices.literal import Unmarker
+from logparity_proxy.routes.choices.request import MAX_COMBINED_BYTES
 
-# Prompt bytes times options, wherever each option must be rendered or tokenized with the whole prompt.
-MAX_COMBINED_BYTES = 16 * 2**20
 _ID_BYTES, _COPY_BYTES = 40, 16  # for each token of the prompt and each option
 _OPTION_BYTES = 200  # for each character of an option, which becomes part of an entry
 _TAIL = 256
 _ANCHOR = 4  # tokens of the tail that an option must leave as they are
 _WORD_START = re.compile(r"(?<=\S)\s(?=\w)")
 _PLACEHOLDER = "\u16f0"  # a rune that no template treats specially
+
+
+class _Tokenized(NamedTuple):
+    text: str
+    ids: Sequence[int]
+    wholes: Sequence[Sequence[int]]  # the prompt with each option
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,15 +72,21 @@ class Split:
         return cls(context, branches, rest.removeprefix(b" ") if has_dummy_space else rest, in_prompt, len(prompt))
 
 
-async def split_text(text: str, endings: Sequence[str], model: Model, caller: Caller) -> Split:
+async def split_text(text: str, endings: Sequence[str], model: Model, caller: Caller, mark: str = "") -> Split:
+    """`mark` stands inside the names of control tokens that are to be read as text."""
     _check_known(model, endings, "prompt")
     await prompts.check_text(text, model, caller, "prompt")
     prompt = await model.driver.encode(text, caller)
     ids = prompt.ids[: len(prompt.ids) - prompt.closing]
-    return await _split(text, ids, await continued(prompt, endings, model, caller), model, "prompt")
+    wholes = await continued(prompt, endings, model, caller)
+    return await _split(_Tokenized(text, ids, wholes), mark, model, caller, "prompt")
 
 
-async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller: Caller) -> Split:
+async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller: Caller, mark: str = "") -> Split:
+    return await _split(await _tokenize_chat(fields, endings, model, caller), mark, model, caller, "messages")
+
+
+async def _tokenize_chat(fields: Json, endings: Sequence[str], model: Model, caller: Caller) -> _Tokenized:
     *earlier, last = messages = fields["messages"]
     _check_known(model, endings, "messages")
     await prompts.check_messages(messages, model, caller)
@@ -96,7 +108,7 @@ async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller:
     text = marked.text.removesuffix(_PLACEHOLDER)
     as_continued = text if marked.text.endswith(_PLACEHOLDER) else None
     if moved := await where_answer_begins(fields | {"messages": earlier}, last, as_continued, model, caller):
-        return await _split(moved.text, moved.ids, await continued(moved, endings, model, caller), model, "messages")
+        return _Tokenized(moved.text, moved.ids, await continued(moved, endings, model, caller))
     own = await model.driver.encode(text, caller, add_special_tokens=False)
     (whole,) = await continued(own, [_PLACEHOLDER], model, caller)
     added = list(marked.ids[: max(0, len(marked.ids) - len(whole))])
@@ -106,14 +118,14 @@ async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller:
         spaced = next((ending for ending in endings if ending[0].isspace()), None)
         if spaced is not None and not (await rendered(spaced + _PLACEHOLDER)).text.startswith(text + spaced):
             endings = [ending.lstrip() for ending in endings]
-        return await _split(text, prompt.ids, await continued(prompt, endings, model, caller), model, "messages")
+        return _Tokenized(text, prompt.ids, await continued(prompt, endings, model, caller))
 
     # The server's ids are not those of the text that they spell, so it renders each option.
     _check_combined(text, endings)
     await caller.memory.use(_ID_BYTES * len(marked.ids) * len(endings))
     wholes = [(await rendered(ending)).ids for ending in endings]
     ids = (await rendered("")).ids if begun else marked.ids[: shared_length(marked.ids, (await rendered("a")).ids)]
-    return await _split(text, ids, wholes, model, "messages")
+    return _Tokenized(text, ids, wholes)
 
 
 async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller: Caller) -> list[list[int]]:
@@ -146,7 +158,14 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
     return [wholes[ending] for ending in endings]
 
 
-async def _split(text: str, ids: Sequence[int], wholes: Sequence[Sequence[int]], model: Model, param: str) -> Split:
+async def _split(tokenized: _Tokenized, mark: str, model: Model, caller: Caller, param: str) -> Split:
+    text, ids, wholes = tokenized
+    if mark:
+        _check_combined(text, [""] * len(wholes))
+        await caller.memory.use(_COPY_BYTES * sum(map(len, wholes)))
+        unmarker = Unmarker(mark, model, caller)
+        text, ids = text.replace(mark, ""), await unmarker.ids(ids)
+        wholes = [await unmarker.ids(whole) for whole in wholes]
     start = model.vocabulary.find((model.tokenizer_info.get("bos_token") or "").encode())
     size = 8 * sum(map(len, wholes))
     split = await offload(size, lambda: Split.of(text, list(ids), list(map(list, wholes)), start, model.vocabulary))

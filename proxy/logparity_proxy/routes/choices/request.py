@@ -6,10 +6,13 @@ from pydantic import Field, model_validator
 
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, quoted
-from logparity_contract.requests import Shape
+from logparity_contract.requests import Conversation, Shape, text_of
 
 MAX_OPTIONS = 1024
+# Of the options with their terminators, and of the prompt too wherever it must be tokenized with each of them.
+MAX_COMBINED_BYTES = 16 * 2**20
 Normalization = Literal["none", "tokens", "bytes", "unconditional"]
+Spans = list[tuple[int, int]]  # of characters, each from its start up to its end
 
 
 class ChoicesRequest(Shape):
@@ -20,6 +23,7 @@ class ChoicesRequest(Shape):
     terminator: str = ""
     normalize: Normalization = "none"
     baseline_prompt: str | None = None
+    literal: dict[str, Spans] = Field(default_factory=dict)
     tools: list[Json] | None = None
     chat_template_kwargs: Json | None = None
     cache_salt: str | None = None
@@ -40,4 +44,26 @@ class ChoicesRequest(Shape):
         if len(set(self.options)) < len(self.options):
             repeated = next(option for option in self.options if self.options.count(option) > 1)
             raise InvalidRequest("options", f"{quoted(repeated)} is listed twice")
+        size = sum(len(option.encode()) for option in self.options) + len(self.options) * len(self.terminator.encode())
+        if size > MAX_COMBINED_BYTES:
+            raise InvalidRequest("options", f"with their terminators they must be at most {MAX_COMBINED_BYTES} bytes")
+        if self.literal:
+            self._check_literal()
         return self
+
+    def texts(self) -> dict[str, str]:
+        """By the names that `literal` has for them."""
+        texts = {"prompt": self.prompt, "baseline_prompt": self.baseline_prompt}
+        texts |= {f"messages[{at}]": text_of(message) for at, message in enumerate(self.messages or ())}
+        texts |= {f"options[{at}]": option for at, option in enumerate(self.options)}
+        return {name: text for name, text in texts.items() if text is not None}
+
+    def _check_literal(self) -> None:
+        if self.messages is not None:
+            Conversation.from_json({"messages": self.messages})
+        texts = self.texts()
+        for name, spans in self.literal.items():
+            if name not in texts:
+                raise InvalidRequest("literal", f"{quoted(name)} names no text of the request")
+            if not all(0 <= start <= end <= len(texts[name]) for start, end in spans):
+                raise InvalidRequest("literal", f"a span is not within the {len(texts[name])} characters of {name}")
