@@ -11,8 +11,9 @@ import typer
 from logparity._measuring.comparison import Comparison, Method
 from logparity._measuring.connecting import Address, connect
 from logparity._measuring.prompts import DEFAULT_PROMPTS, read_prompts
-from logparity._measuring.rollout_comparison import RolloutComparison
+from logparity._measuring.rollout_comparison import Reported, RolloutComparison
 from logparity._measuring.rollouts import read_rollouts
+from logparity._measuring.spool import spooling
 from logparity._measuring.windows import Windows
 from logparity._reading import CommandError
 from logparity._reporting import Encoding, HtmlFile, JsonFile, Reports, Window, failing_plainly, progress_bar
@@ -74,8 +75,8 @@ def compare(
     async def on_rollouts(path: Path, address: Address) -> Json:
         count = _count(path, read_rollouts(path, encoding))
         async with connect(address) as side:
-            comparison = RolloutComparison(side, path, alternatives=alternatives, concurrency=concurrency)
-            with progress_bar("Scoring") as on_progress:
+            with spooling(Reported) as kept, progress_bar("Scoring") as on_progress:
+                comparison = RolloutComparison(side, path, kept, alternatives=alternatives, concurrency=concurrency)
                 return await comparison.run(read_rollouts(path, encoding), count, on_progress)
 
     with failing_plainly():
@@ -95,9 +96,22 @@ def compare(
             result = asyncio.run(on_prompts(prompts or DEFAULT_PROMPTS, addresses))
             report = comparison_report(result)
         reports.write(result, lambda: report_page(report), lambda console: print_report(console, report))
-    if max_kl is not None and result["kl"] > max_kl:
-        typer.echo(f"logparity: the KL is {result['kl']:.3g}, which is above --max-kl {max_kl:g}.", err=True)
+    if max_kl is not None and (failure := _why_it_fails(result, max_kl)):
+        typer.echo(f"logparity: {failure}.", err=True)
         raise typer.Exit(_OVER_THE_LIMIT)
+
+
+def _why_it_fails(result: Json, max_kl: float) -> str | None:
+    kl = result["kl_as_meant" if result["kind"] == "rollouts" else "kl"]
+    if kl > max_kl:
+        return f"the KL is {kl:.3g}, which is above --max-kl {max_kl:g}"
+    if kinds := [mismatch["kind"].replace("_", " ") for mismatch in result.get("mismatches", ())]:
+        return f"the sides differ in their {' and '.join(kinds)}, which no KL on the same tokens shows"
+    if result.get("diagnosis", {}).get("meaning") == "shifted":
+        return "the file's values are shifted by one place"
+    if any(result[side]["inexact"] for side in "ab" if side in result):
+        return "a side's values are marked as inexact, so their KL shows nothing"
+    return None
 
 
 def _count(path: Path, rows: Iterable[object]) -> int:

@@ -1,8 +1,9 @@
 """What `choose`, `score` and `compare` share: options, the progress bar, the reports and the exit status."""
 
 import os
+import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,23 +78,35 @@ class Reports:
             if path != _STANDARD_OUTPUT and not is_writable:
                 raise CommandError(f"Cannot write {path}: it must be a file in a folder that exists and is writable.")
 
-    def save(self, result: Json, as_page: Callable[[], str]) -> None:
+    def save(self, result: Json, as_page: Callable[[], Iterable[str]]) -> None:
         if self.json:
-            _write(self.json, orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
+            _write(self.json, _as_json(result))
         if self.html:
-            _write(self.html, as_page().encode())
+            _write(self.html, map(str.encode, as_page()))
 
-    def write(self, result: Json, as_page: Callable[[], str], show: Callable[[Console], None]) -> None:
+    def write(self, result: Json, as_page: Callable[[], Iterable[str]], show: Callable[[Console], None]) -> None:
         self.save(result, as_page)
         if _STANDARD_OUTPUT not in (self.json, self.html):
             show(Console(highlight=False))
 
 
-def _write(path: Path, content: bytes) -> None:
+def _as_json(result: Json) -> Iterator[bytes]:
+    """A score's `tokens` come last, one at a time."""
+    if not isinstance(tokens := result.get("tokens"), Iterable):
+        yield orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE)
+        return
+    yield orjson.dumps(result | {"tokens": []}).removesuffix(b"]}")
+    yield from (b"," * bool(at) + orjson.dumps(token) for at, token in enumerate(tokens))
+    yield b"]}\n"
+
+
+def _write(path: Path, parts: Iterable[bytes]) -> None:
     if path == _STANDARD_OUTPUT:
-        typer.echo(content, nl=False)
+        sys.stdout.buffer.writelines(parts)
+        sys.stdout.buffer.flush()
         return
     try:
-        path.write_bytes(content)
+        with path.open("wb") as file:
+            file.writelines(parts)
     except OSError as error:
         raise CommandError(f"Cannot write {path}: {error.strerror}.") from None

@@ -11,6 +11,8 @@ import typer
 from logparity._client import DEFAULT_URL
 from logparity._measuring.connecting import Address, connect
 from logparity._measuring.conversations import conversation_of
+from logparity._measuring.side import Scored
+from logparity._measuring.spool import spooling
 from logparity._measuring.text_score import score_text
 from logparity._measuring.windows import Windows
 from logparity._reading import UNDECODED, CommandError, read_text
@@ -53,9 +55,10 @@ def score(
     async def measure(given: Json) -> Json:
         async with connect(address) as side:
             with progress_bar("Scoring") as on_progress:
-                return await score_text(side, given, Windows.fitting([side], window, stride), alternatives, on_progress)
+                windows = Windows.fitting([side], window, stride)
+                return await score_text(side, given, windows, alternatives, on_progress, scored)
 
-    with failing_plainly():
+    with failing_plainly(), spooling(Scored) as scored:
         if engine and model:
             raise CommandError("--engine names the model itself, so leave out --model.")
         reports = Reports(json, html)

@@ -115,10 +115,12 @@ def test_another_template_is_named(tiny, proxied, tmp_path, row, line):
     other.tokenizer.chat_template = tiny.tokenizer.chat_template.replace("<|end|>\n", "<|end|>!")
     path = write_rows(tmp_path / "rows", [{"prompt": TEXTS[0]}, row])
     with served(other) as url:
-        shown = run("compare", proxied, url, "--prompts", path, "--max-tokens", 2, "--json", tmp_path / "out").stdout
+        command = ["compare", proxied, url, "--prompts", path, "--max-tokens", 2, "--max-kl", 1]
+        gated = run(*command, "--json", tmp_path / "out")
+    assert (gated.exit_code, "differ in their chat template" in gated.stderr) == (1, True)
     (found,) = json.loads((tmp_path / "out").read_text())["mismatches"]
     assert (found["kind"], found["line"], found["a"][0][0], found["b"][0][0]) == ("chat_template", line, "\n", "!")
-    assert "The chat templates differ" in shown
+    assert "The chat templates differ" in gated.stdout
 
 
 def test_another_split_is_named(tiny, proxied, prompts, tmp_path):

@@ -95,7 +95,7 @@ def test_saved_replies_are_rollouts(proxied, tmp_path):
         ]
     path = write_rows(tmp_path / "replies.jsonl", replies)
     result = run("compare", "--rollouts", path, proxied, "--html", tmp_path / "page", "--max-kl", 0.001)
-    assert result.exit_code == 1
+    assert result.exit_code == 0
     for shown in (result.stdout, (tmp_path / "page").read_text()):
         assert all(part in shown for part in ("of 4 rollouts", "are tempered at temperature 0.70", "effective sample"))
         assert "\x1b" not in shown
@@ -108,6 +108,8 @@ def test_saved_replies_are_rollouts(proxied, tmp_path):
         ({"logprobs": [-1, 14.5]}, "its `logprobs[1]` is 14.5"),
         ({"logprobs": [-1, "-2"]}, "its `logprobs[1]` is not a number"),
         ({"token_ids": [1, -100]}, "its `token_ids` is not a list of token ids"),
+        ({"loss_mask": [1]}, "its `loss_mask` has 1 places, for 2 tokens or 3 in all"),
+        ({"loss_mask": [1, 2]}, "its `loss_mask` is not a list of 0 and 1"),
         ({"prompt_token_ids": None}, "it has no `prompt_token_ids`"),
         ({"output_ids": [3, 4]}, "it has `token_ids` and `output_ids`, which differ"),
     ],
@@ -122,3 +124,49 @@ def test_a_bad_line_is_named_before_any_call(tmp_path, change, named):
 def test_an_id_outside_the_vocabulary_is_named(proxied, tmp_path):
     path = write_rows(tmp_path / "rows", [{"prompt_ids": [5], "completion_ids": [99999.0], "logprobs": [-1]}])
     assert all(part in failure("compare", "--rollouts", path, proxied) for part in ("rows, line 1", "id 99999"))
+
+
+def gate(proxied, tmp_path, rows, limit=1e-4):
+    return run("compare", "--rollouts", write_rows(tmp_path / "rows", rows), proxied, "--max-kl", limit).exit_code
+
+
+@pytest.mark.parametrize("shown", [{}, {"temperature": 0.7}, {"temperature": 1.3}, {"temperature": 0.7, "top_k": 5}])
+def test_the_gate_takes_values_as_they_are_meant(tiny, proxied, tmp_path, shown):
+    exact = sampled(tiny, shown)
+    assert gate(proxied, tmp_path, exact) == 0
+    assert gate(proxied, tmp_path, sampled(tiny, shown, noise=0.15)) == 1
+    exact[0]["logprobs"][3] -= 3  # too few to change the meaning that is found
+    assert gate(proxied, tmp_path, exact) == 1
+
+
+def test_shifted_values_never_pass_the_gate(tiny, proxied, tmp_path):
+    rows = [row | {"logprobs": [None, *row["logprobs"][:-1]]} for row in sampled(tiny, {})]
+    assert gate(proxied, tmp_path, rows, limit=1e9) == 1
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        lambda prompt: {"loss_mask": [1] * 16 + [0] * 4},
+        lambda prompt: {"loss_mask": [0] * prompt + [1] * 16 + [0] * 4},
+        lambda prompt: {"response_mask": [True] * 16 + [False] * 4},
+        lambda prompt: {"completion_mask": [1.0] * 18 + [0.0] * 2, "tool_mask": [1] * 16 + [0, 0, 1, 1]},
+    ],
+)
+def test_masked_tokens_are_left_out(tiny, compared, masks):
+    rows = sampled(tiny, {})
+    for row in rows:
+        row |= {"token_ids": row["token_ids"] + [77] * 4, "logprobs": row["logprobs"] + [0.0, 0.0, 1.0, 0.0]}
+        row |= masks(len(row["prompt_token_ids"]))
+    result = compared(rows)
+    assert [result[key] for key in ("tokens", "masked_tokens", "skipped_tokens")] == [128, 32, 0]
+    assert (result["diagnosis"]["meaning"], result["kl"] < 1e-6) == ("raw", True)
+
+
+def test_padding_is_not_read_and_an_unknown_mask_is_named(tiny, compared):
+    rows = sampled(tiny, {})
+    for row in rows:
+        prompt = row["prompt_token_ids"]
+        row |= {"prompt_token_ids": [9, 9, *prompt], "prompt_mask": [0, 0] + [1] * len(prompt), "odd_mask": []}
+    result = compared(rows)
+    assert (result["kl"] < 1e-6, result["unknown_masks"]) == (True, ["odd_mask"])

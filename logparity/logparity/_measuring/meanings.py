@@ -31,6 +31,10 @@ class _Fit:
     temperature_range: tuple[float, float] | None = None
     error: float
     outlier_share: float
+    settings: Settings
+
+    def described(self) -> Json:
+        return {name: value for name, value in asdict(self).items() if name != "settings"}
 
 
 class Diagnosis:
@@ -54,8 +58,10 @@ class Diagnosis:
             elif (place := self._chance.randrange(self._seen)) < _SAMPLE:
                 self._sample[place] = held
 
-    def describe(self) -> Json:
+    def describe(self) -> tuple[Json, Settings | None]:
+        """With the sampler's settings, if the values are in their places and are not raw."""
         tried: list[_Fit] = []
+        settings = None
         for shift in (0, 1, -1):
             pairs = [(token.scored, token.reported[shift]) for token in self._sample if shift in token.reported]
             if len(pairs) < _FEWEST:
@@ -64,21 +70,23 @@ class Diagnosis:
             chosen = _simplest(fits)
             tried += [chosen] if shift else fits
             if chosen.error <= _MOST_ERROR:
-                found = asdict(chosen) | {
+                settings = None if shift or chosen.meaning == "raw" else chosen.settings
+                found = chosen.described() | {
                     "meaning": "shifted" if shift else chosen.meaning,
                     "unshifted": chosen.meaning,
                 }
                 break
         else:
-            found = dict.fromkeys([*(field.name for field in fields(_Fit)), "unshifted"])
+            found = dict.fromkeys([*(field.name for field in fields(_Fit) if field.name != "settings"), "unshifted"])
             found["meaning"] = "unknown" if tried else "undecided"
-        return found | {"tokens": len(self._sample), "fits": list(map(asdict, tried))}
+        return found | {"tokens": len(self._sample), "fits": [fit.described() for fit in tried]}, settings
 
     def _fits(self, shift: int, pairs: list[tuple[Scored, float]]) -> list[_Fit]:
         """From the simplest meaning on, until one is exact."""
         search = Search(pairs, self._vocabulary_size)
 
-        def fit(meaning: str, misses: list[float], ends: tuple[float, float] | None = None) -> _Fit:
+        def fit(meaning: str, settings: Settings, ends: tuple[float, float] | None = None) -> _Fit:
+            misses = [abs(value - one.logprob) for one, value in pairs] if meaning == "raw" else search.misses(settings)
             return _Fit(
                 meaning=meaning,
                 shift=shift,
@@ -86,16 +94,17 @@ class Diagnosis:
                 temperature_range=ends,
                 error=error_of(misses),
                 outlier_share=sum(miss > _OUTLIER for miss in misses) / len(misses),
+                settings=settings,
             )
 
-        fits = [fit("raw", [abs(value - scored.logprob) for scored, value in pairs])]
+        fits = [fit("raw", Settings())]
         if fits[-1].error > _EXACT and (ends := search.temperatures(Settings())):
-            fits.append(fit("tempered", search.misses(Settings(_middle(ends))), ends))
+            fits.append(fit("tempered", Settings(_middle(ends)), ends))
         if fits[-1].error > _EXACT:
             cut = search.truncation()
             # Where only the best token was ever kept, no temperature shows.
             ends = None if all(value > -_EXACT for _, value in pairs) else search.temperatures(cut)
-            fits.append(fit("truncated", search.misses(replace(cut, temperature=_middle(ends)) if ends else cut), ends))
+            fits.append(fit("truncated", replace(cut, temperature=_middle(ends)) if ends else cut, ends))
         return fits
 
 

@@ -1,8 +1,10 @@
 """Holds the logprobs in a file of rollouts against B's raw values for the same tokens."""
 
+import statistics
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
 from pathlib import Path
+from typing import NamedTuple
 
 from logparity._in_order import in_order
 from logparity._measuring import intervals
@@ -12,7 +14,9 @@ from logparity._measuring.intervals import GROUPS
 from logparity._measuring.meanings import Diagnosis
 from logparity._measuring.ratios import Ratios, kl_estimate
 from logparity._measuring.rollouts import Rollout
+from logparity._measuring.samplers import Settings, log_ratio
 from logparity._measuring.side import Scored, Side
+from logparity._measuring.spool import Spool
 from logparity._reading import CommandError
 from logparity._results import LogparityError
 from logparity_contract.entries import Json
@@ -20,15 +24,22 @@ from logparity_contract.entries import Json
 FORMAT_VERSION = 1
 
 
+class Reported(NamedTuple):
+    scored: Scored
+    value: float
+
+
 class RolloutComparison:
-    def __init__(self, side: Side, path: Path, *, alternatives: int, concurrency: int) -> None:
+    def __init__(self, side: Side, path: Path, kept: Spool[Reported], *, alternatives: int, concurrency: int) -> None:
+        self._kept = kept
         self._side, self._path = side, path
         self._alternatives, self._concurrency = alternatives, concurrency
         self._of_tokens, self._of_rollouts = Ratios(), Ratios()
         self._diagnosis = Diagnosis(side.vocabulary.size)
         self._breakdown = Breakdown(side)
         self._tokens, self._kl = [0] * GROUPS, [0.0] * GROUPS
-        self._rollouts = self._skipped = self._missing = 0
+        self._rollouts = self._skipped = self._missing = self._masked = 0
+        self._unknown_masks: set[str] = set()
 
     async def run(self, rollouts: Iterable[Rollout], count: int, on_progress: Callable[[int, int], None]) -> Json:
         on_progress(0, count)
@@ -38,21 +49,30 @@ class RolloutComparison:
                 on_progress(self._rollouts + self._skipped, count)
         if not self._rollouts:
             raise CommandError(f"{self._path} has no sampled token with a logprob.")
+        diagnosis, settings = self._diagnosis.describe()
+        kl = intervals.positive_mean(self._kl, self._tokens)
         return {
             "version": FORMAT_VERSION,
             "kind": "rollouts",
-            **with_intervals({"kl": intervals.positive_mean(self._kl, self._tokens)}),
-            "diagnosis": self._diagnosis.describe(),
+            **with_intervals({"kl": kl}),
+            "kl_as_meant": kl.value if settings is None else self._kl_under(settings),
+            "diagnosis": diagnosis,
             "token_ratios": self._of_tokens.figures(),
             "rollout_ratios": self._of_rollouts.figures(),
             "rollouts": self._rollouts,
             "tokens": sum(self._tokens),
             "skipped_rollouts": self._skipped,
             "skipped_tokens": self._missing,
+            "masked_tokens": self._masked,
+            "unknown_masks": sorted(self._unknown_masks),
             "alternatives": self._alternatives,
             "b": self._side.describe(),
             **self._breakdown.describe(),
         }
+
+    def _kl_under(self, settings: Settings) -> float:
+        size = self._side.vocabulary.size
+        return statistics.fmean(kl_estimate(log_ratio(*token, settings, size)) for token in self._kept)
 
     async def _score(self, rollout: Rollout) -> tuple[Rollout, list[Scored]]:
         """Never in windows, since the sampler read all of it."""
@@ -65,6 +85,11 @@ class RolloutComparison:
 
     def _add(self, rollout: Rollout, scored: list[Scored]) -> None:
         group, log_ratios = self._rollouts % GROUPS, []
+        self._masked += rollout.masked
+        self._missing -= rollout.masked
+        self._unknown_masks.update(rollout.unknown_masks)
+        pairs = zip(scored, rollout.values, strict=True)
+        self._kept.add([Reported(token, value) for token, value in pairs if value is not None])
         for position, (token, value) in enumerate(zip(scored, rollout.values, strict=True), rollout.first):
             if value is None:
                 self._missing += 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ _LOWEST = -1e30  # so that sums stay finite
 _PROMPT = ("prompt_token_ids", "prompt_ids")
 _TOKENS = ("token_ids", "completion_token_ids", "completion_ids", "output_ids", "response_ids")
 _VALUES = ("logprobs", "token_logprobs", "rollout_log_probs")
+# A 0 in one of these is a token that was not sampled, such as a tool's output; in the others it is padding.
+_MASKS = ("loss_mask", "loss_masks", "response_mask", "completion_mask", "action_mask", "env_mask", "tool_mask", "mask")
+_PADDING_MASKS = ("attention_mask", "prompt_mask")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,8 @@ class Rollout:
     line: int
     ids: list[int]  # the prompt's, then those that were sampled
     values: list[float | None]  # for the sampled ones
+    masked: int  # how many of those have none because of a mask
+    unknown_masks: list[str]
 
     @property
     def first(self) -> int:
@@ -61,7 +67,35 @@ def _rollout(line: int, fields: Json) -> Rollout:
         raise ValueError(f"its `{name}` is not a list")
     if len(values) != len(tokens):
         raise ValueError(f"it has {len(tokens)} sampled tokens and {len(values)} logprobs")
-    return Rollout(line, prompt + tokens, [_value(value, f"{name}[{at}]") for at, value in enumerate(values)])
+    is_there = _all_masks(fields, _PADDING_MASKS, len(prompt), len(tokens))
+    is_sampled = _all_masks(fields, _MASKS, len(prompt), len(tokens))[len(prompt) :]
+    if not any(is_there[: len(prompt)]):
+        raise ValueError("its whole prompt is masked as padding")
+    places = list(compress(range(len(tokens)), is_there[len(prompt) :]))
+    known = set(map(folded, (*_MASKS, *_PADDING_MASKS)))
+    return Rollout(
+        line,
+        list(compress(prompt + tokens, is_there)),
+        [_value(values[at], f"{name}[{at}]") if is_sampled[at] else None for at in places],
+        masked=sum(not is_sampled[at] for at in places),
+        unknown_masks=[key for key in fields if "mask" in folded(key) and folded(key) not in known],
+    )
+
+
+def _all_masks(fields: Json, names: tuple[str, ...], prompt_length: int, sampled: int) -> list[bool]:
+    """For the prompt and the rest. A mask may cover both, or the one that its name says."""
+    kept = [True] * (prompt_length + sampled)
+    for name, mask in fields.items():
+        if folded(name) not in map(folded, names) or mask is None:
+            continue
+        if not isinstance(mask, list) or not all(value in (0, 1) for value in mask):
+            raise ValueError(f"its `{name}` is not a list of 0 and 1")
+        start, own = (0, prompt_length) if folded(name) == "prompt mask" else (prompt_length, sampled)
+        if len(mask) not in (own, len(kept)):
+            raise ValueError(f"its `{name}` has {len(mask)} places, for {own} tokens or {len(kept)} in all")
+        for at, value in enumerate(mask, start if len(mask) == own else 0):
+            kept[at] &= bool(value)
+    return kept
 
 
 def _field(fields: Json, names: tuple[str, ...]) -> tuple[str, Any]:

@@ -56,6 +56,17 @@ class _Place:
         self._whole = self._sums[-1] + min(tails), self._sums[-1] + max(tails)
 
     def miss(self, settings: Settings) -> float:
+        low, high = self._range(settings)
+        truncates = settings.min_p or settings.top_k or settings.top_p
+        return abs(self._beyond(low, high)) + (_VAGUENESS * math.log(high / low) if truncates else 0.0)
+
+    def log_ratio(self, settings: Settings) -> float:
+        return self._beyond(*self._range(settings))
+
+    def _beyond(self, low: float, high: float) -> float:
+        return self.implied - min(max(self.implied, math.log(low)), math.log(high))
+
+    def _range(self, settings: Settings) -> tuple[float, float]:
         (low, high), sums, last = self._whole, self._sums, self._weights[-1]
         if settings.min_p is not None:
             kept = sum(weight >= settings.min_p for weight in self._weights)
@@ -65,14 +76,17 @@ class _Place:
             low, high = min(low, listed), min(high, listed + max(0, settings.top_k - len(sums)) * last)
         if settings.top_p is not None:
             low, high = self._reaching(settings.top_p * low, 0), min(high, self._reaching(settings.top_p * high, last))
-        miss = max(math.log(low) - self.implied, self.implied - math.log(high), 0.0)
-        truncates = settings.min_p or settings.top_k or settings.top_p
-        return miss + (_VAGUENESS * math.log(high / low) if truncates else 0.0)
+        return low, high
 
     def _reaching(self, weight: float, overshoot: float) -> float:
         """The sum of the fewest best tokens that have this weight."""
         at = bisect.bisect_left(self._sums, weight)
         return self._sums[at] if at < len(self._sums) else weight + overshoot
+
+
+def log_ratio(scored: Scored, reported: float, settings: Settings, vocabulary_size: int) -> float:
+    """A token's value under these settings, minus the reported one. It is the least that the list allows."""
+    return _Place(scored, reported, settings.temperature, vocabulary_size).log_ratio(settings)
 
 
 def error_of(misses: Sequence[float]) -> float:

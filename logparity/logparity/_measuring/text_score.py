@@ -1,31 +1,33 @@
 """The score of one text or conversation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from logparity._measuring.side import Scored, Side
+from logparity._measuring.spool import Spool
 from logparity._measuring.windows import Windows
 from logparity._reading import CommandError
 from logparity_contract.entries import Json
+from logparity_contract.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 
 
-async def score_text(
-    side: Side, given: Json, windows: Windows, alternatives: int, on_progress: Callable[[int, int], None]
-) -> Json:
-    """`given` has `prompt` or `messages`. `on_progress` is told how many tokens are done, and of how many."""
-    ids = await side.tokenize(given)
-    if len(ids) < 2:
-        raise CommandError("The text is a single token, and nothing comes before it to predict it. Give a longer one.")
-    scored: list[Scored] = []
-    on_progress(0, len(ids) - 1)
-    async for part in windows.score(side, ids, 1, alternatives):
-        scored += part
-        on_progress(len(scored), len(ids) - 1)
+@dataclass(frozen=True, slots=True)
+class _Tokens:
+    """Their descriptions, which are made anew for each view, since all at once would take much memory."""
 
-    def describe(token: int, logprob: float | None, top: dict[int, float]) -> Json:
-        data, spell = side.vocabulary.own_bytes(token), side.vocabulary.spell
+    first: int
+    scored: Spool[Scored]
+    vocabulary: Vocabulary
+
+    def __iter__(self) -> Iterator[Json]:
+        yield self._describe(self.first, None, {})
+        yield from (self._describe(token.id, token.logprob, token.top) for token in self.scored)
+
+    def _describe(self, token: int, logprob: float | None, top: dict[int, float]) -> Json:
+        data, spell = self.vocabulary.own_bytes(token), self.vocabulary.spell
         return {
             "id": token,
             "token": spell(token),
@@ -34,17 +36,37 @@ async def score_text(
             "top_logprobs": [{"id": other, "token": spell(other), "logprob": value} for other, value in top.items()],
         }
 
-    total, size = math.fsum(token.logprob for token in scored), _scored_bytes(side, given, ids)
+
+async def score_text(
+    side: Side,
+    given: Json,
+    windows: Windows,
+    alternatives: int,
+    on_progress: Callable[[int, int], None],
+    scored: Spool[Scored],
+) -> Json:
+    """`given` has `prompt` or `messages`. `on_progress` is told how many tokens are done, and of how many."""
+    ids = await side.tokenize(given)
+    if len(ids) < 2:
+        raise CommandError("The text is a single token, and nothing comes before it to predict it. Give a longer one.")
+    count, sums = 0, []
+    on_progress(0, len(ids) - 1)
+    async for part in windows.score(side, ids, 1, alternatives):
+        scored.add(part)
+        sums.append(math.fsum(token.logprob for token in part))
+        on_progress(count := count + len(part), len(ids) - 1)
+
+    total, size = math.fsum(sums), _scored_bytes(side, given, ids)
     return {
         "version": FORMAT_VERSION,
         **side.describe(),
         "logprob": total,
-        "perplexity": math.exp(min(-total / len(scored), 700)),
+        "perplexity": math.exp(min(-total / count, 700)),
         "bits_per_byte": -total / math.log(2) / size,
-        "scored_tokens": len(scored),
+        "scored_tokens": count,
         "scored_bytes": size,
         "windows": {"count": len(list(windows.spans(1, len(ids)))), "size": windows.size, "stride": windows.stride},
-        "tokens": [describe(ids[0], None, {}), *(describe(token.id, token.logprob, token.top) for token in scored)],
+        "tokens": _Tokens(ids[0], scored, side.vocabulary),
     }
 
 

@@ -1,5 +1,6 @@
 """Fills in the HTML templates in `templates/`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
@@ -7,7 +8,7 @@ import jinja2
 from logparity._showing.text import chance, counted, quoted, side_line, visible
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> Iterator[str]:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -16,4 +17,4 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {helper.__name__: helper for helper in (chance, counted, quoted, side_line, visible)}
-    return environment.get_template(template).render(values)
+    return environment.get_template(template).generate(values)

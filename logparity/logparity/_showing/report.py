@@ -1,5 +1,6 @@
 """A comparison as plain text and numbers, which the terminal and the page lay out each in its own way."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rich.bar import Bar
@@ -83,7 +84,7 @@ def plots_of(result: Json, whose: str) -> list[Plot]:
     ]
 
 
-def report_page(report: Report) -> str:
+def report_page(report: Report) -> Iterator[str]:
     return render("compare.html", report=report, figures=report.headline)
 
 

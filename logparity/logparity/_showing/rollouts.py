@@ -1,7 +1,7 @@
 """The words for a file of rollouts held against a side."""
 
 from logparity._showing.report import Cell, Figures, Report, cell, plots_of
-from logparity._showing.text import counted, side_line
+from logparity._showing.text import counted, side_line, visible
 from logparity_contract.entries import Json
 
 _ROWS = {
@@ -34,6 +34,8 @@ def rollouts_report(result: Json) -> Report:
         "A ratio is B's raw probability over the file's, with the file as it stands. Intervals are 95%, over rollouts. "
         f"KL(sampler‖B) is estimated at {result['kl']:.2e}."
     )
+    if diagnosis["meaning"] in ("tempered", "truncated"):
+        ratios_note += f" With B {diagnosis['meaning']} alike it is {result['kl_as_meant']:.2e}, which --max-kl limits."
     fits = {_name(fit["meaning"], fit): [Cell(f"{fit['error']:.2g}")] for fit in diagnosis["fits"]}
     fits_note = (
         f"On {counted(diagnosis['tokens'], 'token')} that the model is not sure of, without the worst 5%. "
@@ -44,9 +46,14 @@ def rollouts_report(result: Json) -> Report:
         for noun in ("rollout", "token")
         if result[f"skipped_{noun}s"]
     ]
+    warnings += [
+        visible(f"`{name}` is no mask that is known here, and was not applied.") for name in result["unknown_masks"]
+    ]
     if diagnosis["outlier_share"]:
         warnings.append(f"{diagnosis['outlier_share']:.1%} of the values that were tried miss that by over 0.5 nats.")
     extent = f"{counted(result['tokens'], 'token')} of {counted(result['rollouts'], 'rollout')}"
+    if result["masked_tokens"]:
+        extent += f", without {result['masked_tokens']:,} that are masked"
     return Report(
         sides={"File": extent, "B": side_line(result["b"])},
         verdict=_verdict(diagnosis),

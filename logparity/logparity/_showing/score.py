@@ -4,8 +4,9 @@ import bisect
 import codecs
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -19,7 +20,7 @@ _EDGES = (1, 3, 6, 10, 15)  # in bits, between the shades
 _LEGEND = ("under 1", "1-3", "3-6", "6-10", "10-15", "over 15")
 # Both colours are set, so that they can be read on any terminal's background.
 _STYLES = ("", *(f"#000000 on {shade}" for shade in ("#fff3c4", "#ffd98a", "#ffab5e", "#f7704a")), "#ffffff on #b81d27")
-_MOST_SURPRISING = 5
+_MOST_SURPRISING, _RUNS_AT_ONCE = 5, 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,16 +42,18 @@ class Run:
         return "↵\n".join(map(visible, lines))
 
 
-def runs_of(tokens: list[Json]) -> Iterator[Run]:
+def runs_of(tokens: Iterable[Json]) -> Iterator[Run]:
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     text, held = "", []
     for token in tokens:
         held.append(token)
         data = token["token"].encode() if token["bytes"] is None else bytes(token["bytes"])
-        text += decoder.decode(data, final=token is tokens[-1])
+        text += decoder.decode(data)
         if not decoder.getstate()[0]:
             yield Run(text, held)
             text, held = "", []
+    if held:
+        yield Run(text + decoder.decode(b"", final=True), held)
 
 
 def _figures(score: Json) -> dict[str, str]:
@@ -69,17 +72,18 @@ def _extent(score: Json) -> str:
 
 
 def print_score(console: Console, score: Json) -> None:
-    text = Text()
-    for run in runs_of(score["tokens"]):
-        text.append(run.shown, _STYLES[run.shade])
-    console.print(text, soft_wrap=True)
-    console.print()
+    runs = runs_of(score["tokens"])
+    while some := list(islice(runs, _RUNS_AT_ONCE)):
+        console.print(Text.assemble(*((run.shown, _STYLES[run.shade]) for run in some)), soft_wrap=True, end="")
+    console.print("\n")
     if console.color_system and not console.no_color:
         shades = [(f" {name} ", style) for name, style in zip(_LEGEND, _STYLES, strict=True)]
         console.print(Text.assemble("surprise in bits:", *shades), end="\n\n")
 
     table = Table("most surprising", Column("logprob", justify="right"), "the model expected", box=None, pad_edge=False)
-    for token in heapq.nsmallest(_MOST_SURPRISING, score["tokens"][1:], key=lambda token: token["logprob"]):
+    for token in heapq.nsmallest(
+        _MOST_SURPRISING, islice(score["tokens"], 1, None), key=lambda token: token["logprob"]
+    ):
         expected = ", ".join(f"{quoted(best['token'])} {chance(best['logprob'])}" for best in token["top_logprobs"][:3])
         table.add_row(Text(quoted(token["token"])), f"{token['logprob']:.3f}", Text(expected))
     console.print(table)
@@ -88,6 +92,6 @@ def print_score(console: Console, score: Json) -> None:
     console.print(Text(f"{_extent(score)}\n{side_line(score)}"), soft_wrap=True)
 
 
-def score_page(score: Json) -> str:
+def score_page(score: Json) -> Iterator[str]:
     runs = runs_of(score["tokens"])
     return render("score.html", score=score, runs=runs, figures=_figures(score), extent=_extent(score), legend=_LEGEND)
