@@ -32,7 +32,7 @@ _SOME_BAD_ROWS = 1
 _LONGEST_PROMPT = 2**25
 _FOR_ROWS = (
     *("--task", "--output", "--output-format", "--shard", "--image-root"),
-    *("--answer", "--answer-index", "--json", "--html"),
+    *("--answer", "--answer-index", "--first-index", "--json", "--html"),
 )
 _IN_A_TASK = (
     *("--option", "--prompt-file", "--chat", "--system", "--image"),
@@ -87,6 +87,9 @@ def choose(
     answer: Annotated[str | None, typer.Option(metavar="FIELD", help="It holds the right option.")] = None,
     answer_index: Annotated[
         str | None, typer.Option(metavar="FIELD", help="It holds the right option's place, from 0.")
+    ] = None,
+    first_index: Annotated[
+        int | None, typer.Option(min=0, max=1, help="1 if known answers count the options from 1.")
     ] = None,
     json: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the summary as JSON.")] = None,
     html: Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the summary as a page.")] = None,
@@ -145,6 +148,7 @@ def choose(
             endpoint=endpoint,
             concurrency=concurrency,
             image_root=image_root,
+            first_index=first_index,
         )
         if dry_run:
             job.show_first_rows()

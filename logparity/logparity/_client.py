@@ -15,6 +15,7 @@ DEFAULT_URL = "http://127.0.0.1:8080"
 IDLE_SECONDS = 2  # below the five after which a server that holds the middleware drops an idle connection
 
 Messages = Sequence[Mapping[str, Any]]
+Spans = Mapping[str, Sequence[tuple[int, int]]]
 Normalize = Literal["none", "tokens", "bytes", "unconditional"]
 
 
@@ -51,12 +52,15 @@ def _choosing(
     baseline_prompt: str | None,
     tools: Sequence[Mapping[str, Any]] | None,
     chat_template_kwargs: Mapping[str, Any] | None,
+    literal: Spans | None,
 ) -> dict[str, Any]:
     if isinstance(options, str):
         raise TypeError("options must be a sequence of strings, not one string")
+    if isinstance(options, Mapping):
+        raise TypeError("options must be a sequence of strings, not a mapping: pass the texts that are to be scored")
     scoring = {"terminator": terminator, "normalize": normalize, "baseline_prompt": baseline_prompt}
     template = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
-    return _about(prompt, model, options=list(options), **scoring, **template)
+    return _about(prompt, model, options=list(options), literal=literal, **scoring, **template)
 
 
 def _echo(text: str, model: str | None) -> dict[str, Any]:
@@ -114,10 +118,11 @@ class Client:
         baseline_prompt: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        literal: Spans | None = None,
     ) -> Choices:
         """The distribution over `options` after a text, or as the answer to chat messages."""
         body = _choosing(
-            prompt, self._model, options, terminator, normalize, baseline_prompt, tools, chat_template_kwargs
+            prompt, self._model, options, terminator, normalize, baseline_prompt, tools, chat_template_kwargs, literal
         )
         return read_choices(self._post(paths.CHOICES, body))
 
@@ -169,9 +174,10 @@ class AsyncClient:
         baseline_prompt: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        literal: Spans | None = None,
     ) -> Choices:
         body = _choosing(
-            prompt, self._model, options, terminator, normalize, baseline_prompt, tools, chat_template_kwargs
+            prompt, self._model, options, terminator, normalize, baseline_prompt, tools, chat_template_kwargs, literal
         )
         return read_choices(await self._post(paths.CHOICES, body))
 

@@ -170,5 +170,18 @@ def records(lines: Iterator[str], layout: Layout) -> Iterator[Record]:
         except csv.Error as error:
             yield Record(line, taken.copy(), error=error)
         else:
-            yield Record(line, taken.copy(), [cell.strip().rstrip("\x1a") for cell in cells])
+            yield Record(line, taken.copy(), [_trimmed(cell, taken, layout.quoting) for cell in cells])
         taken.clear()
+
+
+def _trimmed(cell: str, lines: list[str], quoting: Quoting) -> str:
+    """Unless it was quoted, which the reader does not tell."""
+    trimmed = cell.strip().rstrip("\x1a")
+    if trimmed in (cell, "") or quoting == "none":
+        return trimmed
+    written = "".join(lines)
+    if quoting == "backslash":
+        written, cell_as_written = written.replace("\\", ""), cell.replace("\\", "")
+    else:
+        cell_as_written = cell.replace('"', '""')
+    return cell if f'"{cell_as_written}"' in written else trimmed

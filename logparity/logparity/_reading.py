@@ -19,6 +19,8 @@ NOT_PLAIN_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL is most often of UTF-1
 NOT_UTF8 = "it is not UTF-8; name the file's encoding, such as --encoding cp1252"
 SAVE_AS_UTF8 = "it is not UTF-8; save the file as that"  # where no flag names its encoding
 _NOT_TEXT = {b"PK\x03\x04": "a spreadsheet or a ZIP archive", b"\xd0\xcf\x11\xe0": "a spreadsheet", b"PAR1": "Parquet"}
+MOST_VALUES = 2**22  # in one row
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
 _SPACING = re.compile(r"[\s_-]+")
 
 
@@ -26,15 +28,12 @@ class CommandError(Exception):
     """A fault of the whole run, which the user must mend."""
 
 
-class OneDocument(CommandError):
-    pass
-
-
 @dataclass(frozen=True, slots=True)
 class Row:
     line: int  # where it starts
     fields: dict[str, Any] | None = None
     problem: str | None = None  # there is one wherever there are no fields
+    is_remark: bool = False  # whether it seems to have been pasted with the table
 
 
 @contextmanager
@@ -101,10 +100,18 @@ def peek_at_json(lines: Iterator[str], path: Path) -> tuple[bool, Iterator[str]]
             break
         blanks += 1
     start = first.lstrip("\ufeff").strip()
-    is_json = suffix_of(path) in (".jsonl", ".ndjson", ".json") or (start[:1] == "{" and start[-1:] == "}")
-    if is_json and (start in ("[", "{") or start.startswith("[{")):
-        raise OneDocument(f"{path} is one JSON document. JSONL has one object on each line.")
+    is_json = is_named_json(path) or (start[:1] == "{" and start[-1:] == "}")
+    if is_json and opens_document(start):
+        raise CommandError(f"{path} is one JSON document. JSONL has one object on each line.")
     return is_json, itertools.chain(itertools.repeat("\n", blanks), [first.lstrip("\ufeff")], lines)
+
+
+def is_named_json(path: Path) -> bool:
+    return suffix_of(path) in (".jsonl", ".ndjson", ".json")
+
+
+def opens_document(first_line: str) -> bool:
+    return first_line in ("[", "{") or _ARRAY_OF_OBJECTS.match(first_line) is not None
 
 
 def filled_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -131,18 +138,16 @@ def json_rows(lines: Iterable[str]) -> Iterator[Row]:
         yield Row(number, row.fields, row.problem or f"it has two values for {repeated[0]!r}") if repeated else row
 
 
-def document_rows(text: str, name: str) -> Iterator[Row]:
-    """The items of a JSON array, numbered from 1."""
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CommandError(f"{name} is neither JSONL, with one object on each line, nor JSON: {error}.") from None
-    return json_rows(map(json.dumps, document if isinstance(document, list) else [document]))
+def has_too_many_values(text: str) -> bool:
+    """Each takes far more memory than its few characters. Marks inside strings count too."""
+    return len(text) > MOST_VALUES and sum(map(text.count, "[{,")) > MOST_VALUES
 
 
 def _json_row(number: int, line: str, decoder: json.JSONDecoder) -> Row:
     if UNDECODED.search(line):
         return Row(number, problem=NOT_UTF8)
+    if has_too_many_values(line):
+        return Row(number, problem=f"it has more than {MOST_VALUES:,} values, which is the limit")
     try:
         value = decoder.decode(line)
         msgspec.json.encode(value)

@@ -37,6 +37,8 @@ class Option:
     healed_logprob: float
     greedy: bool
     tokens: tuple[Token, ...]
+    counted_logprob: float = math.nan  # what `probability` is made from
+    uncounted: float = 0.0  # the most that other spellings of the terminator could add to its exponential
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,8 @@ def read_choices(reply: dict[str, Any]) -> Choices:
     options = tuple(
         Option(
             **{name: option[name] for name in ("index", "text", "probability", "logprob", "healed_logprob", "greedy")},
+            counted_logprob=option.get("counted_logprob", option["logprob"]),
+            uncounted=option.get("uncounted", 0.0),
             tokens=tuple(Token(id=t["id"], text=t["token"], logprob=t["logprob"]) for t in option["tokens"]),
         )
         for option in reply["options"]

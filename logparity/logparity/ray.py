@@ -39,7 +39,8 @@ def choose(
     endpoint = Endpoint.of(url, api_key, model)
     try:
         description = TaskFile.read(Path(task))
-        check_task(description, dataset.limit(_SURVEYED_ROWS).iter_batches(batch_format="pyarrow"))
+        first_rows = dataset.limit(_SURVEYED_ROWS).iter_batches(batch_format="pyarrow")
+        witnesses = check_task(description, first_rows, endpoint)
     except CommandError as error:
         raise ValueError(str(error)) from None
     # A worker mostly waits for the proxy, and a whole core for each could leave none to read the data.
@@ -49,6 +50,6 @@ def choose(
         Stage,
         batch_size=batch_size,
         batch_format="pyarrow",
-        fn_constructor_args=(description.text, description.name, endpoint, concurrency),
+        fn_constructor_args=(description.text, description.name, endpoint, concurrency, witnesses),
         **(defaults | map_options),
     )

@@ -1,6 +1,7 @@
 """What a release offered still works. A release's folder was written by that release, and never changes."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -110,8 +111,9 @@ def test_an_output_of_choose_is_resumed(release, tmp_path):
     with in_thread(server) as url:
         options = ["-o", "good", "-o", "bad", "--terminator", ".", "--system", "Judge.", "--url", url]
         result = CliRunner().invoke(app, ["choose", "Review: {text}", *options, *files])
-    assert (result.exit_code, len(server.prompts)) == (1, 1), result.output
-    assert output.read_bytes() == stored
+    # Those releases counted one spelling of a terminator, so their rows are labelled again.
+    assert (result.exit_code, len(server.prompts), "labelled again" in result.output) == (1, 2, True), result.output
+    assert re.sub(rb',"mass":[^,}]+', b"", output.read_bytes()) == stored
 
 
 def test_a_check_report_keeps_its_fields_and_cases(release, tmp_path):

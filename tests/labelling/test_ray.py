@@ -88,4 +88,6 @@ def test_ray_with_a_killed_worker_and_three_shards_give_one_process_rows(label, 
 
 def test_an_undefined_field_is_found_before_the_stage_starts():
     with pytest.raises(CommandError, match="No row has the field 'options'"):
-        check_task(TaskFile(TASK.replace("from: choices", "from: options"), "task"), [pyarrow.Table.from_pylist(ROWS)])
+        check_task(
+            TaskFile(TASK.replace("from: choices", "from: options"), "task"), [pyarrow.Table.from_pylist(ROWS)], None
+        )

@@ -161,3 +161,47 @@ def test_what_a_csv_writer_wrote_is_read_back_or_named(tmp_path, names, delimite
     found = list(TextRows(tmp_path / "rows.csv", "rows.csv", Header(["text"]), TextFormat(quoting="double")))
     for row, cells in zip(found, rows, strict=True):
         assert row.fields == dict(zip(names, cells, strict=True)) or (row.problem and len(names) == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("one.csv", "```csv\ntext\nGood\nBad\n```\n"),
+        ("one.csv", "Here it is:\n\n```\ntext\nGood\nBad\n```\n\nLet me know if you need more.\n"),
+        ("two.csv", "~~~\nid,text\n1,Good\n2,Bad\n~~~\nSure, that is all.\n"),
+        ("table.md", "| id | text |\n|---:|:-----|\n| 1 | Good |\n| 2 | Bad |\n"),
+        ("table.md", "| text |\n| --- |\n| Good |\n| Bad |\n"),
+        ("rows.jsonl", 'Rows:\n```jsonl\n{"text": "Good"}\n{"text": "Bad"}\n```\nDone.\n'),
+        ("rows.txt", '```json\n[\n{"text": "Good"},\n{"text": "Bad"}\n]\n```\n'),
+    ],
+)
+def test_what_was_pasted_around_a_table_is_left_out(label, name, content):
+    assert (label(content, name=name).exit_code, texts()) == (0, ["Good", "Bad"])
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("text\nGood\n```\n", ["Good", None]),
+        ("Here it is:\n\ntext\nGood\nBad\n\nLet me know if you need more.\n", ["Good", "Bad", None]),
+        ("text\nGood\n\nIt was not good at all.\n", ["Good", "It was not good at all."]),
+        ('text\n"See:\n```json\n{}\n```"\n"```"\n', ["See:\n```json\n{}\n```", "```"]),
+    ],
+)
+def test_a_line_that_may_be_no_row_is_named(label, content, expected):
+    label(content)
+    assert texts() == expected
+
+
+def test_a_second_fenced_block_is_not_dropped(label):
+    assert "line 5: a second fenced block" in label("```\ntext\nGood\n```\n```\nBad\n```\n").stderr
+
+
+def test_a_fence_that_an_earlier_release_labelled_is_taken_out(label):
+    label('a title\ntext\nGood\n"```"\n')
+    assert (label("```\ntext\nGood\n```\n").exit_code, texts()) == (0, ["Good"])
+
+
+def test_a_quoted_cell_keeps_its_white_space(label):
+    label('id,text\n1,"    return ""x""\n"\n2,  plain  \n3, "\tafter a space"\n')
+    assert texts() == ['    return "x"\n', "plain", "\tafter a space"]

@@ -63,7 +63,7 @@ def test_a_bad_row_can_be_corrected_or_removed(label, server, row, expected):
     ("name", "flags", "asked"),
     [
         ("header_word.csv", ["{word}"], ["Word"]),
-        ("python_json.jsonl", ["{text}"], ["hi", "hi"]),
+        ("python_json.jsonl", ["{text}"], ["hi"]),
         ("cp1252.csv", ["{text}", "--encoding", "cp1252"], ["café"]),
         ("quote_swallow.tsv", ["{text}", "--quoting", "none"], ['"Best pizza in town', "cold soup", 'pizza was 12"']),
         ("more.csv", ["{text}", "--input", FILES / "python_json.jsonl"], ["hi", "hi"]),

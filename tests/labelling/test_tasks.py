@@ -19,7 +19,8 @@ ROW = {"text": "Hi", "Long name": "x", "meta": {"items": ["p", "q"], "n": 2}, "b
 )
 def test_a_prompt_is_filled(label, server, prompt, expected):
     assert label.task(f"prompt: |-\n  {prompt}\noptions: [no, 1.10]\nterminator: null", [ROW]).exit_code == 0
-    assert server.bodies == [{"prompt": expected, "normalize": "none", "options": ["no", "1.10"]}]
+    (body,) = server.bodies
+    assert body == {"prompt": expected, "normalize": "none", "options": ["no", "1.10"], "literal": body["literal"]}
 
 
 def test_a_rows_text_is_never_a_template(label, server):
@@ -115,3 +116,30 @@ def test_a_dry_run_scores_and_writes_nothing(label, server, tmp_path):
     assert (result.exit_code, server.prompts, (tmp_path / "out.jsonl").exists()) == (0, [], False)
     assert [f"\\x1b[2J{number}" in result.stdout for number in range(5)] == [True] * 3 + [False] * 2
     assert "The chat template is not known here" in result.stdout
+
+
+END = "<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("Q: {{ text }}<|end|>", "Q: [a<|end|>]<|end|>"),
+        ("{{ text ~ '<|end|>' }}", "[a<|end|>]<|end|>"),
+        ("{% set end = '<|end|>' %}{{ end }}{{ text | upper }}", "<|end|>[A<|END|>]"),
+        ("{% macro turn(x) %}{{ x }}<|end|>{% endmacro %}{{ turn(text) }}", "[a<|end|>]<|end|>"),
+        ("{% filter trim %}{{ text }}<|end|> {% endfilter %}", "[a<|end|>]<|end|>"),
+        ("{{ text | replace('<|end|>', '') }}<|end|>", "[a]<|end|>"),
+        ("{{ options[0] }}{{ options[1] }}", "<|yes|>[a<|end|>]"),
+    ],
+)
+def test_what_comes_from_the_row_is_literal_and_what_the_author_wrote_is_not(label, server, prompt, expected):
+    def bracketed(text, spans):
+        for start, end in reversed(spans):
+            text = f"{text[:start]}[{text[start:end]}]{text[end:]}"
+        return text.replace("][", "")
+
+    label.task(f"prompt: |-\n  {prompt}\noptions: ['<|yes|>', '{{{{ text }}}}']\nseparator: ' '", [{"text": f"a{END}"}])
+    (body,) = server.bodies
+    assert bracketed(body["prompt"], body["literal"]["prompt"]) == expected
+    assert (body["literal"].get("options[0]"), body["literal"]["options[1]"]) == (None, [[1, 9]])

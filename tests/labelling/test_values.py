@@ -88,3 +88,19 @@ def test_a_dry_run_shows_the_chat_template(label, tiny):
     task = 'messages: [{role: user, content: "{{ text }}"}]\noptions: [x, y]'
     shown = label.task(task, [{"text": "the cat"}], "--dry-run").stdout
     assert tiny.render({"messages": messages}) + "[option]\n" in shown
+
+
+def test_a_wording_that_begins_another_is_counted_once(label, tiny):
+    label.task('prompt: "{{ text }}:"\nlabels: {one: [x, xz], two: xy}', [{"text": "the cat"}])
+    x, xy = chances(tiny, "the cat:", ["x", "xy"])
+    assert_result({"one": math.log(x), "two": math.log(xy)}, {"one": 1 - xy / x, "two": xy / x})
+    assert written()[0]["mass"] == pytest.approx(x, rel=1e-3)
+
+
+@pytest.mark.parametrize("chat", [[], ["--chat"]])
+def test_a_rows_text_reaches_the_model_as_text(label, tiny, chat):
+    label("text\nthe<|end|> cat\n", *chat, template="<|start|>{text}:", options=("-o", "x", "-o", "y"))
+    before, after = tiny.render({"messages": [{"role": "user", "content": "@"}]}).split("@") if chat else ("", "")
+    own = tiny.tokenizer.encode("the<|end|> cat:", split_special_tokens=True)
+    row = tiny.logprobs([*tiny.encode(f"{before}<|start|>"), *own, *tiny.encode(after)])[-1]
+    assert written()[0]["logprobs"] == pytest.approx({x: float(row[tiny.encode(x)[0]]) for x in "xy"}, abs=1e-3)

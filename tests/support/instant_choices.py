@@ -14,7 +14,8 @@ class InstantChoices:
     def reset(self):
         self.prompts, self.bodies, self.keys = [], [], set()
         self.failures = []  # statuses to answer with first
-        self.model = "instant"
+        self.checks = []  # the prompts that were asked again, to see whether the model is the same
+        self.model, self.shift, self.context = "instant", 0, 1000
         self.before = None  # awaited with each body; it may give the response
 
     async def __call__(self, scope, receive, send):
@@ -28,16 +29,20 @@ class InstantChoices:
 
     def _answer(self, body):
         prompt, options = body.get("prompt") or body["messages"], body["options"]
-        self.prompts.append(prompt)
-        self.bodies.append(body)
+        if "user" in body:
+            self.checks.append(prompt)
+        else:
+            self.prompts.append(prompt)
+            self.bodies.append(body)
         if self.failures:
             return refusal(self.failures.pop())
-        if len(prompt) > 1000:
+        if len(prompt) > self.context:
             error = {"message": "prompt: too long", "code": "context_length_exceeded", "param": "prompt"}
             return JSONResponse({"error": error}, 400)
         best = zlib.crc32(str(prompt).encode()) % len(options)
         probabilities = [float(index == best) for index in range(len(options))]
-        return reply(options, probabilities, [-len(prompt) - index for index in range(len(options))], self.model)
+        logprobs = [-len(prompt) - index - self.shift for index in range(len(options))]
+        return reply(options, probabilities, logprobs, self.model)
 
 
 def refusal(status, headers=None):

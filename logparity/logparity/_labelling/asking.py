@@ -41,8 +41,11 @@ class Endpoint:
 
 
 class Asker:
-    def __init__(self, session: aiohttp.ClientSession, root: str, model: str | None, pacer: Pacer) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, root: str, model: str | None, pacer: Pacer, *, is_patient: bool
+    ) -> None:
         self._session, self._root, self._pacer = session, root, pacer
+        self._is_patient = is_patient
         self._model = {} if model is None else {"model": model}
 
     async def ask_once(self, path: str, body: Json) -> Json:
@@ -50,6 +53,8 @@ class Asker:
         return parse_reply(status, content)
 
     async def ask(self, path: str, body: Json) -> Json:
+        if not self._is_patient:
+            return await self.ask_once(path, body)
         pauses = iter(_PAUSES)
         while True:
             try:
@@ -92,7 +97,7 @@ def _seconds(retry_after: str | None) -> float | None:
 
 
 @asynccontextmanager
-async def connect(endpoint: Endpoint, pacer: Pacer) -> AsyncIterator[Asker]:
+async def connect(endpoint: Endpoint, pacer: Pacer, *, is_patient: bool = True) -> AsyncIterator[Asker]:
     """It takes certificates and an HTTP proxy from the environment, as `Client` does."""
     url, proxies = endpoint.root, urllib.request.getproxies()
     is_direct = urllib.request.proxy_bypass(url.host_port_subcomponent or "")
@@ -103,4 +108,4 @@ async def connect(endpoint: Endpoint, pacer: Pacer) -> AsyncIterator[Asker]:
         proxy=None if is_direct else proxies.get(url.scheme) or proxies.get("all"),
         timeout=_TIMEOUT,
     ) as session:
-        yield Asker(session, str(url).rstrip("/"), endpoint.model, pacer)
+        yield Asker(session, str(url).rstrip("/"), endpoint.model, pacer, is_patient=is_patient)

@@ -1,6 +1,8 @@
 """Where results go. Only plain JSONL can be resumed, so any other form is made from a journal when that is complete."""
 
 import csv
+import itertools
+import operator
 import re
 import shutil
 import sys
@@ -15,7 +17,8 @@ from xopen import xopen
 from logparity._labelling.extras import parquet
 from logparity._labelling.fields import as_text
 from logparity._labelling.journal import records_in
-from logparity._labelling.records import with_lists
+from logparity._labelling.records import encoded, with_lists
+from logparity._labelling.replacing import create_like, real
 from logparity._labelling.resuming import opens_like_results
 from logparity._reading import CommandError, is_packed, suffix_of
 from logparity_contract.entries import Json
@@ -28,7 +31,9 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
 @contextmanager
-def exporting(output: Path | None, given: OutputFormat | None, labels: list[str] | None) -> Iterator[Path | None]:
+def exporting(
+    output: Path | None, given: OutputFormat | None, labels: list[str] | None, say: Callable[[str], None]
+) -> Iterator[Path | None]:
     """Yields the journal to write. `labels` are the task's, if every row has the same."""
     form = given or _FORMATS.get(suffix_of(output) if output else "", "jsonl")
     if output is not None and output.exists() and not output.is_file():
@@ -43,7 +48,7 @@ def exporting(output: Path | None, given: OutputFormat | None, labels: list[str]
     if output is None:
         with tempfile.TemporaryDirectory(prefix="logparity-") as folder:
             yield (journal := Path(folder, "journal"))
-            _export(journal, Path(folder, "export"), form, labels)
+            _export(lambda: records_in(journal), Path(folder, "export"), form, labels)
             with Path(folder, "export").open("rb") as export:
                 shutil.copyfileobj(export, sys.stdout.buffer)
         return
@@ -52,10 +57,52 @@ def exporting(output: Path | None, given: OutputFormat | None, labels: list[str]
         raise CommandError(
             f"{output} is there already, without {journal.name} to resume from. Delete it, or name another."
         )
+    if not journal.exists():
+        create_like(journal, output)
+    before, is_edited = _stamp(output), not _is_an_export(output, journal, form, labels)
+    stored = _stamp(journal)
     yield journal
-    unfinished = output.with_name(f".unfinished-{output.name}")
-    _export(journal, unfinished, form, labels)
-    unfinished.replace(output)
+    if not is_edited and _stamp(output) == before:
+        unfinished = real(output).with_name(f".unfinished-{output.name}")
+        create_like(unfinished, output)
+        _export(lambda: records_in(journal), unfinished, form, labels)
+        unfinished.replace(real(output))
+    elif is_edited and _stamp(journal) == stored:
+        say(f"{output} has been changed since it was written, so it is left as it is.")
+    else:
+        raise CommandError(
+            f"{output} has been changed since it was written, so it is left as it is. The new results are in "
+            f"{journal.name}: move {output.name} away, and run this again to get them."
+        )
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    about = path.stat() if path.exists() else None
+    return about and (about.st_size, about.st_ino, about.st_mtime_ns if about.st_size else 0)
+
+
+def _is_an_export(output: Path, journal: Path, form: OutputFormat, labels: list[str] | None) -> bool:
+    """Whether it holds nothing but the journal's first rows, as they were written when the journal ended there."""
+    if not output.exists() or not output.stat().st_size:
+        return True
+    with tempfile.TemporaryDirectory(prefix="logparity-") as folder:
+        try:
+            rows, again = _count_rows(output, form), Path(folder, output.name)
+            _export(lambda: itertools.islice(records_in(journal), rows), again, form, labels)
+            if form == "parquet":
+                return bool(parquet().are_equal(output, again))
+            with xopen(output, "rb", threads=0) as one, xopen(again, "rb", threads=0) as other:
+                return all(itertools.starmap(operator.eq, itertools.zip_longest(one, other)))
+        except Exception:  # an editor may have left anything there, and each reader has errors of its own
+            return False
+
+
+def _count_rows(output: Path, form: OutputFormat) -> int:
+    if form == "parquet":
+        return int(parquet().count_rows(output))
+    with xopen(output, "rt", threads=0, newline="") as file:
+        csv.field_size_limit(2**31 - 1)
+        return sum(1 for _ in csv.reader(file)) - 1 if form == "csv" else sum(line.endswith("\n") for line in file)
 
 
 def _is_a_journal(output: Path | None) -> bool:
@@ -66,14 +113,14 @@ def _is_a_journal(output: Path | None) -> bool:
         return bool(start := file.read(20)) and opens_like_results(start)
 
 
-def _export(journal: Path, path: Path, form: OutputFormat, labels: list[str] | None) -> None:
+def _export(records: Callable[[], Iterable[Json]], path: Path, form: OutputFormat, labels: list[str] | None) -> None:
     if form == "parquet":
-        parquet().write_parquet(lambda: records_in(journal), path)
+        parquet().write_parquet(records, path)
     elif form == "csv":
-        _write_csv(lambda: (_cells(record, labels) for record in records_in(journal)), path, labels)
+        _write_csv(lambda: (_cells(record, labels) for record in records()), path, labels)
     else:
-        with journal.open("rb") as source, xopen(path, "wb", threads=0) as target:
-            shutil.copyfileobj(source, target)
+        with xopen(path, "wb", threads=0) as target:
+            target.writelines(map(encoded, records()))
 
 
 def _write_csv(rows: Callable[[], Iterable[Json]], path: Path, labels: list[str] | None) -> None:
@@ -86,7 +133,7 @@ def _write_csv(rows: Callable[[], Iterable[Json]], path: Path, labels: list[str]
     columns += ["healed", "model", "inexact", "kept_characters", "error"]
     with xopen(path, "wt", threads=0, newline="") as file:
         # All text is quoted, so that a spreadsheet which splits at semicolons finds no formula inside it.
-        writer = csv.DictWriter(file, columns, quoting=csv.QUOTE_NONNUMERIC)
+        writer = csv.DictWriter(file, columns, quoting=csv.QUOTE_NONNUMERIC, extrasaction="ignore")
         writer.writeheader()
         writer.writerows({name: _harmless(value) for name, value in row.items()} for row in rows())
 

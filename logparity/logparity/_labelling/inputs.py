@@ -46,6 +46,11 @@ class Inputs:
                 if len(self.files) == 1:  # among several, it is a part that happened to get no rows
                     raise
 
+    def leaves_out(self, number: int, line: int) -> bool:
+        """Whether that line of an input that has been read is no part of its table."""
+        rows = self.files[number].rows if number >= 0 else None
+        return isinstance(rows, TextRows) and rows.leaves_out(line)
+
     def notes(self) -> list[str]:
         texts = [(file.name, file.rows.notes) for file in self.files if isinstance(file.rows, TextRows)]
         return [f"{name}: {'; '.join(notes)}." for name, notes in texts if notes]

@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import sys
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import typer
@@ -21,10 +23,12 @@ from logparity._labelling.pacing import Pacer
 from logparity._labelling.pictures import Pictures
 from logparity._labelling.preview import preview
 from logparity._labelling.resuming import Pending
+from logparity._labelling.review import Ask, Review
 from logparity._labelling.run import result_of
 from logparity._labelling.survey import Description, check_pictures, survey
 from logparity._labelling.tally import Counts, Tally
-from logparity._labelling.task import KnownAnswer
+from logparity._labelling.task import KnownAnswer, Task
+from logparity._labelling.witnesses import SECONDS_BETWEEN_CHECKS, WATCHED_ROWS, Witness, for_checks, other_model
 from logparity._reading import CommandError
 from logparity._reporting import progress_bar
 from logparity._results import LogparityError
@@ -65,6 +69,7 @@ class Job:
     endpoint: Endpoint
     concurrency: int
     image_root: Path | None = None
+    first_index: int | None = None
 
     def show_first_rows(self) -> None:
         async def show(work: Work) -> None:
@@ -79,15 +84,21 @@ class Job:
     def label(self, output: Path | None, form: OutputFormat | None) -> Json:
         """Returns the summary. Only the requests run in an event loop, which would put off Ctrl-C during a reading."""
         try:
-            with (
-                self._surveyed() as (work, rows),
-                exporting(output, form, work.task.fixed_labels) as path,
-                open_journal(path, work) as journal,
-            ):
+            with ExitStack() as stack:
+                work, rows = stack.enter_context(self._surveyed())
+                path = stack.enter_context(exporting(output, form, work.task.fixed_labels, _say))
+                review = Review(
+                    work=work,
+                    named_model=self.endpoint.model,
+                    concurrency=self.concurrency,
+                    asking=partial(self._asking, for_checks(work.task)),
+                    say=_say,
+                )
+                journal = stack.enter_context(open_journal(path, work, review.of))
                 tally = Tally(work.task)
                 for record in journal.finished:
                     tally.add(record, is_resumed=True)
-                asyncio.run(self._fill(journal, work, rows, tally))
+                asyncio.run(self._fill(journal, work, rows, tally, _Watch(journal, review.witnesses)))
                 if tally.rows != rows:
                     raise CommandError(f"The input changed during the run: it had {rows} rows, and now {tally.rows}.")
         except BrokenPipeError:
@@ -99,7 +110,7 @@ class Job:
     @contextmanager
     def _surveyed(self) -> Iterator[tuple[Work, int]]:
         with open_inputs(self.names, self.description.header, self.text_format) as inputs:
-            found = survey(self.description, _Placed(inputs), self.answer)
+            found = survey(self.description, _Placed(inputs), self.answer, self.first_index)
             if found.task.has_images:
                 check_pictures(
                     found.task, ((file.place(row), row.fields, self._pictures(file)) for file, row in inputs)
@@ -113,17 +124,22 @@ class Job:
     def _pictures(self, file: Input) -> Pictures:
         return Pictures(start=file.folder or Path(), root=self.image_root or file.folder)
 
-    async def _fill(self, journal: Journal, work: Work, rows: int, tally: Tally) -> None:
+    @asynccontextmanager
+    async def _asking(self, task: Task, is_patient: bool = True) -> AsyncIterator[Ask]:
+        async with connect(self.endpoint, Pacer(self.concurrency, _say), is_patient=is_patient) as asker:
+            yield lambda item: result_of(item.row.fields or {}, task, asker, self._pictures(item.file))
+
+    async def _fill(self, journal: Journal, work: Work, rows: int, tally: Tally, watch: "_Watch") -> None:
         async def finish(item: Pending) -> tuple[Pending, Json]:
             try:
-                fields, pictures = item.row.fields or {}, self._pictures(item.file)
-                return item, item.result or await result_of(fields, work.task, asker, pictures)
+                return item, item.result or await ask(item)
             except LogparityError as error:
                 raise CommandError(f"Stopped at {item.file.place(item.row)}: {error.message}") from None
 
         with progress_bar("Labelling") as on_progress:
             async with (
-                connect(self.endpoint, Pacer(self.concurrency, _say)) as asker,
+                self._asking(work.task) as ask,
+                self._asking(for_checks(work.task)) as check,
                 aclosing(in_order(journal.pending, finish, self.concurrency)) as results,
             ):
                 async for item, result in results:
@@ -134,7 +150,37 @@ class Job:
                         _say(f"{item.file.place(item.row)}: {result['error']}")
                     elif tally.rows < rows and _starts_badly(tally.counts):
                         _say(low_mass_warning(tally.summary()))  # while the run is still cheap to stop
+                    if item.result is None and "error" not in result:
+                        await watch.note(Witness(item.file.place(item.row), item, result), check)
                     on_progress(tally.rows, rows)
+                await watch.check(check)
+
+
+class _Watch:
+    """Another checkpoint may be loaded during a run."""
+
+    def __init__(self, journal: Journal, witnesses: list[Witness[Pending]]) -> None:
+        self._journal = journal
+        self._witnesses = witnesses[:WATCHED_ROWS]
+        self._unconfirmed: str | None = None  # the place of the first such row
+        self._checked_at = time.monotonic()
+
+    async def note(self, new: Witness[Pending], ask: Ask) -> None:
+        self._unconfirmed = self._unconfirmed or new.place
+        self._witnesses += [new] if len(self._witnesses) < WATCHED_ROWS else []
+        if time.monotonic() > self._checked_at + SECONDS_BETWEEN_CHECKS:
+            await self.check(ask)
+
+    async def check(self, ask: Ask) -> None:
+        if self._unconfirmed is None:
+            return
+        if sign := await other_model(self._witnesses, ask):
+            fate = "were taken out" if self._journal.take_back() else "may be another model's"
+            raise CommandError(
+                f"The model changed during the run: {sign}. The results from {self._unconfirmed} on {fate}."
+            )
+        self._journal.confirm()
+        self._unconfirmed, self._checked_at = None, time.monotonic()
 
 
 def _starts_badly(counts: Counts) -> bool:

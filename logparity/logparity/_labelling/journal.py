@@ -17,7 +17,8 @@ import msgspec
 
 from logparity._labelling.inputs import Input, Inputs
 from logparity._labelling.records import encoded, record_of
-from logparity._labelling.resuming import Pending, pair, read_stored, whole_lines
+from logparity._labelling.replacing import create_like, real
+from logparity._labelling.resuming import Pending, Redo, pair, read_stored, whole_lines
 from logparity._labelling.task import Task
 from logparity._reading import CommandError, Row
 from logparity_contract.entries import Json
@@ -32,10 +33,9 @@ class Work:
     def record(self, pending: Pending, result: Json) -> Json:
         return record_of(self.task, pending.file.name if len(self.inputs.files) > 1 else None, pending.row, result)
 
-    def pending(self, stored: Path | None) -> Iterator[Pending]:
+    def pending(self, stored: Path | None, redo: Redo) -> Iterator[Pending]:
         results = read_stored(stored, self.task) if stored else iter(())
-        # A picture can be put right while its row stays the same.
-        return pair(self.rows(), results, self.inputs, retries=self.task.has_images)
+        return pair(self.rows(), results, self.inputs, self.task, redo)
 
 
 class Journal:
@@ -44,6 +44,7 @@ class Journal:
     def __init__(self, file: BinaryIO, finished: Iterator[Json], pending: Iterator[Pending], model: str | None) -> None:
         self.finished, self.pending = finished, pending
         self._file, self._model = file, model
+        self._confirmed = self._size()
 
     def write(self, record: Json) -> None:
         model = record.get("model", self._model)
@@ -53,49 +54,65 @@ class Journal:
         self._file.write(encoded(record))
         self._file.flush()
 
+    def confirm(self) -> None:
+        """All that it holds is known to be of one model."""
+        self._confirmed = self._size()
+
+    def take_back(self) -> bool:
+        """Drops what has not been confirmed. False on standard output, where that has gone."""
+        if self._confirmed is not None:
+            self._file.truncate(self._confirmed)
+        return self._confirmed is not None
+
+    def _size(self) -> int | None:
+        return None if self._file is sys.stdout.buffer else os.fstat(self._file.fileno()).st_size
+
 
 @contextmanager
-def open_journal(path: Path | None, work: Work) -> Iterator[Journal]:
+def open_journal(path: Path | None, work: Work, review: Callable[[Path, Path | None], Redo]) -> Iterator[Journal]:
     """Standard output if there is no path. A file is left as it is unless it belongs to this run."""
     if path is None:
-        yield Journal(sys.stdout.buffer, iter(()), work.pending(None), None)
+        yield Journal(sys.stdout.buffer, iter(()), work.pending(None, Redo.NOTHING), None)
         return
-    mending = path.with_name(f"{path.name}.mending")
+    mending = real(path).with_name(f"{real(path).name}.mending")
     with ExitStack() as files:
         file = files.enter_context(path.open("ab"))
         _lock(file, path)
-        rows, size, is_intact = _intact_start(path, work)
+        redo = review(path, mending if mending.exists() else None)
+        rows, size, is_intact = _intact_start(path, work, redo)
         model = next((record["model"] for record in _stored_records(path, work) if "model" in record), None)
-        if is_intact:
-            mending.unlink(missing_ok=True)
-        else:
+        is_intact &= not mending.exists()  # which may have come further
+        if not is_intact:
+            create_like(mending, path)
             file = files.enter_context(mending.open("ab"))
-            rows, size, _ = _intact_start(mending, work)
-        file.truncate(size)
+            rows, size, _ = _intact_start(mending, work, Redo.NOTHING)
+        if size != os.fstat(file.fileno()).st_size:  # so that a file which needs no change keeps its time
+            file.truncate(size)
         finished = itertools.islice(records_in(path if is_intact else mending), rows)
-        yield Journal(file, finished, itertools.islice(work.pending(None if is_intact else path), rows, None), model)
+        pending = itertools.islice(work.pending(None if is_intact else path, redo), rows, None)
+        yield Journal(file, finished, pending, model)
         os.fsync(file.fileno())
     if not is_intact:
-        mending.replace(path)
+        mending.replace(real(path))
 
 
 def records_in(path: Path) -> Iterator[Json]:
-    return map(msgspec.json.decode, whole_lines(path))
+    """Without a last line that was cut short."""
+    with path.open("rb") as file:
+        yield from (msgspec.json.decode(line) for line in file if line.endswith(b"\n"))
 
 
 def _stored_records(path: Path, work: Work) -> Iterator[Json]:
     return (stored.record for stored in read_stored(path, work.task))
 
 
-def _intact_start(path: Path, work: Work) -> tuple[int, int, bool]:
+def _intact_start(path: Path, work: Work, redo: Redo) -> tuple[int, int, bool]:
     """How many rows and bytes are just as this run would write them, and whether that is all of the file."""
     rows = size = 0
-    pending = work.pending(path)
-    for line in whole_lines(path):
+    pending = work.pending(path, redo)
+    for line in whole_lines(path, work.task):
         item = next(pending, None)
         if item is None or item.result is None or encoded(work.record(item, item.result)) != line:
-            for _ in pending:  # so that a result further on for another input is found before any request
-                pass
             return rows, size, False
         rows, size = rows + 1, size + len(line)
     return rows, size, True

@@ -95,6 +95,16 @@ def write_parquet(records: Callable[[], Iterable[Json]], path: Path) -> None:
             writer.write_table(pyarrow.Table.from_pylist(list(map(fitted, batch)), schema))
 
 
+def count_rows(path: Path) -> int:
+    return int(pyarrow.parquet.read_metadata(path).num_rows)
+
+
+def are_equal(one: Path, other: Path) -> bool:
+    """By their rows, since the bytes depend on the release of Arrow."""
+    pairs = itertools.zip_longest(ParquetRows(one, one.name), ParquetRows(other, other.name))
+    return all(left == right for left, right in pairs)
+
+
 def _field_types(records: Callable[[], Iterable[Json]]) -> dict[str, Any]:
     """Each field's Arrow type, or None if no one type holds all its values."""
     types: dict[str, Any] = {}

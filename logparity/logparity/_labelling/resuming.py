@@ -1,25 +1,36 @@
 """Holds the results of an earlier run against the input, to find which still stand.
 
-Results are matched to rows in order, by the rows' fields. One that stands for no row is given up only if it is an
-error, or if its row was misread. Any other means that the input has changed.
+Results are matched to rows in order, by what is asked about them. One that stands for no row is given up only if it is
+an error, or if its line was misread. Any other means that the input has changed.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import Flag, auto
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from logparity._labelling.fields import BadRow
 from logparity._labelling.inputs import Input, Inputs
 from logparity._labelling.records import FORMAT_VERSION, result_in
+from logparity._labelling.run import is_outdated
 from logparity._labelling.task import Task
 from logparity._reading import CommandError, Row
 from logparity_contract.entries import Json
 
 _OPENING = b'{"version":'
-_FRESH = "Name another --output, or delete that file to start again."
+FRESH = "Name another --output, or delete that file to start again."
 _MARKS = str.maketrans("", "", '"\\,')
+
+
+class Redo(Flag):
+    """The stored results that do not stand."""
+
+    NOTHING = 0
+    ERRORS = auto()
+    OUTDATED = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +50,19 @@ def opens_like_results(start: bytes) -> bool:
     return _OPENING.startswith(start.removeprefix(b"\xef\xbb\xbf")[: len(_OPENING)])
 
 
-def whole_lines(path: Path) -> Iterator[bytes]:
-    """Without a last one that an interruption cut short."""
+def whole_lines(path: Path, task: Task) -> Iterator[bytes]:
+    """Without a last one that an interruption cut short. Other JSON may open alike, and lack a line break too."""
+    head = f'{{"version":{FORMAT_VERSION},"task":"{task.digest}",'.encode()
+    openings = (head + b'"line":', head + b'"input":')
     with path.open("rb") as file:
-        yield from (line for line in file if line.endswith(b"\n") or not opens_like_results(line))
+        for line in file:
+            start = line.removeprefix(b"\xef\xbb\xbf")
+            if line.endswith(b"\n") or not any(one.startswith(start[: len(one)]) for one in openings):
+                yield line
 
 
 def read_stored(path: Path, task: Task) -> Iterator[Stored]:
-    for number, line in enumerate(whole_lines(path), 1):
+    for number, line in enumerate(whole_lines(path, task), 1):
         if not line.strip():
             continue
         where = f"{path}, line {number},"
@@ -54,15 +70,15 @@ def read_stored(path: Path, task: Task) -> Iterator[Stored]:
             record = dict(msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf")))
             version, digest = record["version"], str(record["task"])
         except (ValueError, TypeError, KeyError):
-            raise CommandError(f"{where} is not a result of this command. {_FRESH}") from None
+            raise CommandError(f"{where} is not a result of this command. {FRESH}") from None
         if version != FORMAT_VERSION:
             raise CommandError(f"{path} has format version {version!r}; this release writes {FORMAT_VERSION}.")
         if digest in task.outdated:
-            raise CommandError(f"{path} was made when {task.outdated[digest]}, so its results are wrong. {_FRESH}")
+            raise CommandError(f"{path} was made when {task.outdated[digest]}, so its results are wrong. {FRESH}")
         if digest != task.digest:
-            raise CommandError(f"{path} was made with another template, options or settings. {_FRESH}")
+            raise CommandError(f"{path} was made with another template, options or settings. {FRESH}")
         if not _is_whole(record):
-            raise CommandError(f"{where} is not a result of this command. {_FRESH}")
+            raise CommandError(f"{where} is not a result of this command. {FRESH}")
         yield Stored(where, record)
 
 
@@ -72,9 +88,9 @@ def _is_whole(record: Json) -> bool:
 
 
 def pair(
-    rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: Inputs, *, retries: bool
+    rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: Inputs, task: Task, redo: Redo
 ) -> Iterator[Pending]:
-    """Each row, with its stored result if that stands. An error does not if it `retries`."""
+    """Each row, with its stored result if that stands."""
     waiting = next(stored, None)
     numbers: dict[str | None, int] = {file.name: file.number for file in inputs.files}
     numbers[None] = _sole_input(waiting.record, inputs) if waiting and "input" not in waiting.record else 0
@@ -83,24 +99,44 @@ def pair(
         while waiting is not None:
             record = waiting.record
             here, there = (file.number, row.line), (numbers.get(record.get("input"), file.number), record["line"])
-            if record["row"] == row.fields and (row.fields is not None or here >= there):
-                result = None if retries and "error" in record else result_in(record)
+            if _asks_the_same(record, row, task) and (row.fields is not None or here >= there):
+                result = None if _is_redone(record, task, redo) else result_in(record)
                 waiting = next(stored, None)
                 break
             if here < there:  # the row was left out, or its result was given up
                 break
-            if "error" not in record and not (here == there and _was_misread(record["row"], row.fields)):
+            was_misread = here == there and (row.is_remark or _was_misread(record["row"], row.fields))
+            if "error" not in record and not (was_misread or inputs.leaves_out(*there)):
                 raise _changed(waiting)
             waiting = next(stored, None)
         yield Pending(file, row, {"error": row.problem} if row.problem else result)
     while waiting is not None:
-        if "error" not in waiting.record:
+        record = waiting.record
+        if "error" not in record and not inputs.leaves_out(numbers.get(record.get("input"), -1), record["line"]):
             raise _changed(waiting)
         waiting = next(stored, None)
 
 
+def _asks_the_same(record: Json, row: Row, task: Task) -> bool:
+    """A field that the task does not read, such as the known answer, may have been corrected."""
+    if record["row"] == row.fields:
+        return True
+    if record["row"] is None or row.fields is None or "error" in record:
+        return False
+    try:
+        return task.questions(record["row"]) == task.questions(row.fields)
+    except BadRow:
+        return False
+
+
+def _is_redone(record: Json, task: Task, redo: Redo) -> bool:
+    if "error" in record:
+        return Redo.ERRORS in redo
+    return Redo.OUTDATED in redo and is_outdated(record["row"], record, task)
+
+
 def _changed(stored: Stored) -> CommandError:
-    return CommandError(f"{stored.where} is for a row that the input no longer has there. {_FRESH}")
+    return CommandError(f"{stored.where} is for a row that the input no longer has there. {FRESH}")
 
 
 def _sole_input(first: Json, inputs: Inputs) -> int:

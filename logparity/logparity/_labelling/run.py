@@ -2,14 +2,16 @@
 
 import asyncio
 import math
+import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from logparity._labelling.asking import Asker
-from logparity._labelling.fields import BadRow, Fields, Misfit, key_of, value_of
+from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, key_of, value_of
 from logparity._labelling.pictures import Pictures
 from logparity._labelling.task import Question, Task
-from logparity._results import Choices, LogparityError, read_choices
+from logparity._results import Choices, LogparityError, Option, read_choices
 from logparity_contract import paths
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
@@ -17,6 +19,7 @@ from logparity_contract.errors import ErrorCode
 
 # A refusal costs no pass of the model, so small steps down are cheaper than a search.
 _KEPT_EACH_STEP = 0.9
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 class _TooLong(BadRow):
@@ -45,7 +48,33 @@ async def _label(row: Fields, task: Task, asker: Asker, pictures: Pictures) -> J
         raise _as_the_rows_fault(error, task) or error from None
     except (LookupError, TypeError):
         raise LogparityError("The reply is not logparity's. Is the URL the proxy's?") from None
-    return _combined(questions, replies)
+    result = _combined(questions, replies)
+    return result | _counted(replies) if _needs_counting(row, questions[0]) else result
+
+
+def is_outdated(row: Fields, result: Json, task: Task) -> bool:
+    """Releases that wrote no `mass` counted options that overlap twice, and read a row's text as control tokens."""
+    try:
+        return "mass" not in result and _needs_counting(row, task.questions(row)[0])
+    except BadRow:
+        return False
+
+
+def has_tags(row: Fields) -> bool:
+    return _TAG.search(as_text(row)) is not None
+
+
+def _needs_counting(row: Fields, question: Question) -> bool:
+    options = sorted(option.lstrip() for option in question.body["options"])
+    overlaps = any(longer.startswith(shorter) for shorter, longer in pairwise(options))
+    return overlaps or bool(question.body.get("terminator")) or has_tags(row)
+
+
+def _counted(replies: list[Choices]) -> Json:
+    options = [option for reply in replies for option in reply.options]
+    mass = math.fsum(math.exp(option.counted_logprob) for option in options) / len(replies)
+    uncounted = math.fsum(option.uncounted for option in options) / len(replies)
+    return {"mass": mass, **({"uncounted": uncounted} if uncounted else {})}
 
 
 async def _label_shortened(row: Fields, task: Task, asker: Asker, pictures: Pictures, refusal: _TooLong) -> Json:
@@ -78,7 +107,7 @@ def _replaced(row: Fields, path: Sequence[str], text: str) -> Fields:
 
 def _as_the_rows_fault(error: LogparityError, task: Task) -> BadRow | None:
     param = error.param or ""
-    if f"(clause {Clause.S3})" in error.message:
+    if f"(clause {Clause.S3})" in error.message or (param == "literal" and f"(clause {Clause.S8})" in error.message):
         return BadRow(error.message)
     if param.startswith("options"):
         return BadRow(error.message) if error.status == 400 and task.fixed_labels is None else None
@@ -99,9 +128,12 @@ def _combined(questions: list[Question], replies: list[Choices]) -> Json:
     probabilities = dict.fromkeys(questions[0].labels, 0.0)
     logprobs: dict[str, list[float]] = {label: [] for label in probabilities}
     for question, reply in zip(questions, replies, strict=True):
+        wordings: dict[str, list[Option]] = {label: [] for label in question.labels}
         for label, option in zip(question.labels, reply.options, strict=True):
             probabilities[label] += option.probability / len(replies)
-            logprobs[label].append(option.logprob)
+            wordings[label].append(option)
+        for label, options in wordings.items():
+            logprobs[label] += [option.logprob for option in _without_longer(options)]
     inexact = list(dict.fromkeys(clause for reply in replies for clause in reply.inexact))
     return {
         "choice": max(probabilities, key=probabilities.__getitem__),
@@ -111,6 +143,16 @@ def _combined(questions: list[Question], replies: list[Choices]) -> Json:
         "model": replies[0].model,
         **({"inexact": inexact} if inexact else {}),
     }
+
+
+def _without_longer(wordings: list[Option]) -> list[Option]:
+    """`good job` is part of `good` already."""
+    kept: list[tuple[list[int], Option]] = []
+    for option in sorted(wordings, key=lambda option: len(option.tokens)):
+        ids = [token.id for token in option.tokens]
+        if not any(shorter and ids[: len(shorter)] == shorter for shorter, _ in kept):
+            kept.append((ids, option))
+    return [option for _, option in kept]
 
 
 def _log_of_sum(logprobs: list[float], divisor: int) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from logparity._labelling.bounds import TooCostly
 from logparity._labelling.fields import BadRow, Fields, Misfit, MissingField, value_of
 from logparity._labelling.pictures import BadPicture, Pictures
 from logparity._labelling.run import text_to_shorten
@@ -16,6 +17,7 @@ Description = Flags | TaskFile
 PlacedRows = Iterable[tuple[str, Fields | None]]  # each with its place, for messages; None if it cannot be read
 
 _LISTED_FIELDS = 12
+_COSTLY_ROWS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +31,9 @@ def answer_in(field: str, *, is_index: bool) -> KnownAnswer:
     return KnownAnswer(partial(value_of, name=field), is_index)
 
 
-def survey(description: Description, rows: PlacedRows, answer: KnownAnswer | None = None) -> Survey:
+def survey(
+    description: Description, rows: PlacedRows, answer: KnownAnswer | None = None, first_index: int | None = None
+) -> Survey:
     """It goes through `rows` twice. `answer` takes the place of a task file's."""
     wanted = set(map(folded, [*description.header.required, *description.header.optional]))
     present: set[str] = set()
@@ -43,14 +47,21 @@ def survey(description: Description, rows: PlacedRows, answer: KnownAnswer | Non
     if answer:
         task = replace(task, answer=answer)
     _check_fit(task, rows, set(map(folded, task.fields)) - present)
+    warnings = description.warnings(present) if is_any_read else []
+    if first_index is not None:
+        if task.answer is None or not task.answer.is_index:
+            raise CommandError("--first-index needs --answer-index, or a task's `answer_index`.")
+        task = replace(task, answer=replace(task.answer, first_index=first_index))
+    elif task.answer and task.answer.is_index:
+        warnings += _check_first_index(task, rows)
     if task.answer:
         _check_answers(task, rows)
-    return Survey(task, count, description.warnings(present) if is_any_read else [])
+    return Survey(task, count, warnings)
 
 
 def _check_fit(task: Task, rows: PlacedRows, absent: set[str]) -> None:
     """A field that no row has may still be in order, if the template only tests for it."""
-    has_fitted, first_misfit = False, None
+    has_fitted, first_misfit, too_costly = False, None, 0
     for place, fields in rows:
         if fields is None:
             continue
@@ -64,6 +75,9 @@ def _check_fit(task: Task, rows: PlacedRows, absent: set[str]) -> None:
                 known = ", ".join(map(repr, list(fields)[:_LISTED_FIELDS])) or "none"
                 raise CommandError(f"No row has the field {misfit.name!r}. Those of {place} are {known}.") from None
             first_misfit = first_misfit or f"{place}: {misfit}"
+            too_costly += isinstance(misfit, TooCostly)
+            if too_costly == _COSTLY_ROWS and not has_fitted:  # each may take seconds
+                raise CommandError(f"The task fits none of the first rows. {first_misfit}.") from None
         except BadRow:
             continue
         if has_fitted and not absent:
@@ -88,6 +102,25 @@ def check_pictures(task: Task, rows: Iterable[tuple[str, Fields | None, Pictures
         raise CommandError(f"No row's picture can be sent. {first_fault}.")
 
 
+def _check_first_index(task: Task, rows: PlacedRows) -> list[str]:
+    """Indexes from 1 would each name the wrong option, and only the last would name none."""
+    past_the_end, has_any = None, False
+    for place, fields in rows:
+        answer = None if fields is None else task.known_answer(fields)
+        if fields is None or answer is None:
+            continue
+        labels = task.labels(fields)
+        if answer == labels[0]:
+            return []
+        has_any |= answer in labels
+        if answer.removesuffix(".0") == f"index {len(labels)}":
+            past_the_end = past_the_end or f"{place} has {len(labels)} for as many options"
+    remedy = "If they count from 1, give --first-index 1, or subtract 1 in the task's `answer_index`"
+    if past_the_end:
+        raise CommandError(f"No known answer has the index 0, and {past_the_end}. {remedy}.")
+    return [f"Warning: no known answer has the index 0. {remedy}."] if has_any else []
+
+
 def _check_answers(task: Task, rows: PlacedRows) -> None:
     assert task.answer is not None
     first_fault = None
@@ -105,7 +138,11 @@ def _check_answers(task: Task, rows: PlacedRows) -> None:
         if answer in labels:
             return
         if answer is not None:
-            advice = "Indexes count from 0" if task.answer.is_index else "For an index, use --answer-index"
+            advice = (
+                f"Indexes count from {task.answer.first_index}"
+                if task.answer.is_index
+                else "For an index, use --answer-index"
+            )
             first_fault = first_fault or f"{place}: {answer!r} is not among {labels[:_LISTED_FIELDS]}. {advice}"
     if first_fault:
         raise CommandError(f"No row's known answer names one of its labels. {first_fault}.")

@@ -34,6 +34,7 @@ class Tally:
     def __init__(self, task: Task) -> None:
         self.counts = Counts()
         self._task = task
+        self._model: str | None = None
         self._mass = 0.0
         self._unanswered = self._unmatched = 0
         self._first_unmatched: str | None = None
@@ -54,7 +55,8 @@ class Tally:
         if "error" in record:
             counts.bad += 1
             return
-        mass = sum(map(math.exp, record["logprobs"].values()))
+        mass = record.get("mass", sum(map(math.exp, record["logprobs"].values())))
+        self._model = record["model"]
         self._mass += mass
         counts.labelled += 1
         counts.low_mass += mass < LITTLE_MASS
@@ -79,7 +81,7 @@ class Tally:
         found.probability += probability
 
     def summary(self) -> Json:
-        head = {"version": SUMMARY_VERSION, "task": self._task.digest, "rows": self.rows}
+        head = {"version": SUMMARY_VERSION, "task": self._task.digest, "model": self._model, "rows": self.rows}
         answers = self._answers() if self._task.answer else None
         return head | asdict(self.counts) | {"mean_mass": self.mean_mass, "answers": answers}
 

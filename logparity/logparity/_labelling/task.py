@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import orjson
 
 from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, is_empty
+from logparity._labelling.filled import Filled, joined, with_literal
 from logparity_contract.entries import Json
 
 
@@ -17,10 +18,16 @@ class Candidate:
     wordings: Sequence[str]
 
 
-class Shown(str):
+class Shown(Filled):
     """An option as a prompt lists it. It prints as its text."""
 
     marker: str | None
+
+    @classmethod
+    def of(cls, wording: str, marker: str | None) -> Self:
+        shown = cls(wording)
+        shown.marker, shown.spans = marker, joined([wording]).spans
+        return shown
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +42,7 @@ class Question:
 class KnownAnswer:
     read: Callable[[Fields], Any]
     is_index: bool
+    first_index: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,13 +81,12 @@ class Task:
         shown: list[Shown] = []
         scored: dict[str, str] = {}  # a row may have the same option twice
         for place, candidate in enumerate(candidates):
-            shown.append(Shown(candidate.wordings[0]))
-            shown[-1].marker = self.markers[place] if self.markers else None
+            shown.append(Shown.of(candidate.wordings[0], self.markers[place] if self.markers else None))
             for wording in [self.markers[place]] if self.markers else candidate.wordings:
-                other = scored.setdefault(self.separator + wording, candidate.label)
+                other = scored.setdefault(joined([self.separator, wording]), candidate.label)
                 if other != candidate.label:
                     raise Misfit(f"{wording!r} stands for both {other!r} and {candidate.label!r}")
-        return Question(self.request(row, shown) | {"options": list(scored)}, list(scored.values()))
+        return Question(with_literal(self.request(row, shown) | {"options": list(scored)}), list(scored.values()))
 
     def known_answer(self, row: Fields) -> str | None:
         """The label that the row names, or its own words if they name none."""
@@ -94,7 +101,10 @@ class Task:
         text = as_text(value).strip()
         whole = text.removesuffix(".0")  # a data frame makes floats of a column with gaps
         if self.answer.is_index:
-            return next((label for place, label in enumerate(labels) if str(place) == whole), f"index {text}")
+            return next(
+                (label for place, label in enumerate(labels, self.answer.first_index) if str(place) == whole),
+                f"index {text}",
+            )
         if text in labels:
             return text
         alike = {label for label in labels if label.strip().casefold() in (text.casefold(), whole)}

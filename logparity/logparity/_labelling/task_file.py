@@ -1,35 +1,37 @@
 """The task that a file describes."""
 
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Self
 
 from logparity._dialects import Header
 from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, is_empty
+from logparity._labelling.filled import from_row
 from logparity._labelling.pictures import with_images
 from logparity._labelling.sandbox import Jinja
 from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task, digest_of
-from logparity._labelling.task_schema import parse_task
+from logparity._labelling.task_schema import LONGEST_TASK, parse_task
 from logparity._reading import SAVE_AS_UTF8, CommandError, folded, read_text
 from logparity_contract.entries import Json
-
-_LONGEST = 1_000_000  # characters
 
 
 class TaskFile:
     def __init__(self, text: str, name: str) -> None:
         self.text, self.name = text, name
         self._schema = schema = parse_task(text, name)
+        shown = [*(schema.options or ()), *chain(*(schema.labels or {}).values()), *schema.markers]
         try:
-            self._prompt = _compiled(schema.prompt, "prompt")
+            self._prompt = _compiled(schema.prompt, "prompt", shown=shown)
             self._messages = [
-                Jinja(message.content, f"messages.{at}.content") for at, message in enumerate(schema.messages or ())
+                Jinja(message.content, f"messages.{at}.content", shown=shown)
+                for at, message in enumerate(schema.messages or ())
             ]
             self._images = [
                 [Jinja(image, f"messages.{at}.images") for image in message.images or ()]
                 for at, message in enumerate(schema.messages or ())
             ]
-            self._baseline = _compiled(schema.baseline_prompt, "baseline_prompt")
+            self._baseline = _compiled(schema.baseline_prompt, "baseline_prompt", shown=shown)
             self._options = [Jinja(option, f"options.{at}") for at, option in enumerate(schema.options or ())]
             self._wordings = {
                 label: [Jinja(wording, f"labels.{label}") for wording in wordings]
@@ -48,7 +50,7 @@ class TaskFile:
     @classmethod
     def read(cls, path: Path) -> Self:
         # A block of text at the file's end is the same whether or not an editor added the last line break.
-        return cls(read_text(path, None, _LONGEST, undecoded=SAVE_AS_UTF8) + "\n", str(path))
+        return cls(read_text(path, None, LONGEST_TASK, undecoded=SAVE_AS_UTF8) + "\n", str(path))
 
     @property
     def header(self) -> Header:
@@ -70,7 +72,7 @@ class TaskFile:
             fields=self._fields(),
             candidates=self._candidates,
             request=self._request,
-            fixed_labels=[option.run({}) for option in self._options]
+            fixed_labels=[str(option.text({})) for option in self._options]
             if has_fixed_options
             else [*self._wordings] or None,
             has_images=any(self._images),
@@ -78,7 +80,7 @@ class TaskFile:
             separator=schema.separator,
             rotates=schema.rotate,
             shortening=shorten,
-            answer=KnownAnswer(self._answer.run, is_index=bool(schema.answer_index)) if self._answer else None,
+            answer=KnownAnswer(self._answer.value, is_index=bool(schema.answer_index)) if self._answer else None,
         )
 
     def _fields(self) -> list[str]:
@@ -90,30 +92,39 @@ class TaskFile:
 
     def _candidates(self, row: Fields) -> list[Candidate]:
         if self._wordings:
-            return [Candidate(label, [one.run(row) for one in wordings]) for label, wordings in self._wordings.items()]
-        values = self._options_from.run(row) if self._options_from else [option.run(row) for option in self._options]
+            return [Candidate(label, [one.text(row) for one in wordings]) for label, wordings in self._wordings.items()]
+        listing = self._options_from
+        values = listing.value(row) if listing else [option.text(row) for option in self._options]
         if not isinstance(values, list):
             raise Misfit(f"`options_from` gives {as_text(values)[:40]!r} for it, which is not a list")
         if not values or any(map(is_empty, values)):
             raise BadRow("one of its options is empty" if values else "it has no options")
-        return [Candidate(text, [text]) for text in map(as_text, values)]
+        texts = map(as_text, values)
+        return [Candidate(str(text), [_listed(text, listing, row) if listing else text]) for text in texts]
 
     def _request(self, row: Fields, shown: list[Shown]) -> Json:
-        schema, given = self._schema, {"options": shown}
+        schema = self._schema
         messages = [
-            {"role": message.role, "content": with_images(text.run(row, given), [one.run(row) for one in images])}
+            {"role": message.role, "content": with_images(text.text(row, shown), [one.text(row) for one in images])}
             for message, text, images in zip(schema.messages or (), self._messages, self._images, strict=True)
         ]
         body = {
-            "prompt": self._prompt and self._prompt.run(row, given),
+            "prompt": self._prompt and self._prompt.text(row, shown),
             "messages": messages or None,
             "chat_template_kwargs": schema.chat_template_kwargs,
             "terminator": schema.terminator,
             "normalize": schema.normalize,
-            "baseline_prompt": self._baseline and self._baseline.run(row, given),
+            "baseline_prompt": self._baseline and self._baseline.text(row, shown),
         }
         return {name: value for name, value in body.items() if value is not None}
 
 
-def _compiled(source: str | None, where: str, *, is_expression: bool = False) -> Jinja | None:
-    return None if source is None else Jinja(source, where, is_expression=is_expression)
+def _listed(option: str, listing: Jinja, row: Fields) -> str:
+    """An option that `options_from` gives is the row's, unless the author has written it there."""
+    return option if option in listing.constants and option not in as_text(row) else from_row(option)
+
+
+def _compiled(
+    source: str | None, where: str, *, is_expression: bool = False, shown: Iterable[str] = ()
+) -> Jinja | None:
+    return None if source is None else Jinja(source, where, is_expression=is_expression, shown=shown)

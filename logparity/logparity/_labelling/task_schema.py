@@ -1,5 +1,6 @@
 """A task file's YAML, and the keys that it may have."""
 
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -7,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, V
 
 from logparity._client import Normalize
 from logparity._reading import CommandError
+
+LONGEST_TASK = 1_000_000  # characters
 
 Text = Annotated[str, Field(min_length=1)]
 Wordings = Annotated[
@@ -76,6 +79,27 @@ class TaskSchema(_Section):
 
 class _Loader(yaml.SafeLoader):
     """Keeps each scalar as it is typed, so that the options `no` and `1.10` do not become false and 1.1."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Aliases of aliases grow tenfold with each line, so every node is given its size when written out."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        node = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            size = self.sizes.get(node, LONGEST_TASK + 1)  # one that has none yet holds itself
+        elif isinstance(node, yaml.ScalarNode):
+            size = 1 + len(node.value)
+        else:
+            parts = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            size = 1 + sum(self.sizes[part] for part in parts)
+        if size > LONGEST_TASK:
+            problem = f"with its aliases written out it has more than {LONGEST_TASK:,} characters, which is the limit"
+            raise yaml.MarkedYAMLError(None, None, problem, event.start_mark)
+        self.sizes[node] = size
+        return node
 
     def construct_task(self, node: yaml.Node) -> Any:
         if isinstance(node, yaml.SequenceNode):

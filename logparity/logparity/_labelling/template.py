@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from logparity._client import Normalize
 from logparity._dialects import Header
 from logparity._labelling.fields import BadRow, Fields, as_text, is_empty, value_of
+from logparity._labelling.filled import from_row, joined
 from logparity._labelling.pictures import with_images
 from logparity._labelling.task import Candidate, Shown, Task, digest_of
 from logparity._reading import CommandError, folded
@@ -41,7 +42,12 @@ class _Template:
     def fill(self, row: Fields) -> str:
         if not self.fields:
             return self.text
-        return self._pattern.sub(lambda match: _filling(row, match[1]) if match[1] else match[0][0], self.text)
+        parts: list[str] = []
+        done = 0
+        for match in self._pattern.finditer(self.text):
+            parts += [self.text[done : match.start()], from_row(_filling(row, match[1])) if match[1] else match[0][0]]
+            done = match.end()
+        return joined([*parts, self.text[done:]])
 
 
 def _filling(row: Fields, name: str) -> str:
@@ -94,7 +100,7 @@ class Flags:
         images = [_Template(image, fields) for image in self.images or ()]
 
         def candidates(row: Fields) -> list[Candidate]:
-            return [Candidate(text, [text]) for text in (option.fill(row) for option in options)]
+            return [Candidate(str(text), [text]) for text in (option.fill(row) for option in options)]
 
         def request(row: Fields, _: list[Shown]) -> Json:
             body: Json = {"prompt": prompt.fill(row)}

@@ -1,6 +1,7 @@
 """What `choose` shows: one prompt's options, or the summary of a data set."""
 
 import math
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -30,7 +31,13 @@ def print_choices(console: Console, choices: Choices) -> None:
         console.print(Text(f"healed: {quoted(choices.healed)} is scored with each option"))
     if choices.inexact:
         console.print(Text(visible(f"inexact: {', '.join(choices.inexact)}")))
-    mass = sum(math.exp(option.logprob) for option in choices.options)
+    mass = sum(math.exp(option.counted_logprob) for option in choices.options)
+    if uncounted := sum(option.uncounted for option in choices.options):
+        console.print(
+            Text(
+                f"counted: {_percent(mass)}; other spellings of the terminator hold at most {_percent(uncounted)} more"
+            )
+        )
     if mass < LITTLE_MASS:
         warning = f"Warning: the options together hold {_percent(mass)} of the model's probability. {_CAUSES}."
         Console(stderr=True).print(Text(warning), soft_wrap=True)
@@ -56,7 +63,7 @@ def print_summary(console: Console, summary: Json) -> None:
         console.print(Text(line), soft_wrap=True)
 
 
-def summary_page(summary: Json) -> str:
+def summary_page(summary: Json) -> Iterator[str]:
     answers = summary["answers"] if summary["answers"] and summary["answers"]["judged"] else None
     figures = {"rows": f"{summary['rows']:,}", "bad": f"{summary['bad']:,}"}
     if answers:
@@ -87,6 +94,7 @@ def _verdicts(summary: Json) -> list[str]:
             f"{counted(answers['judged'], 'row')}. Calibration error {answers['calibration_error']:.3f}."
         )
     done = f"; {summary['resumed']} were done before" if summary["resumed"] else ""
+    lines += [visible(f"Model: {summary['model']}")] if summary["model"] else []
     return [*lines, f"{summary['labelled']} rows labelled, {summary['bad']} bad, of {summary['rows']}{done}."]
 
 
