@@ -4,6 +4,7 @@ A `Backend` lists a server's models and probes them. A probe gives a `Model`: a 
 a `Driver` that generates and scores on it.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from logparity_contract.prompt import Prompt, shared_length
 from logparity_contract.vocabulary import Vocabulary
 
 Chunks = AsyncGenerator[Chunk, None]
+TOKENIZER = "tokenizer"  # the part of a signature without which no reply under way can be right
 _VOLATILE = ("created", "permission", "status")
 
 
@@ -68,6 +70,7 @@ class Caller:
     weights: str | None = None  # their version, once the server has named it
     updates: Updates = _NO_UPDATES
     updates_before: int = 0
+    sound_length: float = math.inf  # past it, an audit has shown the server's values to contradict each other
 
     def check_same_upstream(self) -> None:
         if self.lifetime is not None and self.lifetime.is_over:
@@ -99,7 +102,7 @@ class Caller:
         if version is None:
             return
         if self.weights not in (None, version):
-            self._miss_one_model()
+            self.miss_one_model()
         self.weights = version
 
     async def wait_for_weights(self) -> None:
@@ -109,15 +112,25 @@ class Caller:
     def check_same_weights(self) -> None:
         """Before values leave."""
         if self.updates.count != self.updates_before:
-            self._miss_one_model()
+            self.miss_one_model()
 
-    def _miss_one_model(self) -> None:
+    def check_sound(self, length: float) -> None:
+        """Before values leave, for a sequence of so many tokens."""
+        if length > self.sound_length:
+            where = f" past {self.sound_length} tokens" if self.sound_length else ""
+            problem = f"An audit has shown that the backend's generated and scored values differ{where}"
+            self.miss(Unsupported(Clause.V1, problem, "Mend the server, or use --on-inexact mark"))
+
+    def miss_one_model(self) -> None:
         if not self.accepts_inexact:
             raise UpstreamFault(
                 "The upstream's weights changed during this reply (clause F6). Send the request again.",
                 code=ErrorCode.WEIGHTS_CHANGED,
             )
         self.mark(Clause.F6)
+
+
+Signature = Callable[[Caller], Awaitable[Json]]
 
 
 class Forwarded(Protocol):
@@ -297,6 +310,8 @@ class Model:
     tokenizer_info: Json
     end_tokens: frozenset[int]  # needed where the proxy picks tokens itself
     origin: str | None  # the model's own name, where the served one may be an alias
+    # A few cheap answers of the server's, by what they show. While they stay the same, so does the profile.
+    signature: Signature | None = None
 
 
 class Relay(ABC):

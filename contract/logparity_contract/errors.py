@@ -114,7 +114,7 @@ class Drift(UpstreamFault):
     """Values that no distribution has, from a server that gave proper ones when it was probed."""
 
     def __init__(self, clause: Clause, problem: str) -> None:
-        message = f"{problem} (clause {clause}). Was it restarted with other flags?"
+        message = f"{problem} (clause {clause}). Was it restarted with another model or other flags?"
         super().__init__(message, code=ErrorCode.UPSTREAM_DRIFT, is_suspicious=True)
 
 

@@ -41,6 +41,7 @@ class Scoring:
     batches_prefixes: bool = False  # whether calls in flight together compute a prefix that they share once
     while_generating: bool = False  # whether an unstreamed generation can score its own prompt
     longest: int | None = None  # the longest sequence, where that is less than the context
+    longest_unasked: int | None = None  # a longer one could end the server, so no audit scores it
     steps: bool = False  # whether it takes up to one call for each token
     alone: bool = False  # whether scores are right only while the server has nothing else in flight
     gives_ranks: bool = False
@@ -65,6 +66,8 @@ class Sampler:
     applies_stop_ids: Fact = None
     combines_stops: Fact = None  # whether `stop` waits for `min_tokens`, and `stop_token_ids` outlast `ignore_eos`
     garbles_drafts: bool = False  # whether it may pick drafted tokens under other settings than the request's
+    own_samplers: tuple[str, ...] = ()  # the launch's that no field of ours names, and that change what is drawn
+    bans_ends: bool = False  # whether `ignore_eos` keeps end tokens from being drawn
     chat_defaults: Mapping[str, Any] = field(default_factory=dict)  # for sampling fields left out, where known
     completion_defaults: Mapping[str, Any] = field(default_factory=dict)
 

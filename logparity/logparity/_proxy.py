@@ -65,7 +65,7 @@ class Proxy:
         )
         self._readiness = Readiness(source)
         self.admission = Admission(settings.limits, metrics)
-        self._auditor = Auditor(settings.audit_rate, self.admission.memory.share_if_free, metrics)
+        self._auditor = Auditor(settings.audit_rate, settings.processes, self.admission.memory.share_if_free, metrics)
 
         self._upstream: Upstream | None = None
         if transport is not None:

@@ -80,11 +80,17 @@ class Settings(BaseModel):
     return_token_ids: bool = _setting(False, "For requests that do not set return_token_ids.")
     return_weight_version: bool = _setting(False, "Name the weights in each reply that has ids or values.")
     find_ranks: bool = _setting(True, "Spend calls on the ranks of prompt tokens that are not listed.")
-    scoring: bool = _setting(True, "Give values for tokens that a caller chooses or forces.")
-    steering: bool = _setting(True, "Take a bias, penalties, grammars and tools. Off, it turns scoring off too.")
+    scoring: bool = _setting(True, "Let a caller learn the values of tokens that it chooses, or steer to them.")
+    steering: bool = _setting(True, "The same switch as --scoring.")
 
     canary_interval: float = _setting(2.0, "Between checks of the profile under traffic; 0 for none.", "SECONDS", ge=0)
-    audit_rate: float = _setting(0.0, "The share of replies that is scored again afterwards.", "SHARE", ge=0, le=1)
+    audit_rate: float | None = _setting(
+        None,
+        "The share of replies that is scored again afterwards. Left out, 1% of the server's time.",
+        "SHARE",
+        ge=0,
+        le=1,
+    )
 
     max_memory: ByteSize | None = _setting(
         None, "For all workers, as in 1GiB. Left out, the container's limit.", "SIZE"
@@ -169,7 +175,6 @@ class Settings(BaseModel):
             names_weights=self.return_weight_version,
             finds_ranks=self.find_ranks,
             allows_scoring=self.scoring and self.steering,
-            allows_steering=self.steering,
             max_calls=self.max_upstream_calls,
             max_tokens=self.max_upstream_tokens,
         )
@@ -190,8 +195,12 @@ class Settings(BaseModel):
         return default_limit() // _SHARE_BESIDE_A_MODEL if self.max_memory is None else self.max_memory
 
     @property
+    def processes(self) -> int:
+        return 1
+
+    @property
     def checks(self) -> Checks:
-        return Checks(canary_seconds=self.canary_interval, audit_rate=self.audit_rate)
+        return Checks(canary_seconds=self.canary_interval)
 
     @property
     def call_limits(self) -> CallLimits:
@@ -268,6 +277,10 @@ class ServeSettings(Settings):
     @property
     def has_upstream(self) -> bool:
         return bool(self.upstream)
+
+    @property
+    def processes(self) -> int:
+        return self.workers
 
     @property
     def _memory_of_one_process(self) -> int:

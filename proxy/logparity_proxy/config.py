@@ -18,8 +18,7 @@ class Policy:
     returns_ids: bool = False  # for requests that do not say
     names_weights: bool = False
     finds_ranks: bool = True
-    allows_scoring: bool = True
-    allows_steering: bool = True
+    allows_scoring: bool = True  # and steering, which shows any value by the point at which a pick changes
     max_calls: int = 20_000  # upstream, for one request
     max_tokens: int = 4_000_000
 
@@ -37,7 +36,6 @@ class Limits:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Checks:
     canary_seconds: float  # 0 for no canary
-    audit_rate: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False)

@@ -23,12 +23,12 @@ FIELDS = [
 ]
 BODIES = [text(), text(logprobs=10), text(prompt=[1], logprobs=0), chat(), chat(logprobs=True, top_logprobs=10)]
 BODIES += [chat(logprobs=True, messages=IMAGE), chat(logprobs=True, tools=TOOLS, tool_choice="required")]
-POLICIES = [Policy(), Policy(), Policy(allows_scoring=False), Policy(allows_scoring=False, allows_steering=False)]
+POLICIES = [Policy(), Policy(), Policy(allows_scoring=False)]
 
 OPTIONS = {
     "start the proxy with --sampling-defaults openai": {"pins_sampling": True},
-    "start it without --no-scoring and --no-steering": {"allows_scoring": True, "allows_steering": True},
-    "start the proxy without --no-steering": {"allows_steering": True},
+    "start it without --no-scoring and --no-steering": {"allows_scoring": True},
+    "start the proxy without --no-scoring and --no-steering": {"allows_scoring": True},
     "use --on-inexact mark": {"marks_inexact": True},
 }
 SERVERS = {

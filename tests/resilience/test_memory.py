@@ -85,7 +85,7 @@ def test_a_request_that_can_never_fit_is_refused_before_any_call(start, server):
         response = proxy.post(LEGACY, json=asked)
         assert (response.status_code, failure_of(response)) == (413, "memory_limit_exceeded")
         assert "--max-memory" in response.text
-        assert not [call for call in server.received if call.body and call.body.get("top_p") != 1e-5]
+        assert not [call for call in server.received if call.path == LEGACY and call.body.get("top_p") != 1e-5]
 
 
 def test_a_reply_that_outgrows_what_was_foreseen_is_refused_as_it_arrives(start, server):

@@ -150,7 +150,7 @@ def test_an_audit_measures_the_difference_by_another_path(start, server, path, a
     assert metric(proxy, "audit_difference_sum") == pytest.approx(2.0)
     assert metric(proxy, "reprobes_total", cause="audit") == 1
     (logged,) = (record.fields for record in caplog.records if "An audit" in record.message)
-    assert logged == {"request_id": response.headers["x-request-id"], "difference": 2.0}
+    assert logged == {"request_id": response.headers["x-request-id"], "difference": 2.0, "confirmed": True}
 
 
 def test_choices_are_audited(start, server):
@@ -161,7 +161,7 @@ def test_choices_are_audited(start, server):
 
 def test_an_audit_learns_the_servers_noise(start, server):
     proxy = start(server, audit_rate=1)
-    for number, server.distorts in enumerate([0.2, *[0.001] * 7, 0.2], 1):
+    for number, server.distorts in enumerate([0.02, *[0.001] * 7, 0.2], 1):
         proxy.post(LEGACY, json=TEMPERED)
         wait_until(lambda number=number: metric(proxy, "audits_total") == number)
     assert [metric(proxy, "audits_total", outcome=outcome) for outcome in ("agreed", "differed")] == [8, 1]

@@ -36,7 +36,8 @@ def test_tenants_neither_see_nor_disturb_each_other(start, server, settings):
     assert proxy.post("/tokenize", json={"model": "of-b", "prompt": "x"}, headers=bearer("a")).status_code == 404
     for path in ("/v1/models", "/capabilities", "/v1/models/other", "/metrics"):
         assert "of-b" not in proxy.get(path, headers=bearer("a")).text
-    assert {(call.path, call.key) for call in server.received} == {("/v1/models", "a")}
+    assert {call.key for call in server.received} <= {"a", KEY}
+    assert "of-b" not in [call.body["model"] for call in server.received if call.body]
 
 
 def test_a_model_that_one_key_loses_stays_probed_for_the_others(start, server):
@@ -125,8 +126,9 @@ STEERING = [
 ]
 
 
-def test_without_steering_no_route_moves_a_chosen_token(start, server):
-    proxy = start(server, steering=False, on_inexact="mark", canary_interval=0)
+@pytest.mark.parametrize("switch", ["scoring", "steering"])
+def test_without_scoring_no_route_moves_a_chosen_token(start, server, switch):
+    proxy = start(server, on_inexact="mark", canary_interval=0, **{switch: False})
     server.received.clear()
     asked = [(CHAT, PLAIN_CHAT | {"tools": _TOOLS}), (RESPONSES, {"input": "a", "tools": _TOOLS})]
     asked += [(LEGACY, GREEDY | {"echo": True}), ("/v1/choices", {"prompt": "a", "options": ["b"]})]
@@ -140,8 +142,7 @@ def test_without_steering_no_route_moves_a_chosen_token(start, server):
     assert is_right(proxy.post(LEGACY, json=TEMPERED | {"top_p": 0.5, "seed": 1, "stop": "x", "presence_penalty": 0}))
 
 
-def test_without_scoring_a_bias_is_served_and_a_servers_own_values_are_not(start, server):
+def test_without_scoring_a_servers_own_values_are_not_served(start, server):
     proxy = start(server, scoring=False)
-    assert proxy.post(CHAT, json=PLAIN_CHAT | {"logit_bias": {"5": 3.5}}).status_code == 200
     for fields in ({"logprobs": True}, {"n_probs": 2, "verbose": True}):
         assert "--no-scoring" in proxy.post(RESPONSES, json={"input": "a"} | fields).text

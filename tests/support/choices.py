@@ -41,7 +41,9 @@ def true_options(oracle, text, options, terminator=""):
         ends = [sum(len(oracle.pieces[token]) for token in whole[: at + 1]) for at in range(shared, len(whole))]
         inside = sum(end <= len(text.encode()) for end in ends)
         ids, values, greedy = zip(*scored, strict=True)
-        found.append(TrueOption(list(ids[inside:]), list(values[inside:]), sum(values[:inside]), all(greedy), start + whole))
+        found.append(
+            TrueOption(list(ids[inside:]), list(values[inside:]), sum(values[:inside]), all(greedy), start + whole)
+        )
     return b"".join(oracle.pieces[token] for token in prompt[shared:]).decode(errors="replace"), found
 
 

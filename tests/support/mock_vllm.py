@@ -70,6 +70,9 @@ class MockVllm:
         self.processed, self.context, self.weight_version = processed, context, weight_version
         self.steepness = 0.5  # stands for the weights
         self.distorts = 0.0  # taken from generated values, in a way that no canary sees
+        self.distorts_past = 0  # tokens of the prompt
+        self.spelling = 0  # added to an id to spell it, which stands for another vocabulary
+        self.start, self.template = [], ""  # before each text, and before each conversation
         self.sheds = {}  # for each status, the share of calls that get it
         self.pause = 0.0  # for each token
         self.models_of = lambda key: [NAME]
@@ -105,13 +108,13 @@ class MockVllm:
             case "/weight_info" if self.weight_version:
                 return answer({"weight_version": self.weight_version})
             case "/tokenize":
-                return answer({"tokens": _prompts(call.body)[0]})
+                return answer({"tokens": self._prompt(call.body)})
             case "/v1/completions" | "/v1/chat/completions":
                 return await self._generate(call.body)
         return answer({"detail": "Not Found"}, 404)
 
     async def _generate(self, body):
-        is_chat, prompt = "messages" in body, _prompts(body)[0]
+        is_chat, prompt = "messages" in body, self._prompt(body)
         count = (body.get("top_logprobs", 0) if body.get("logprobs") else None) if is_chat else body.get("logprobs")
         bias = {int(token): value for token, value in body.get("logit_bias", {}).items()}
         if (count or 0) > 20 or max(bias, default=0) >= SIZE:
@@ -125,7 +128,7 @@ class MockVllm:
         listed = {f"token_id:{token}": values.get(token, _UNLIKELY) for token in (pick, *best)}
 
         def reply(tokens, finish):
-            text = PIECES[pick].decode(errors="replace") * tokens
+            text = PIECES[(pick + self.spelling) % SIZE].decode(errors="replace") * tokens
             choice = {"index": 0, "finish_reason": finish, "token_ids": [pick] * tokens}
             if not is_chat:
                 choice |= {"text": text, "logprobs": {"top_logprobs": [listed] * tokens}}
@@ -145,6 +148,10 @@ class MockVllm:
             (document if is_chat else document["choices"][0])["prompt_logprobs"] = self._scores(prompt, scored)
         return answer(document)
 
+    def _prompt(self, body):
+        added = self.template.encode() if "messages" in body else self.start * isinstance(body["prompt"], str)
+        return [*added, *_prompts(body)[0]]
+
     def _shown(self, body, pick):
         values, temperature = _row(self.steepness), body.get("temperature", 1)
         if self.processed and ("allowed_token_ids" in body or "logit_bias" in body):
@@ -155,7 +162,8 @@ class MockVllm:
             return dict.fromkeys(values, _MASKED) | {pick: 0.0}
         if self.processed and temperature:
             return _row(self.steepness / temperature)
-        return {token: value - self.distorts for token, value in values.items()}
+        distortion = self.distorts * (len(self._prompt(body)) > self.distorts_past)
+        return {token: value - distortion for token, value in values.items()}
 
     def _scores(self, prompt, count):
         values = _row(self.steepness)

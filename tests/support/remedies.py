@@ -42,7 +42,8 @@ def _changes(request, way, param):
         "leave out the other parts": as_text,
         "send text": as_text,
         "send plain text": as_text,
-        "send plain text without tools": as_text | dict.fromkeys((*_GRAMMARS, "vendor_field", "min_tokens")),
+        "send plain text without tools": as_text
+        | dict.fromkeys((*_GRAMMARS, "vendor_field", "min_tokens", "include_reasoning")),
         "ask for no logprobs": dict.fromkeys(_ASKING),
         "ask for no logprobs or ids": dict.fromkeys(_ASKING),
         "set logprobs_mode to raw": {"logprobs_mode": "raw"},

@@ -92,8 +92,10 @@ def _running(server, port=0, before=None, after=None):
 
 @contextmanager
 def proxy_in_thread(upstream=None, *, transport=None, **settings):
-    """Yields a client of a proxy that is ready. It has no canary unless asked, since many tests count calls."""
-    settings = ServeSettings(upstream=upstream, **{"drain_timeout": 1, "canary_interval": 0} | settings)
+    """Yields a client of a proxy that is ready. It checks nothing unless asked, since many tests count calls."""
+    settings = ServeSettings(
+        upstream=upstream, **{"drain_timeout": 1, "canary_interval": 0, "audit_rate": 0} | settings
+    )
     proxy = Proxy(settings, transport=transport)
     with _running(Server(proxy, settings), before=proxy.start, after=proxy.aclose) as url, client_for(url) as client:
         yield client

@@ -10,7 +10,7 @@ from logparity_adapters.common.trie import Walker
 from logparity_adapters.formats.finding import Evidence, Findings, probe_format
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller, Detail, Driver, Job, Model
+from logparity_contract.backend import Caller, Detail, Driver, Job, Model, Signature
 from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, Entry, Json, measured
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.profile import Profile
@@ -63,7 +63,7 @@ class TokenizingDriver(Driver):
     def vocabulary(self) -> Vocabulary:
         return self.tokenizer.vocabulary
 
-    def as_model(self, profile: Profile, *, origin: str | None = None) -> Model:
+    def as_model(self, profile: Profile, *, origin: str | None = None, signature: Signature | None = None) -> Model:
         """Unless the server says otherwise, the model is the one whose tokenizer this is."""
         return Model(
             driver=self,
@@ -72,6 +72,7 @@ class TokenizingDriver(Driver):
             tokenizer_info=self.tokenizer.info,
             end_tokens=self.end_tokens,
             origin=origin or public_name(self.tokenizer.source),
+            signature=signature,
         )
 
     async def find_format(self, on_server: Callable[[Json], Awaitable[str | None]] | None = None) -> Findings:
@@ -88,6 +89,9 @@ class TokenizingDriver(Driver):
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         return await self.tokenizer.encode_chat(fields, caller)
+
+    async def prompt_text(self, fields: Json, caller: Caller) -> str:
+        return (await self.encode_chat(fields, caller)).text
 
     async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
         return await self.tokenizer.split_all(texts, caller)

@@ -16,8 +16,9 @@ from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.llamacpp import parameters
 from logparity_adapters.llamacpp.chat_probe import has_reasoning_budget, probe_plain_chat
 from logparity_adapters.llamacpp.driver import LlamacppDriver
-from logparity_adapters.llamacpp.launch import read_launch
+from logparity_adapters.llamacpp.launch import own_samplers, read_launch
 from logparity_adapters.llamacpp.relay import LlamacppRelay, ignored_fields
+from logparity_adapters.llamacpp.signature import Signature
 from logparity_adapters.llamacpp.vocabulary import read_vocabulary
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.files import public_name
@@ -163,6 +164,8 @@ class Llamacpp(ServerBackend):
                 applies_penalties=False,
                 applies_stop_ids=False,
                 combines_stops=True,
+                own_samplers=own_samplers(settings["params"], driver.launch),
+                bans_ends=True,
                 chat_defaults=defaults,
                 completion_defaults=defaults,
             ),
@@ -186,6 +189,7 @@ class Llamacpp(ServerBackend):
             tokenizer_info=_tokenizer_info(props),
             end_tokens=driver.end_tokens,
             origin=None if _NAMELESS_FILE.match(file_name) else file_name,
+            signature=Signature(driver),
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from logparity_adapters.client.reading import cut_short, expected_shape
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver
+from logparity_adapters.common.witness import TextWitness
 from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.chat import ChatCalls
 from logparity_adapters.llamacpp.launch import VERBOSE, Launch
@@ -27,7 +28,10 @@ from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_media, has_usual_ending
 from logparity_contract.vocabulary import Vocabulary
 
-_REPLY_FIELDS = ["tokens", "completion_probabilities", "stop", "stop_type", "tokens_predicted", "truncated", "timings"]
+_REPLY_FIELDS = [
+    *("content", "tokens", "completion_probabilities"),
+    *("stop", "stop_type", "tokens_predicted", "truncated", "timings"),
+]
 # The server runs even a plain completion through its chat parser, which answers 500 to bytes that are not UTF-8.
 # This parser reads nothing. Builds without such a parser ignore the field.
 _NO_PARSER = '{"parsers":[{"type":"epsilon"}],"rules":{},"root":0}'
@@ -138,6 +142,7 @@ class LlamacppDriver(ServerDriver):
         documents = self.upstream.documents("/completion", streamed, caller)
         held: list[Entry] = []
         count, last = 0, None
+        witness = TextWitness(self.vocabulary, body["prompt"])
         async with aclosing(documents):
             async for document in documents:
                 with expected_shape():
@@ -154,6 +159,7 @@ class LlamacppDriver(ServerDriver):
                     skipped = replies.skipped_tokens(listed, self.vocabulary, missing) if missing else []
                     if skipped is None:
                         return
+                    witness.check([*skipped, listed["id"]], document.get("content"))
                     held += [*map(Entry, skipped), replies.read_entry(listed, job.alternatives)]
                 if listed["bytes"] and listed["id"] not in self.end_tokens:  # one without text may end the reply
                     yield _timed(Chunk(held), document)
@@ -209,6 +215,8 @@ class LlamacppDriver(ServerDriver):
     async def _complete(self, body: Json, caller: Caller) -> Json:
         reply = await self.upstream.post("/completion", self._body(body, caller), caller)
         with expected_shape():
+            prompt = body["prompt"] if isinstance(body["prompt"], Sequence) else ()
+            TextWitness(self.vocabulary, prompt).check(reply["tokens"], reply.get("content"))
             return dict(reply)
 
     def _body(self, body: Json, caller: Caller) -> Json:

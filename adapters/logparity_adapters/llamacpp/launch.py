@@ -22,6 +22,7 @@ _NEVER = "\U0010ffff\U0010ffff"
 _SLEEPING_GRAMMAR = {"grammar_lazy": True, "grammar_triggers": [{"type": 1, "value": _NEVER}]}
 VERBOSE = "__verbose"
 _FORCE = 1000
+_KNOWN_SAMPLERS = ("penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
 _ODD_SCALE = 0.000123
 _LAST_RESORT = -1e6  # a bias with which a token is picked only where no other is allowed
 
@@ -98,6 +99,22 @@ class Launch:
 def _has_grammar(fields: Mapping[str, Any], *, on_chat_route: bool) -> bool:
     binds_tools = on_chat_route and "tools" in fields and fields.get("tool_choice") != "none"
     return binds_tools or not GRAMMAR_FIELDS.isdisjoint(fields)
+
+
+def own_samplers(stated: Json, launch: Launch) -> tuple[str, ...]:
+    """Those that are on, apart from OpenAI's. One that is not known here counts as on."""
+    are_on = {
+        "typical": stated.get("typical_p", 1) < 1,
+        "top_n_sigma": stated.get("top_n_sigma", 0) > 0,
+        "xtc": stated.get("xtc_probability", 0) > 0,
+        "dry": stated.get("dry_multiplier", 0) != 0,
+        "dynatemp": stated.get("dynatemp_range", 0) > 0,
+        "mirostat": stated.get("mirostat", 0) != 0,
+        "logit_bias": bool(launch.bias),
+        "reasoning_budget": launch.has_budget is not False,
+    }
+    unknown = [name for name in stated["samplers"] if name not in _KNOWN_SAMPLERS]
+    return (*(name for name, is_on in are_on.items() if is_on), *unknown)
 
 
 async def read_launch(upstream: Upstream, likely_ends: Collection[int], caller: Caller) -> Launch:

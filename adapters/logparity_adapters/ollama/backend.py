@@ -182,6 +182,7 @@ class Ollama(ServerBackend):
                 applies_bias=False,
                 applies_penalties=False,
                 applies_stop_ids=False,
+                own_samplers=tuple(name for name in ("mirostat",) if stated.stated.get(name)),
                 chat_defaults=stated.chat_defaults | ({"stop": text_stops} if text_stops else {}),
                 completion_defaults=stated.completion_defaults,
             ),

@@ -8,6 +8,7 @@ from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.common.signature import prompt_signature
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.sglang.chat_probe import ChatFindings, probe_chat
 from logparity_adapters.sglang.driver import SglangDriver, read_input
@@ -39,6 +40,10 @@ from logparity_contract.profile import (
 # Releases before 0.3.7 report no version, and are all treated as this one.
 _OLDEST = (0, 3, 0)
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SIGNED_SETTINGS = (
+    *("version", "chat_template", "reasoning_parser", "tool_call_parser", "context_length", "allow_auto_truncate"),
+    *("sampling_defaults", "preferred_sampling_params", "incremental_streaming_output", "stream_output"),
+)
 _STEERING_SETTINGS = ("preferred_sampling_params", "enable_strict_thinking", "enable_watermark")
 _LIMITS = {Clause.F5: "a grammar that ends before min_tokens"}
 _REMEDIES = {Clause.B1: "Use SGLang 0.4.7.post1 or later", Clause.F1: "Launch SGLang with --tool-call-parser"}
@@ -83,7 +88,8 @@ class Sglang(ServerBackend):
         sources = self.tokenizer_sources(settings.get("tokenizer_path"), settings.get("model_path"), info.name)
         tokenizer, files = await Tokenizer.load(sources)
         tokenizes = await self.optional(paths.TOKENIZE, {"model": caller.model, "prompt": "a"}, caller) is not None
-        await tokenizer.match(self._encode if tokenizes else self._encode_by_scoring, caller)
+        encode = self._encode if tokenizes else self._encode_by_scoring
+        await tokenizer.match(encode, caller)
         driver = SglangDriver(
             tokenizer=tokenizer,
             end_tokens=tokenizer.end_tokens(files),
@@ -142,12 +148,20 @@ class Sglang(ServerBackend):
             blanks=chat.blanks,
             notes=Notes(faults=known_faults(release, view), limits=_LIMITS, remedies=_REMEDIES),
         )
-        return chat.driver.as_model(profile, origin=public_name(settings.get("model_path") or info.name))
+
+        async def signature(caller: Caller) -> Json:
+            now = await self._settings(caller) or {}
+            launch = {name: now.get(name) for name in (*_SIGNED_SETTINGS, *_STEERING_SETTINGS)}
+            return await prompt_signature(encode, chat.driver.prompt_text, caller) | launch
+
+        origin = public_name(settings.get("model_path") or info.name)
+        return chat.driver.as_model(profile, origin=origin, signature=signature)
 
     async def _settings(self, caller: Caller) -> Json | None:
         """These hold the server's keys, so they never leave this adapter."""
-        for self._model_info in (paths.MODEL_INFO, paths.OLD_MODEL_INFO):
-            if (about_model := await self.optional(self._model_info, None, caller)) is not None:
+        for path in (paths.MODEL_INFO, paths.OLD_MODEL_INFO):
+            if (about_model := await self.optional(path, None, caller)) is not None:
+                self._model_info = path
                 break
         else:
             return None

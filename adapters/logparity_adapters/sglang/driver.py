@@ -13,6 +13,7 @@ from logparity_adapters.client.reading import cut_short, expected_shape, parse_r
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import finish_reason, message_chunks, openai_chunks, whole_chunk, withheld
+from logparity_adapters.common.witness import TextWitness
 from logparity_adapters.sglang import extras, replies
 from logparity_adapters.sglang.chat_stream import ASK_FOR_IDS, StreamReader
 from logparity_adapters.sglang.gate import Gate
@@ -80,20 +81,30 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         """A caller's `min_p` has been refused by now, but the model may have one among its defaults."""
         return fields | {"min_p": 0.0} if self.min_p_is_fatal else fields
 
-    async def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
+    def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
+        witness = TextWitness(self.vocabulary, prompt.ids)
+        chunks = self._generate(prompt, job, witness, caller)
+        return witness.before_any_leaves(chunks) if job.stream and job.fields.get("stop") else chunks
+
+    async def _generate(self, prompt: Prompt, job: Job, witness: TextWitness, caller: Caller) -> Chunks:
         body = generate_body(self._defuse(dict(job.fields)), seeds=self.seeds) | self._adapter(caller)
         listed = max(job.alternatives or 0, job.prompt_alternatives or 0)
         body |= {"input_ids": prompt.ids, "return_logprob": True, "top_logprobs_num": listed}
         if job.prompt_alternatives is not None:
             body["logprob_start_len"] = 0
-        reader = self._reader(job)
+        reader, heard = self._reader(job), 0
 
         @expected_shape()
         def chunk_of(reply: Json) -> Chunk:
+            nonlocal heard
             meta = reply["meta_info"]
             replies.note_weights(meta, caller)
             replies.check_prompt(meta, prompt.ids)
             chunk = reader.read(meta)
+            if chunk.finish != "abort":
+                text = reply.get("text")
+                witness.check([entry.id for entry in chunk.entries], text and text[heard:])
+                heard = 0 if self.incremental else max(heard, len(text or ""))
             extras.add_native_fields(chunk, reply, job)
             if job.prompt_alternatives is not None and chunk.finish != "abort":
                 scored = replies.input_entries(meta, prompt.ids[1:], job.prompt_alternatives, self.vocabulary.size)

@@ -8,6 +8,7 @@ from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS, ServerBackend
+from logparity_adapters.common.signature import prompt_signature
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tgi.driver import TgiDriver
@@ -18,6 +19,7 @@ from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
 from logparity_contract.backend import Caller, Model, ModelInfo
 from logparity_contract.clauses import Clause
+from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
@@ -156,7 +158,14 @@ class Tgi(ServerBackend):
             format=(await driver.find_format()).with_guesses,
             notes=_notes(limit, reads_images=driver.reads_images) if continues else Notes(faults=_FAULTS),
         )
-        return driver.as_model(profile)
+
+        async def signature(caller: Caller) -> Json:
+            stated = await self.upstream.get("/info", caller)
+            with expected_shape():
+                limits = {name: stated.get(name) for name in ("version", "max_total_tokens", "max_input_tokens")}
+            return await prompt_signature(self._encode, driver.prompt_text, caller) | limits
+
+        return driver.as_model(profile, signature=signature)
 
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post("/tokenize", {"inputs": text}, caller)

@@ -8,6 +8,7 @@ from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import ServerBackend
+from logparity_adapters.common.signature import prompt_signature
 from logparity_adapters.formats import samples
 from logparity_adapters.formats.finding import Findings
 from logparity_adapters.options import ServerOptions
@@ -99,7 +100,8 @@ class Vllm(ServerBackend):
             context_length = int(info.listing["max_model_len"])
         tokenizes = await self.optional(paths.TOKENIZE, {"model": caller.model, "prompt": "a"}, caller) is not None
         tokenizer, files = await Tokenizer.load(self.tokenizer_sources(info.listing.get("root"), info.name))
-        await tokenizer.match(self._encode if tokenizes else self._encode_by_completing, caller)
+        encode = self._encode if tokenizes else self._encode_by_completing
+        await tokenizer.match(encode, caller)
         driver = VllmDriver(
             tokenizer=tokenizer,
             end_tokens=tokenizer.end_tokens(files),
@@ -168,7 +170,14 @@ class Vllm(ServerBackend):
             notes=_notes(view, driver, applies_bias=applies_bias),
         )
         origin = public_name(info.listing.get("root") or info.name)
-        return replace(driver, launch=launch).as_model(profile, origin=origin)
+
+        async def signature(caller: Caller) -> Json:
+            """A parser shows only in the two facts that rest on it."""
+            misreads = continues and await takes_answer_for_thought(driver, found, caller)
+            is_free = await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None
+            return await prompt_signature(encode, driver.prompt_text, caller) | {"parser": [misreads, is_free]}
+
+        return replace(driver, launch=launch).as_model(profile, origin=origin, signature=signature)
 
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post(paths.TOKENIZE, {"model": caller.model, "prompt": text}, caller)
@@ -297,7 +306,14 @@ def _scoring(launch: Launch, vocabulary_size: int) -> Scoring | None:
         return stepping if lists_all else None
     if not launch.scores_prompts:
         return stepping
-    return replace(stepping, reuses_prefix=False, steps=False, while_generating=True, gives_ranks=True)
+    return replace(
+        stepping,
+        reuses_prefix=False,
+        steps=False,
+        while_generating=True,
+        gives_ranks=True,
+        longest_unasked=launch.longest_unasked,
+    )
 
 
 def _notes(view: View | None, driver: VllmDriver, *, applies_bias: bool) -> Notes:

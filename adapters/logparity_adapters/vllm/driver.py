@@ -9,6 +9,7 @@ from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import message_chunks, openai_chunks
+from logparity_adapters.common.witness import TextWitness
 from logparity_adapters.tokenizing.endings import continuable, continued_by_format, miss_ending, miss_prompt
 from logparity_adapters.vllm import replies
 from logparity_adapters.vllm.adapters import Adapters
@@ -90,10 +91,14 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         if job.alternatives is not None:
             body["logprobs"] = job.alternatives
 
+        witness = TextWitness(self.vocabulary, prompt.ids)
+
         def read(_reply: Json, choice: Json) -> Chunk:
+            witness.check(choice["token_ids"] or (), choice.get("text"))
             return replies.completion_chunk(choice, job, prompt.ids, self.end_tokens)
 
         chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream)
+        chunks = witness.before_any_leaves(chunks) if job.stream and job.fields.get("stop") else chunks
         return self._from_one_model(chunks, job, caller)
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
@@ -194,7 +199,10 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     async def _complete(self, tokens: Sequence[int], body: Json, caller: Caller) -> Json:
         reply = await self.upstream.post(paths.COMPLETIONS, body | {"prompt": tokens}, caller)
         with expected_shape():
-            return dict(reply["choices"][0])
+            choice = dict(reply["choices"][0])
+            if body.get("logprobs") != 0:  # those come in crowds, for the tokens that a first call has not listed
+                TextWitness(self.vocabulary, tokens).check(choice.get("token_ids") or (), choice.get("text"))
+            return choice
 
     def _body(self, job: Job, caller: Caller) -> Json:
         body = self.adapters.with_salt(self._defuse({**job.fields, "model": caller.model, **_BY_ID}), caller)

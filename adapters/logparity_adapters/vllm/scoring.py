@@ -38,6 +38,11 @@ class Launch:
     def max_alternatives(self) -> int:
         return min(self.listed_at_most, MAX_ALTERNATIVES)
 
+    @property
+    def longest_unasked(self) -> int | None:
+        """Where a long sequence cannot be scored in steps, and memory is short."""
+        return _FEW_ROWS if self.is_short_of_memory and not (self.cache_block and self.meaning == "raw") else None
+
 
 @dataclass(frozen=True, slots=True)
 class Scorer:

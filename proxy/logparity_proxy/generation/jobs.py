@@ -9,7 +9,7 @@ from logparity_contract.influences import View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import GenerationRequest
-from logparity_proxy.planning.plan import Plan
+from logparity_proxy.planning.plan import WITNESSES, Plan
 from logparity_proxy.repairs.bias import shifted_seed
 
 
@@ -31,13 +31,18 @@ def make_job(
     elif request.stream and request.stream_options is not None:
         fields["stream_options"] = request.stream_options.model_dump(exclude_none=True)
     values, of_prompt = plan.values, plan.prompt_values
+    alternatives, view = None, View()
+    if values is not None and values.view is not None:
+        alternatives, view = values.alternatives, values.view
+    elif values is not None and values.only_witness:
+        alternatives, view = WITNESSES, profile.logprobs.views[0]
     return Job(
         fields=fields,
         stream=plan.streams,
         detail=plan.detail,
-        alternatives=values.alternatives if values and values.view is not None else None,
+        alternatives=alternatives,
         prompt_alternatives=of_prompt.alternatives if of_prompt else None,
-        view=(values and values.view) or View(),
+        view=view,
     )
 
 

@@ -1,6 +1,6 @@
 """The path of a request, in reading order: prepare it, and then for each choice generate, transcribe, repair, check."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,7 @@ from logparity_proxy.generation.jobs import make_job, parses_cuts
 from logparity_proxy.generation.messages import MessageWriter
 from logparity_proxy.models.audit import Sample
 from logparity_proxy.models.registry import ModelRegistry
+from logparity_proxy.models.watch import Watch
 from logparity_proxy.planning import budget, doubt, memory
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
@@ -50,6 +51,8 @@ class Prepared(NamedTuple):
     prompts: Sequence[Prompt]  # empty where the server makes the prompt
     sample: Sample | None  # gets the first choice, if the reply is to be audited
     names_weights: bool
+    watch: Watch
+    have_weights_changed: Callable[[], Awaitable[bool]]  # since the request began
 
 
 class Admitted(Protocol):
@@ -89,7 +92,8 @@ async def prepare(request: GenerationRequest, admitted: Admitted) -> Prepared:
     sample = admitted.sample if admitted.sample and plan.mode == "raw" and not request.has_media else None
     if sample is not None:
         sample.watch, sample.was_scored = watch, plan.values is None or plan.values.view is None
-    return Prepared(request, plan, model, caller, encoded, sample, policy.names_weights and request.asks_for_tokens)
+    names_weights = policy.names_weights and request.asks_for_tokens
+    return Prepared(request, plan, model, caller, encoded, sample, names_weights, watch, watch.weights_from_now())
 
 
 def apply_ids_default(request: GenerationRequest, policy: Policy) -> None:
@@ -125,6 +129,7 @@ class _Choice:
         self._plan = prepared.plan
         self._model = prepared.model
         self._caller = prepared.caller
+        self._watch, self._have_weights_changed = prepared.watch, prepared.have_weights_changed
         self._prompt = prompt
         self._scores = scores
         job = make_job(self._request, self._plan, self._model.profile, prompt, place, number)
@@ -285,7 +290,14 @@ class _Choice:
         """Puts entries with their text, repairs those that lack values, and checks every one before it leaves."""
         request, plan, model, caller = self._request, self._plan, self._model, self._caller
         timing, values = plan.timing if self._flows else None, plan.values
-        rescorer = values and Rescorer(model, values, caller, timing=timing, may_trail=not in_slices)
+        rescorer = values and Rescorer(
+            model,
+            values,
+            caller,
+            timing=timing,
+            may_trail=not in_slices,
+            have_weights_changed=self._have_weights_changed,
+        )
         refiner = Refiner(model, values.refinement, caller) if values and values.refinement else None
 
         has_message = self._prompt is None or plan.style is not None
@@ -293,6 +305,7 @@ class _Choice:
         is_compared = is_sliced or (plan.detail is not Detail.TEXT and has_message)
         slicer: Slicer | None = None
         witness = SpellingWitness(model.vocabulary, plan.fields)
+        is_verified, length = False, 0
 
         def compare(given: Chunk) -> list[Chunk]:
             nonlocal slicer
@@ -307,7 +320,13 @@ class _Choice:
 
         async with aclosing(self._write_message() if plan.style else self._transcribe(keeps_all=is_compared)) as source:
             async for given in source:
-                for chunk in await _in_time(compare, given) if is_compared else [given]:
+                if plan.reads_values:
+                    caller.check_sound(length := length + len(given.prompt_ids or ()) + len(given.entries))
+                slices = await _in_time(compare, given) if is_compared else [given]
+                if slicer is not None and not (slicer.is_aligned or is_verified):
+                    is_verified = True
+                    await self._watch.verify_now(caller)  # another vocabulary would explain it too
+                for chunk in slices:
                     for ready in await rescorer.advance(chunk) if rescorer else [chunk]:
                         await _in_time(_check, ready)
                         if refiner is not None:

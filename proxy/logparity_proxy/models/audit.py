@@ -1,12 +1,14 @@
-"""Scores a share of the replies again after they were sent, by another path than the one that gave their values."""
+"""Scores some replies again after they were sent, by another path than the one that gave their values."""
 
 import asyncio
 import logging
 import random
 import statistics
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from logparity_contract.backend import Caller
@@ -14,16 +16,16 @@ from logparity_contract.entries import NOISE, Chunk, Entry
 from logparity_contract.errors import ApiError
 from logparity_contract.memory import Allowance
 from logparity_contract.offload import size_of_entries
-from logparity_contract.prompt import Prompt
-from logparity_proxy.models.canary import next_alternatives
+from logparity_proxy.models import measuring
 from logparity_proxy.models.source import Cause, Observer, Outcome
 from logparity_proxy.models.watch import Watch
 
-_LAST_TOKENS = 8  # they rest on everything before them
-_ALTERNATIVES = 5
 _AT_ONCE = 4
+# Unless a rate is set: the share of the server's busy time that audits may take, and of the replies at most.
+_TIME_SHARE, _REPLY_SHARE = 0.01, 0.05
+_MOST_SAVED_SECONDS = 1
 # A server's noise is learnt from its audits: in float32 it is below 0.001 nats, and with 4 bits near 0.2.
-_LEAST_ALARM, _FIRST_ALARM, _ALARM_FACTOR = 0.05, 0.5, 10
+_LEAST_ALARM, _FIRST_ALARM, _OVER_MEDIAN, _OVER_LARGEST = 0.05, 0.5, 10, 2
 _FIRST_AUDITS, _AUDITS_REMEMBERED = 8, 64
 _log = logging.getLogger("logparity")
 
@@ -35,36 +37,52 @@ class Sample:
     watch: Watch | None = None
     was_scored: bool = False  # as opposed to read from the generating pass
     tokens: list[int] = field(default_factory=list)
-    entries: deque[Entry] = field(default_factory=lambda: deque(maxlen=_LAST_TOKENS))  # of the last tokens
+    entries: deque[Entry] = field(default_factory=lambda: deque(maxlen=measuring.LAST_TOKENS))  # of the last tokens
 
     def add(self, chunk: Chunk) -> None:
         if not self.tokens and chunk.prompt_ids:
             self.tokens += chunk.prompt_ids
-            self.entries += (chunk.prompt_entries or [])[-_LAST_TOKENS:]
+            self.entries += (chunk.prompt_entries or [])[-measuring.LAST_TOKENS :]
         if self.tokens and chunk.entries and chunk.entries[0].logprob is not None:
             self.extend(chunk.entries)
 
     def extend(self, entries: Sequence[Entry]) -> None:
         self.tokens += [entry.id for entry in entries]
-        self.entries += entries[-_LAST_TOKENS:]
+        self.entries += entries[-measuring.LAST_TOKENS :]
 
 
 class Auditor:
-    def __init__(self, rate: float, memory_if_free: Callable[[int], Allowance | None], observer: Observer) -> None:
-        self._rate = rate
+    """Without a `rate`, audits are paid from the time that requests have taken. `workers` processes share a server."""
+
+    def __init__(
+        self, rate: float | None, workers: int, memory_if_free: Callable[[int], Allowance | None], observer: Observer
+    ) -> None:
+        self._rate, self._time_share = rate, _TIME_SHARE / workers
         self._memory_if_free = memory_if_free
         self._observer = observer
         self._tasks: set[asyncio.Task[None]] = set()
         self._noise: WeakKeyDictionary[Watch, deque[float]] = WeakKeyDictionary()
+        self._saved_seconds = self._counted_until = 0.0
 
     def draw(self) -> Sample | None:
-        return Sample() if self._rate and random.random() < self._rate else None
+        rate = self._rate if self._rate is not None else _REPLY_SHARE * self._can_pay
+        return Sample() if rate and random.random() < rate else None
+
+    def count_time(self, since: float) -> None:
+        """For a request that has ended. Time in which several ran counts once."""
+        now = time.monotonic()
+        earned = self._time_share * (now - max(since, self._counted_until))
+        self._saved_seconds, self._counted_until = min(_MOST_SAVED_SECONDS, self._saved_seconds + earned), now
+
+    @property
+    def _can_pay(self) -> bool:
+        return self._rate is not None or (self._saved_seconds >= 0 and not self._tasks)
 
     def start(self, sample: Sample, caller: Caller) -> None:
         """The audit has the request's key, cache and call budget. It never waits for memory or for other audits."""
-        if sample.watch is None or not sample.entries or caller.has_inexact_entries:
+        if sample.watch is None or not sample.entries or caller.has_inexact_entries or not self._can_pay:
             return
-        cost = 2 * size_of_entries(len(sample.tokens), _ALTERNATIVES)
+        cost = 2 * size_of_entries(len(sample.tokens), measuring.ALTERNATIVES)
         if len(self._tasks) >= _AT_ONCE or (memory := self._memory_if_free(cost)) is None:
             self._observer.audited(Outcome.UNANSWERED)
             return
@@ -79,49 +97,37 @@ class Auditor:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _audit(self, sample: Sample, watch: Watch, caller: Caller) -> None:
+        started = time.monotonic()
         try:
-            gaps = await _differences(sample, watch, caller)
+            gaps = await measuring.against_sent(watch, sample.tokens, sample.entries, sample.was_scored, caller)
             caller.check_same_weights()
+            if gaps and not caller.has_inexact_entries:
+                await self._judge(statistics.fmean(gaps), sample.tokens, watch, caller)
+            else:
+                self._observer.audited(Outcome.UNANSWERED)
         except ApiError:
-            gaps = []
-        if not gaps or caller.has_inexact_entries:
             self._observer.audited(Outcome.UNANSWERED)
-            return
-        difference, noise = statistics.fmean(gaps), self._noise.setdefault(watch, deque(maxlen=_AUDITS_REMEMBERED))
-        if difference <= _alarm_level(noise):
+        finally:
+            self._saved_seconds -= time.monotonic() - started
+
+    async def _judge(self, difference: float, tokens: Sequence[int], watch: Watch, caller: Caller) -> None:
+        noise = self._noise.setdefault(watch, deque(maxlen=_AUDITS_REMEMBERED))
+        if difference <= (level := _alarm_level(noise)):
             noise.append(difference)
             self._observer.audited(Outcome.AGREED, difference)
             return
-        fields = {"request_id": caller.request_id, "difference": round(difference, 4)}
+        # New weights since the reply would give such a difference too, so both paths are measured anew.
+        sound = await measuring.sound_length(watch, tokens, level, caller)
+        fields = {"request_id": caller.request_id, "difference": round(difference, 4), "confirmed": sound is not None}
         _log.warning("An audit found other values than were sent.", extra={"fields": fields})
+        if sound is not None:
+            later = Caller(caller.authorization, caller.model, caller.identity)
+            watch.withhold(sound, partial(measuring.sound_length, watch, tokens, level, later))
+            watch.probe_again(Cause.AUDIT)
         self._observer.audited(Outcome.DIFFERED, difference)
-        watch.probe_again(Cause.AUDIT)
-
-
-async def _differences(sample: Sample, watch: Watch, caller: Caller) -> list[float]:
-    model, tokens = watch.cautious, sample.tokens
-    if not (sent := [entry for entry in sample.entries if entry.logprob is not None]):  # a prompt's first has none
-        return []
-    if sample.was_scored or model.profile.scoring is None:
-        if not model.profile.logprobs.views:
-            return []
-        prefix = Prompt.from_ids(tokens[:-1], model.vocabulary)
-        return _gaps(sent[-1], dict(await next_alternatives(model, prefix, {"temperature": 0}, caller)))
-    sent = sent[-1:] if model.profile.scoring.steps else sent
-    count = min(_ALTERNATIVES, model.profile.logprobs.max_alternatives)
-    scored = await model.driver.score(tokens, range(len(tokens) - len(sent), len(tokens)), count, caller)
-    return [gap for entry, again in zip(sent, scored, strict=True) for gap in _gaps(entry, _values(again))]
-
-
-def _values(entry: Entry) -> dict[int, float]:
-    return dict(entry.top[:_ALTERNATIVES]) | ({} if entry.logprob is None else {entry.id: entry.logprob})
-
-
-def _gaps(sent: Entry, again: dict[int, float]) -> list[float]:
-    return [abs(value - again[token]) for token, value in _values(sent).items() if token in again]
 
 
 def _alarm_level(noise: Sequence[float]) -> float:
     if len(noise) < _FIRST_AUDITS:
         return _FIRST_ALARM
-    return min(NOISE, max(_LEAST_ALARM, _ALARM_FACTOR * statistics.median(noise)))
+    return min(NOISE, max(_LEAST_ALARM, _OVER_MEDIAN * statistics.median(noise), _OVER_LARGEST * max(noise)))

@@ -82,7 +82,8 @@ class Canary:
         return all(name in view.unsure or (name in view.shows) == is_so for name, is_so in shown.items())
 
     async def has_weights_of(self, greedy: Alternatives, caller: Caller) -> bool:
-        now = dict(await self._greedy(caller))
+        self.greedy = (latest := await self._greedy(caller)) or self.greedy
+        now = dict(latest)
         gaps = [abs(value - now.get(token, -math.inf)) for token, value in greedy[:_COMPARED]]
         return statistics.fmean(gaps) <= _SAME_WEIGHTS
 

@@ -81,9 +81,11 @@ class Readiness:
         """For a failure that the profile cannot explain."""
         if error.code == ErrorCode.UPSTREAM_UNREACHABLE:
             self._recover(self._unless_present(Cause.UPSTREAM_UNREACHABLE))
-        elif (watch := self._registry.probed(caller.model, caller)) is None:
             return
-        elif error.code == ErrorCode.UPSTREAM_DRIFT:
+        if (watch := self._registry.probed(caller.model, caller)) is None:
+            return
+        watch.doubt_signature()
+        if error.code == ErrorCode.UPSTREAM_DRIFT:
             watch.probe_again(Cause.UPSTREAM_DRIFT)
         elif error.is_transient:  # a gateway's error, which may be all that shows of a restart behind it
             watch.probe_again(Cause.UPSTREAM_ERROR)

@@ -82,6 +82,14 @@ class ModelRegistry:
 
     async def watch(self, name: str | None, caller: Caller, *, is_first: bool = False) -> Watch:
         """The model of that name, or the default one. `caller.model` becomes the name that the upstream knows."""
+        watch = await self._watch_of(name, caller, is_first=is_first)
+        await watch.verify_when_due(caller)
+        if watch.is_closed:
+            watch = await self._watch_of(name, caller, is_first=is_first)
+        watch.use(caller)
+        return watch
+
+    async def _watch_of(self, name: str | None, caller: Caller, *, is_first: bool) -> Watch:
         tenant, info = await self._find(name, caller)
         model_id = tenant.id_of(info)
         if (watch := self._watches.get(model_id)) is None:
@@ -93,7 +101,6 @@ class ModelRegistry:
             probe = partial(self._probe_first, model_id, base, caller.authorization)
             watch = await self._share((model_id, caller.authorization), probe)
         caller.model = info.name
-        watch.use(caller)
         return watch
 
     async def info(self, name: str | None, caller: Caller) -> ModelInfo:
@@ -244,7 +251,9 @@ class ModelRegistry:
             probed = await self._probe(base, prober)
             prober.check_same_upstream()
         probe = partial(self._probe_again, model_id)
-        watch = self._watches[model_id] = Watch(probed, self.source, prober, probe, partial(self._drop, model_id))
+        watch = self._watches[model_id] = Watch(
+            probed, self.source, prober, probe, self._list, partial(self._drop, model_id)
+        )
         if retry := self._retries.pop(model_id, None):
             retry.close()
         if restarts != self._restarts:

@@ -12,20 +12,23 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from logparity_contract.backend import Caller, Lifetime, Model
-from logparity_contract.entries import Alternatives
+from logparity_contract.backend import TOKENIZER, Caller, Lifetime, Model
+from logparity_contract.entries import Alternatives, Json
 from logparity_contract.errors import ApiError, SetupError
 from logparity_contract.influences import Influence, View
 from logparity_proxy.config import without_key
 from logparity_proxy.models.canary import Agreement, Canary, Reading
 from logparity_proxy.models.source import Cause, Outcome, Source
+from logparity_proxy.models.verifier import Verifier
 
 _FIRST_READINGS = 3
 _READINGS_WHILE_SPLIT = 4  # in each interval
 _BUSY_REQUESTS, _BUSY_SPEEDUP = 5, 4  # after so many requests, a canary is due so many times sooner
 _CHECK_SECONDS = 30
+_INTERVALS_BETWEEN_RETESTS = 5
 # From the start of one probe to the next. One kind of request that always looks suspicious must cost little.
 _SECONDS_BETWEEN_PROBES, _SECONDS_BETWEEN_URGENT_PROBES, _SECONDS_AFTER_GATEWAY_ERRORS = 10, 1, 60
 _log = logging.getLogger("logparity")
@@ -36,6 +39,7 @@ class Probed:
     model: Model
     canary: Canary | None
     agreement: Agreement
+    signature: Json | None
 
 
 async def examine(model: Model, source: Source, caller: Caller) -> Probed:
@@ -50,7 +54,17 @@ async def examine(model: Model, source: Source, caller: Caller) -> Probed:
             canary = None
         elif agreement.changes or not canary.fits_profile(agreement.last):
             agreement.split()
-    return Probed(model, canary, agreement)
+    is_signed = model.signature is not None and source.checks.canary_seconds
+    return Probed(model, canary, agreement, await _signature_of(model, caller) if is_signed else None)
+
+
+async def _signature_of(model: Model, caller: Caller) -> Json:
+    try:
+        return await model.signature(caller) if model.signature else {}
+    except ApiError as error:
+        if error.is_inconclusive:
+            raise
+        return {"answer": error.status}
 
 
 class Watch:
@@ -64,15 +78,23 @@ class Watch:
         source: Source,
         prober: Caller,
         probe: Callable[[Caller], Awaitable[Probed]],
+        relist: Callable[[Caller], Awaitable[object]],
         on_unfit: Callable[[], None],
     ) -> None:
+        """`relist` reads the list of models again. It and `on_unfit` may close the watch."""
+        self.is_closed = False
         self.lifetime = Lifetime()
         self._source = source
         self._prober = prober
         self._borrows_key = prober.authorization != source.probe_authorization
         self._probe = probe
-        self._on_unfit = on_unfit
+        self._relist, self._on_unfit = relist, on_unfit
+        self._verifier = Verifier(self._verify, source.checks.canary_seconds, partial(self._spawn, is_waited_for=False))
+        self._sound_length = math.inf
+        self._retesting: asyncio.Task[None] | None = None
+        self._in_use = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._side_tasks: set[asyncio.Task[None]] = set()  # they restore no trust, so nobody waits for them
         self._checking: asyncio.Task[None] | None = None
         self._probing: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
@@ -87,11 +109,72 @@ class Watch:
 
     def use(self, caller: Caller) -> None:
         """For every request to this model. An idle model is never checked."""
-        caller.lifetime = self.lifetime
+        caller.lifetime, caller.sound_length = self.lifetime, self._sound_length
+        self._in_use.set()
         if self._borrows_key:
             self._prober.authorization = caller.authorization
         if self._is_probe_due:
             self._start_probe()
+
+    async def verify_when_due(self, caller: Caller) -> None:
+        """It may be closed afterwards."""
+        if self._borrows_key:
+            self._prober.authorization = caller.authorization
+        await self._verifier.when_due()
+
+    async def verify_now(self, caller: Caller) -> None:
+        await self._verifier.now(since=time.monotonic())
+        caller.check_same_upstream()
+
+    def doubt_signature(self) -> None:
+        self._verifier.doubt()
+
+    def weights_from_now(self) -> Callable[[], Awaitable[bool]]:
+        """A function that says whether they have changed. Where that cannot be told, it says that they have."""
+        canary = self._canary
+        greedy = canary.greedy if canary else None
+
+        async def have_changed() -> bool:
+            with suppress(ApiError):
+                return canary is None or greedy is None or not await canary.has_weights_of(greedy, self._caller())
+            return True
+
+        return have_changed
+
+    def withhold(self, sound_length: int, retest: Callable[[], Awaitable[int | None]]) -> None:
+        """Values past that length, until `retest` finds no such length."""
+        if self.is_closed or sound_length >= self._sound_length:
+            return
+        _log.error("The upstream contradicts itself past %d tokens. Values there are refused.", sound_length)
+        self._sound_length = sound_length
+        if self._retesting is not None:
+            self._retesting.cancel()
+        self._retesting = self._spawn(self._until_sound(retest), is_waited_for=False)
+
+    async def _until_sound(self, retest: Callable[[], Awaitable[int | None]]) -> None:
+        while self._sound_length < math.inf:
+            await asyncio.sleep(_INTERVALS_BETWEEN_RETESTS * (self._source.checks.canary_seconds or 1))
+            self._in_use.clear()
+            await self._in_use.wait()
+            with suppress(ApiError):
+                self._sound_length = math.inf if (found := await retest()) is None else found
+        _log.warning("The upstream's values agree with each other again.")
+
+    async def _verify(self) -> bool:
+        signed, model = self._signature, self.model
+        try:
+            await self._relist(Caller(self._prober.authorization))
+            now = await _signature_of(model, self._caller())
+        except ApiError:
+            return False
+        if signed is not None and signed is self._signature and now != signed:
+            changed = sorted(name for name in now.keys() | signed.keys() if now.get(name) != signed.get(name))
+            _log.warning("The upstream has changed (%s). Requests wait for its probe.", ", ".join(changed))
+            self._source.observer.reprobed(Cause.MODEL_CHANGED)
+            if TOKENIZER not in changed:  # as in a rolling update; requests under way can still end rightly
+                self.lifetime = Lifetime()
+            self._on_unfit()
+        return True
 
     def is_trusted(self) -> bool:
         """For a request that reads values. It starts a canary if one is due."""
@@ -128,6 +211,7 @@ class Watch:
     def restarted(self, *, is_scorer: bool, at_once: bool) -> None:
         """The server may be another now, or only a replica or a gateway's worker has ended."""
         self._restarts += 1
+        self._verifier.doubt(is_certain=True)
         self._is_probe_due = True
         self._distrust()
         self._checked_at = -math.inf
@@ -145,13 +229,14 @@ class Watch:
 
     def close(self) -> set[asyncio.Task[None]]:
         """Returns the tasks that it has cancelled."""
-        self.lifetime.is_over = True
-        for task in self._tasks:
+        self.lifetime.is_over = self.is_closed = True
+        for task in (tasks := self._tasks | self._side_tasks):
             task.cancel()
-        return self._tasks
+        return tasks
 
     def _adopt(self, probed: Probed) -> None:
         self.model, self._canary, self._agreement = probed.model, probed.canary, probed.agreement
+        self._signature = probed.signature
         self.cautious = _cautious(probed.model)
         self._is_probe_due, self._is_scorer_known = self.is_split, True
         self._checked_at = time.monotonic()
@@ -176,14 +261,15 @@ class Watch:
         self._news.set()
         self._news = asyncio.Event()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, None], *, is_waited_for: bool = True) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
-        self._tasks.add(task)
+        (self._tasks if is_waited_for else self._side_tasks).add(task)
         task.add_done_callback(self._note_end)
         return task
 
     def _note_end(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
+        self._side_tasks.discard(task)
         self._announce()
 
     def _caller(self) -> Caller:

@@ -13,6 +13,8 @@ from logparity_contract.influences import Mode, View
 from logparity_contract.requests import Timing
 from logparity_proxy.planning.emulation import Adjustments
 
+WITNESSES = 2  # the alternatives that both passes list at the least, so that they can be compared
+
 
 class Strategy(Enum):
     TOKENS = auto()  # ids in, ids out
@@ -29,6 +31,16 @@ class Refinement:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Distortion:
+    """How the values of the generating pass may differ from raw ones."""
+
+    stretch: tuple[float, float] = (1.0, 1.0)  # raw distances are shown ones times a number between these
+    masks: bool = False  # whether any token may be missing, and not only unlikely ones
+    penalises: bool = False
+    biased: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class GeneratedValues:
     """How the generated tokens get their values."""
 
@@ -37,6 +49,12 @@ class GeneratedValues:
     view: View | None = None  # the meaning asked of the generating pass; None where its values are of no use
     can_rescore: bool = False  # whether entries that arrive without all their values can be measured again
     refinement: Refinement | None = None
+    distortion: Distortion | None = None  # None where the generating pass cannot check a rescoring
+
+    @property
+    def only_witness(self) -> bool:
+        """Whether the generating pass gives values that serve only to check the rescoring."""
+        return self.view is None and self.distortion is not None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

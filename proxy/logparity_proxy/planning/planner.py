@@ -70,8 +70,7 @@ class _Planner:
             self._fields = {**NEUTRAL_SAMPLING, **self._fields}
         refusals.check_request(request, profile)
         if not self._policy.allows_scoring:
-            refusals.check_not_scoring(request, self._fields)
-        if not self._policy.allows_steering:
+            refusals.check_not_scoring(request)
             refusals.check_not_steering(request, self._fields)
         self._misses += refusals.unmet_fields(request, profile)
         self._misses += refusals.drop_fields(self._fields, profile.routes.ignored_fields)
@@ -97,7 +96,7 @@ class _Planner:
         values = None
         if self._request.alternatives is not None:
             active = self._active_influences(chat_route, emulated)
-            values = sources.for_generated(self._mode, active, self._fields.get("temperature"))
+            values = sources.for_generated(self._mode, active, self._fields)
         if streams and self._waits_for_an_idle_server(values):
             streams = False
             self._repairs += [Repair.REPLAY_STREAM] if self._request.stream else []
@@ -221,6 +220,9 @@ class _Planner:
         active = active_influences(fields, {})
         if emulated is not None and self._profile.sampler.applies_bias:  # the penalties go in as a bias
             active |= Influence.BIAS
+        sampler = self._profile.sampler
+        if self._mode == "sampling" and (sampler.own_samplers or (sampler.bans_ends and fields.get("ignore_eos"))):
+            active |= Influence.OTHER
         return active
 
     def _waits_for_an_idle_server(self, values: GeneratedValues | None) -> bool:

@@ -133,14 +133,11 @@ def inexact_scorer(clause: Clause, param: str) -> Unsupported:
     return Unsupported(clause, _OTHER_WEIGHTS, "Give --scorer the same weights, or use --on-inexact mark", param=param)
 
 
-def check_not_scoring(request: GenerationRequest, fields: Json) -> None:
-    """Forcing a token and reading its value is scoring too."""
+def check_not_scoring(request: GenerationRequest) -> None:
     if request.prompt_alternatives is not None:
         raise scoring_is_off(*prompt_clause(request))
     if request.logprob_token_ids:
         raise scoring_is_off(Clause.V9, "logprob_token_ids")
-    if request.alternatives is not None and (request.logit_bias or active_influences(fields, {}) & _FORCING):
-        raise scoring_is_off(Clause.V3, "logprobs")
 
 
 def check_not_steering(request: GenerationRequest, fields: Json) -> None:
@@ -152,18 +149,18 @@ def check_not_steering(request: GenerationRequest, fields: Json) -> None:
             raise steering_is_off(name)
 
 
-def check_passed_fields(fields: Json, harmless: frozenset[str], steering: frozenset[str], policy: Policy) -> None:
+def check_passed_fields(fields: Json, harmless: frozenset[str], policy: Policy) -> None:
     """For a body that is passed on unread. A server may take any field there, such as a bias or `n_probs`."""
     for name in (name for name, value in fields.items() if value is not None and name not in harmless):
-        if not policy.allows_steering:
+        if not policy.allows_scoring:
             raise steering_is_off(name)
-        if not (policy.allows_scoring or name in steering):
-            raise scoring_is_off(Clause.V1, name)
 
 
 def steering_is_off(param: str) -> Unsupported:
     problem = f"This proxy takes no field that could steer the model to a chosen token, such as {quoted(param)}"
-    return Unsupported(Clause.F2, problem, "Leave it out, or start the proxy without --no-steering", param=param)
+    return Unsupported(
+        Clause.F2, problem, "Leave it out, or start the proxy without --no-scoring and --no-steering", param=param
+    )
 
 
 def prompt_clause(request: GenerationRequest) -> tuple[Clause, str]:
@@ -229,7 +226,12 @@ def no_values_in(
     problem = f"The backend cannot give {mode} values" + (f" under {distorted.describe()}" if distorted else "")
     shows_temperature = any(view.shows_temperature for view in profile.logprobs.views)
     is_at_hand = shows_temperature or (profile.can_temper and not is_blind(request, profile))
-    if temperature is None and is_at_hand:
+    if mode == "sampling" and profile.sampler.own_samplers:
+        problem = (
+            f"The backend was launched with {', '.join(profile.sampler.own_samplers)}, which its values do not show"
+        )
+        remedy = "Set logprobs_mode to raw"
+    elif temperature is None and is_at_hand:
         remedy = "Set temperature, or start the proxy with --sampling-defaults openai"
     elif distorted & ~Influence.TEMPERATURE and is_at_hand:
         remedy = f"Use no {(distorted & ~Influence.TEMPERATURE).describe()}, not by the server's defaults either"

@@ -1,6 +1,8 @@
 """The part of a plan that says where values come from: the generating pass, or further calls."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
@@ -9,10 +11,11 @@ from logparity_contract.profile import ChatRoute, Profile
 from logparity_contract.requests import GenerationRequest
 from logparity_proxy.config import Policy
 from logparity_proxy.planning import refusals
-from logparity_proxy.planning.plan import GeneratedValues, PromptValues, Refinement
+from logparity_proxy.planning.plan import WITNESSES, Distortion, GeneratedValues, PromptValues, Refinement
 
 # Below this, servers raise the temperature or go greedy, and do not say so.
 _LOWEST_SHOWN_TEMPERATURE = 0.01
+_ANY_TEMPERATURE = (0.0, 2.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,27 +28,28 @@ class ValuePlanner:
     repairs: list[Repair]
     misses: list[Unsupported]
 
-    def for_generated(self, mode: Mode, active: Influence, temperature: float | None) -> GeneratedValues:
+    def for_generated(self, mode: Mode, active: Influence, fields: Mapping[str, Any]) -> GeneratedValues:
+        temperature = fields.get("temperature")
         chosen = tuple(dict.fromkeys(self.request.logprob_token_ids))
         count = 0 if chosen else self._capped(self.request.alternatives or 0)
         if self.request.max_tokens == 0:
             return GeneratedValues(alternatives=count)
         wanted = SHOWN_IN_MODE[mode]
         if not active & wanted:
-            return self._raw(active, Refinement(alternatives=count, chosen=chosen))
+            return self._raw(active, fields, Refinement(alternatives=count, chosen=chosen))
 
         self._check_temperature(temperature)
         if not chosen and (view := self._view_for(active, wanted)):
             return GeneratedValues(alternatives=count, view=view)
         is_only_tempered = active & wanted == Influence.TEMPERATURE
         if is_only_tempered and temperature is not None and self.profile.can_temper and self._can_score:
-            return self._raw(active, Refinement(alternatives=count, chosen=chosen, temperature=temperature))
+            return self._raw(active, fields, Refinement(alternatives=count, chosen=chosen, temperature=temperature))
         if chosen:
             problem = f"The backend cannot give {mode} values for chosen tokens"
             raise Unsupported(Clause.V9, problem, "Set logprobs_mode to raw", param="logprob_token_ids")
         return self._nearest(count, mode, active, temperature)
 
-    def _raw(self, active: Influence, wanted: Refinement) -> GeneratedValues:
+    def _raw(self, active: Influence, fields: Mapping[str, Any], wanted: Refinement) -> GeneratedValues:
         view, can_rescore = self._view_for(active, Influence.NONE), self._can_score
         if wanted.chosen and not can_rescore:
             raise refusals.cannot_score(Clause.V9, "logprob_token_ids", self.profile, self.request.has_media)
@@ -53,9 +57,11 @@ class ValuePlanner:
             return self._nearest(wanted.alternatives, "raw", active, None)
         if view is None:
             self.repairs.append(Repair.RESCORE)
-        count = wanted.alternatives
+        count, distortion = wanted.alternatives, Distortion() if view else self._distortion(active, fields)
         if not wanted.chosen and wanted.temperature is None:
-            return GeneratedValues(alternatives=count, fewest=count, view=view, can_rescore=can_rescore)
+            return GeneratedValues(
+                alternatives=count, fewest=count, view=view, can_rescore=can_rescore, distortion=distortion
+            )
 
         if wanted.chosen:
             self.repairs.append(Repair.SCORE_TOKENS)
@@ -67,6 +73,23 @@ class ValuePlanner:
             view=view,
             can_rescore=True,
             refinement=wanted,
+            distortion=distortion,
+        )
+
+    def _distortion(self, active: Influence, fields: Mapping[str, Any]) -> Distortion | None:
+        is_emulated = Repair.EMULATE_BIAS in self.repairs or Repair.EMULATE_PENALTIES in self.repairs
+        if is_emulated or not self._views or self.profile.logprobs.max_alternatives < WITNESSES:
+            return None
+        shown = self._views[0].mismatch(active, Influence.NONE)
+        if Influence.OTHER in shown:
+            return None
+        # Servers go greedy, and show raw values, in cases of their own.
+        stretch = (1.0, fields["temperature"]) if "temperature" in fields else _ANY_TEMPERATURE
+        return Distortion(
+            stretch=stretch if Influence.TEMPERATURE in shown else (1.0, 1.0),
+            masks=Influence.GRAMMAR in shown,
+            penalises=Influence.PENALTIES in shown,
+            biased=frozenset(map(int, fields.get("logit_bias", ()))),
         )
 
     @property

@@ -5,15 +5,16 @@ ahead, and the entries follow in a chunk of their own.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from logparity_contract.backend import Caller, Model
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Chunk, Entry, Json
+from logparity_contract.entries import NO_ALTERNATIVES, Chunk, Entry, Json
 from logparity_contract.errors import Unsupported
 from logparity_contract.requests import Timing
-from logparity_proxy.planning.plan import GeneratedValues
+from logparity_proxy.planning.plan import WITNESSES, GeneratedValues
+from logparity_proxy.repairs.witness import shows_other_weights
 
 _FIRST_WINDOW, _LONGEST_WAIT = 4, 32  # tokens
 # Where every call reads the whole sequence, the tokens that the windows of one choice may cost under `auto`.
@@ -28,8 +29,16 @@ class Rescorer:
     """
 
     def __init__(
-        self, model: Model, values: GeneratedValues, caller: Caller, *, timing: Timing | None, may_trail: bool
+        self,
+        model: Model,
+        values: GeneratedValues,
+        caller: Caller,
+        *,
+        timing: Timing | None,
+        may_trail: bool,
+        have_weights_changed: Callable[[], Awaitable[bool]],
     ) -> None:
+        self._have_weights_changed = have_weights_changed
         self._model = model
         self._values = values
         self._caller = caller
@@ -43,7 +52,7 @@ class Rescorer:
 
     async def advance(self, chunk: Chunk) -> list[Chunk]:
         self._prompt = self._prompt or chunk.prompt_ids
-        if not self._waiting and all(entry.is_complete(self._values.fewest) for entry in chunk.entries):
+        if not self._waiting and not any(map(self._needs_rescoring, chunk.entries)):
             self._done += [entry.id for entry in chunk.entries]
             return [chunk]
         self._waiting += chunk.entries
@@ -60,6 +69,9 @@ class Rescorer:
         self._read_again += self._length
         held, self._held = self._held, []
         return [*held, chunk] if text_waits else _text_and_then(entries, chunk)
+
+    def _needs_rescoring(self, entry: Entry) -> bool:
+        return self._values.only_witness or not entry.is_complete(self._values.fewest)
 
     @property
     def _length(self) -> int:
@@ -83,16 +95,26 @@ class Rescorer:
         return growing if scoring.reuses_prefix else math.inf, False
 
     async def _complete(self, entries: list[Entry]) -> None:
-        fewest = self._values.fewest
-        incomplete = {index: entry for index, entry in enumerate(entries) if not entry.is_complete(fewest)}
-        if incomplete and self._values.can_rescore and self._prompt is not None:
+        values = self._values
+        incomplete = {index: entry for index, entry in enumerate(entries) if self._needs_rescoring(entry)}
+        shown = [Entry(entry.id, entry.logprob, entry.top) for entry in incomplete.values()]
+        for entry in entries if values.only_witness else ():
+            entry.logprob, entry.top = None, NO_ALTERNATIVES
+        if incomplete and values.can_rescore and self._prompt is not None:
             tokens = [*self._prompt, *self._done, *(entry.id for entry in entries)]
             positions = [len(tokens) - len(entries) + index for index in incomplete]
             check_length(self._model, positions, Clause.V1)
-            scored = await self._model.driver.rescore(tokens, positions, self._values.alternatives, self._caller)
+            distortion = values.distortion if any(entry.top for entry in shown) else None
+            listed = max(values.alternatives, WITNESSES if values.only_witness else 0)
+            scored = await self._model.driver.rescore(tokens, positions, listed, self._caller)
+            if distortion and await shows_other_weights(
+                shown, scored, distortion, tokens, positions, self._have_weights_changed
+            ):
+                self._caller.miss_one_model()
             for entry, measured in zip(incomplete.values(), scored, strict=True):
                 entry.take(measured)
-        check_complete(list(incomplete.values()), fewest, self._model, self._caller, Clause.V3)
+                entry.top = entry.top[: values.alternatives] if listed > values.alternatives else entry.top
+        check_complete(list(incomplete.values()), values.fewest, self._model, self._caller, Clause.V3)
 
 
 def _text_and_then(entries: list[Entry], chunk: Chunk) -> list[Chunk]:

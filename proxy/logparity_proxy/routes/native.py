@@ -1,5 +1,6 @@
 """The servers' other routes for inference. They are relayed, and give values only where those can be checked (F8)."""
 
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -19,7 +20,7 @@ from logparity_proxy.routes.relaying import check_ids
 from logparity_proxy.web.context import RequestContext, context_of
 from logparity_proxy.web.responses import Batches, EventStream, plan_headers, written_response
 
-# Under --no-scoring and --no-steering, any other field is refused.
+# Under --no-scoring, any other field is refused.
 _HARMLESS = frozenset(
     {"model", "prompt", "messages", "input", "inputs", "content", "text", "texts", "tokens", "query", "documents"}
     | {"stream", "max_tokens", "n_predict", "temperature", "top_p", "top_k", "seed", "stop", "system", "keep_alive"}
@@ -36,7 +37,7 @@ async def answer(request: Request) -> Response:
     if (relay := context.models.relay) is None:
         raise no_such_route(path)
     document = await context.parse(dict)
-    refusals.check_passed_fields(document, _HARMLESS, frozenset(), context.policy)
+    refusals.check_passed_fields(document, _HARMLESS, context.policy)
     if isinstance(name := document.get("model"), str):
         document["model"] = context.models.source.aliases.get(name, name)
     await check_ids(document, context)
@@ -47,7 +48,7 @@ async def answer(request: Request) -> Response:
 
 async def with_a_file(request: Request) -> Response:
     """Its body is a form, which is not read."""
-    refusals.check_passed_fields({"file": True}, frozenset(), frozenset(), context_of(request).policy)
+    refusals.check_passed_fields({"file": True}, frozenset(), context_of(request).policy)
     return await passthrough.untouched(request)
 
 
@@ -69,6 +70,7 @@ async def _with_values(path: str, document: Json, field: str, context: RequestCo
     model = await doubt.model_for_scoring(
         await context.models.watch(name if isinstance(name, str) else None, caller), caller
     )
+    caller.check_sound(math.inf)
     batches = _from_one_model(relay.with_values(path, document, model, caller), caller)
     if document.get("stream"):
         return await _NativeStream.open(batches, plan_headers(mode, ()))

@@ -29,7 +29,6 @@ _MESSAGE_FIELDS = frozenset(
     | {"metadata", "thinking", "service_tier", "chat_template_kwargs"}
 )
 _RERANK_FIELDS = frozenset({"model", "query", "documents", "texts", "top_n", "return_documents", "user"})
-_STEERING = frozenset({"tools", "tool_choice", "output_config", "output_format"})
 _IN_A_QUERY = punctuation.replace("#", "")
 _ERROR_BYTES = 2**16
 
@@ -44,7 +43,7 @@ async def rerank(request: Request) -> Response:
 
 async def with_known_fields(request: Request, harmless: frozenset[str]) -> Response:
     context = context_of(request)
-    refusals.check_passed_fields(await context.parse(dict), harmless, _STEERING, context.policy)
+    refusals.check_passed_fields(await context.parse(dict), harmless, context.policy)
     return await forward(request, await body_for_upstream(context))
 
 

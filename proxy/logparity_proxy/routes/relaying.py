@@ -38,9 +38,9 @@ async def relayed(path: str, document: Json, validate: Validate, context: Reques
     if relay is None or path not in relay.routes or not _is_plain(document, context):
         return None
     fields, mode = document, policy.mode
-    if not (policy.allows_steering and _ONLY_OURS.isdisjoint(document)):
+    if not (policy.allows_scoring and _ONLY_OURS.isdisjoint(document)):
         request = await offload(4 * len(context.body), validate, document)
-        if not policy.allows_steering:
+        if not policy.allows_scoring:
             refusals.check_not_steering(request, request.job_fields())
         fields, mode = {name: document[name] for name in document.keys() - _ONLY_OURS}, request.logprobs_mode or mode
     if policy.pins_sampling:

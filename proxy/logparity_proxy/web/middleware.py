@@ -161,6 +161,7 @@ class Admit:
         if isinstance(context.route, PassedRoute) and _is_small(context.headers):
             await self._serve_at_once(scope, receive, send)
             return
+        started = time.monotonic()
         with Cancellation(send) as cancellation:
             self.admission.enter(cancellation)
             memory = context.caller.memory = Share(self.admission.memory)
@@ -180,6 +181,7 @@ class Admit:
                 context.body = b""
                 memory.close()
                 self.admission.leave(cancellation)
+        self.auditor.count_time(started)
         if context.sample is not None:
             self.auditor.start(context.sample, context.caller)
 

@@ -67,6 +67,7 @@ async def score_split(split: Split, model: Model, caller: Caller, policy: Policy
         raise Unsupported(
             Clause.S1, f"The backend scores at most {scoring.longest} tokens", "Shorten it", param="prompt"
         )
+    caller.check_sound(context + max(map(len, split.branches)))
     alternatives = max(1, model.profile.logprobs.usual_alternatives) if terminator else 1
     await caller.memory.use(cost_of_entries(own, alternatives))
     branches = await model.driver.score_branches(split.context, split.branches, alternatives, caller)

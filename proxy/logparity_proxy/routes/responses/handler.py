@@ -40,7 +40,6 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _FAILURES = ("error", "response.failed")
 _LEADING_TYPE = re.compile(rb'\{"type":"([\w.]+)"')
 # OpenAI's own fields, none of which gives values.
-_STEERING = frozenset({"text", "tools", "tool_choice", "max_tool_calls", "prompt"})
 _HARMLESS = BOOKKEEPING_FIELDS | {
     *("model", "input", "instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "truncation"),
     *("previous_response_id", "conversation", "background", "parallel_tool_calls", "stream_options"),
@@ -151,7 +150,7 @@ async def _events(prepared: pipeline.Prepared, renderer: ResponseRenderer) -> Ba
 
 async def _relay(head: ResponsesHead, context: RequestContext) -> Response:
     caller, headers = context.caller, {REPAIRS_HEADER: NO_REPAIRS}
-    refusals.check_passed_fields(head.model_extra or {}, _HARMLESS, _STEERING, context.policy)
+    refusals.check_passed_fields(head.model_extra or {}, _HARMLESS, context.policy)
     backend, body = context.models.backend_for(caller), await body_for_upstream(context)
     if head.stream:
         batches = backend.forward_stream(paths.RESPONSES, body, caller)

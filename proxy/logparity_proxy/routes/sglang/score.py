@@ -118,6 +118,7 @@ async def _ids_of(given: str | list[int], model: Model, caller: Caller) -> Seque
     else:
         ids = given
     prompts.check_fit(ids, 1, model, "items")
+    caller.check_sound(len(ids))
     check_length(model, [len(ids)], Clause.S6)
     await caller.memory.use(_ID_BYTES * len(ids))
     return ids

@@ -1,0 +1,64 @@
+"""Holds generated ids against the server's own text for them. If they part, our vocabulary is another model's."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from logparity_contract.backend import Chunks
+from logparity_contract.clauses import Clause
+from logparity_contract.entries import Chunk
+from logparity_contract.errors import Drift
+from logparity_contract.prompt import Prompt
+from logparity_contract.vocabulary import Vocabulary
+
+_LONGEST_CHARACTER = 4  # tokens
+_LONGEST_WAIT = 32  # chunks
+
+
+class TextWitness:
+    """Follows one sequence.
+
+    A server leaves out special tokens and stop strings, holds text back, and has its own ways with spaces and broken
+    characters. But it adds nothing: each other byte of its text is among those of the ids, in order.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
+        self.has_heard = False
+        self._vocabulary = vocabulary
+        self._is_telling = True
+        tail = prompt[-_LONGEST_CHARACTER:]
+        is_unfinished = bool(Prompt.from_ids(tail, vocabulary).unfinished)
+        self._spelled = bytearray(vocabulary.join(tail) if is_unfinished else b"")
+
+    def check(self, ids: Sequence[int], text: object) -> None:
+        """Both are what is new. A text that is no string says nothing."""
+        pieces = list(map(self._vocabulary.literal, ids))
+        self._spelled += b"".join(pieces)
+        if not (isinstance(text, str) and all(pieces)):  # a server may have a spelling of its own for padding
+            self._is_telling, self.has_heard = False, True
+        if not (self._is_telling and text):
+            return
+        assert isinstance(text, str)
+        self.has_heard = self.has_heard or not text.isspace()
+        if self._spelled.startswith(said := text.encode(errors="ignore")):
+            del self._spelled[: len(said)]
+            return
+        at = 0
+        # SentencePiece writes its unknown token as the second of these.
+        for byte in "".join(text.replace("\ufffd", "").replace("\u2047", "").split()).encode(errors="ignore"):
+            if not (at := self._spelled.find(byte, at) + 1):
+                raise Drift(
+                    Clause.T1, "The upstream's text is not what its ids spell in the vocabulary that was probed"
+                )
+        del self._spelled[:at]
+
+    async def before_any_leaves(self, chunks: Chunks) -> Chunks:
+        """A server that watches for a stop string sends its first ids before their text."""
+        held: list[Chunk] = []
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                held.append(chunk)
+                self.has_heard = self.has_heard or len(held) == _LONGEST_WAIT
+                if self.has_heard or chunk.finish:
+                    for ready in held:
+                        yield ready
+                    held.clear()
