@@ -1,9 +1,33 @@
-"""A gateway whose own connections outlast any server behind it."""
+"""Gateways whose own connections outlast any server behind them."""
+
+import subprocess
+from contextlib import contextmanager
 
 import httpx
 from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
+
+from tests.support.serving import ROOT, SERVERS, free_port, in_process
+
+
+@contextmanager
+def nginx(upstream_port, folder):
+    """Yields its URL."""
+    subprocess.run([ROOT / "scripts/servers/serve", "nginx", "--install"], check=True)
+    port = free_port()
+    temporary = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    (folder / "nginx.conf").write_text(
+        f"""daemon off; master_process off; pid {folder}/nginx.pid; events {{}}
+        http {{ access_log off; {temporary} client_max_body_size 32m; client_body_buffer_size 32m;
+          server {{ listen 127.0.0.1:{port};
+            location = /nginx {{ return 200; }}
+            location / {{ proxy_pass http://127.0.0.1:{upstream_port}; proxy_buffering off; }} }} }}"""
+    )
+    url = f"http://127.0.0.1:{port}"
+    command = [SERVERS / "nginx/bin/nginx", "-p", folder, "-c", folder / "nginx.conf", "-e", folder / "nginx.log"]
+    with in_process(command, f"{url}/nginx", seconds=30):
+        yield url
 
 
 class Gateway:

@@ -268,3 +268,30 @@ def test_replies_that_are_given_up_do_not_hang_the_server():
     ]
     with thinker_on_ollama() as proxy:
         assert {proxy.post(LEGACY, json=request, timeout=6).status_code for request in requests * 30} <= {200, 400}
+
+
+@llamacpp
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--xtc-probability 1 --xtc-threshold 0.02",
+        "--typical 0.5",
+        "--top-nsigma 1",
+        "--dry-multiplier 0.8",
+        "--dynatemp-range 0.5",
+        "--mirostat 2",
+        "--logit-bias 1876-inf",
+        "--ignore-eos",
+        "--sampling-seq ta",
+    ],
+)
+def test_a_launchs_own_sampler_is_never_left_out_of_sampling_values(oracle, flags):
+    neutral = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "prompt": "One, two, three,", "max_tokens": 1}
+    with (
+        launched("llamacpp", shlex.split(flags)) as upstream,
+        proxy_in_process("--upstream", upstream, "--no-access-log") as url,
+        client_for(url) as proxy,
+    ):
+        ask = Asker(proxy, oracle)
+        assert ask.error(**neutral, logprobs_mode="sampling")["param"] == "logprobs_mode"
+        assert ask.send(**neutral)[1].status_code == 200

@@ -29,9 +29,9 @@ def _logged(name, command, url, ready_path, variables=None):
         yield url
 
 
-def launched(server, flags=(), *, variables=None):
+def launched(server, flags=(), *, variables=None, port=None):
     """Runs a real server until the block ends, and yields its URL."""
-    port = free_port()
+    port = port or free_port()
     command = [ROOT / "scripts/servers/serve", server, port, *flags]
     prefix = flags[flags.index("--api-prefix") + 1] if "--api-prefix" in flags else ""
     ready_path = _READY_PATHS.get(server, f"{prefix}/health")
