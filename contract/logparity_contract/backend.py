@@ -13,10 +13,18 @@ from typing import Any, Protocol
 
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
-from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault, no_such_route, over_budget
+from logparity_contract.errors import (
+    ApiError,
+    ErrorCode,
+    InvalidRequest,
+    Unsupported,
+    UpstreamFault,
+    no_such_route,
+    over_budget,
+)
 from logparity_contract.formats import MessageStyle, Region
 from logparity_contract.headers import ReplyHeaders
-from logparity_contract.influences import Mode, View
+from logparity_contract.influences import IDENTITY_FIELDS, Mode, View
 from logparity_contract.memory import Allowance
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt, shared_length
@@ -24,6 +32,7 @@ from logparity_contract.vocabulary import Vocabulary
 
 Chunks = AsyncGenerator[Chunk, None]
 TOKENIZER = "tokenizer"  # the part of a signature without which no reply under way can be right
+_LONGEST_IDENTITY = 16_384
 _VOLATILE = ("created", "permission", "status")
 
 
@@ -71,6 +80,13 @@ class Caller:
     updates: Updates = _NO_UPDATES
     updates_before: int = 0
     sound_length: float = math.inf  # past it, an audit has shown the server's values to contradict each other
+
+    def take_identity(self, fields: Mapping[str, Any]) -> None:
+        """Every further call repeats these, and one request can make a thousand at once."""
+        self.identity = {name: value for name, value in fields.items() if name in IDENTITY_FIELDS}
+        for name, value in self.identity.items():
+            if len(str(value)) > _LONGEST_IDENTITY:
+                raise InvalidRequest(name, f"is longer than the limit of {_LONGEST_IDENTITY} characters")
 
     def check_same_upstream(self) -> None:
         if self.lifetime is not None and self.lifetime.is_over:

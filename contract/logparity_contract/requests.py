@@ -4,7 +4,16 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import CoreSchema
 
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
@@ -26,6 +35,17 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 class Shape(BaseModel):
     model_config = ConfigDict(extra="allow")  # not strict: servers take `logprobs: 1` and `max_tokens: 4.0`
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        """Otherwise each wrong item of a list gets an error of its own, at many times the item's size."""
+        waiting: list[Any] = [schema := handler(source)]
+        while waiting:
+            if isinstance(part := waiting.pop(), dict):
+                if part.get("type") in ("list", "tuple", "dict"):
+                    part["fail_fast"] = True
+                waiting += [value for name, value in part.items() if name not in ("default", "metadata")]
+        return schema
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:

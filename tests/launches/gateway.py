@@ -1,5 +1,8 @@
 """Gateways whose own connections outlast any server behind them."""
 
+import getpass
+import grp
+import os
 import subprocess
 from contextlib import contextmanager
 
@@ -15,17 +18,18 @@ from tests.support.serving import ROOT, SERVERS, free_port, in_process
 def nginx(upstream_port, folder):
     """Yields its URL."""
     subprocess.run([ROOT / "scripts/servers/serve", "nginx", "--install"], check=True)
-    port = free_port()
+    port, group = free_port(), grp.getgrgid(os.getgid()).gr_name
     temporary = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (folder / "nginx.conf").write_text(
-        f"""daemon off; master_process off; pid {folder}/nginx.pid; events {{}}
+        f"""daemon off; master_process off; user {getpass.getuser()} {group};
+        pid {folder}/nginx.pid; events {{}}
         http {{ access_log off; {temporary} client_max_body_size 32m; client_body_buffer_size 32m;
           server {{ listen 127.0.0.1:{port};
             location = /nginx {{ return 200; }}
             location / {{ proxy_pass http://127.0.0.1:{upstream_port}; proxy_buffering off; }} }} }}"""
     )
     url = f"http://127.0.0.1:{port}"
-    command = [SERVERS / "nginx/bin/nginx", "-p", folder, "-c", folder / "nginx.conf", "-e", folder / "nginx.log"]
+    command = [SERVERS / "nginx/sbin/nginx", "-p", folder, "-c", folder / "nginx.conf", "-e", folder / "nginx.log"]
     with in_process(command, f"{url}/nginx", seconds=30):
         yield url
 

@@ -270,25 +270,24 @@ def test_replies_that_are_given_up_do_not_hang_the_server():
         assert {proxy.post(LEGACY, json=request, timeout=6).status_code for request in requests * 30} <= {200, 400}
 
 
-@llamacpp
+OWN_SAMPLERS = [
+    *("--xtc-probability 1 --xtc-threshold 0.02", "--typical 0.5", "--top-nsigma 1", "--dry-multiplier 0.8"),
+    *("--dynatemp-range 0.5", "--mirostat 2", "--ignore-eos", "--sampling-seq ta"),
+]
+
+
 @pytest.mark.parametrize(
-    "flags",
+    ("server", "flags"),
     [
-        "--xtc-probability 1 --xtc-threshold 0.02",
-        "--typical 0.5",
-        "--top-nsigma 1",
-        "--dry-multiplier 0.8",
-        "--dynatemp-range 0.5",
-        "--mirostat 2",
-        "--logit-bias 1876-inf",
-        "--ignore-eos",
-        "--sampling-seq ta",
+        *(pytest.param("llamacpp", flags, marks=llamacpp) for flags in OWN_SAMPLERS),
+        # Older builds ignore a launch's bias.
+        *(pytest.param("llamacpp-newest", flags, marks=newest_llamacpp) for flags in [*OWN_SAMPLERS, "-l 1876-inf"]),
     ],
 )
-def test_a_launchs_own_sampler_is_never_left_out_of_sampling_values(oracle, flags):
+def test_a_launchs_own_sampler_is_never_left_out_of_sampling_values(oracle, server, flags):
     neutral = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "prompt": "One, two, three,", "max_tokens": 1}
     with (
-        launched("llamacpp", shlex.split(flags)) as upstream,
+        launched(server, shlex.split(flags)) as upstream,
         proxy_in_process("--upstream", upstream, "--no-access-log") as url,
         client_for(url) as proxy,
     ):

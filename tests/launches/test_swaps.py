@@ -98,7 +98,7 @@ def swap_under_traffic(server, launches, tmp_path):
                 assert truth != before, f"the {name} changes nothing"
                 print(f"\n{server}, {name}: right from {seconds_until_served(results, truth, is_up):.1f} s on")
                 before = truth
-            wait_until(lambda: results[-1][2].status_code != 200)
+            wait_until(lambda results=results: results[-1][2].status_code != 200)
             time.sleep(0.5)  # for the last replies of the server that has ended
             results.clear()
 

@@ -18,7 +18,7 @@ from logparity_contract.memory import MIB
 from logparity_proxy.web.memory import MemoryBudget, Share
 from tests.resilience.asking import PLAIN_CHAT, TEMPERED, holding, is_ours, is_right
 from tests.sidecar.probing import connect, failure_of, metric, wire_form
-from tests.support import extremes
+from tests.support import extremes, largest
 from tests.support.mock_vllm import BEST, PIECES, true_value
 from tests.support.serving import client_for, wait_until
 from tests.support.wire import CHAT, LEGACY, reply_of
@@ -44,6 +44,21 @@ def test_requests_at_and_past_every_limit_are_served_or_clearly_refused(tokenize
         assert is_right(proxy.post(LEGACY, json=TEMPERED))
         print(dict(outcomes), f"peak {extremes.peak_megabytes(process):.0f} MB")
     assert outcomes.keys() >= {200, "memory_limit_exceeded", "invalid_value", "context_length_exceeded"}
+
+
+@on_linux
+@pytest.mark.heavy
+def test_every_field_of_every_route_at_its_largest_stays_within_a_gibibyte(tokenizer):
+    with extremes.capped_proxy(tokenizer, "--queue-timeout", 3) as (url, process), client_for(url) as proxy:
+        outcomes = Counter()
+        for name, path, body in largest.every_field(random.Random(0), (100_000, 1_500_000, 12_000_000)):
+            outcomes[status := extremes.send(url, path, body, seconds=1).status] += 1
+            wait_until(lambda: metric(proxy, "requests_in_flight") == 0, 120)
+            assert status in (None, 200, 400, 404, 413), name
+            assert extremes.peak_megabytes(process) < extremes.GIB, name
+        assert is_right(proxy.post(LEGACY, json=TEMPERED))
+        print(dict(outcomes), f"peak {extremes.peak_megabytes(process):.0f} MB")
+    assert min(outcomes[status] for status in (200, 400, 413)) > 50
 
 
 @on_linux

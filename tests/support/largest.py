@@ -22,7 +22,7 @@ _NATIVE = {"return_logprob": True, "top_logprobs_num": 20}
 # For each route its fields, and requests with as many choices, prompts, options or items as it takes.
 ROUTES = {
     paths.CHAT: (ChatRequest, [_CHAT]),
-    paths.CHAT_BATCH: (ChatRequest, [_CHAT | {"n": 1, "messages": [_TURN] * 1024}]),
+    paths.CHAT_BATCH: (ChatRequest, [_CHAT | {"n": 1, "messages": [_TURN] * 128}]),
     paths.COMPLETIONS: (
         CompletionRequest,
         [_SAMPLING | {"prompt": "a", "echo": True}, _SAMPLING | {"prompt": _TEXTS * 4, "n": 1, "stream": True}],

@@ -11,7 +11,6 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, check_entries, merge, message_as_delta
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.formats import ReplyFormat
-from logparity_contract.influences import IDENTITY_FIELDS
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import ChatRequest, GenerationRequest, begun_text, functions_of
@@ -77,7 +76,7 @@ async def prepare(request: GenerationRequest, admitted: Admitted) -> Prepared:
         caller.miss(miss)
     for clause in plan.marks:
         caller.mark(clause)
-    caller.identity = {name: value for name, value in plan.fields.items() if name in IDENTITY_FIELDS}
+    caller.take_identity(plan.fields)
 
     if plan.sends_media_with_ids:
         model = await prompts.with_media(plan.fields, model, caller)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from logparity_contract.offload import size_of_entries
+import orjson
+
+from logparity_contract.offload import SMALL, size_of_entries
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import GenerationRequest
 from logparity_proxy.planning.plan import Plan
@@ -21,10 +23,14 @@ def cost_of_entries(count: int, alternatives: int | None) -> int:
     return count * (300 + 36 * (alternatives or 0))
 
 
+def _size_of_fields(plan: Plan, body_bytes: int) -> int:
+    return body_bytes if body_bytes < SMALL else len(orjson.dumps(plan.fields))
+
+
 def foresee(request: GenerationRequest, plan: Plan, prompts: Sequence[Prompt], body_bytes: int) -> int:
     lengths = sorted((len(prompt.ids) for prompt in prompts), reverse=True)
     at_once = min(request.sequences, CHOICES_AT_ONCE) if request.max_tokens != 0 else 1
-    sent = 2 * (8 * lengths[0] if lengths else body_bytes)  # each call's own body
+    sent = 2 * (8 * lengths[0] + _size_of_fields(plan, body_bytes) if lengths else body_bytes)  # each call's own body
     cost = _CHOICE * request.sequences + _PROMPT_TOKEN * sum(lengths) + (at_once - 1) * (_CALL + sent)
 
     if plan.prompt_values is not None:

@@ -27,7 +27,7 @@ async def choices(request: Request) -> Response:
     watch = await context.models.watch(asked.model, caller)
     model = await doubt.model_for_scoring(watch, caller)
     if asked.cache_salt is not None:
-        caller.identity = {"cache_salt": asked.cache_salt}
+        caller.take_identity({"cache_salt": asked.cache_salt})
     conversation = None if asked.messages is None else _conversation(asked)
     sees_media = conversation is not None and has_media(conversation["messages"])
     repairs = plan_choices(model.profile, context.policy, caller, has_media=sees_media)
