@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,10 +13,12 @@ from logparity._measuring.prompts import DEFAULT_PROMPTS, read_prompts
 from tests.labelling.running import Labeller, jsonl
 from tests.live.targets import launched
 from tests.sidecar.probing import metric
-from tests.support.serving import client_for, proxy_in_process
+from tests.support.serving import SERVERS, client_for, proxy_in_process
 from tests.support.wire import CHAT, LEGACY
+from tests.zoo.servers import Setup, model_folder
 
 REPLIES = 2000
+MODELS = ("thinker", "SmolLM2")  # the second takes half an hour
 WORDS = [word for prompt in read_prompts(DEFAULT_PROMPTS, None) for word in prompt.given["prompt"].split(" ")]
 SETTINGS = [
     {"temperature": 0},
@@ -73,24 +76,28 @@ def assert_taken_for_one_model(url, monkeypatch):
     print(f"\n{len(gaps)} rows asked again: mean gap {statistics.fmean(gaps):.3f}, largest {max(gaps):.3f}")
 
 
-@pytest.mark.parametrize(
-    ("server", "flags", "variables"),
-    [
-        pytest.param(
-            "vllm",
-            ("--dtype", "bfloat16", "--logprobs-mode", "processed_logprobs"),
-            {},
-            marks=pytest.mark.server("vllm"),
-        ),
-        pytest.param("llamacpp", ("-np", "4"), {"QUANT": "Q4_0"}, marks=pytest.mark.server("llamacpp")),
-    ],
-    ids=["bfloat16", "Q4_0"],
-)
-def test_noise_is_no_alarm(server, flags, variables, tmp_path, monkeypatch):
+def judge(upstream, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with (
-        launched(server, flags, variables=variables) as upstream,
-        proxy_in_process("--upstream", upstream, "--no-access-log", "--audit-rate", 0.15) as url,
-    ):
+    with proxy_in_process("--upstream", upstream, "--no-access-log", "--audit-rate", 0.15) as url:
         assert_taken_for_one_model(url, monkeypatch)
         assert_no_alarm(url)
+
+
+@pytest.mark.server("vllm")
+@pytest.mark.parametrize("model", MODELS)
+def test_bfloat16_is_no_alarm(model, tmp_path, monkeypatch):
+    flags = ("--dtype", "bfloat16", "--logprobs-mode", "processed_logprobs")
+    with launched("vllm", flags) if model == "SmolLM2" else Setup("vllm", model).upstream(*flags) as upstream:
+        judge(upstream, tmp_path, monkeypatch)
+
+
+@pytest.mark.server("llamacpp")
+@pytest.mark.parametrize("model", MODELS)
+def test_four_bits_are_no_alarm(model, tmp_path, monkeypatch):
+    flags = ("-np", "4", "-t", "2", "-ctk", "f16", "-ctv", "f16")
+    if model != "SmolLM2":
+        flags += ("--jinja", "-m", tmp_path / "model.gguf")
+        command = [SERVERS / "llamacpp/bin/llama-quantize", model_folder(model) / "model.gguf", flags[-1], "Q4_0"]
+        subprocess.run(command, check=True, capture_output=True)
+    with launched("llamacpp", flags, variables={"QUANT": "Q4_0"}) as upstream:
+        judge(upstream, tmp_path, monkeypatch)

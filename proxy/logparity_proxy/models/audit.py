@@ -26,6 +26,7 @@ _TIME_SHARE, _REPLY_SHARE = 0.01, 0.05
 _MOST_SAVED_SECONDS = 1
 # A server's noise is learnt from its audits: in float32 it is below 0.001 nats, and with 4 bits near 0.2.
 _LEAST_ALARM, _FIRST_ALARM, _OVER_MEDIAN, _OVER_LARGEST = 0.05, 0.5, 10, 2
+_BEYOND_ANY_NOISE = 0.25  # a server that has been exact while idle can come near it under load
 _FIRST_AUDITS, _AUDITS_REMEMBERED = 8, 64
 _log = logging.getLogger("logparity")
 
@@ -112,17 +113,20 @@ class Auditor:
 
     async def _judge(self, difference: float, tokens: Sequence[int], watch: Watch, caller: Caller) -> None:
         noise = self._noise.setdefault(watch, deque(maxlen=_AUDITS_REMEMBERED))
-        if difference <= (level := _alarm_level(noise)):
+        level, sound = _alarm_level(noise), None
+        if difference > level:  # as chance or new weights can make it, so both paths are measured anew
+            level = max(level, _BEYOND_ANY_NOISE) if difference > _BEYOND_ANY_NOISE else level
+            sound = await measuring.sound_length(watch, tokens, level, caller)
+        if sound is None and difference <= max(level, _FIRST_ALARM):
             noise.append(difference)
             self._observer.audited(Outcome.AGREED, difference)
             return
-        # New weights since the reply would give such a difference too, so both paths are measured anew.
-        sound = await measuring.sound_length(watch, tokens, level, caller)
         fields = {"request_id": caller.request_id, "difference": round(difference, 4), "confirmed": sound is not None}
         _log.warning("An audit found other values than were sent.", extra={"fields": fields})
-        if sound is not None:
+        if sound is not None and level >= _BEYOND_ANY_NOISE:
             later = Caller(caller.authorization, caller.model, caller.identity)
             watch.withhold(sound, partial(measuring.sound_length, watch, tokens, level, later))
+        if sound is not None:
             watch.probe_again(Cause.AUDIT)
         self._observer.audited(Outcome.DIFFERED, difference)
 
