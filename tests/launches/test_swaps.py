@@ -12,13 +12,17 @@ from tests.launches.gateway import nginx
 from tests.live.targets import launched
 from tests.support.serving import client_for, free_port, proxy_in_process, wait_until
 from tests.support.wire import CHAT, LEGACY, reply_of
-from tests.zoo.cases import FRANCE
+from tests.zoo.cases import FRANCE, user
 from tests.zoo.servers import model_folder
 
 GREEDY = {"model": "m", "temperature": 0, "max_tokens": 24}
 REQUESTS = [
-    (CHAT, GREEDY | {"messages": FRANCE, "logprobs": True}),
-    (CHAT, GREEDY | {"messages": FRANCE, "logprobs": True, "stream": True, "stream_options": {"include_usage": True}}),
+    (CHAT, GREEDY | {"messages": [user(FRANCE)], "logprobs": True}),
+    (
+        CHAT,
+        GREEDY
+        | {"messages": [user(FRANCE)], "logprobs": True, "stream": True, "stream_options": {"include_usage": True}},
+    ),
     (LEGACY, GREEDY | {"prompt": "The capital of France", "logprobs": 1}),
 ]
 OPENING = "{{- '<|im_start|>system\\nBe brief.<|im_end|>\\n' }}"

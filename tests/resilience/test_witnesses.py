@@ -39,6 +39,11 @@ def test_ids_of_another_vocabulary_are_never_spelled(start, server, path, asked)
     assert PIECES[BEST].decode() not in response.text
 
 
+def test_text_that_was_never_the_ids_own_is_no_witness(start, server):
+    server.spelling = 477
+    assert is_right(start(server).post(LEGACY, json=TEMPERED))
+
+
 @pytest.mark.parametrize("form", [{}, {"stream": True}], ids=["whole", "stream"])
 def test_a_message_that_is_not_aligned_waits_for_the_signature(start, server, form):
     proxy = start(server, canary_interval=1000)

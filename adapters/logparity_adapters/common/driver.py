@@ -3,15 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
+from logparity_adapters.common.probes import applies_bias
 from logparity_adapters.common.trie import Walker
+from logparity_adapters.common.witness import TextWitness
 from logparity_adapters.formats.finding import Evidence, Findings, probe_format
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Caller, Detail, Driver, Job, Model, Signature
 from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, Entry, Json, measured
+from logparity_contract.errors import Drift
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
@@ -58,10 +61,23 @@ class TokenizingDriver(Driver):
 
     tokenizer: Tokenizer
     end_tokens: frozenset[int] = frozenset()
+    has_true_text: bool = False  # whether the server's text for its ids can check them
 
     @property
     def vocabulary(self) -> Vocabulary:
         return self.tokenizer.vocabulary
+
+    def witness_after(self, prompt: Sequence[int]) -> TextWitness:
+        return TextWitness(self.vocabulary, prompt, is_telling=self.has_true_text)
+
+    async def with_witness(self, caller: Caller) -> Self:
+        """Just after the tokenizer has been matched, other text shows only that something in between rewrites it."""
+        checking = replace(self, has_true_text=True)
+        try:
+            await applies_bias(checking, caller)  # which asks for an ordinary token
+        except Drift:
+            return self
+        return checking
 
     def as_model(self, profile: Profile, *, origin: str | None = None, signature: Signature | None = None) -> Model:
         """Unless the server says otherwise, the model is the one whose tokenizer this is."""

@@ -21,10 +21,10 @@ class TextWitness:
     characters. But it adds nothing: each other byte of its text is among those of the ids, in order.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
-        self.has_heard = False
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], *, is_telling: bool = True) -> None:
+        self.has_heard = not is_telling
         self._vocabulary = vocabulary
-        self._is_telling = True
+        self._is_telling = is_telling
         tail = prompt[-_LONGEST_CHARACTER:]
         is_unfinished = bool(Prompt.from_ids(tail, vocabulary).unfinished)
         self._spelled = bytearray(vocabulary.join(tail) if is_unfinished else b"")

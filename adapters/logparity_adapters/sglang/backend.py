@@ -106,7 +106,7 @@ class Sglang(ServerBackend):
         size = await _vocabulary_size(driver, caller) if applies_bias else None
         size = size or files.model_config().get("vocab_size") or tokenizer.vocabulary.size
         takes_seeds = not isinstance(await probes.attempt(driver, {"seed": 1}, caller), ApiError)
-        driver = replace(driver, tokenizer=tokenizer.resized(size), seeds=takes_seeds)
+        driver = await replace(driver, tokenizer=tokenizer.resized(size), seeds=takes_seeds).with_witness(caller)
         view = await _view(driver, caller, with_bias=applies_bias)
         context_length = _context_length(info, settings, files)
         longest_prompt = settings.get("max_req_input_len", context_length)

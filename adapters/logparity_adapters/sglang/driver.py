@@ -82,7 +82,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         return fields | {"min_p": 0.0} if self.min_p_is_fatal else fields
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
-        witness = TextWitness(self.vocabulary, prompt.ids)
+        witness = self.witness_after(prompt.ids)
         chunks = self._generate(prompt, job, witness, caller)
         return witness.before_any_leaves(chunks) if job.stream and job.fields.get("stop") else chunks
 

@@ -121,7 +121,7 @@ class Vllm(ServerBackend):
         driver = replace(driver, device=device)
         size = await _vocabulary_size(driver, caller) or files.model_config().get("vocab_size")
         driver = replace(driver, tokenizer=tokenizer.resized(size or tokenizer.vocabulary.size))
-        driver = replace(driver, launch=await _limits(driver, caller))
+        driver = await replace(driver, launch=await _limits(driver, caller)).with_witness(caller)
         applies_bias = await probes.applies_bias(driver, caller)
         driver, continues, garbled = await probe_prompts(driver, caller)
         found = await driver.find_format(partial(probes.rendering, driver, caller=caller))

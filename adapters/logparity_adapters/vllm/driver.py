@@ -9,7 +9,6 @@ from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
 from logparity_adapters.common.openai_replies import message_chunks, openai_chunks
-from logparity_adapters.common.witness import TextWitness
 from logparity_adapters.tokenizing.endings import continuable, continued_by_format, miss_ending, miss_prompt
 from logparity_adapters.vllm import replies
 from logparity_adapters.vllm.adapters import Adapters
@@ -91,7 +90,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         if job.alternatives is not None:
             body["logprobs"] = job.alternatives
 
-        witness = TextWitness(self.vocabulary, prompt.ids)
+        witness = self.witness_after(prompt.ids)
 
         def read(_reply: Json, choice: Json) -> Chunk:
             witness.check(choice["token_ids"] or (), choice.get("text"))
@@ -201,7 +200,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         with expected_shape():
             choice = dict(reply["choices"][0])
             if body.get("logprobs") != 0:  # those come in crowds, for the tokens that a first call has not listed
-                TextWitness(self.vocabulary, tokens).check(choice.get("token_ids") or (), choice.get("text"))
+                self.witness_after(tokens).check(choice.get("token_ids") or (), choice.get("text"))
             return choice
 
     def _body(self, job: Job, caller: Caller) -> Json:
