@@ -14,13 +14,13 @@ from typing import Any, Protocol
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import (
-    ApiError,
     ErrorCode,
     InvalidRequest,
     Unsupported,
     UpstreamFault,
     no_such_route,
     over_budget,
+    upstream_restarted,
 )
 from logparity_contract.formats import MessageStyle, Region
 from logparity_contract.headers import ReplyHeaders
@@ -90,8 +90,7 @@ class Caller:
 
     def check_same_upstream(self) -> None:
         if self.lifetime is not None and self.lifetime.is_over:
-            problem = "The upstream went away during this request (clause F6). Send it again."
-            raise ApiError(503, problem, code=ErrorCode.UPSTREAM_RESTARTED)
+            raise upstream_restarted()
 
     def count_call(self) -> None:
         self.check_same_upstream()

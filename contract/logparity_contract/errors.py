@@ -161,3 +161,8 @@ def no_such_route(path: str) -> Unsupported:
 def quoted(text: str, limit: int = 80) -> str:
     """Someone else's text, short and on one line, for use in a message."""
     return repr(text if len(text) <= limit else text[:limit] + "…")
+
+
+def upstream_restarted() -> ApiError:
+    problem = "The upstream went away during this request (clause F6). Send it again."
+    return ApiError(503, problem, code=ErrorCode.UPSTREAM_RESTARTED)

@@ -7,10 +7,10 @@ from logparity_contract.backend import Chunks
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk
 from logparity_contract.errors import Drift
-from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
 
-_LONGEST_CHARACTER = 4  # tokens
+_BROKEN = "\ufffd"
+_TAIL = 16  # tokens
 _LONGEST_WAIT = 32  # chunks
 
 
@@ -22,18 +22,18 @@ class TextWitness:
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], *, is_telling: bool = True) -> None:
-        self.has_heard = not is_telling
+        # After a broken character, vLLM's text may repeat all that came before it.
+        tail = b"".join(filter(None, map(vocabulary.own_bytes, prompt[-_TAIL:])))
+        self._is_telling = is_telling and not tail.decode(errors="replace").endswith(_BROKEN)
+        self.has_heard = not self._is_telling
         self._vocabulary = vocabulary
-        self._is_telling = is_telling
-        tail = prompt[-_LONGEST_CHARACTER:]
-        is_unfinished = bool(Prompt.from_ids(tail, vocabulary).unfinished)
-        self._spelled = bytearray(vocabulary.join(tail) if is_unfinished else b"")
+        self._spelled = bytearray()
 
     def check(self, ids: Sequence[int], text: object) -> None:
         """Both are what is new. A text that is no string says nothing."""
         pieces = list(map(self._vocabulary.literal, ids))
         self._spelled += b"".join(pieces)
-        if not (isinstance(text, str) and all(pieces)):  # a server may have a spelling of its own for padding
+        if not (isinstance(text, str) and all(pieces)) or _BROKEN in text:  # padding has no one spelling either
             self._is_telling, self.has_heard = False, True
         if not (self._is_telling and text):
             return
@@ -43,8 +43,8 @@ class TextWitness:
             del self._spelled[: len(said)]
             return
         at = 0
-        # SentencePiece writes its unknown token as the second of these.
-        for byte in "".join(text.replace("\ufffd", "").replace("\u2047", "").split()).encode(errors="ignore"):
+        # SentencePiece has a sign of its own for the unknown token.
+        for byte in "".join(text.replace("\u2047", "").split()).encode(errors="ignore"):
             if not (at := self._spelled.find(byte, at) + 1):
                 raise Drift(
                     Clause.T1, "The upstream's text is not what its ids spell in the vocabulary that was probed"

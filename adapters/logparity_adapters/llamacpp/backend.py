@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from urllib.parse import urlencode
 
 import jinja2
@@ -18,7 +19,7 @@ from logparity_adapters.llamacpp.chat_probe import has_reasoning_budget, probe_p
 from logparity_adapters.llamacpp.driver import LlamacppDriver
 from logparity_adapters.llamacpp.launch import own_samplers, read_launch
 from logparity_adapters.llamacpp.relay import LlamacppRelay, ignored_fields
-from logparity_adapters.llamacpp.signature import Signature
+from logparity_adapters.llamacpp.signature import Launches
 from logparity_adapters.llamacpp.vocabulary import read_vocabulary
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.files import public_name
@@ -95,6 +96,7 @@ class Llamacpp(ServerBackend):
     def __init__(self, upstream: Upstream, options: ServerOptions) -> None:
         super().__init__(upstream, options)
         self.relay = self._relay = LlamacppRelay(upstream)
+        self._launches = Launches()
 
     async def obstacle(self, caller: Caller) -> str | None:
         self.upstream.reuses_streams = False
@@ -189,7 +191,7 @@ class Llamacpp(ServerBackend):
             tokenizer_info=_tokenizer_info(props),
             end_tokens=driver.end_tokens,
             origin=None if _NAMELESS_FILE.match(file_name) else file_name,
-            signature=Signature(driver),
+            signature=partial(self._launches.signature, driver),
         )
 
 

@@ -182,6 +182,7 @@ class _Choice:
                     await self._caller.memory.use(memory.cost_of_entries(len(given.entries), alternatives))
                 chunk = await _in_time(read, given)
                 if prompt_ids is None:
+                    await self._watch.verify_if_in_doubt(self._caller)
                     prompt_ids = await self._add_prompt(chunk)
                 else:
                     chunk.prompt_ids = None

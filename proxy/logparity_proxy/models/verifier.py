@@ -23,6 +23,10 @@ class Verifier:
         self._doubted_at = -math.inf
         self._is_renewing = False
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self._seconds) and self._answered_at < self._doubted_at
+
     async def when_due(self) -> None:
         """A request waits only after a pause in the traffic, or after a fault."""
         now = time.monotonic()

@@ -17,7 +17,7 @@ from typing import Any
 
 from logparity_contract.backend import TOKENIZER, Caller, Lifetime, Model
 from logparity_contract.entries import Alternatives, Json
-from logparity_contract.errors import ApiError, SetupError
+from logparity_contract.errors import ApiError, SetupError, upstream_restarted
 from logparity_contract.influences import Influence, View
 from logparity_proxy.config import without_key
 from logparity_proxy.models.canary import Agreement, Canary, Reading
@@ -125,6 +125,13 @@ class Watch:
     async def verify_now(self, caller: Caller) -> None:
         await self._verifier.now(since=time.monotonic())
         caller.check_same_upstream()
+
+    async def verify_if_in_doubt(self, caller: Caller) -> None:
+        """At a request's first answer: the server may have come back between a check that failed and that call."""
+        if self._verifier.is_in_doubt:
+            await self.verify_when_due(caller)
+            if self.is_closed:
+                raise upstream_restarted()
 
     def doubt_signature(self) -> None:
         self._verifier.doubt()

@@ -39,6 +39,7 @@ async def choices(request: Request) -> Response:
     baseline = []
     if splits[1:]:
         baseline = await scoring.score_split(splits[1], model, caller, context.policy, asked.terminator)
+    await watch.verify_if_in_doubt(caller)
     probabilities = scoring.probabilities(asked, splits[0], scored, baseline)
     if context.sample is not None and not sees_media:  # an audit has only the ids
         best = scored[probabilities.index(max(probabilities))]
