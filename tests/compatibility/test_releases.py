@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from typer.testing import CliRunner
 
@@ -114,6 +115,28 @@ def test_an_output_of_choose_is_resumed(release, tmp_path):
     # Those releases counted one spelling of a terminator, so their rows are labelled again.
     assert (result.exit_code, len(server.prompts), "labelled again" in result.output) == (1, 2, True), result.output
     assert re.sub(rb',"mass":[^,}]+', b"", output.read_bytes()) == stored
+
+
+@pytest.mark.parametrize("kept", [2, 4], ids=["interrupted", "finished"])
+@pytest.mark.parametrize("name", ["labels.jsonl", "labels.csv", "labels.parquet"])
+def test_an_output_of_a_task_file_is_resumed_in_every_format(tmp_path, monkeypatch, name, kept):
+    stored = Path(__file__).with_name("8c79939")
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "run"))
+    journal = Path(name if name.endswith(".jsonl") else f"{name}.journal")
+    if kept < 4:
+        lines = journal.read_bytes().splitlines(keepends=True)
+        Path(name).unlink()
+        journal.write_bytes(b"".join(lines[:kept]) + lines[kept][:50])
+    server = InstantChoices()
+    with in_thread(server) as url:
+        flags = ["--task", "task.yaml", "--input", "reviews.csv", "--output", name, "--json", "now.json", "--url", url]
+        result = CliRunner().invoke(app, ["choose", *flags])
+    assert (result.exit_code, len(server.prompts), "changed" in result.output) == (1, 4 - kept, False), result.output
+    assert journal.read_bytes() == (stored / journal).read_bytes()
+    read = pyarrow.parquet.read_table if name.endswith(".parquet") else Path.read_bytes
+    assert read(Path(name)) == read(stored / name)
+    summary, now = (json.loads(Path(file).read_text()) for file in ("summary.json", "now.json"))
+    assert changed(summary, now | {"resumed": 0}) == {}
 
 
 def test_a_check_report_keeps_its_fields_and_cases(release, tmp_path):

@@ -71,7 +71,7 @@ def served(results):
 
 
 def on_the_bare_server(url):
-    with client_for(url) as bare:
+    with client_for(url, headers={"connection": "close"}) as bare:
         plain = [(path, {k: v for k, v in request.items() if k != "logprobs"}) for path, request in REQUESTS]
         return [said_in(request, bare.post(path, json=request).text) for path, request in plain]
 

@@ -1,0 +1,3 @@
+prompt: "Review: {{ text }} Mood:"
+labels: {good: [" good", " fine"], bad: " bad"}
+answer: truth
