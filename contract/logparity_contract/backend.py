@@ -327,6 +327,8 @@ class Model:
     origin: str | None  # the model's own name, where the served one may be an alias
     # A few cheap answers of the server's, by what they show. While they stay the same, so does the profile.
     signature: Signature | None = None
+    # Has the server split that many of the next texts too, each in its own request and with that caller's key.
+    check_next_texts: Callable[[int], None] = lambda _count: None
 
 
 class Relay(ABC):

@@ -64,6 +64,18 @@ def test_another_tokenizer_is_seen_in_prompts(start, server):
     assert metric(proxy, "reprobes_total", cause="model_changed") == 1
 
 
+@pytest.mark.parametrize("is_its_spelling", [True, False])
+def test_a_tokenizer_that_differs_only_in_a_users_text_is_seen(start, server, is_its_spelling):
+    proxy, word = start(server), PIECES[BEST].decode()
+    server.words = {word: [BEST if is_its_spelling else BEST + 1]}
+    time.sleep(0.2)
+    response = proxy.post(LEGACY, json=GREEDY | {"prompt": word, "return_token_ids": True})
+    if is_its_spelling:
+        assert response.json()["choices"][0]["prompt_token_ids"] == [BEST]
+    else:
+        assert failure_of(response) == "upstream_drift"
+
+
 def test_another_template_is_seen_and_the_time_in_one_is_not(start, server):
     server.template = "It is 10:59."
     proxy = start(server)

@@ -73,6 +73,7 @@ class MockVllm:
         self.distorts_past = 0  # tokens of the prompt
         self.spelling = 0  # added to an id to spell it, which stands for another vocabulary
         self.start, self.template = [], ""  # before each text, and before each conversation
+        self.words = {}  # the ids of texts that are not split into bytes
         self.sheds = {}  # for each status, the share of calls that get it
         self.pause = 0.0  # for each token
         self.models_of = lambda key: [NAME]
@@ -150,7 +151,7 @@ class MockVllm:
 
     def _prompt(self, body):
         added = self.template.encode() if "messages" in body else self.start * isinstance(body["prompt"], str)
-        return [*added, *_prompts(body)[0]]
+        return [*added, *self.words.get(str(body.get("prompt")), _prompts(body)[0])]
 
     def _shown(self, body, pick):
         values, temperature = _row(self.steepness), body.get("temperature", 1)

@@ -155,7 +155,8 @@ class Sglang(ServerBackend):
             return await prompt_signature(encode, chat.driver.prompt_text, caller) | launch
 
         origin = public_name(settings.get("model_path") or info.name)
-        return chat.driver.as_model(profile, origin=origin, signature=signature)
+        model = chat.driver.as_model(profile, origin=origin, signature=signature)
+        return replace(model, check_next_texts=tokenizer.check_next_texts) if tokenizes else model
 
     async def _settings(self, caller: Caller) -> Json | None:
         """These hold the server's keys, so they never leave this adapter."""

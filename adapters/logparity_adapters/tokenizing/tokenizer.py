@@ -15,7 +15,7 @@ from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.backend import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError, InvalidRequest, NoTokenizer, Unsupported
+from logparity_contract.errors import ApiError, Drift, InvalidRequest, NoTokenizer, Unsupported
 from logparity_contract.offload import in_thread, offload
 from logparity_contract.prompt import Prompt
 
@@ -63,6 +63,15 @@ class DefaultTokens:
         return before, after
 
 
+@dataclass(slots=True)
+class _ServerSplitting:
+    """Shared by a tokenizer's copies."""
+
+    encode: ServerEncode | None = None
+    is_different: bool = False  # it is then asked for every text
+    checks_due: int = 0
+
+
 class Tokenizer:
     def __init__(self, codec: Codec, config: Json, source: str) -> None:
         self.source = source
@@ -70,7 +79,7 @@ class Tokenizer:
         self.declared_format = config.get("response_template")
         self._codec = codec
         self._defaults = DefaultTokens([], [])
-        self._server_encode: ServerEncode | None = None
+        self._server = _ServerSplitting()
 
         named = {role: config[role] for role in _SPECIAL_ROLES if config.get(role)}
         special_tokens = {role: text["content"] if isinstance(text, dict) else text for role, text in named.items()}
@@ -156,17 +165,41 @@ class Tokenizer:
             raise self._disagreement(ours, theirs)
         self._defaults = DefaultTokens(theirs[:start], theirs[start + len(ours) :])
 
+        self._server = _ServerSplitting(server_encode)
         vocabulary = self._codec.vocabulary
         special = [token for token in range(vocabulary.size) if vocabulary.is_special(token)]
         names = [vocabulary.literal(token).decode() for token in dict.fromkeys([*special[:12], *special[-4:]])]
         for sample in (*_HARD_SAMPLES, "a" + "b ".join(names) + " c"):
             ours, theirs = self._defaults.wrap(self._codec.ids(sample)), await server_encode(sample, caller)
             if ours != theirs:
-                if vocabulary.join(ours).replace(b" ", b"") != vocabulary.join(theirs).replace(b" ", b""):
+                if not self._spell_alike(ours, theirs):
                     raise self._disagreement(ours, theirs)
-                self._server_encode = server_encode
+                self._server.is_different = True
         if not await self._splits_scripts_alike(server_encode, caller):
-            self._server_encode = server_encode
+            self._server.is_different = True
+
+    def check_next_texts(self, count: int) -> None:
+        """A changed tokenizer may split our samples as before, and users' texts not."""
+        self._server.checks_due = count
+
+    async def _check(self, text: str, server_encode: ServerEncode, caller: Caller) -> None:
+        self._server.checks_due -= 1
+        try:
+            theirs = await server_encode(text, caller)
+        except ApiError as error:
+            if not error.is_inconclusive:
+                return
+            self._server.checks_due += 1
+            raise
+        ours = self._defaults.wrap(self._codec.ids(text))
+        if ours != theirs:
+            self._server.is_different = True
+            if not self._spell_alike(ours, theirs):
+                raise Drift(Clause.T1, "The upstream's ids for a text do not spell it in the probed vocabulary")
+
+    def _spell_alike(self, ours: list[int], theirs: list[int]) -> bool:
+        join = self._codec.vocabulary.join
+        return join(ours).replace(b" ", b"") == join(theirs).replace(b" ", b"")
 
     async def _splits_scripts_alike(self, server_encode: ServerEncode, caller: Caller) -> bool:
         """No sample can show that a guess is right for every text."""
@@ -237,13 +270,17 @@ class Tokenizer:
         return frozenset(token for token in stated if token is not None)
 
     async def split_all(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
-        if self._server_encode is None and sum(map(len, texts)) > _INLINE_CHARACTERS:
+        if not self._server.is_different and sum(map(len, texts)) > _INLINE_CHARACTERS:
             return await self._split_long(texts, caller)
         return [await self._split(text, caller) for text in texts]
 
     async def _split(self, text: str, caller: Caller) -> list[int]:
-        if self._server_encode is not None and text:
-            return self._defaults.strip(await self._server_encode(text, caller))
+        server = self._server
+        if server.encode is not None and text:
+            if server.checks_due > 0 and not server.is_different:
+                await self._check(text[-_INLINE_CHARACTERS:], server.encode, caller)
+            if server.is_different:
+                return self._defaults.strip(await server.encode(text, caller))
         if len(text) <= _INLINE_CHARACTERS:
             return self._codec.ids(text)
         (ids,) = await self._split_long([text], caller)

@@ -177,7 +177,9 @@ class Vllm(ServerBackend):
             is_free = await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None
             return await prompt_signature(encode, driver.prompt_text, caller) | {"parser": [misreads, is_free]}
 
-        return replace(driver, launch=launch).as_model(profile, origin=origin, signature=signature)
+        model = replace(driver, launch=launch).as_model(profile, origin=origin, signature=signature)
+        # Without that route, a check would put a caller's text in the cache that all callers share.
+        return replace(model, check_next_texts=tokenizer.check_next_texts) if tokenizes else model
 
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post(paths.TOKENIZE, {"model": caller.model, "prompt": text}, caller)

@@ -24,6 +24,7 @@ from logparity_proxy.models.canary import Agreement, Canary, Reading
 from logparity_proxy.models.source import Cause, Outcome, Source
 from logparity_proxy.models.verifier import Verifier
 
+_CHECKED_TEXTS = 8  # after each signature
 _FIRST_READINGS = 3
 _READINGS_WHILE_SPLIT = 4  # in each interval
 _BUSY_REQUESTS, _BUSY_SPEEDUP = 5, 4  # after so many requests, a canary is due so many times sooner
@@ -169,11 +170,14 @@ class Watch:
 
     async def _verify(self) -> bool:
         signed, model = self._signature, self.model
+        model.check_next_texts(0)  # or the signature's own texts would be those
         try:
             await self._relist(Caller(self._prober.authorization))
             now = await _signature_of(model, self._caller())
         except ApiError:
             return False
+        finally:
+            model.check_next_texts(_CHECKED_TEXTS)
         if signed is not None and signed is self._signature and now != signed:
             changed = sorted(name for name in now.keys() | signed.keys() if now.get(name) != signed.get(name))
             _log.warning("The upstream has changed (%s). Requests wait for its probe.", ", ".join(changed))
