@@ -4,6 +4,7 @@ import asyncio
 import re
 from dataclasses import dataclass, replace
 from functools import cache
+from unittest.mock import AsyncMock
 
 from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.tokenizing.template import ChatTemplate
@@ -139,7 +140,10 @@ def follow(chunks, template=None, *, prompt="", style=None, route=None, in_slice
         origin=None,
     )
     chunks[0].prompt_ids, caller, plan = prompt.ids, Caller(), make_plan(request, {}, profile, Policy())
-    prepared = pipeline.Prepared(request, plan, model, caller, [] if has_messages else [prompt], None, False)
+    prompts, watch = [] if has_messages else [prompt], AsyncMock()  # a scripted server never changes
+    prepared = pipeline.Prepared(
+        request, plan, model, caller, prompts, None, False, watch, AsyncMock(return_value=False)
+    )
 
     async def read():
         return [chunk async for chunk in pipeline.choices(prepared, in_slices=in_slices)[0]]
