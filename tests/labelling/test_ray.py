@@ -30,7 +30,7 @@ ROWS = [
         "id": number,
         "meta": {"question": {7: None, 8: "long " * 400}.get(number % 50, f"Question {number}?")},
         "choices": [f"option {number + at}" for at in range(2 + number % 2)],
-        "truth": number % 3 or None,
+        "truth": number % 3 if number % 5 else None,
     }
     for number in range(400)
 ]
