@@ -13,6 +13,14 @@ def test_rows_beyond_an_events_own_length_wait_for_their_event():
     assert [[(entry.id, *entry.top.ids) for entry in chunk.entries] for chunk in chunks] == [[(5, 5)], [(6, 6), (7, 7)]]
 
 
+def test_of_cumulative_events_that_come_at_once_the_streams_first_and_the_newest_are_read():
+    reader = OutputReader(0, lambda *_: False, shows_aborts=False)
+    assert reader.worth_parsing([b"1"]) == [b"1"]
+    assert reader.worth_parsing([b"1", b"2", b"3"]) == [b"1", b"3"]
+    reader.read({"output_token_logprobs": [[-0.1, 5, None]], "finish_reason": None})
+    assert reader.worth_parsing([b"4", b"5"]) == [b"5"]
+
+
 def test_a_token_that_may_be_a_byte_fallback_waits_for_the_ids():
     reader = StreamReader(Vocabulary([b"a", b"a", b"bc"], (), byte_fallbacks=[0]), None)
     listed = [{"bytes": list(piece), "logprob": 0.0} for piece in (b"bc", b"a", b"bc")]

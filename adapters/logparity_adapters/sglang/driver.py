@@ -117,8 +117,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
                 events = self.upstream.events(paths.GENERATE, orjson.dumps(body | {"stream": True}), caller)
                 async with aclosing(events) as batches:
                     async for batch in batches:
-                        # Each event of a cumulative stream holds all before it, so only the newest is parsed.
-                        for data in batch if self.incremental else batch[-1:]:
+                        for data in batch if self.incremental else reader.worth_parsing(batch):
                             if not chunk.finish and not (chunk := chunk_of(parse_reply(data))).finish:
                                 yield chunk
             else:

@@ -20,6 +20,10 @@ class OutputReader:
         self._is_end = is_end
         self._ids: list[int] = []
 
+    def worth_parsing(self, batch: list[bytes]) -> list[bytes]:
+        """An event of a cumulative stream holds all before it, except the times that only the first one states."""
+        return batch[-1:] if self._ids else batch[:1] + batch[1:][-1:]
+
     def read(self, meta: Json) -> Chunk:
         # A busy server's lists have grown beyond this length by the time that it writes the event.
         meta = {"output_token_logprobs": []} | meta if _is_aborted(meta["finish_reason"]) else meta
