@@ -110,9 +110,9 @@ class TgiDriver(TokenizingDriver, ServerDriver):
         return [(token, known.get(token, best + stretch * (value - hot_best))) for token, value in hot]
 
     def _entry(self, token: Json, row: Row, given: Json, alternatives: int | None) -> Entry:
-        if alternatives is not None:
-            return entry_in(row, token["id"], alternatives, clean_value(token["logprob"]))
         entry = Entry(token["id"])
+        if alternatives is not None:
+            entry = entry_in(row, token["id"], alternatives, clean_value(token["logprob"]))
         # Tempering and truncating keep the best token, and scale its lead over the pick.
         if row and token["logprob"] is not None and self.lists_processed and given.keys() <= _WARPERS:
             entry.margin = given.get("temperature", 1.0) * (row[0][1] - token["logprob"])
