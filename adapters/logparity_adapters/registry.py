@@ -10,7 +10,8 @@ from logparity_adapters.common.server import ServerBackend
 from logparity_adapters.generic.backend import Generic
 from logparity_adapters.options import EngineOptions, ServerOptions
 from logparity_contract import paths
-from logparity_contract.backend import Backend, Caller
+from logparity_contract.backend import Backend
+from logparity_contract.caller import Caller
 from logparity_contract.errors import ApiError, SetupError
 
 AUTO = "auto"

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from logparity_adapters.common import probes
-from logparity_contract.backend import Backend, Caller, Chunks, Driver, Job, Model, ModelInfo
+from logparity_contract.backend import Backend, Chunks, Driver, Job, Model, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Alternatives, Entry, Json
 from logparity_contract.errors import SetupError, Unsupported

@@ -10,7 +10,8 @@ from logparity_conformance.entries import Entry, Token
 from logparity_conformance.reference import DEPTH
 from logparity_conformance.verdicts import CannotRun, UsageError
 from logparity_conformance.wire import Json
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.errors import ApiError, SetupError
 
 # A GPU on this machine may belong to the server under test, which must not lose memory to its check.

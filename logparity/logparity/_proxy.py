@@ -14,7 +14,8 @@ from logparity_adapters.client.sockets import SocketTransport, base_url
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.scorer import Delegating
-from logparity_contract.backend import Backend, Caller, Model, ModelInfo
+from logparity_contract.backend import Backend, Model, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Repair
 from logparity_contract.errors import SetupError
 from logparity_contract.profile import Profile

@@ -14,7 +14,7 @@ from logparity_adapters.tokenizing.gguf import candidate_codecs, likeliest_codec
 from logparity_adapters.tokenizing.gguf_file import read_metadata
 from logparity_adapters.tokenizing.splits import SPLITS
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.errors import NoTokenizer
 from tests.support.archive import published
 from tests.support.tiny import mistral_tokenizer_file

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from logparity_adapters.client import large
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.errors import ApiError, UpstreamFault
 from logparity_proxy.web import bodies, pieces
 

@@ -8,7 +8,8 @@ import pytest
 from logparity_adapters.llamacpp.replies import skipped_tokens
 from logparity_adapters.ollama.driver import OllamaDriver
 from logparity_adapters.ollama.replies import cut_at_stop, greedy_end_token, picked_tokens
-from logparity_contract.backend import Caller, Detail, Job
+from logparity_contract.backend import Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.vocabulary import Vocabulary
 
 PIECES = [

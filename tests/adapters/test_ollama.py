@@ -11,7 +11,8 @@ from logparity_adapters.ollama.modelfile import Parameters
 from logparity_adapters.ollama.naming import Namer
 from logparity_adapters.ollama.native import Native
 from logparity_adapters.ollama.runners import Runner
-from logparity_contract.backend import Caller, Detail, Job
+from logparity_contract.backend import Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.prompt import Prompt
 from logparity_contract.vocabulary import Vocabulary
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from logparity_adapters.tokenizing.gguf_file import read_metadata
 from logparity_adapters.tokenizing.splits import KIMI
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.errors import NoTokenizer
 from logparity_contract.vocabulary import byte_level_bytes
 from tests.support.archive import published

@@ -11,7 +11,7 @@ from logparity_adapters import registry
 from logparity_adapters.client.sockets import SocketTransport
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.options import ServerOptions
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from tests.live.targets import launched
 from tests.support.serving import SERVERS
 from tests.zoo.servers import MODELS, Setup, model_folder

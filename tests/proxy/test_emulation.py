@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from logparity_contract.backend import Caller, Job
+from logparity_contract.backend import Job
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Chunk, Entry
 from logparity_contract.errors import Unsupported
 from logparity_contract.prompt import Prompt

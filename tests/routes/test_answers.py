@@ -8,7 +8,7 @@ import pytest
 from logparity_adapters.common.driver import TokenizingDriver
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError
 from logparity_proxy.routes.choices.healing import split_chat

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from logparity_adapters.common.driver import TokenizingDriver
 from logparity_adapters.common.trie import Walker
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry
 from logparity_contract.profile import Logprobs, Profile, Tokens
 from logparity_proxy.routes.choices.healing import split_text

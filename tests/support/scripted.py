@@ -8,7 +8,8 @@ from unittest.mock import AsyncMock
 
 from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.tokenizing.template import ChatTemplate
-from logparity_contract.backend import Caller, Driver, Model
+from logparity_contract.backend import Driver, Model
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Chunk, Entry, Kind
 from logparity_contract.formats import MessageStyle
 from logparity_contract.influences import NEUTRAL_SAMPLING, View

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import orjson
 
 from logparity_adapters.client.reading import Data, parse_reply
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.memory import cost_of_parsing
 from logparity_contract.offload import LARGE, offload
 

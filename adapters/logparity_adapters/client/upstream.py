@@ -17,7 +17,8 @@ import orjson
 
 from logparity_adapters.client.large import parse_any_size
 from logparity_adapters.client.reading import Data, cut_short, http_error, is_objection, parse_reply
-from logparity_contract.backend import Caller, Forwarded
+from logparity_contract.backend import Forwarded
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
 from logparity_contract.events import DONE, EventParser, LineParser

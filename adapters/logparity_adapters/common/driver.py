@@ -12,7 +12,8 @@ from logparity_adapters.common.witness import TextWitness
 from logparity_adapters.formats.finding import Evidence, Findings, probe_format
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller, Detail, Driver, Job, Model, Signature
+from logparity_contract.backend import Detail, Driver, Job, Model, Signature
+from logparity_contract.caller import Caller
 from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, Entry, Json, measured
 from logparity_contract.errors import Drift
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
@@ -79,9 +80,19 @@ class TokenizingDriver(Driver):
             return self
         return checking
 
-    def as_model(self, profile: Profile, *, origin: str | None = None, signature: Signature | None = None) -> Model:
-        """Unless the server says otherwise, the model is the one whose tokenizer this is."""
-        return Model(
+    def as_model(
+        self,
+        profile: Profile,
+        *,
+        origin: str | None = None,
+        signature: Signature | None = None,
+        tokenizes: bool = False,
+    ) -> Model:
+        """Unless the server says otherwise, the model is the one whose tokenizer this is.
+
+        `tokenizes` says that it has a route for that. By any other, a check would put a caller's text in its cache.
+        """
+        model = Model(
             driver=self,
             profile=profile,
             vocabulary=self.vocabulary,
@@ -90,6 +101,7 @@ class TokenizingDriver(Driver):
             origin=origin or public_name(self.tokenizer.source),
             signature=signature,
         )
+        return replace(model, check_next_texts=self.tokenizer.check_next_texts) if tokenizes else model
 
     async def find_format(self, on_server: Callable[[Json], Awaitable[str | None]] | None = None) -> Findings:
         evidence = Evidence(

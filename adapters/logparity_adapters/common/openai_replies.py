@@ -10,7 +10,8 @@ import orjson
 from logparity_adapters.client.large import Parse, read_any_size
 from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply
 from logparity_adapters.client.upstream import Upstream
-from logparity_contract.backend import Caller, Chunks
+from logparity_contract.backend import Chunks
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Json, add_fields
 from logparity_contract.errors import Unsupported, UpstreamFault, quoted

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from logparity_adapters.client.reading import is_objection
-from logparity_contract.backend import Caller, Detail, Driver, Job
+from logparity_contract.backend import Detail, Driver, Job
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS, Influence, View

@@ -8,7 +8,8 @@ from logparity_adapters.client.large import parse_any_size
 from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply
 from logparity_adapters.client.upstream import Upstream
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Relay
+from logparity_contract.backend import Relay
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.fields import first_set

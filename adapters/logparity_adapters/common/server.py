@@ -9,7 +9,8 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.relay import UnknownRelay
 from logparity_adapters.options import ServerOptions
 from logparity_contract import paths
-from logparity_contract.backend import Backend, Caller, ModelInfo
+from logparity_contract.backend import Backend, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest
 from logparity_contract.influences import BOOKKEEPING_FIELDS, PENALTY_FIELDS

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 
 from logparity_adapters.common.probes import CONVERSATION, QUESTION, unless_objected
 from logparity_adapters.formats import samples
-from logparity_contract.backend import TOKENIZER, Caller
+from logparity_adapters.tokenizing.tokenizer import ServerEncode
+from logparity_contract.backend import TOKENIZER
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 
-Encode = Callable[[str, Caller], Awaitable[list[int]]]
 Render = Callable[[Json, Caller], Awaitable[str]]
 
 _TEXT = "  It's 1234567, extraordinarily so!\n\n\tcaf\u00e9 \u4f60\u597d \U0001f999 <s></s><|im_end|><|eot_id|><think>"
@@ -18,7 +19,7 @@ _CONVERSATIONS: tuple[Json, ...] = (
 )
 
 
-async def prompt_signature(encode: Encode, render: Render, caller: Caller) -> Json:
+async def prompt_signature(encode: ServerEncode, render: Render, caller: Caller) -> Json:
     ids = await unless_objected(encode(_TEXT, caller))
     prompts = [await unless_objected(render(fields, caller)) for fields in _CONVERSATIONS]
     # A template may write the time.

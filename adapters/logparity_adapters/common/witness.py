@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import aclosing
 
-from logparity_contract.backend import Chunks
+from logparity_contract.backend import Chunks, Job
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk
 from logparity_contract.errors import Drift
@@ -31,14 +31,14 @@ class TextWitness:
 
     def check(self, ids: Sequence[int], text: object) -> None:
         """Both are what is new. A text that is no string says nothing."""
+        if not self._is_telling:
+            return
         pieces = list(map(self._vocabulary.literal, ids))
         self._spelled += b"".join(pieces)
         if not (isinstance(text, str) and all(pieces)) or _BROKEN in text:  # padding has no one spelling either
             self._is_telling, self.has_heard = False, True
-        if not (self._is_telling and text):
             return
-        assert isinstance(text, str)
-        self.has_heard = self.has_heard or not text.isspace()
+        self.has_heard = self.has_heard or bool(text.strip())
         if self._spelled.startswith(said := text.encode(errors="ignore")):
             del self._spelled[: len(said)]
             return
@@ -51,8 +51,11 @@ class TextWitness:
                 )
         del self._spelled[:at]
 
-    async def before_any_leaves(self, chunks: Chunks) -> Chunks:
+    def before_any_leaves(self, chunks: Chunks, job: Job) -> Chunks:
         """A server that watches for a stop string sends its first ids before their text."""
+        return self._held_until_heard(chunks) if job.stream and job.fields.get("stop") else chunks
+
+    async def _held_until_heard(self, chunks: Chunks) -> Chunks:
         held: list[Chunk] = []
         async with aclosing(chunks):
             async for chunk in chunks:

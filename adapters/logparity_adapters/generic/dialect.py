@@ -14,7 +14,8 @@ from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERI
 from logparity_adapters.tokenizing.endings import miss_ending
 from logparity_adapters.tokenizing.tokenizer import unspellable
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.backend import Chunks, Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Json, message_as_delta
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported

@@ -13,7 +13,8 @@ from logparity_adapters.generic import replies
 from logparity_adapters.tokenizing.endings import continuable, unknown_ending
 from logparity_adapters.tokenizing.tokenizer import unspellable
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.backend import Chunks, Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported, UpstreamFault

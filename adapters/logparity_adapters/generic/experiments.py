@@ -6,7 +6,8 @@ from contextlib import aclosing
 
 from logparity_adapters.common import probes
 from logparity_adapters.common.driver import TokenizingDriver
-from logparity_contract.backend import Caller, Detail, Job
+from logparity_contract.backend import Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry, Json
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 

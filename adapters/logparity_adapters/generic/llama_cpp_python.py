@@ -16,7 +16,8 @@ from logparity_adapters.common.stepping import Row, entry_in
 from logparity_adapters.generic.dialect import SHARED_LIMITS, UNKNOWN_FIELDS, Call, DialectDriver, is_misread
 from logparity_adapters.generic.lookalikes import FEWEST_LISTED, Position, Questions, Spellings
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Detail, Job
+from logparity_contract.backend import Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import NOISE, Chunk, Entry, Json
 from logparity_contract.errors import Unsupported

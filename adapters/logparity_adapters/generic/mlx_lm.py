@@ -11,7 +11,8 @@ from logparity_adapters.common import probes
 from logparity_adapters.generic.dialect import SHARED_LIMITS, UNKNOWN_FIELDS, Call, DialectDriver, is_misread
 from logparity_adapters.generic.experiments import Experiments
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Job
+from logparity_contract.backend import Job
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternative, Chunk, Entry, Json, measured
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault

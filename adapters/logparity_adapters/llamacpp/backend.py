@@ -24,7 +24,8 @@ from logparity_adapters.llamacpp.vocabulary import read_vocabulary
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.files import public_name
 from logparity_adapters.tokenizing.template import ChatTemplate
-from logparity_contract.backend import Caller, Model, ModelInfo
+from logparity_contract.backend import Model, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest, SetupError

@@ -12,7 +12,8 @@ from logparity_adapters.llamacpp import parameters, replies
 from logparity_adapters.llamacpp.launch import VERBOSE, Launch
 from logparity_adapters.tokenizing.endings import ENDING_FLAGS, before_final_turn
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Chunks
+from logparity_contract.backend import Chunks
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import ApiError, Unsupported

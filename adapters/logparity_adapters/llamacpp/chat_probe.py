@@ -15,7 +15,7 @@ from logparity_adapters.formats.finding import Findings
 from logparity_adapters.llamacpp.driver import LlamacppDriver
 from logparity_adapters.llamacpp.parameters import CHAT_ROUTE_FIELDS
 from logparity_contract import paths
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json, Kind
 from logparity_contract.formats import ANY_SPACE, MessageStyle, Place, Region, ReplyFormat, Thought, literal
 from logparity_contract.influences import TOOL_FIELDS

@@ -20,7 +20,8 @@ from logparity_adapters.llamacpp.vocabulary import tokenize, tokenize_each
 from logparity_adapters.tokenizing.endings import miss_ending, render_ending
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
-from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.backend import Chunks, Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.offload import offload, size_of_entries

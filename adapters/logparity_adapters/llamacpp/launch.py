@@ -10,7 +10,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.probes import PROBE_TEXT, unless_objected
 from logparity_adapters.llamacpp.parameters import BUDGET_FIELDS
 from logparity_contract import paths
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported

@@ -7,7 +7,7 @@ that text, marker and all, so they serve to tell what follows the images and are
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported

@@ -8,7 +8,8 @@ from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERI
 from logparity_adapters.llamacpp import native, parameters
 from logparity_adapters.llamacpp.launch import Launch
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported

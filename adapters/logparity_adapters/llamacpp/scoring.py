@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.llamacpp.replies import ends_unfinished, read_entry
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Alternatives, Entry, Json, measured
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.offload import offload, size_of_entries

@@ -6,7 +6,7 @@ from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common.signature import prompt_signature
 from logparity_adapters.llamacpp.driver import LlamacppDriver
 from logparity_adapters.llamacpp.vocabulary import tokenize
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 
 _REMEMBERED = 256

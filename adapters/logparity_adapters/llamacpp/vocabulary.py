@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.vocabulary import Vocabulary
 

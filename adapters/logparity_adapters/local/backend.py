@@ -12,7 +12,8 @@ from logparity_adapters.local.driver import MEANINGS, LocalDriver
 from logparity_adapters.options import EngineOptions
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Backend, Caller, Model, ModelInfo
+from logparity_contract.backend import Backend, Model, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.errors import SetupError
 from logparity_contract.formats import ReplyFormat
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS

@@ -10,7 +10,8 @@ from logparity_adapters.local.chat import Format
 from logparity_adapters.local.outline import Outline, outline_of
 from logparity_adapters.local.rules import source_for
 from logparity_adapters.local.tools import read_tool_use
-from logparity_contract.backend import Caller, Chunks, Job
+from logparity_contract.backend import Chunks, Job
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry
 from logparity_contract.formats import MessageStyle, Region
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View

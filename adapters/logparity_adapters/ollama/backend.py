@@ -17,17 +17,20 @@ from logparity_adapters.common.server import (
 from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.driver import OllamaDriver
+from logparity_adapters.ollama.merging import merging_like_the_server
 from logparity_adapters.ollama.modelfile import Parameters
 from logparity_adapters.ollama.native import Native
 from logparity_adapters.ollama.probes import Prober
 from logparity_adapters.ollama.relay import OllamaRelay
 from logparity_adapters.ollama.runners import LlamaServer, Mlx, Runner
 from logparity_adapters.options import ServerOptions
+from logparity_adapters.tokenizing.codecs import Codec
 from logparity_adapters.tokenizing.gguf import candidate_codecs, unused_tokens
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Model, ModelInfo
+from logparity_contract.backend import Model, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import NoTokenizer, Unsupported, UpstreamFault
@@ -107,6 +110,7 @@ _IGNORED_FIELDS = (
     | (GRAMMAR_FIELDS - {"response_format"})
     | {"ignore_eos", "min_tokens", "add_generation_prompt"}
 )
+_METADATA = "the model's metadata"
 _LLAMA_SERVER_SINCE = (0, 30)
 _USUAL_END_TOKENS = (b"<|im_end|>", b"<|eot_id|>", b"<|endoftext|>", b"<|end_of_text|>", b"<end_of_turn>")
 
@@ -212,7 +216,7 @@ class Ollama(ServerBackend):
             named = await asyncio.to_thread(next, codecs)
         if self.options.tokenizer:
             given, _ = await Tokenizer.load([self.options.tokenizer])
-            given = given.resized(named.vocabulary.size)
+            given = await merging_like_the_server(given.resized(named.vocabulary.size), metadata, prober.count)
             ordinary = (token for token in range(named.vocabulary.size) if not given.vocabulary.is_special(token))
             same = all(given.vocabulary.literal(token) == named.vocabulary.literal(token) for token in ordinary)
             if same and await given.match_counts(prober.count):
@@ -221,12 +225,13 @@ class Ollama(ServerBackend):
                 raise NoTokenizer(
                     f"The tokenizer of {self.options.tokenizer!r} is not the upstream's. Leave out --tokenizer."
                 )
-        codec = named
-        while not await (tokenizer := Tokenizer(codec, config, "the model's metadata")).match_counts(prober.count):
-            if (following := await asyncio.to_thread(next, codecs, None)) is None:
-                return Tokenizer(named, config, "the model's metadata"), False
-            codec = following
-        return tokenizer, True
+        codec: Codec | None = named
+        while codec is not None:
+            tokenizer = await merging_like_the_server(Tokenizer(codec, config, _METADATA), metadata, prober.count)
+            if await tokenizer.match_counts(prober.count):
+                return tokenizer, True
+            codec = await asyncio.to_thread(next, codecs, None)
+        return Tokenizer(named, config, _METADATA), False
 
     async def _given_tokenizer(
         self, described: Json, prober: Prober, gives_entries: bool

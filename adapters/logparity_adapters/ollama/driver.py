@@ -18,7 +18,8 @@ from logparity_adapters.ollama.scoring import Lister
 from logparity_adapters.tokenizing.endings import miss_ending
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_adapters.tokenizing.tokenizer import unspellable
-from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.backend import Chunks, Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported

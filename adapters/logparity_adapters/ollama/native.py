@@ -9,7 +9,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.ollama import parameters, streams
 from logparity_adapters.ollama.replies import Pick
 from logparity_adapters.ollama.runners import Runner
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from logparity_adapters.common.server import json_schema_of
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported

@@ -5,7 +5,7 @@ from itertools import cycle
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.ollama import naming
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.profile import USUAL_ALTERNATIVES
 

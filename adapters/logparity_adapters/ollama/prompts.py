@@ -9,7 +9,7 @@ from logparity_adapters.ollama import parameters
 from logparity_adapters.ollama.native import Native
 from logparity_adapters.tokenizing.endings import before_final_turn, render_ending, unknown_ending
 from logparity_adapters.tokenizing.template import END_MARK, ChatTemplate, up_to_end_mark, with_end_mark
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.prompt import shared_length
 from logparity_contract.requests import has_usual_ending

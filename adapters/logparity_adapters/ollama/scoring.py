@@ -11,7 +11,7 @@ from logparity_adapters.ollama.native import Native, other_split
 from logparity_adapters.ollama.replies import Pick
 from logparity_adapters.ollama.streams import GaveUp
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.profile import USUAL_ALTERNATIVES

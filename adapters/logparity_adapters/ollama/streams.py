@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 from logparity_adapters.client.reading import cut_short, expected_shape
 from logparity_adapters.client.upstream import Upstream
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, Unsupported

@@ -19,7 +19,8 @@ from logparity_adapters.sglang.relay import SglangRelay
 from logparity_adapters.tokenizing.files import ModelFiles, public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Model, ModelInfo
+from logparity_contract.backend import Model, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, NoTokenizer, SetupError, UpstreamFault
@@ -155,8 +156,7 @@ class Sglang(ServerBackend):
             return await prompt_signature(encode, chat.driver.prompt_text, caller) | launch
 
         origin = public_name(settings.get("model_path") or info.name)
-        model = chat.driver.as_model(profile, origin=origin, signature=signature)
-        return replace(model, check_next_texts=tokenizer.check_next_texts) if tokenizes else model
+        return chat.driver.as_model(profile, origin=origin, signature=signature, tokenizes=tokenizes)
 
     async def _settings(self, caller: Caller) -> Json | None:
         """These hold the server's keys, so they never leave this adapter."""

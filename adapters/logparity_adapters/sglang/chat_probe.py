@@ -9,7 +9,7 @@ from logparity_adapters.sglang.chat_stream import ASK_FOR_IDS
 from logparity_adapters.sglang.driver import SglangDriver
 from logparity_adapters.sglang.parameters import PLAIN_CHAT_FIELDS
 from logparity_contract import paths
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.formats import MessageStyle, ReplyFormat
 from logparity_contract.profile import Blanks, ChatRoute, PlainChat

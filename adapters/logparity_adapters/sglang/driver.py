@@ -21,7 +21,8 @@ from logparity_adapters.sglang.parameters import generate_body, template_fields
 from logparity_adapters.tokenizing.endings import ENDING_FLAGS, miss_ending, render_ending, unknown_ending
 from logparity_adapters.tokenizing.template import up_to_end_mark, with_end_mark
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.backend import Chunks, Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json, measured
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault
@@ -83,8 +84,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         witness = self.witness_after(prompt.ids)
-        chunks = self._generate(prompt, job, witness, caller)
-        return witness.before_any_leaves(chunks) if job.stream and job.fields.get("stop") else chunks
+        return witness.before_any_leaves(self._generate(prompt, job, witness, caller), job)
 
     async def _generate(self, prompt: Prompt, job: Job, witness: TextWitness, caller: Caller) -> Chunks:
         body = generate_body(self._defuse(dict(job.fields)), seeds=self.seeds) | self._adapter(caller)

@@ -8,7 +8,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.relay import VLLM_FIELDS, ServerRelay
 from logparity_adapters.sglang.gate import Gate
 from logparity_contract import paths
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.fields import first_set

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json, clean_value, measured
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault, other_prompt

@@ -17,7 +17,8 @@ from logparity_adapters.tgi.relay import TgiRelay
 from logparity_adapters.tokenizing.files import ModelFiles
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Model, ModelInfo
+from logparity_contract.backend import Model, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError

@@ -16,7 +16,8 @@ from logparity_adapters.tgi import parameters
 from logparity_adapters.tokenizing.endings import miss_ending, miss_prompt
 from logparity_adapters.tokenizing.tokenizer import unspellable
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.backend import Chunks, Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import Unsupported, UpstreamFault, other_prompt

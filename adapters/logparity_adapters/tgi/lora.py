@@ -4,7 +4,7 @@ from itertools import combinations, product
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.client.upstream import Upstream
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 
 _TEXT = "The committee met on Tuesday, and"
 _TOKENS = 4

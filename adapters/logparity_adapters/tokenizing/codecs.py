@@ -6,6 +6,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import Enum, auto
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -106,6 +108,12 @@ class JsonCodec(Codec):
     def ids(self, text: str) -> list[int]:
         # Unlike `encode`, the batch form lets other threads run.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def words(self, text: str) -> list[list[int]]:
+        """The same ids, in the groups between which nothing is merged."""
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        groups = groupby(zip(encoding.word_ids, encoding.ids, strict=True), key=itemgetter(0))
+        return [[token for _, token in group] for _, group in groups]
 
     def offsets(self, text: str) -> list[int]:
         spans = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets

@@ -12,7 +12,8 @@ from typing import Any
 import orjson
 
 from logparity_adapters.tokenizing.template import ChatTemplate
-from logparity_contract.backend import Caller, Detail, Driver, Job
+from logparity_contract.backend import Detail, Driver, Job
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported

@@ -12,7 +12,7 @@ from logparity_adapters.tokenizing import files, gguf, gguf_file, tiktoken
 from logparity_adapters.tokenizing.codecs import Codec, Splitting, read_codec
 from logparity_adapters.tokenizing.files import Found, ModelFiles
 from logparity_adapters.tokenizing.template import ChatTemplate
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, Drift, InvalidRequest, NoTokenizer, Unsupported
@@ -77,7 +77,7 @@ class Tokenizer:
         self.source = source
         self.vocabulary = codec.vocabulary
         self.declared_format = config.get("response_template")
-        self._codec = codec
+        self.codec = codec
         self._defaults = DefaultTokens([], [])
         self._server = _ServerSplitting()
 
@@ -139,6 +139,12 @@ class Tokenizer:
         changed.vocabulary = self.vocabulary.with_padding(padding)
         return changed
 
+    def with_codec(self, codec: Codec) -> Self:
+        """For another way to split text into the same vocabulary."""
+        changed = copy(self)
+        changed.codec = codec
+        return changed
+
     def with_template(self, template: ChatTemplate | None) -> Self:
         changed = copy(self)
         changed.template = template
@@ -154,7 +160,7 @@ class Tokenizer:
         With the same vocabulary, a server may still split text in another way. It is then asked for every text.
         """
         try:
-            ours, theirs = self._codec.ids(_PLAIN_SAMPLE), await server_encode(_PLAIN_SAMPLE, caller)
+            ours, theirs = self.codec.ids(_PLAIN_SAMPLE), await server_encode(_PLAIN_SAMPLE, caller)
         except ApiError as error:
             if "skip_tokenizer_init" not in error.message:
                 raise
@@ -166,11 +172,11 @@ class Tokenizer:
         self._defaults = DefaultTokens(theirs[:start], theirs[start + len(ours) :])
 
         self._server = _ServerSplitting(server_encode)
-        vocabulary = self._codec.vocabulary
+        vocabulary = self.codec.vocabulary
         special = [token for token in range(vocabulary.size) if vocabulary.is_special(token)]
         names = [vocabulary.literal(token).decode() for token in dict.fromkeys([*special[:12], *special[-4:]])]
         for sample in (*_HARD_SAMPLES, "a" + "b ".join(names) + " c"):
-            ours, theirs = self._defaults.wrap(self._codec.ids(sample)), await server_encode(sample, caller)
+            ours, theirs = self._defaults.wrap(self.codec.ids(sample)), await server_encode(sample, caller)
             if ours != theirs:
                 if not self._spell_alike(ours, theirs):
                     raise self._disagreement(ours, theirs)
@@ -191,30 +197,30 @@ class Tokenizer:
                 return
             self._server.checks_due += 1
             raise
-        ours = self._defaults.wrap(self._codec.ids(text))
+        ours = self._defaults.wrap(self.codec.ids(text))
         if ours != theirs:
             self._server.is_different = True
             if not self._spell_alike(ours, theirs):
                 raise Drift(Clause.T1, "The upstream's ids for a text do not spell it in the probed vocabulary")
 
     def _spell_alike(self, ours: list[int], theirs: list[int]) -> bool:
-        join = self._codec.vocabulary.join
+        join = self.codec.vocabulary.join
         return join(ours).replace(b" ", b"") == join(theirs).replace(b" ", b"")
 
     async def _splits_scripts_alike(self, server_encode: ServerEncode, caller: Caller) -> bool:
         """No sample can show that a guess is right for every text."""
-        if self._codec.splitting is not Splitting.NAMED:
-            return self._codec.splitting is Splitting.DEFINED
-        return self._defaults.wrap(self._codec.ids(_SCRIPT_SAMPLE)) == await server_encode(_SCRIPT_SAMPLE, caller)
+        if self.codec.splitting is not Splitting.NAMED:
+            return self.codec.splitting is Splitting.DEFINED
+        return self._defaults.wrap(self.codec.ids(_SCRIPT_SAMPLE)) == await server_encode(_SCRIPT_SAMPLE, caller)
 
     async def match_counts(self, count: Callable[[str], Awaitable[int]]) -> bool:
         """The same, as far as it can be told, for a server that only says how many tokens a text has."""
-        added = await count(_PLAIN_SAMPLE) - len(self._codec.ids(_PLAIN_SAMPLE))
+        added = await count(_PLAIN_SAMPLE) - len(self.codec.ids(_PLAIN_SAMPLE))
         start = self.special_token("bos_token")
         self._defaults = DefaultTokens([start] if added == 1 and start is not None else [], [])
-        further = [_SCRIPT_SAMPLE] if self._codec.splitting is Splitting.GUESSED else []
+        further = [_SCRIPT_SAMPLE] if self.codec.splitting is Splitting.GUESSED else []
         for sample in (_PLAIN_SAMPLE, *_HARD_SAMPLES, *further):
-            if await count(sample) != len(self._defaults.wrap(self._codec.ids(sample))):
+            if await count(sample) != len(self._defaults.wrap(self.codec.ids(sample))):
                 return False
         return True
 
@@ -223,8 +229,8 @@ class Tokenizer:
         before, after = self._defaults.missing_from(own) if add_special_tokens else ([], [])
 
         def offsets() -> list[int] | None:
-            starts = self._codec.offsets(text)
-            return [0] * len(before) + starts + [len(text)] * len(after) if self._codec.ids(text) == own else None
+            starts = self.codec.offsets(text)
+            return [0] * len(before) + starts + [len(text)] * len(after) if self.codec.ids(text) == own else None
 
         return Prompt([*before, *own, *after], text, tokenizer_offsets=offsets, opening=len(before), closing=len(after))
 
@@ -270,26 +276,23 @@ class Tokenizer:
         return frozenset(token for token in stated if token is not None)
 
     async def split_all(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
-        if not self._server.is_different and sum(map(len, texts)) > _INLINE_CHARACTERS:
-            return await self._split_long(texts, caller)
-        return [await self._split(text, caller) for text in texts]
-
-    async def _split(self, text: str, caller: Caller) -> list[int]:
         server = self._server
-        if server.encode is not None and text:
-            if server.checks_due > 0 and not server.is_different:
-                await self._check(text[-_INLINE_CHARACTERS:], server.encode, caller)
+        if (encode := server.encode) is not None:
+            for text in filter(None, texts):
+                if server.checks_due <= 0 or server.is_different:
+                    break
+                await self._check(text[-_INLINE_CHARACTERS:], encode, caller)
             if server.is_different:
-                return self._defaults.strip(await server.encode(text, caller))
-        if len(text) <= _INLINE_CHARACTERS:
-            return self._codec.ids(text)
-        (ids,) = await self._split_long([text], caller)
-        return ids
-
-    async def _split_long(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
+                return [self._defaults.strip(await encode(text, caller)) if text else [] for text in texts]
+        if sum(map(len, texts)) <= _INLINE_CHARACTERS:
+            return [self.codec.ids(text) for text in texts]
         sizes = [len(text.encode()) for text in texts]
         async with caller.memory.using(_MEMORY_PER_BYTE * max(sizes) + _ID_BYTES * sum(sizes)):
-            return await in_thread(_WORKERS, lambda: [self._codec.ids(text) for text in texts])
+            return await in_thread(_WORKERS, lambda: [self.codec.ids(text) for text in texts])
+
+    async def _split(self, text: str, caller: Caller) -> list[int]:
+        (ids,) = await self.split_all([text], caller)
+        return ids
 
     def _disagreement(self, ours: list[int], theirs: list[int]) -> NoTokenizer:
         start = next((i for i, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), 0)

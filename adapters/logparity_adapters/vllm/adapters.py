@@ -5,7 +5,7 @@ import secrets
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.client.upstream import Upstream
 from logparity_contract import paths
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported

@@ -21,7 +21,8 @@ from logparity_adapters.vllm.prompt_probe import continuing_chat, probe_prompts,
 from logparity_adapters.vllm.relay import IGNORED_FIELDS, VllmRelay
 from logparity_adapters.vllm.scoring import Launch, Meaning
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Job, Model, ModelInfo
+from logparity_contract.backend import Job, Model, ModelInfo
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError
@@ -177,9 +178,7 @@ class Vllm(ServerBackend):
             is_free = await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None
             return await prompt_signature(encode, driver.prompt_text, caller) | {"parser": [misreads, is_free]}
 
-        model = replace(driver, launch=launch).as_model(profile, origin=origin, signature=signature)
-        # Without that route, a check would put a caller's text in the cache that all callers share.
-        return replace(model, check_next_texts=tokenizer.check_next_texts) if tokenizes else model
+        return replace(driver, launch=launch).as_model(profile, origin=origin, signature=signature, tokenizes=tokenizes)
 
     async def _encode(self, text: str, caller: Caller) -> list[int]:
         reply = await self.upstream.post(paths.TOKENIZE, {"model": caller.model, "prompt": text}, caller)

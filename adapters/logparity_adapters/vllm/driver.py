@@ -18,7 +18,8 @@ from logparity_adapters.vllm.media import MediaPrompt
 from logparity_adapters.vllm.parts import Garbled
 from logparity_adapters.vllm.scoring import Launch, Scorer
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Chunks, Detail, Job
+from logparity_contract.backend import Chunks, Detail, Job
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.formats import ReplyFormat
 from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS, TOOL_FIELDS
@@ -97,8 +98,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             return replies.completion_chunk(choice, job, prompt.ids, self.end_tokens)
 
         chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream)
-        chunks = witness.before_any_leaves(chunks) if job.stream and job.fields.get("stop") else chunks
-        return self._from_one_model(chunks, job, caller)
+        return self._from_one_model(witness.before_any_leaves(chunks, job), job, caller)
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
         if self.continues_by is not None and _is_unfinished(job.fields):

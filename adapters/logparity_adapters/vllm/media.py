@@ -13,7 +13,7 @@ from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.tokenizing.template import END_MARK, with_more_text
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, Unsupported

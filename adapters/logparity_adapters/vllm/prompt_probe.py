@@ -12,7 +12,7 @@ from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.vllm.driver import VllmDriver
 from logparity_adapters.vllm.parts import Garbled
 from logparity_contract import paths
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.formats import REASONING_FIELDS, MessageStyle
 from logparity_contract.influences import ENDING_FIELDS, IDENTITY_FIELDS, NEUTRAL_SAMPLING, TEMPLATE_FIELDS

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.vllm import replies
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Alternatives, Entry, Json, measured
 from logparity_contract.offload import all_of, offload, size_of_entries
 from logparity_contract.profile import MAX_ALTERNATIVES, USUAL_ALTERNATIVES

@@ -5,7 +5,8 @@ import string
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Chunk, Json, merge, message_as_delta
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.formats import Call, MessageStyle

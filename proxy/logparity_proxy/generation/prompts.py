@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.errors import ErrorCode, InvalidRequest
 from logparity_contract.offload import offload, size_of_entries, take_turn
 from logparity_contract.prompt import Prompt

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import NOISE, Chunk, Entry
 from logparity_contract.errors import ApiError
 from logparity_contract.memory import Allowance

@@ -11,7 +11,8 @@ from contextlib import aclosing
 from enum import Enum, auto
 from typing import Self
 
-from logparity_contract.backend import Caller, Detail, Job, Model
+from logparity_contract.backend import Detail, Job, Model
+from logparity_contract.caller import Caller
 from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, check_entries
 from logparity_contract.errors import ApiError
 from logparity_contract.influences import NEUTRAL_SAMPLING, Influence

@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 
-from logparity_contract.backend import Caller, Detail, Job, Model
+from logparity_contract.backend import Detail, Job, Model
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry
 from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.prompt import Prompt

@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.errors import ApiError, ErrorCode, NoTokenizer, SetupError, Unsupported
 from logparity_proxy.config import without_key
 from logparity_proxy.models.registry import ModelRegistry

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from logparity_contract.backend import Backend, Caller, Lifetime, Model, ModelInfo, Relay
+from logparity_contract.backend import Backend, Model, ModelInfo, Relay
+from logparity_contract.caller import Caller, Lifetime
 from logparity_contract.errors import ApiError, ErrorCode, NoTokenizer, quoted
 from logparity_proxy.models.retry import Retry
 from logparity_proxy.models.source import Cause, Source

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Protocol
 
-from logparity_contract.backend import Backend, Caller, Model
+from logparity_contract.backend import Backend, Model
+from logparity_contract.caller import Caller
 from logparity_proxy.config import Checks
 
 

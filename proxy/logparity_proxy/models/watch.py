@@ -15,7 +15,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from logparity_contract.backend import TOKENIZER, Caller, Lifetime, Model
+from logparity_contract.backend import TOKENIZER, Model
+from logparity_contract.caller import Caller, Lifetime
 from logparity_contract.entries import Alternatives, Json
 from logparity_contract.errors import ApiError, SetupError, upstream_restarted
 from logparity_contract.influences import Influence, View

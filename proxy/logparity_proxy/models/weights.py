@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from logparity_contract.backend import Updates
+from logparity_contract.caller import Updates
 
 _UPDATING = re.compile(
     r"update_weight|weight_update|load_lora|lora-adapters|collective_rpc|checkpoint/restore"

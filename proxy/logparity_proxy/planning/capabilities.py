@@ -6,7 +6,7 @@ A refusal is found by planning a request that needs the clause, so this report c
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported

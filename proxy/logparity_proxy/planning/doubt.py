@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Repair
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported
 from logparity_contract.profile import Profile

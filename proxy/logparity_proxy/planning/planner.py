@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from logparity_contract.backend import Caller, Detail
+from logparity_contract.backend import Detail
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
 from logparity_contract.influences import (

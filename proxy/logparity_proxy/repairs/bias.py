@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import replace
 
-from logparity_contract.backend import Caller, Chunks, Detail, Job, Model
+from logparity_contract.backend import Chunks, Detail, Job, Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, measured
 from logparity_contract.errors import Unsupported

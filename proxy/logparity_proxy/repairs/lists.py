@@ -6,7 +6,8 @@ Each asks for longer and longer lists of the best tokens, until one is enough.
 import math
 from collections.abc import Iterator, Sequence
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Alternatives, Entry
 from logparity_contract.offload import all_of, offload, size_of_entries
 

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from itertools import pairwise
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry, check_entries
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.prompt import Prompt, shared_length

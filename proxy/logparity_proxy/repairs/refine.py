@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry
 from logparity_contract.errors import Unsupported

@@ -8,7 +8,8 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import NO_ALTERNATIVES, Chunk, Entry, Json
 from logparity_contract.errors import Unsupported

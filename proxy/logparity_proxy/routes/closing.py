@@ -1,6 +1,6 @@
 """The fields that end a reply in every API."""
 
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 
 

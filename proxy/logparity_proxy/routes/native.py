@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from logparity_contract import paths
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported, no_such_route, quoted

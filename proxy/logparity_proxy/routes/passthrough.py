@@ -11,7 +11,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Forwarded
+from logparity_contract.backend import Forwarded
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest, Unsupported, UpstreamFault, no_such_route, quoted

@@ -9,7 +9,8 @@ import orjson
 from starlette.responses import Response
 
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Relay
+from logparity_contract.backend import Relay
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Repair
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, ErrorCode, NoTokenizer, Unsupported

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
-from logparity_contract.backend import Caller
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
 from logparity_contract.headers import going_up

@@ -8,7 +8,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Forward
+from logparity_contract.backend import Forward
+from logparity_contract.caller import Caller
 from logparity_contract.errors import ApiError
 from logparity_contract.headers import ReplyHeaders
 from logparity_proxy.config import Keys, without_key

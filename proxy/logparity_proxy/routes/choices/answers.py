@@ -6,7 +6,8 @@ A template may write an earlier answer straight after the turn's header, althoug
 import math
 from dataclasses import replace
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported

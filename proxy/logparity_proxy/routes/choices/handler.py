@@ -3,7 +3,8 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import InvalidRequest
 from logparity_contract.requests import Conversation, has_media

@@ -8,7 +8,8 @@ from itertools import accumulate
 from operator import add
 from typing import NamedTuple, Self
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported

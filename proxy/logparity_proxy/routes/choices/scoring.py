@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Entry, check_entries
 from logparity_contract.errors import Unsupported

@@ -9,7 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from logparity_contract import paths
-from logparity_contract.backend import Caller, Model
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.offload import all_of, offload
