@@ -1,7 +1,10 @@
 """What SGLang's streams do only when the server is busy, or under a grammar."""
 
+import pytest
+
 from logparity_adapters.sglang.chat_stream import StreamReader
 from logparity_adapters.sglang.replies import OutputReader
+from logparity_contract.backend import Job
 from logparity_contract.vocabulary import Vocabulary
 
 
@@ -21,8 +24,13 @@ def test_of_cumulative_events_that_come_at_once_the_streams_first_and_the_newest
     assert reader.worth_parsing([b"4", b"5"]) == [b"5"]
 
 
-def test_a_token_that_may_be_a_byte_fallback_waits_for_the_ids():
-    reader = StreamReader(Vocabulary([b"a", b"a", b"bc"], (), byte_fallbacks=[0]), None)
-    listed = [{"bytes": list(piece), "logprob": 0.0} for piece in (b"bc", b"a", b"bc")]
+@pytest.mark.parametrize(
+    ("fields", "alternatives"),
+    [({}, None), ({"tool_choice": "required"}, 2), ({"regex": "b.*"}, 2), ({"logit_bias": {"0": 100}}, 2)],
+)
+def test_a_token_that_may_be_a_byte_fallback_waits_for_the_ids(fields, alternatives):
+    vocabulary = Vocabulary([b"a", b"a", b"bc"], (), byte_fallbacks=[0]).resized(50_000)
+    reader = StreamReader(vocabulary, Job(fields=fields, alternatives=alternatives))
+    listed = [{"bytes": list(piece), "logprob": 0.0, "top_logprobs": []} for piece in (b"bc", b"a", b"bc")]
     sent = reader.read({}, {"delta": {}, "logprobs": {"content": listed}, "finish_reason": None}).entries
     assert [entry.id for entry in sent + reader.rest([2, 0, 2])] == [2, 0, 2]

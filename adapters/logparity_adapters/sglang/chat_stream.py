@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 from logparity_adapters.common.openai_replies import finish_reason
 from logparity_adapters.common.stepping import entry_in
+from logparity_contract.backend import Job
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import UpstreamFault
+from logparity_contract.influences import GRAMMAR_FIELDS, asks_for_tool_grammar
 from logparity_contract.vocabulary import Vocabulary
 
 ASK_FOR_IDS = {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
+_STEERING_FIELDS = GRAMMAR_FIELDS | {"logit_bias"}
 _BROKEN = list("\ufffd".encode())
 
 
@@ -19,9 +22,12 @@ class StreamReader:
     So do all from one that its bytes do not identify.
     """
 
-    def __init__(self, vocabulary: Vocabulary, alternatives: int | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, job: Job) -> None:
         self._vocabulary = vocabulary
-        self._alternatives = alternatives
+        self._alternatives = job.alternatives
+        # These can raise any token's value, which then says nothing of whether it is a byte fallback.
+        is_steered = asks_for_tool_grammar(job.fields) or not _STEERING_FIELDS.isdisjoint(job.fields)
+        self._shows_chance = job.alternatives is not None and not is_steered
         self._waiting: list[Json] = []
         self._sent: list[int] = []
 
@@ -46,7 +52,7 @@ class StreamReader:
 
     def _picked(self, listed: Json) -> int | None:
         token = self._identify(listed)
-        chance = -math.inf if self._alternatives is None else listed["logprob"]  # a grammar may have raised it
+        chance = listed["logprob"] if self._shows_chance else -math.inf
         return None if token is None or self._vocabulary.may_be_its_twin(token, chance) else token
 
     def _identify(self, listed: Json) -> int | None:

@@ -159,7 +159,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         about = await self.upstream.get(self.model_info, caller)  # the stream does not name its weights
         with expected_shape():
             replies.note_weights(about, caller)
-        reader = StreamReader(self.vocabulary, job.alternatives)
+        reader = StreamReader(self.vocabulary, job)
         source = openai_chunks(self.upstream, paths.CHAT, body | ASK_FOR_IDS, caller, reader.read, stream=True)
         async with aclosing(source):
             async for chunk in source:
