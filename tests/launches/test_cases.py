@@ -197,6 +197,17 @@ def test_a_launchs_bias_outlasts_its_bans(launch, fields):
         assert violations(ask.oracle, request, response.text).keys() == {"F5"}  # the bias moves the greedy pick
 
 
+@newest_llamacpp
+def test_a_token_that_a_launch_bans_is_no_end_token(launch):
+    with launch("llamacpp-newest", "--logit-bias 1876-inf") as ask:
+        asked = {"prompt": "One, two, three,", "max_tokens": 2, "logprobs": 0}
+        banned, forced = (
+            ask.send(**asked, **more)[1].json()["choices"][0] for more in ({}, {"logit_bias": {"1876": 100}})
+        )
+        assert banned["logprobs"]["tokens"][0] == " and"
+        assert (forced["text"], forced["finish_reason"]) == (" four four", "length")
+
+
 @pytest.fixture
 def with_switch(launch, folder):
     with launch("llamacpp", f"--chat-template-file {folder}/switch.jinja") as ask:

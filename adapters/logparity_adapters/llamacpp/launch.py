@@ -140,7 +140,7 @@ async def read_launch(upstream: Upstream, likely_ends: Collection[int], caller: 
     for token in sorted(tried):
         forcing = launch.for_tokens(launch.unconstrained | {"logit_bias": [[token, _FORCE]]})
         text, ending = await reply_to(forcing, "content", "stop_type")
-        if listed is not None or ending == "eos":
+        if ending == "eos":  # a launch may ban other tokens too
             end_tokens.append(token)
             written += [text] if text else []
     unguarded = await unless_objected(reply_to({"grammar": "root ::= .+", "ignore_eos": True}, "stop_type"))
