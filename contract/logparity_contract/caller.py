@@ -1,5 +1,6 @@
 """One request's state, which every upstream call for it carries."""
 
+import itertools
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -56,6 +57,7 @@ class Caller:
     calls: int = 0
     call_budget: int | None = None
     request_id: str | None = None
+    number: int = field(default_factory=itertools.count().__next__)  # unlike that id, no other request has it
     headers: Mapping[str, str] = field(default_factory=dict)  # the client's, passed on
     reply_headers: dict[bytes, list[bytes]] = field(default_factory=dict)  # the upstream's; of each name the latest
     lifetime: Lifetime | None = None

@@ -163,6 +163,24 @@ def test_no_cache_outlives_an_update(start, server):
     assert (len(set(salts)), {salt[-4:] for salt in salts}) == (3, {"mine"})
 
 
+@pytest.mark.parametrize(("status", "salts"), [(404, 1), (405, 3), (403, 3)])
+def test_requests_share_an_adapters_cache_only_if_it_cannot_be_loaded_anew(start, server, status, salts):
+    async def with_adapter(call):
+        base = {"id": NAME, "root": NAME, "owned_by": "vllm", "max_model_len": server.context}
+        replies = {
+            "/v1/models": answer({"data": [base, base | {"id": "policy", "parent": NAME}]}),
+            "/v1/load_lora_adapter": answer({"detail": "No"}, status),
+        }
+        return replies.get(call.path)
+
+    server.override, server.models_of = with_adapter, lambda key: [NAME, "policy"]
+    proxy = start(server, canary_interval=0, audit_rate=0)
+    for _ in range(3):
+        assert is_right(proxy.post(LEGACY, json=GREEDY | {"model": "policy"}), GREEDY)
+    calls = [call.body for call in server.received if call.path == LEGACY and call.body["model"] == "policy"]
+    assert len({body["cache_salt"] for body in calls}) == salts
+
+
 @pytest.mark.parametrize(("owner", "is_relayed"), [({"owned_by": "someone"}, True), ({}, False)])
 def test_no_prompt_is_relayed_to_what_may_be_mlx_lm(start, server, owner, is_relayed):
     async def listing(call):

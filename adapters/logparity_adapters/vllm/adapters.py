@@ -1,6 +1,7 @@
 """Keeps the values of one model, or of one LoRA adapter, apart from those of another (V6, F6)."""
 
 import secrets
+from contextlib import aclosing
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.client.upstream import Upstream
@@ -11,6 +12,7 @@ from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
 
 BASE_LIMIT = "the base model's values, once the server has had an adapter"
+_LOADING = "/v1/load_lora_adapter"
 _THIS_PROCESS = secrets.token_hex(8)
 
 
@@ -20,15 +22,24 @@ class Adapters:
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self.names: set[str] = set()  # of all that were ever listed, since one that is unloaded keeps its slot
+        self._are_fixed = False
 
-    def note(self, listings: list[Json]) -> None:
-        self.names |= {listing["id"] for listing in listings if listing.get("parent")}
+    async def note(self, listings: list[Json], caller: Caller) -> None:
+        listed = {listing["id"] for listing in listings if listing.get("parent")}
+        self.names |= listed
+        if listed:
+            async with aclosing(await self._upstream.forward("GET", _LOADING, b"", caller)) as reply:
+                self._are_fixed = reply.status == 404  # where it has the route, it objects to the method
 
     def with_salt(self, body: Json, caller: Caller) -> Json:
-        """The prefix cache goes by an adapter's name, so it outlives an update of the weights behind that name."""
+        """The prefix cache goes by an adapter's name, so it outlives an update of the weights behind that name.
+
+        Nothing shows that one was loaded anew past the proxy. Where that is possible, requests share no cache.
+        """
         if caller.updates.count == 0 and caller.model not in self.names:
             return body
-        return body | {"cache_salt": f"{_THIS_PROCESS}.{caller.updates.count}.{body.get('cache_salt', '')}"}
+        own = caller.number if caller.model in self.names and not self._are_fixed else ""
+        return body | {"cache_salt": f"{_THIS_PROCESS}.{caller.updates.count}.{own}.{body.get('cache_salt', '')}"}
 
     async def check_base(self, caller: Caller) -> None:
         """For the CPU build, whose index of -1 for "no adapter" picks the last one."""
@@ -37,7 +48,7 @@ class Adapters:
         if not self.names:
             listed = await self._upstream.get(paths.MODELS, caller)
             with expected_shape():
-                self.note(listed["data"])
+                await self.note(listed["data"], caller)
         if self.names and caller.model not in self.names:
             problem = "vLLM on a CPU may give its base model the values of an adapter"
             caller.miss(Unsupported(Clause.V6, problem, "Serve the base model apart from adapters", param="model"))

@@ -78,7 +78,7 @@ class Vllm(ServerBackend):
 
     async def list_models(self, caller: Caller) -> list[ModelInfo]:
         served = await super().list_models(caller)
-        self._adapters.note([info.listing for info in served])
+        await self._adapters.note([info.listing for info in served], caller)
         return served
 
     async def obstacle(self, caller: Caller) -> str | None:
