@@ -64,6 +64,13 @@ def test_another_tokenizer_is_seen_in_prompts(start, server):
     assert metric(proxy, "reprobes_total", cause="model_changed") == 1
 
 
+def test_options_that_are_long_together_are_held_against_the_servers_split_too(start, server):
+    proxy, options = start(server), ["b" * 1500, "c" * 1500]
+    server.words = {"a" + options[1]: [BEST]}
+    time.sleep(0.2)
+    assert failure_of(proxy.post("/v1/choices", json={"prompt": "a", "options": options})) == "upstream_drift"
+
+
 @pytest.mark.parametrize("is_its_spelling", [True, False])
 def test_a_tokenizer_that_differs_only_in_a_users_text_is_seen(start, server, is_its_spelling):
     proxy, word = start(server), PIECES[BEST].decode()
@@ -83,6 +90,16 @@ def test_another_template_is_seen_and_the_time_in_one_is_not(start, server):
         time.sleep(0.2)
         assert is_right(proxy.post(LEGACY, json=TEMPERED))
         assert metric(proxy, "reprobes_total") == reprobes
+
+
+@pytest.mark.parametrize("change", [{"template": "Answer in French."}, {"start": [9]}])
+def test_the_generic_backend_sees_another_template_or_tokenizer(start, server, change):
+    proxy = start(server, backend="openai")
+    for reprobes in (0, 1):
+        time.sleep(0.2)
+        assert proxy.post("/tokenize", json={"prompt": "a"}).json()["tokens"] == [*server.start, 97]
+        assert metric(proxy, "reprobes_total", cause="model_changed") == reprobes
+        vars(server).update(change)
 
 
 def test_another_model_under_one_name_is_seen_in_the_list(start, server):

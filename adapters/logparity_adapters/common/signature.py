@@ -12,7 +12,7 @@ from logparity_contract.entries import Json
 
 Render = Callable[[Json, Caller], Awaitable[str]]
 
-_TEXT = "  It's 1234567, extraordinarily so!\n\n\tcaf\u00e9 \u4f60\u597d \U0001f999 <s></s><|im_end|><|eot_id|><think>"
+SAMPLE = "  It's 1234567, extraordinarily so!\n\n\tcaf\u00e9 \u4f60\u597d \U0001f999 <s></s><|im_end|><|eot_id|><think>"
 _CONVERSATIONS: tuple[Json, ...] = (
     {"messages": CONVERSATION},
     {"messages": [{"role": "system", "content": "Be brief."}, *QUESTION], "tools": samples.TOOLS},
@@ -20,7 +20,7 @@ _CONVERSATIONS: tuple[Json, ...] = (
 
 
 async def prompt_signature(encode: ServerEncode, render: Render, caller: Caller) -> Json:
-    ids = await unless_objected(encode(_TEXT, caller))
+    ids = await unless_objected(encode(SAMPLE, caller))
     prompts = [await unless_objected(render(fields, caller)) for fields in _CONVERSATIONS]
     # A template may write the time.
     return {TOKENIZER: ids, "chat template": [prompt and re.sub(r"\d", "", prompt) for prompt in prompts]}

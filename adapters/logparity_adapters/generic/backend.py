@@ -8,6 +8,7 @@ from logparity_adapters.client.reading import expected_shape, is_objection
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
+from logparity_adapters.common.signature import SAMPLE
 from logparity_adapters.generic import llama_cpp_python, mlx_lm
 from logparity_adapters.generic.dialect import DialectDriver
 from logparity_adapters.generic.driver import GenericDriver
@@ -18,7 +19,7 @@ from logparity_adapters.options import ServerOptions
 from logparity_adapters.tokenizing.endings import continuable
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
-from logparity_contract.backend import Model, ModelInfo
+from logparity_contract.backend import TOKENIZER, Model, ModelInfo
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
@@ -139,7 +140,14 @@ class Generic(ServerBackend):
             format=(await driver.find_format()).with_guesses,
             notes=replace(_notes(view, applies_bias=applies_bias, takes_ids=driver.takes_ids), fallback=self._fallback),
         )
-        return driver.as_model(profile)
+
+        async def signature(caller: Caller) -> Json:
+            """Such a server shows only counts of tokens."""
+            sample = completes and await self._count(paths.COMPLETIONS, {"prompt": SAMPLE}, caller)
+            chat = chat_count and await self._count(paths.CHAT, {"messages": probes.CONVERSATION}, caller)
+            return {TOKENIZER: sample, "chat template": chat}
+
+        return driver.as_model(profile, signature=signature)
 
     async def _dialect(
         self, info: ModelInfo, tokenizer: Tokenizer, end_tokens: frozenset[int], renders_like_us: bool, caller: Caller
