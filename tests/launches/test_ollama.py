@@ -1,10 +1,11 @@
 """What Ollama's own OpenAI route takes from a request and from a Modelfile, and the limits of its later releases."""
 
+import random
 from contextlib import contextmanager
 
 import pytest
 
-from tests.live.targets import ollama_on_llama_server
+from tests.live.targets import launched, ollama_on_llama_server
 from tests.support.oracle import SMOL
 from tests.support.serving import SERVERS, client_for, proxy_in_process
 from tests.support.wire import CHAT, LEGACY, events
@@ -31,6 +32,25 @@ def said(client, model, **fields):
     assert response.status_code == 200, response.text
     (choice,) = response.json()["choices"]
     return choice["message"].get("reasoning") or "", choice["message"]["content"] or "", choice["finish_reason"]
+
+
+@real
+@pytest.mark.parametrize("is_own_engine", [True, False])
+def test_runs_of_one_character_are_listed_as_the_server_splits_them(oracle, is_own_engine):
+    chance, otherwise = random.Random(0), 0
+    runs = [chance.choice("=-} \n*a") * chance.randint(1, 21) for _ in range(80)]
+    texts = [f"x = {first}{second} y" for first, second in zip(runs[::2], runs[1::2], strict=True)]
+    with clients(launched("ollama", variables={"OLLAMA_NEW_ENGINE": str(int(is_own_engine))})) as (proxy, _):
+        for text in texts:
+            ids = proxy.post("/tokenize", json={"prompt": text}).json()["tokens"]
+            otherwise += ids != oracle.encode(text)
+            asked = {"prompt": text, "max_tokens": 1, "temperature": 0, "logprobs": 1}
+            response = proxy.post(LEGACY, json=asked)
+            assert response.status_code == 200, (text, response.text)
+            value = max(response.json()["choices"][0]["logprobs"]["top_logprobs"][0].values())
+            assert value == pytest.approx(float(oracle.logprobs(ids)[-1].max()), abs=0.02), text
+    print(f"\n{otherwise} of {len(texts)} texts are split otherwise than by the model's tokenizer")
+    assert bool(otherwise) == is_own_engine
 
 
 @real
