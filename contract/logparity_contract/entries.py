@@ -90,6 +90,11 @@ class Entry:
             return self.top.ids.index(self.id) + 1
         return 1 if self.rank is None and self.logprob is not None and self.logprob > _HALF else self.rank
 
+    @property
+    def values(self) -> dict[int, float]:
+        """By id, the token's own first."""
+        return ({} if self.logprob is None else {self.id: self.logprob}) | dict(self.top)
+
     def is_complete(self, alternatives: int) -> bool:
         return self.logprob is not None and len(self.top.ids) >= alternatives
 
@@ -234,3 +239,9 @@ def check_entries(entries: Iterable[Entry]) -> None:
                 raise Drift(Clause.V3, "The upstream gave one token two values")
         elif own > values[-1] + NOISE:
             raise Drift(Clause.V2, "The upstream's alternatives leave out a more likely token")
+
+
+def log_of_sum(logprobs: Iterable[float]) -> float:
+    values = list(logprobs)
+    peak = max(values)
+    return peak + math.log(math.fsum(math.exp(value - peak) for value in values))

@@ -125,7 +125,8 @@ class Auditor:
         _log.warning("An audit found other values than were sent.", extra={"fields": fields})
         if sound is not None and level >= _BEYOND_ANY_NOISE:
             later = Caller(caller.authorization, caller.model, caller.identity)
-            watch.withhold(sound, partial(measuring.sound_length, watch, tokens, level, later))
+            if not watch.is_closed:
+                watch.soundness.withhold(sound, partial(measuring.sound_length, watch, tokens, level, later))
         if sound is not None:
             watch.probe_again(Cause.AUDIT)
         self._observer.audited(Outcome.DIFFERED, difference)

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
 from logparity_contract.backend import Detail, Job, Model
 from logparity_contract.caller import Caller
@@ -71,10 +72,5 @@ async def _against_scores(model: Model, tokens: Sequence[int], last: Sequence[En
 
 
 def _gaps(sent: Entry, again: Entry) -> list[float]:
-    known = dict(again.top) | _own(again)
-    compared = dict(sent.top[:ALTERNATIVES]) | _own(sent)
+    known, compared = again.values, replace(sent, top=sent.top[:ALTERNATIVES]).values
     return [abs(value - known[token]) for token, value in compared.items() if token in known]
-
-
-def _own(entry: Entry) -> dict[int, float]:
-    return {} if entry.logprob is None else {entry.id: entry.logprob}

@@ -22,6 +22,7 @@ from logparity_contract.errors import ApiError, SetupError, upstream_restarted
 from logparity_contract.influences import Influence, View
 from logparity_proxy.config import without_key
 from logparity_proxy.models.canary import Agreement, Canary, Reading
+from logparity_proxy.models.soundness import Soundness
 from logparity_proxy.models.source import Cause, Outcome, Source
 from logparity_proxy.models.verifier import Verifier
 
@@ -30,7 +31,6 @@ _FIRST_READINGS = 3
 _READINGS_WHILE_SPLIT = 4  # in each interval
 _BUSY_REQUESTS, _BUSY_SPEEDUP = 5, 4  # after so many requests, a canary is due so many times sooner
 _CHECK_SECONDS = 30
-_INTERVALS_BETWEEN_RETESTS = 5
 # From the start of one probe to the next. One kind of request that always looks suspicious must cost little.
 _SECONDS_BETWEEN_PROBES, _SECONDS_BETWEEN_URGENT_PROBES, _SECONDS_AFTER_GATEWAY_ERRORS = 10, 1, 60
 _log = logging.getLogger("logparity")
@@ -91,10 +91,9 @@ class Watch:
         self._borrows_key = prober.authorization != source.probe_authorization
         self._probe = probe
         self._relist, self._on_unfit = relist, on_unfit
-        self._verifier = Verifier(self._verify, source.checks.canary_seconds, partial(self._spawn, is_waited_for=False))
-        self._sound_length = math.inf
-        self._retesting: asyncio.Task[None] | None = None
-        self._in_use = asyncio.Event()
+        aside = partial(self._spawn, is_waited_for=False)
+        self._verifier = Verifier(self._verify, source.checks.canary_seconds, aside)
+        self.soundness = Soundness(source.checks.canary_seconds or 1, aside)
         self._tasks: set[asyncio.Task[None]] = set()
         self._side_tasks: set[asyncio.Task[None]] = set()  # they restore no trust, so nobody waits for them
         self._checking: asyncio.Task[None] | None = None
@@ -111,17 +110,15 @@ class Watch:
 
     def use(self, caller: Caller) -> None:
         """For every request to this model. An idle model is never checked."""
-        caller.lifetime, caller.sound_length = self.lifetime, self._sound_length
-        self._in_use.set()
-        if self._borrows_key:
-            self._prober.authorization = caller.authorization
+        caller.lifetime, caller.sound_length = self.lifetime, self.soundness.length
+        self.soundness.note_use()
+        self._borrow_key(caller)
         if self._is_probe_due:
             self._start_probe()
 
     async def verify_when_due(self, caller: Caller) -> None:
         """It may be closed afterwards."""
-        if self._borrows_key:
-            self._prober.authorization = caller.authorization
+        self._borrow_key(caller)
         await self._verifier.when_due()
 
     async def verify_now(self, caller: Caller) -> None:
@@ -149,25 +146,6 @@ class Watch:
             return True
 
         return have_changed
-
-    def withhold(self, sound_length: int, retest: Callable[[], Awaitable[int | None]]) -> None:
-        """Values past that length, until `retest` finds no such length."""
-        if self.is_closed or sound_length >= self._sound_length:
-            return
-        _log.error("The upstream contradicts itself past %d tokens. Values there are refused.", sound_length)
-        self._sound_length = sound_length
-        if self._retesting is not None:
-            self._retesting.cancel()
-        self._retesting = self._spawn(self._until_sound(retest), is_waited_for=False)
-
-    async def _until_sound(self, retest: Callable[[], Awaitable[int | None]]) -> None:
-        while self._sound_length < math.inf:
-            await asyncio.sleep(_INTERVALS_BETWEEN_RETESTS * (self._source.checks.canary_seconds or 1))
-            self._in_use.clear()
-            await self._in_use.wait()
-            with suppress(ApiError):
-                self._sound_length = math.inf if (found := await retest()) is None else found
-        _log.warning("The upstream's values agree with each other again.")
 
     async def _verify(self) -> bool:
         signed, model = self._signature, self.model
@@ -283,6 +261,10 @@ class Watch:
         self._tasks.discard(task)
         self._side_tasks.discard(task)
         self._announce()
+
+    def _borrow_key(self, caller: Caller) -> None:
+        if self._borrows_key:
+            self._prober.authorization = caller.authorization
 
     def _caller(self) -> Caller:
         return Caller(self._prober.authorization, self._prober.model, probing=True)

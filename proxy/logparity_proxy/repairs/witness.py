@@ -48,8 +48,8 @@ async def shows_other_weights(
 
 def _gap(shown: Entry, raw: Entry, distortion: Distortion, is_unmoved: Callable[[int], bool]) -> float | None:
     """By how many nats the two contradict each other. None if they cannot be compared."""
-    before = {token: value for token, value in _values(shown).items() if value > _UNDERFLOW and is_unmoved(token)}
-    after = _values(raw)
+    before = {token: value for token, value in shown.values.items() if value > _UNDERFLOW and is_unmoved(token)}
+    after = raw.values
     anchor = next((token for token in before if token in after), None)
     if anchor is None:
         return None
@@ -71,7 +71,3 @@ def _gap(shown: Entry, raw: Entry, distortion: Distortion, is_unmoved: Callable[
         _, ceiling = as_raw(max(shown.top.logprobs[-1], _UNDERFLOW))
         gaps += [value - ceiling for token, value in raw.top[:_LISTED] if token not in before and is_unmoved(token)]
     return max(0.0, *gaps) if gaps else None
-
-
-def _values(entry: Entry) -> dict[int, float]:
-    return ({} if entry.logprob is None else {entry.id: entry.logprob}) | dict(entry.top)

@@ -24,8 +24,7 @@ class _EmbeddingsRequest(Shape):
 async def embeddings(request: Request) -> Response:
     context = context_of(request)
     asked, caller = await context.parse(_EmbeddingsRequest.from_json), context.caller
-    if not context.policy.allows_scoring:
-        refusals.check_passed_fields(asked.model_extra or {}, _HARMLESS, context.policy)
+    refusals.check_passed_fields(asked.model_extra or {}, _HARMLESS, context.policy)
     items = asked.input if isinstance(asked.input, list) else []
     if asked.input in _EMPTY or any(item in _EMPTY for item in items):
         raise InvalidRequest("input", "must not be empty")

@@ -5,13 +5,13 @@ alternatives show which such tokens matter. What they do not show is bounded, an
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
-from logparity_contract.entries import Entry, check_entries
+from logparity_contract.entries import Entry, check_entries, log_of_sum
 from logparity_contract.vocabulary import Vocabulary
 
 # A token that spells only the terminator's start is followed with a call, if it could add this share.
@@ -43,7 +43,7 @@ class _Count:
 
     def add_next(self, so_far: _Spelling, entry: Entry, *, with_own: bool) -> None:
         """`entry` was scored after `so_far`."""
-        values = dict(entry.top) | ({} if entry.logprob is None else {entry.id: entry.logprob})
+        values = entry.values
         self.unlisted += math.exp(so_far.logprob) * max(0.0, 1 - math.fsum(map(math.exp, values.values())))
         for token, value in values.items():
             piece = self._vocabulary.own_bytes(token)
@@ -102,9 +102,3 @@ async def _next_of(begun: _Spelling, context: Sequence[int], model: Model, calle
     )
     check_entries(entries)
     return entries[0]
-
-
-def log_of_sum(logprobs: Iterable[float]) -> float:
-    values = list(logprobs)
-    peak = max(values)
-    return peak + math.log(math.fsum(math.exp(value - peak) for value in values))
