@@ -163,7 +163,7 @@ async def _choose_once(flags: Flags, endpoint: Endpoint, is_dry: bool) -> None:
     task = flags.literal_task()
     pictures = Pictures(root=Path(Path.cwd().anchor))  # the user has named these, and no row
     try:
-        body = pictures.attached(task.questions({})[0].body)
+        (body,), _ = pictures.attached([task.questions({})[0].body])
     except BadPicture as fault:
         raise CommandError(f"--image: {fault}.") from None
     async with connect(endpoint, Pacer(1)) as asker:

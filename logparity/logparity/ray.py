@@ -26,13 +26,14 @@ def choose(
     workers: int = 1,
     concurrency: int = 8,
     batch_size: int = 256,
+    first_index: int | None = None,
     **map_options: Any,
 ) -> ray.data.Dataset:
     """One result for each row of `dataset`, by the task file at `task`.
 
     Each of the `workers` keeps up to `concurrency` rows in flight. `url`, `api_key` and `model` are as for `Client`,
-    and `map_options` go to `map_batches`. A task that does not fit the first rows is a `ValueError`, before any
-    request.
+    and `map_options` go to `map_batches`. `first_index` is the command's `--first-index`. A task that does not fit
+    the first rows is a `ValueError`, before any request.
     """
     if min(workers, concurrency, batch_size) < 1:
         raise ValueError("workers, concurrency and batch_size must be at least 1")
@@ -40,7 +41,7 @@ def choose(
     try:
         description = TaskFile.read(Path(task))
         first_rows = dataset.limit(_SURVEYED_ROWS).iter_batches(batch_format="pyarrow")
-        witnesses = check_task(description, first_rows, endpoint)
+        witnesses = check_task(description, first_rows, endpoint, first_index)
     except CommandError as error:
         raise ValueError(str(error)) from None
     # A worker mostly waits for the proxy, and a whole core for each could leave none to read the data.
@@ -50,6 +51,6 @@ def choose(
         Stage,
         batch_size=batch_size,
         batch_format="pyarrow",
-        fn_constructor_args=(description.text, description.name, endpoint, concurrency, witnesses),
+        fn_constructor_args=(description.text, description.name, endpoint, concurrency, witnesses, first_index),
         **(defaults | map_options),
     )

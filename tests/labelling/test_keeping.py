@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from logparity._labelling import job
+from logparity._labelling import run_watch
 from tests.labelling.running import A_OR_B, jsonl, save, texts, written
 from tests.support.serving import free_port
 
@@ -63,7 +63,7 @@ def test_a_checkpoint_that_is_loaded_during_a_run_leaves_no_row(label, server, m
     async def load_another(body):
         server.shift += 2 * (body["prompt"] == "row 30")
 
-    monkeypatch.setattr(job, "SECONDS_BETWEEN_CHECKS", seconds)
+    monkeypatch.setattr(run_watch, "SECONDS_BETWEEN_CHECKS", seconds)
     server.before = load_another
     result = label("text\n" + "".join(f"row {number}\n" for number in range(60)), "--concurrency", 1)
     assert (result.exit_code, "changed during the run" in result.stderr) == (2, True)
@@ -167,7 +167,8 @@ def test_indexes_from_one_give_no_accuracy_until_that_is_said(label, server):
     assert (refused.exit_code, "--first-index 1" in refused.stderr, server.prompts) == (2, True, [])
     assert label(content, "--answer-index", "truth", "--first-index", 1).exit_code == 0
     assert [record["answer"] for record in written()] == ["a", "b"]
-    assert "no known answer has the index 0" in label("text,truth\nx,1\n", "--answer-index", "truth", output="2").stderr
+    unclear = ("text,truth\nx,1\n", "--answer-index", "truth")
+    assert [label(*unclear, *flags, output="2").exit_code for flags in ((), ("--first-index", 0))] == [2, 0]
 
 
 @pytest.mark.parametrize(

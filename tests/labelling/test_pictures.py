@@ -88,6 +88,20 @@ def test_piped_rows_have_no_folder_of_their_own(label):
     assert label.run(*arguments, "--image-root", "data", input=rows).exit_code == 0
 
 
+def test_a_row_is_labelled_again_when_its_picture_has_changed_but_not_when_it_has_gone(label, server):
+    names = ["red.png", "other.png", "more/blue.png"]
+    save("data/other.png", RED)
+    assert label_rows(label, names).exit_code == 0
+    save("data/other.png", BLUE)
+    Path("data/more/blue.png").unlink()
+    server.reset()
+    assert "The pictures of 1 row have changed" in label_rows(label, names).stderr
+    red, other, blue = (record["pictures"] for record in written())
+    assert (urls_sent(server), other) == ([url_of(BLUE)], blue)
+    server.reset()
+    assert (label_rows(label, names).exit_code, urls_sent(server), red != blue) == (0, [], True)
+
+
 def test_a_picture_that_was_put_right_is_labelled_when_the_run_is_resumed(label, server):
     assert label_rows(label, ["red.png", "late.png"]).exit_code == 1
     save("data/late.png", BLUE)

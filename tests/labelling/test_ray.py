@@ -12,7 +12,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from logparity._labelling.stage import check_task
+from logparity._labelling.asking import Endpoint
+from logparity._labelling.stage import Stage, check_task
 from logparity._labelling.task_file import TaskFile
 from logparity._reading import CommandError
 from tests.labelling.running import save
@@ -84,6 +85,15 @@ def test_ray_with_a_killed_worker_and_three_shards_give_one_process_rows(label, 
     assert len(server.prompts) > needed, "the killed worker had no rows to lose"
     assert by_id("on_ray") == by_id("whole.parquet")
     print(f"\n{len(ROWS)} rows; {needed} requests in one process, and {len(server.prompts)} on Ray")
+
+
+def test_a_stage_counts_known_answers_from_the_first_index(server):
+    task = 'prompt: "{{ text }}"\noptions: [a, b]\nanswer_index: truth\n'
+    table, endpoint = pyarrow.Table.from_pylist([{"text": "x", "truth": 1}]), Endpoint.of(server.url, None, None)
+    with pytest.raises(CommandError, match="index 0"):
+        check_task(TaskFile(task, "task"), [table], endpoint)
+    witnesses = check_task(TaskFile(task, "task"), [table], endpoint, first_index=1)
+    assert Stage(task, "task", endpoint, 1, witnesses, first_index=1)(table)["answer"].to_pylist() == ["a"]
 
 
 def test_an_undefined_field_is_found_before_the_stage_starts():

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import sys
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -25,10 +24,11 @@ from logparity._labelling.preview import preview
 from logparity._labelling.resuming import Pending
 from logparity._labelling.review import Ask, Review
 from logparity._labelling.run import result_of
+from logparity._labelling.run_watch import RunWatch
 from logparity._labelling.survey import Description, check_pictures, survey
 from logparity._labelling.tally import Counts, Tally
 from logparity._labelling.task import KnownAnswer, Task
-from logparity._labelling.witnesses import SECONDS_BETWEEN_CHECKS, WATCHED_ROWS, Witness, for_checks, other_model
+from logparity._labelling.witnesses import Witness, for_checks
 from logparity._reading import CommandError
 from logparity._reporting import progress_bar
 from logparity._results import LogparityError
@@ -98,7 +98,7 @@ class Job:
                 tally = Tally(work.task)
                 for record in journal.finished:
                     tally.add(record, is_resumed=True)
-                asyncio.run(self._fill(journal, work, rows, tally, _Watch(journal, review.witnesses)))
+                asyncio.run(self._fill(journal, work, rows, tally, RunWatch(journal, review.witnesses)))
                 if tally.rows != rows:
                     raise CommandError(f"The input changed during the run: it had {rows} rows, and now {tally.rows}.")
         except BrokenPipeError:
@@ -119,7 +119,8 @@ class Job:
                 _say(remark)
             share = self.shard.of(found.rows)
             stop = None if share.stop == found.rows else share.stop  # so that rows added meanwhile are noticed
-            yield Work(found.task, inputs, lambda: itertools.islice(inputs, share.start, stop)), len(share)
+            rows = partial(itertools.islice, inputs, share.start, stop)
+            yield Work(found.task, inputs, rows, self._pictures), len(share)
 
     def _pictures(self, file: Input) -> Pictures:
         return Pictures(start=file.folder or Path(), root=self.image_root or file.folder)
@@ -129,7 +130,7 @@ class Job:
         async with connect(self.endpoint, Pacer(self.concurrency, _say), is_patient=is_patient) as asker:
             yield lambda item: result_of(item.row.fields or {}, task, asker, self._pictures(item.file))
 
-    async def _fill(self, journal: Journal, work: Work, rows: int, tally: Tally, watch: "_Watch") -> None:
+    async def _fill(self, journal: Journal, work: Work, rows: int, tally: Tally, watch: RunWatch) -> None:
         async def finish(item: Pending) -> tuple[Pending, Json]:
             try:
                 return item, item.result or await ask(item)
@@ -154,33 +155,6 @@ class Job:
                         await watch.note(Witness(item.file.place(item.row), item, result), check)
                     on_progress(tally.rows, rows)
                 await watch.check(check)
-
-
-class _Watch:
-    """Another checkpoint may be loaded during a run."""
-
-    def __init__(self, journal: Journal, witnesses: list[Witness[Pending]]) -> None:
-        self._journal = journal
-        self._witnesses = witnesses[:WATCHED_ROWS]
-        self._unconfirmed: str | None = None  # the place of the first such row
-        self._checked_at = time.monotonic()
-
-    async def note(self, new: Witness[Pending], ask: Ask) -> None:
-        self._unconfirmed = self._unconfirmed or new.place
-        self._witnesses += [new] if len(self._witnesses) < WATCHED_ROWS else []
-        if time.monotonic() > self._checked_at + SECONDS_BETWEEN_CHECKS:
-            await self.check(ask)
-
-    async def check(self, ask: Ask) -> None:
-        if self._unconfirmed is None:
-            return
-        if sign := await other_model(self._witnesses, ask):
-            fate = "were taken out" if self._journal.take_back() else "may be another model's"
-            raise CommandError(
-                f"The model changed during the run: {sign}. The results from {self._unconfirmed} on {fate}."
-            )
-        self._journal.confirm()
-        self._unconfirmed, self._checked_at = None, time.monotonic()
 
 
 def _starts_badly(counts: Counts) -> bool:

@@ -9,16 +9,18 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
 from logparity._labelling.inputs import Input, Inputs
+from logparity._labelling.pictures import Pictures
 from logparity._labelling.records import encoded, record_of
 from logparity._labelling.replacing import create_like, real
 from logparity._labelling.resuming import Pending, Redo, pair, read_stored, whole_lines
+from logparity._labelling.run import has_other_pictures, is_outdated
 from logparity._labelling.task import Task
 from logparity._reading import CommandError, Row
 from logparity_contract.entries import Json
@@ -29,13 +31,27 @@ class Work:
     task: Task
     inputs: Inputs
     rows: Callable[[], Iterator[tuple[Input, Row]]]  # this worker's share of them
+    pictures: Callable[[Input], Pictures]
 
     def record(self, pending: Pending, result: Json) -> Json:
         return record_of(self.task, pending.file.name if len(self.inputs.files) > 1 else None, pending.row, result)
 
     def pending(self, stored: Path | None, redo: Redo) -> Iterator[Pending]:
         results = read_stored(stored, self.task) if stored else iter(())
-        return pair(self.rows(), results, self.inputs, self.task, redo)
+        items = pair(self.rows(), results, self.inputs, self.task)
+        return (replace(item, result=None) if self.reasons_to_redo(item, redo) else item for item in items)
+
+    def reasons_to_redo(self, item: Pending, among: Redo) -> Redo:
+        row, result, found = item.row.fields, item.result, Redo.NOTHING
+        if row is None or result is None or item.row.problem:
+            return found
+        if "error" in result:
+            return among & Redo.ERRORS
+        if Redo.OUTDATED in among and is_outdated(row, result, self.task):
+            found |= Redo.OUTDATED
+        if Redo.OTHER_PICTURES in among and has_other_pictures(row, result, self.task, self.pictures(item.file)):
+            found |= Redo.OTHER_PICTURES
+        return found
 
 
 class Journal:

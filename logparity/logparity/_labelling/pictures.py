@@ -4,6 +4,7 @@ Data may come from anyone. So a file is sent only if it is a picture, and lies i
 """
 
 import base64
+import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -47,31 +48,26 @@ class Pictures:
     root: Path | None = None  # files must lie under it; without one, none is sent
     remedy: str = "name the folder that holds the pictures with --image-root"
 
-    def attached(self, body: Json) -> Json:
-        """The request with each file's content in place of its path."""
-        if not images_in(body):
-            return body
-        return body | {"messages": [message | self._content_of(message) for message in body["messages"]]}
+    def attached(self, bodies: Sequence[Json]) -> tuple[list[Json], str | None]:
+        """The requests with each file's content in place of its path, and the digest of those files, if any."""
+        files = self._files(bodies)
+        urls = {name: _data_url(name, file) for name, file in files.items()}
+        return [_with_urls(body, urls) if images_in(body) else body for body in bodies], _digest(files)
 
-    def _content_of(self, message: Json) -> Json:
-        if isinstance(message["content"], str):
-            return {}
-        *images, text = message["content"]
-        return {"content": with_images(text["text"], [self._url(part["image_url"]["url"]) for part in images])}
+    def digest(self, bodies: Sequence[Json]) -> str | None:
+        return _digest(self._files(bodies))
 
-    def _url(self, name: str) -> str:
-        if _PASSED_ON.match(name):
-            return name
+    def _files(self, bodies: Sequence[Json]) -> dict[str, bytes]:
+        names = dict.fromkeys(name for body in bodies for name in images_in(body))
+        return {name: self._file(name) for name in names if not _PASSED_ON.match(name)}
+
+    def _file(self, name: str) -> bytes:
         if _OTHER_URL.match(name):
             raise BadPicture(f"its picture {name[:80]!r} is not a path, or a URL with http, https or data")
         try:
-            file = self._read(name)
+            return self._read(name)
         except (OSError, ValueError) as error:
             raise BadPicture(f"its picture {name[:80]!r} cannot be read: {getattr(error, 'strerror', error)}") from None
-        kind = next((kind for kind, signature in _SIGNATURES.items() if signature.match(file)), None)
-        if kind is None:
-            raise BadPicture(f"its file {name!r} is not a picture in PNG, JPEG, GIF, WebP or BMP")
-        return f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
 
     def _read(self, name: str) -> bytes:
         # Tables from Windows have backslashes in their paths, and macOS spells an accent as a character of its own.
@@ -84,3 +80,26 @@ class Pictures:
         if path.stat().st_size > MAX_BYTES:
             raise BadPicture(f"its picture {name!r} is larger than {MAX_BYTES // 2**20} MiB")
         return path.read_bytes() if path.is_file() else b""  # a pipe would never end
+
+
+def _data_url(name: str, file: bytes) -> str:
+    kind = next((kind for kind, signature in _SIGNATURES.items() if signature.match(file)), None)
+    if kind is None:
+        raise BadPicture(f"its file {name!r} is not a picture in PNG, JPEG, GIF, WebP or BMP")
+    return f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
+
+
+def _with_urls(body: Json, urls: dict[str, str]) -> Json:
+    def filled(message: Json) -> Json:
+        if isinstance(message["content"], str):
+            return message
+        *images, text = message["content"]
+        names = [part["image_url"]["url"] for part in images]
+        return message | {"content": with_images(text["text"], [urls.get(name, name) for name in names])}
+
+    return body | {"messages": list(map(filled, body["messages"]))}
+
+
+def _digest(files: dict[str, bytes]) -> str | None:
+    digests = b"".join(hashlib.sha256(file).digest() for file in files.values())
+    return hashlib.sha256(digests).hexdigest()[:12] if files else None

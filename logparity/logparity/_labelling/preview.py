@@ -22,7 +22,7 @@ async def preview(row: Row, task: Task, asker: Asker, pictures: Pictures) -> lis
         if row.fields is None or row.problem:
             raise BadRow(row.problem)
         question, *turned = task.questions(row.fields)
-        body = pictures.attached(question.body)
+        (body,), _ = pictures.attached([question.body])
     except BadRow as problem:
         return [visible(f"A bad row: {problem}")]
     text, remarks = await _as_read(body, task, asker)

@@ -15,7 +15,6 @@ import msgspec
 from logparity._labelling.fields import BadRow
 from logparity._labelling.inputs import Input, Inputs
 from logparity._labelling.records import FORMAT_VERSION, result_in
-from logparity._labelling.run import is_outdated
 from logparity._labelling.task import Task
 from logparity._reading import CommandError, Row
 from logparity_contract.entries import Json
@@ -31,6 +30,7 @@ class Redo(Flag):
     NOTHING = 0
     ERRORS = auto()
     OUTDATED = auto()
+    OTHER_PICTURES = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,10 +87,8 @@ def _is_whole(record: Json) -> bool:
     return has_result and isinstance(record.get("line"), int) and isinstance(record.get("row", 0), dict | None)
 
 
-def pair(
-    rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: Inputs, task: Task, redo: Redo
-) -> Iterator[Pending]:
-    """Each row, with its stored result if that stands."""
+def pair(rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: Inputs, task: Task) -> Iterator[Pending]:
+    """Each row, with its stored result if it has one."""
     waiting = next(stored, None)
     numbers: dict[str | None, int] = {file.name: file.number for file in inputs.files}
     numbers[None] = _sole_input(waiting.record, inputs) if waiting and "input" not in waiting.record else 0
@@ -100,7 +98,7 @@ def pair(
             record = waiting.record
             here, there = (file.number, row.line), (numbers.get(record.get("input"), file.number), record["line"])
             if _asks_the_same(record, row, task) and (row.fields is not None or here >= there):
-                result = None if _is_redone(record, task, redo) else result_in(record)
+                result = result_in(record)
                 waiting = next(stored, None)
                 break
             if here < there:  # the row was left out, or its result was given up
@@ -127,12 +125,6 @@ def _asks_the_same(record: Json, row: Row, task: Task) -> bool:
         return task.questions(record["row"]) == task.questions(row.fields)
     except BadRow:
         return False
-
-
-def _is_redone(record: Json, task: Task, redo: Redo) -> bool:
-    if "error" in record:
-        return Redo.ERRORS in redo
-    return Redo.OUTDATED in redo and is_outdated(record["row"], record, task)
 
 
 def _changed(stored: Stored) -> CommandError:

@@ -1,6 +1,7 @@
 """Looks at an earlier run's results before a run goes on from them: whose they are, and which are to be asked again."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from pathlib import Path
 from logparity._in_order import in_order
 from logparity._labelling.journal import Work
 from logparity._labelling.resuming import FRESH, Pending, Redo
-from logparity._labelling.run import has_tags, is_outdated
+from logparity._labelling.run import has_tags
 from logparity._labelling.witnesses import Spread, Witness, other_model
 from logparity._reading import CommandError
 from logparity._results import LogparityError
@@ -33,16 +34,18 @@ class Review:
     def of(self, path: Path, unfinished: Path | None) -> Redo:
         """`unfinished` is a rewriting of it that was interrupted."""
         spread: Spread[Pending] = Spread(_WITNESSES)
-        model, is_finished, outdated = None, True, 0
+        model, is_finished = None, True
+        stale: Counter[Redo] = Counter()
         for stored in filter(None, (path, unfinished)):
             for item in self.work.pending(stored, Redo.NOTHING):
                 is_finished &= item.result is not None or stored != path
                 if item.result is None or "error" in item.result:
                     continue
                 model = model or item.result["model"]
-                is_old = is_outdated(item.row.fields or {}, item.result, self.work.task)
-                outdated += is_old and stored == path
-                if not (is_old and has_tags(item.row.fields or {})):
+                reasons = self.work.reasons_to_redo(item, Redo.OUTDATED | Redo.OTHER_PICTURES)
+                stale.update(reasons if stored == path else ())
+                was_misread = Redo.OUTDATED in reasons and has_tags(item.row.fields or {})
+                if not (was_misread or Redo.OTHER_PICTURES in reasons):
                     spread.add(Witness(item.file.place(item.row), item, item.result))
         if model is not None and self.named_model not in (None, model):
             raise CommandError(f"{path} was labelled by {model!r}, not by {self.named_model!r}. {FRESH}")
@@ -54,13 +57,15 @@ class Review:
             if not is_finished:
                 raise
             self.say(f"{path} is finished, and was not held against the model that is served now: {error.message}")
-            if outdated:
-                self.say(f"Warning: {_outdated(outdated)} Run this again with the model to put them right.")
+            for reason, rows in stale.items():
+                self.say(f"Warning: {_explained(reason, rows)} Run this again with the model to put them right.")
             self.witnesses = []
             return Redo.NOTHING
-        if outdated:
-            self.say(f"{_outdated(outdated)} They are labelled again.")
-        return (Redo.ERRORS if has_mended else Redo.NOTHING) | (Redo.OUTDATED if outdated else Redo.NOTHING)
+        redo = Redo.ERRORS if has_mended else Redo.NOTHING
+        for reason, rows in stale.items():
+            self.say(f"{_explained(reason, rows)} They are labelled again.")
+            redo |= reason
+        return redo
 
     async def _ask_again(self, path: Path, model: str | None, *, is_patient: bool) -> bool:
         """Whether a row that failed would now end otherwise, as after the server was given a longer context."""
@@ -82,7 +87,9 @@ class Review:
         return (item for item in items if item.result and "error" in item.result and not item.row.problem)
 
 
-def _outdated(rows: int) -> str:
+def _explained(reason: Redo, rows: int) -> str:
+    if reason is Redo.OTHER_PICTURES:
+        return f"The pictures of {counted(rows, 'row')} have changed."
     return (
         f"An earlier release labelled {counted(rows, 'row')} with options that overlap, a terminator, "
         "or text like a control token, and may have miscounted those."

@@ -14,7 +14,7 @@ from logparity._labelling.task import Question, Task
 from logparity._results import Choices, LogparityError, Option, read_choices
 from logparity_contract import paths
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Json
+from logparity_contract.entries import Json, log_of_sum
 from logparity_contract.errors import ErrorCode
 
 # A refusal costs no pass of the model, so small steps down are cheaper than a search.
@@ -39,16 +39,16 @@ async def result_of(row: Fields, task: Task, asker: Asker, pictures: Pictures) -
 
 async def _label(row: Fields, task: Task, asker: Asker, pictures: Pictures) -> Json:
     questions = task.questions(row)
-    bodies = [question.body for question in questions]
+    bodies, files = [question.body for question in questions], None
     if task.has_images:
-        bodies = [await asyncio.to_thread(pictures.attached, body) for body in bodies]
+        bodies, files = await asyncio.to_thread(pictures.attached, bodies)
     try:
         replies = [read_choices(await asker.ask(paths.CHOICES, body)) for body in bodies]
     except LogparityError as error:
         raise _as_the_rows_fault(error, task) or error from None
     except (LookupError, TypeError):
         raise LogparityError("The reply is not logparity's. Is the URL the proxy's?") from None
-    result = _combined(questions, replies)
+    result = _combined(questions, replies) | ({"pictures": files} if files else {})
     return result | _counted(replies) if _needs_counting(row, questions[0]) else result
 
 
@@ -56,6 +56,14 @@ def is_outdated(row: Fields, result: Json, task: Task) -> bool:
     """Releases that wrote no `mass` counted options that overlap twice, and read a row's text as control tokens."""
     try:
         return "mass" not in result and _needs_counting(row, task.questions(row)[0])
+    except BadRow:
+        return False
+
+
+def has_other_pictures(row: Fields, result: Json, task: Task, pictures: Pictures) -> bool:
+    """Files that have gone leave their result standing."""
+    try:
+        return "pictures" in result and result["pictures"] != pictures.digest([one.body for one in task.questions(row)])
     except BadRow:
         return False
 
@@ -138,11 +146,15 @@ def _combined(questions: list[Question], replies: list[Choices]) -> Json:
     return {
         "choice": max(probabilities, key=probabilities.__getitem__),
         "probabilities": probabilities,
-        "logprobs": {label: _log_of_sum(values, len(replies)) for label, values in logprobs.items()},
+        "logprobs": {label: _averaged(values, len(replies)) for label, values in logprobs.items()},
         "healed": replies[0].healed,
         "model": replies[0].model,
         **({"inexact": inexact} if inexact else {}),
     }
+
+
+def _averaged(logprobs: list[float], orders: int) -> float:
+    return logprobs[0] if len(logprobs) == orders == 1 else log_of_sum(logprobs) - math.log(orders)
 
 
 def _without_longer(wordings: list[Option]) -> list[Option]:
@@ -153,10 +165,3 @@ def _without_longer(wordings: list[Option]) -> list[Option]:
         if not any(shorter and ids[: len(shorter)] == shorter for shorter, _ in kept):
             kept.append((ids, option))
     return [option for _, option in kept]
-
-
-def _log_of_sum(logprobs: list[float], divisor: int) -> float:
-    peak = max(logprobs)
-    if len(logprobs) == divisor == 1:
-        return peak
-    return peak + math.log(math.fsum(math.exp(logprob - peak) for logprob in logprobs) / divisor)

@@ -18,7 +18,7 @@ from logparity._labelling.parquet import RESULT_COLUMNS, TASK_COLUMNS, fields_of
 from logparity._labelling.pictures import Pictures
 from logparity._labelling.records import record_of, with_lists
 from logparity._labelling.run import result_of
-from logparity._labelling.survey import survey
+from logparity._labelling.survey import counting_from, survey
 from logparity._labelling.tally import Tally
 from logparity._labelling.task_file import TaskFile
 from logparity._labelling.witnesses import WATCHED_ROWS, Witness, for_checks, other_model
@@ -31,10 +31,12 @@ _NO_FILES = Pictures(remedy="a stage of Ray takes only URLs and data: URLs")
 _log = logging.getLogger("logparity.ray")
 
 
-def check_task(description: TaskFile, tables: Iterable[Any], endpoint: Endpoint) -> list[Witness[Json]]:
+def check_task(
+    description: TaskFile, tables: Iterable[Any], endpoint: Endpoint, first_index: int | None = None
+) -> list[Witness[Json]]:
     """Returns the results of a few rows, by which every worker can tell that it asks the same model."""
     rows = [(f"row {at}", fields) for at, fields in enumerate(chain.from_iterable(map(fields_of, tables)), 1)]
-    found = survey(description, rows)
+    found = survey(description, rows, first_index=first_index)
     for warning in found.warnings:
         _log.warning(warning)
 
@@ -56,10 +58,16 @@ def check_task(description: TaskFile, tables: Iterable[Any], endpoint: Endpoint)
 
 class Stage:
     def __init__(
-        self, task_text: str, task_name: str, endpoint: Endpoint, concurrency: int, witnesses: list[Witness[Json]]
+        self,
+        task_text: str,
+        task_name: str,
+        endpoint: Endpoint,
+        concurrency: int,
+        witnesses: list[Witness[Json]],
+        first_index: int | None,
     ) -> None:
         self._witnesses = witnesses
-        self._task = TaskFile(task_text, task_name).task(set())
+        self._task = counting_from(TaskFile(task_text, task_name).task(set()), first_index)
         self._endpoint, self._concurrency = endpoint, concurrency
         # One loop for all tables, so that what the pacer has learnt is kept.
         self._runner, self._pacer = asyncio.Runner(), Pacer(concurrency, _log.warning)

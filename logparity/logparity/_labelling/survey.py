@@ -48,15 +48,20 @@ def survey(
         task = replace(task, answer=answer)
     _check_fit(task, rows, set(map(folded, task.fields)) - present)
     warnings = description.warnings(present) if is_any_read else []
-    if first_index is not None:
-        if task.answer is None or not task.answer.is_index:
-            raise CommandError("--first-index needs --answer-index, or a task's `answer_index`.")
-        task = replace(task, answer=replace(task.answer, first_index=first_index))
-    elif task.answer and task.answer.is_index:
-        warnings += _check_first_index(task, rows)
+    task = counting_from(task, first_index)
+    if first_index is None and task.answer and task.answer.is_index:
+        _check_first_index(task, rows)
     if task.answer:
         _check_answers(task, rows)
     return Survey(task, count, warnings)
+
+
+def counting_from(task: Task, first_index: int | None) -> Task:
+    if first_index is None:
+        return task
+    if task.answer is None or not task.answer.is_index:
+        raise CommandError("--first-index needs --answer-index, or a task's `answer_index`.")
+    return replace(task, answer=replace(task.answer, first_index=first_index))
 
 
 def _check_fit(task: Task, rows: PlacedRows, absent: set[str]) -> None:
@@ -92,7 +97,7 @@ def check_pictures(task: Task, rows: Iterable[tuple[str, Fields | None, Pictures
     for place, fields, pictures in rows:
         try:
             if fields is not None:
-                pictures.attached(task.questions(fields)[0].body)
+                pictures.attached([task.questions(fields)[0].body])
                 return
         except BadPicture as fault:
             first_fault = first_fault or f"{place}: {fault}"
@@ -102,7 +107,7 @@ def check_pictures(task: Task, rows: Iterable[tuple[str, Fields | None, Pictures
         raise CommandError(f"No row's picture can be sent. {first_fault}.")
 
 
-def _check_first_index(task: Task, rows: PlacedRows) -> list[str]:
+def _check_first_index(task: Task, rows: PlacedRows) -> None:
     """Indexes from 1 would each name the wrong option, and only the last would name none."""
     past_the_end, has_any = None, False
     for place, fields in rows:
@@ -111,14 +116,15 @@ def _check_first_index(task: Task, rows: PlacedRows) -> list[str]:
             continue
         labels = task.labels(fields)
         if answer == labels[0]:
-            return []
+            return
         has_any |= answer in labels
         if answer.removesuffix(".0") == f"index {len(labels)}":
             past_the_end = past_the_end or f"{place} has {len(labels)} for as many options"
-    remedy = "If they count from 1, give --first-index 1, or subtract 1 in the task's `answer_index`"
-    if past_the_end:
-        raise CommandError(f"No known answer has the index 0, and {past_the_end}. {remedy}.")
-    return [f"Warning: no known answer has the index 0. {remedy}."] if has_any else []
+    if has_any or past_the_end:
+        sign = f", and {past_the_end}" if past_the_end else ""
+        raise CommandError(
+            f"No known answer has the index 0{sign}. Say which is the first: --first-index 1 or --first-index 0."
+        )
 
 
 def _check_answers(task: Task, rows: PlacedRows) -> None:

@@ -55,7 +55,7 @@ class Tally:
         if "error" in record:
             counts.bad += 1
             return
-        mass = record.get("mass", sum(map(math.exp, record["logprobs"].values())))
+        mass = record["mass"] if "mass" in record else sum(map(math.exp, record["logprobs"].values()))
         self._model = record["model"]
         self._mass += mass
         counts.labelled += 1

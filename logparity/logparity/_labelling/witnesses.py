@@ -64,6 +64,8 @@ async def other_model(witnesses: Sequence[Witness[Row]], ask: Callable[[Row], Aw
             raise now
         if "error" in now or now.get("kept_characters") != witness.result.get("kept_characters"):
             continue
+        if witness.result.get("pictures") not in (None, now.get("pictures")):
+            continue
         if now["model"] != witness.result["model"]:
             return f"{now['model']!r} is served now"
         gaps.append((_gap(witness.result["logprobs"], now["logprobs"]), witness.place))
