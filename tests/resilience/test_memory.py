@@ -94,13 +94,13 @@ def test_a_long_chat_reply_keeps_every_entry(start, server):
 
 
 def test_a_request_that_can_never_fit_is_refused_before_any_call(start, server):
-    proxy = start(server, **LEAST)
+    proxy = start(server, canary_interval=0, **LEAST)
     for asked in (extremes.long_echo(100_000), TEMPERED | {"n": 128, "max_tokens": 9000, "ignore_eos": True}):
         server.received.clear()
         response = proxy.post(LEGACY, json=asked)
         assert (response.status_code, failure_of(response)) == (413, "memory_limit_exceeded")
         assert "--max-memory" in response.text
-        assert not [call for call in server.received if call.path == LEGACY and call.body.get("top_p") != 1e-5]
+        assert not [call for call in server.received if call.path == LEGACY]
 
 
 def test_a_reply_that_outgrows_what_was_foreseen_is_refused_as_it_arrives(start, server):

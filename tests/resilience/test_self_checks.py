@@ -63,7 +63,7 @@ def test_scoring_is_right_after_a_change_of_flags(start, changed):
 
 def test_there_is_no_canary_without_a_request_that_reads_values(start, server):
     proxy = start(server)
-    server.received.clear()
+    server.forget_calls()
     time.sleep(PAST_THE_WINDOW)
     proxy.post(CHAT, json=PLAIN_CHAT)
     assert not any(map(is_canary, server.received))

@@ -27,7 +27,7 @@ def test_tenants_neither_see_nor_disturb_each_other(start, server, settings):
     probes = [call.key for call in server.received if call.path == "/version"]
     assert (probes, metric(proxy, "reprobes_total")) == ([KEY, "a", "b"] if settings else ["a", "b", "a"], 0)
 
-    server.received.clear()
+    server.forget_calls()
     asking = [
         "/v1/models/of-b",
         *(f"/{route}?model=of-b" for route in ("vocabulary", "tokenizer_info", "capabilities")),

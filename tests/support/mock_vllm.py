@@ -8,6 +8,7 @@ import asyncio
 import math
 import random
 import sys
+import time
 from dataclasses import dataclass
 
 import orjson
@@ -89,6 +90,12 @@ class MockVllm:
             self.received.append(call)
         response = (self.override and await self.override(call)) or await self._respond(call)
         await response(scope, receive, send)
+
+    def forget_calls(self):
+        """Waits first for the checks that earlier requests began, which go on in the background."""
+        while self.received:
+            self.received.clear()
+            time.sleep(0.5)
 
     async def _respond(self, call):
         if call.path == "/mock":
