@@ -104,6 +104,7 @@ def test_the_generic_backend_sees_another_template_or_tokenizer(start, server, c
 
 def test_another_model_under_one_name_is_seen_in_the_list(start, server):
     proxy = start(server)
+    assert proxy.post("/tokenize", json={"prompt": "a"}).is_success  # a key's first request reads the list anyway
     server.context = 64
     time.sleep(0.2)
     assert proxy.post("/tokenize", json={"prompt": "a"}).json()["max_model_len"] == 64
