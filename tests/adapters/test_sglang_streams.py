@@ -1,9 +1,9 @@
-"""What SGLang's streams do only when the server is busy, or under a grammar."""
+"""What SGLang's replies do only when the server is busy, or under a grammar."""
 
 import pytest
 
 from logparity_adapters.sglang.chat_stream import StreamReader
-from logparity_adapters.sglang.replies import OutputReader
+from logparity_adapters.sglang.replies import OutputReader, has_own_scores
 from logparity_contract.backend import Job
 from logparity_contract.vocabulary import Vocabulary
 
@@ -34,3 +34,9 @@ def test_a_token_that_may_be_a_byte_fallback_waits_for_the_ids(fields, alternati
     listed = [{"bytes": list(piece), "logprob": 0.0, "top_logprobs": []} for piece in (b"bc", b"a", b"bc")]
     sent = reader.read({}, {"delta": {}, "logprobs": {"content": listed}, "finish_reason": None}).entries
     assert [entry.id for entry in sent + reader.rest([2, 0, 2])] == [2, 0, 2]
+
+
+@pytest.mark.parametrize(("values", "is_own"), [([-1.0, -3.0], True), ([-3.0, -7.0], False), ([-4.0], False)])
+def test_scores_that_miss_their_stated_mean_are_another_prompts(values, is_own):
+    meta = {"input_token_logprobs": [[value, 5, None] for value in (None, *values)], "prompt_tokens": 3}
+    assert has_own_scores(meta | {"normalized_prompt_logprob": -2.0}) == is_own

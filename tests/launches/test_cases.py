@@ -1,6 +1,9 @@
 """Requests that a launch once made wrong, on SmolLM2. Each is judged whole, and against its stated answer."""
 
+import random
 import shlex
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -305,3 +308,41 @@ def test_a_launchs_own_sampler_is_never_left_out_of_sampling_values(oracle, serv
         ask = Asker(proxy, oracle)
         assert ask.error(**neutral, logprobs_mode="sampling")["param"] == "logprobs_mode"
         assert ask.send(**neutral)[1].status_code == 200
+
+
+@pytest.mark.server("sglang-0.3.0")
+def test_clients_that_pass_the_proxy_by_make_no_score_wrong(oracle):
+    ids, done = oracle.encode(f"{WATER} temperature falls"), threading.Event()
+    truth = pytest.approx(oracle.logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-3)
+    scoring = {"return_logprob": True, "sampling_params": {"temperature": 0, "max_new_tokens": 0}}
+
+    def disturb(seed):
+        chance = random.Random(seed)
+        while not done.wait(chance.random() / 3):
+            bare.post(
+                "/generate", json=scoring | {"input_ids": chance.sample(range(99, 999), 6), "logprob_start_len": 3}
+            )
+
+    def bare_values():
+        reply = bare.post("/generate", json=scoring | {"input_ids": ids, "logprob_start_len": 0}).json()
+        return [row[0] for row in reply["meta_info"]["input_token_logprobs"][1:]]
+
+    with (
+        launched("sglang-0.3.0") as upstream,
+        proxy_in_process("--no-access-log", "--upstream", upstream) as url,
+        client_for(url) as proxy,
+        client_for(upstream) as bare,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        try:
+            pool.map(disturb, range(4))
+            mixed = sum(bare_values() != truth for _ in range(30))
+            replies = [
+                proxy.post(LEGACY, json={"prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0})
+                for _ in range(30)
+            ]
+        finally:
+            done.set()
+    served = [reply.json()["choices"][0]["logprobs"]["token_logprobs"][1:] for reply in replies if reply.is_success]
+    print(f"\nOf 30, the bare server mixed up {mixed}, and the proxy served {len(served)}")
+    assert (mixed > 0, len(served) > 20, served) == (True, True, [truth] * len(served))

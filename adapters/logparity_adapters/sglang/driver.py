@@ -31,6 +31,7 @@ from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_media, has_usual_ending
 
+_TRIES_AMONG_OTHERS = 8
 _LONG_LIST = 1000
 
 
@@ -288,9 +289,12 @@ async def read_input(upstream: Upstream, gate: Gate, body: Json, caller: Caller)
     """The `meta_info` of a call that generates nothing."""
     options = {"return_logprob": True, "sampling_params": {"temperature": 0, "max_new_tokens": 0}}
     async with gate.alone():
-        reply = await upstream.post(paths.GENERATE, body | options, caller)
-    with expected_shape():
-        return dict(reply["meta_info"])
+        for _ in range(_TRIES_AMONG_OTHERS):  # other clients, and other proxies, do not pass our gate
+            reply = await upstream.post(paths.GENERATE, body | options, caller)
+            with expected_shape():
+                if not gate.enforced or replies.has_own_scores(reply["meta_info"]):
+                    return dict(reply["meta_info"])
+    raise UpstreamFault("This SGLang keeps mixing the prompt's scores with other clients' (clause V6). Upgrade it.")
 
 
 @asynccontextmanager

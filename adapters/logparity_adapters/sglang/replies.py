@@ -1,5 +1,6 @@
 """Reads SGLang's `meta_info`, whose entries are `[logprob, id, text]`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,8 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json, clean_value, measured
 from logparity_contract.errors import ApiError, Unsupported, UpstreamFault, other_prompt
 from logparity_contract.vocabulary import Vocabulary
+
+_ROUNDING = 0.02  # of a running sum over a whole batch, in float32
 
 
 class OutputReader:
@@ -66,6 +69,15 @@ def input_entries(meta: Json, tokens: Sequence[int], alternatives: int, vocabula
         if rows[at][1] != token:
             raise UpstreamFault("The upstream scored other tokens than it was given.")
     return _last_entries(rows, meta.get("input_top_logprobs"), len(tokens), alternatives)
+
+
+def has_own_scores(meta: Json) -> bool:
+    """Old releases cut a whole prompt's values from the wrong place in a batch, but state their mean rightly."""
+    values = [row[0] for row in meta["input_token_logprobs"][1:]]
+    if len(values) != meta["prompt_tokens"] - 1:
+        return False
+    mean = meta.get("normalized_prompt_logprob")
+    return mean is None or math.isclose(math.fsum(values), mean * len(values), rel_tol=1e-5, abs_tol=_ROUNDING)
 
 
 def chosen_in(row: Sequence[Any], chosen: Sequence[int]) -> Alternatives:
