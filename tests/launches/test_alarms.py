@@ -94,7 +94,7 @@ def test_bfloat16_is_no_alarm(model, tmp_path, monkeypatch):
 @pytest.mark.server("llamacpp")
 @pytest.mark.parametrize("model", MODELS)
 def test_four_bits_are_no_alarm(model, tmp_path, monkeypatch):
-    flags = ("-np", "4", "-t", "2", "-ctk", "f16", "-ctv", "f16")
+    flags = ("-np", "4", "-t", "1", "-ctk", "f16", "-ctv", "f16")
     if model != "SmolLM2":
         flags += ("--jinja", "-m", tmp_path / "model.gguf")
         command = [SERVERS / "llamacpp/bin/llama-quantize", model_folder(model) / "model.gguf", flags[-1], "Q4_0"]
