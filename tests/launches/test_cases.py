@@ -3,6 +3,7 @@
 import random
 import shlex
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -312,7 +313,7 @@ def test_a_launchs_own_sampler_is_never_left_out_of_sampling_values(oracle, serv
 
 @pytest.mark.server("sglang-0.3.0")
 def test_clients_that_pass_the_proxy_by_make_no_score_wrong(oracle):
-    ids, done = oracle.encode(f"{WATER} temperature falls"), threading.Event()
+    ids, done, pauses = oracle.encode(f"{WATER} temperature falls"), threading.Event(), random.Random(0)
     truth = pytest.approx(oracle.logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-3)
     scoring = {"return_logprob": True, "sampling_params": {"temperature": 0, "max_new_tokens": 0}}
 
@@ -320,11 +321,16 @@ def test_clients_that_pass_the_proxy_by_make_no_score_wrong(oracle):
         chance = random.Random(seed)
         while not done.wait(chance.random() / 3):
             bare.post(
-                "/generate", json=scoring | {"input_ids": chance.sample(range(99, 999), 6), "logprob_start_len": 3}
+                "/generate",
+                json=scoring | {"input_ids": chance.sample(range(99, 999), 6), "logprob_start_len": 3},
             )
 
+    def late(client, path, body):
+        time.sleep(pauses.random() / 3)  # only a batch's later prompts are mixed up
+        return client.post(path, json=body)
+
     def bare_values():
-        reply = bare.post("/generate", json=scoring | {"input_ids": ids, "logprob_start_len": 0}).json()
+        reply = late(bare, "/generate", scoring | {"input_ids": ids, "logprob_start_len": 0}).json()
         return [row[0] for row in reply["meta_info"]["input_token_logprobs"][1:]]
 
     with (
@@ -338,8 +344,7 @@ def test_clients_that_pass_the_proxy_by_make_no_score_wrong(oracle):
             pool.map(disturb, range(4))
             mixed = sum(bare_values() != truth for _ in range(30))
             replies = [
-                proxy.post(LEGACY, json={"prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0})
-                for _ in range(30)
+                late(proxy, LEGACY, {"prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}) for _ in range(30)
             ]
         finally:
             done.set()
