@@ -93,7 +93,9 @@ def test_a_stage_counts_known_answers_from_the_first_index(server):
     with pytest.raises(CommandError, match="index 0"):
         check_task(TaskFile(task, "task"), [table], endpoint)
     witnesses = check_task(TaskFile(task, "task"), [table], endpoint, first_index=1)
-    assert Stage(task, "task", endpoint, 1, witnesses, first_index=1)(table)["answer"].to_pylist() == ["a"]
+    stage = Stage(task, "task", endpoint, 1, witnesses, first_index=1)
+    with stage._runner:  # on Ray its loop ends with the process
+        assert stage(table)["answer"].to_pylist() == ["a"]
 
 
 def test_an_undefined_field_is_found_before_the_stage_starts():
