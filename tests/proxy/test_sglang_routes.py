@@ -32,3 +32,17 @@ def test_a_grammar_that_ends_before_min_tokens_is_refused(proxy, server):
     server.override = lambda call: {"meta_info": {"output_token_logprobs": [], "finish_reason": ending}}
     error = proxy.post(LEGACY, json={"prompt": "Hi", "logprobs": 0, "regex": "a", "min_tokens": 5}).json()["error"]
     assert (error["code"], error["param"]) == ("unsupported_by_backend", "min_tokens")
+
+
+@pytest.mark.parametrize("start", [None, 1])
+def test_an_old_releases_mean_is_that_of_the_listed_prompt_values(tiny, start):
+    class Old(SimulatedSglang):
+        async def _joined(self, steps):
+            return await super()._joined(steps) | {"normalized_prompt_logprob": -18.0}
+
+    ids = tiny.encode("The cat sat on the mat")
+    asked = {"input_ids": ids, "sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
+    with in_thread(Old(tiny)) as url, proxy_in_thread(url) as proxy:
+        meta = proxy.post("/generate", json=asked | {"logprob_start_len": start}).json()["meta_info"]
+    true = tiny.logprobs(ids)[range(1, len(ids) - 1), ids[2:]].mean().item()
+    assert meta["normalized_prompt_logprob"] == (start and pytest.approx(true, abs=1e-4))

@@ -163,6 +163,27 @@ def test_a_rescoring_on_other_weights_is_seen_without_a_version(start, form, on_
     assert '"inexact":["F6"]' in response.text if on_inexact == "mark" else failure_of(response) == "weights_changed"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "asked"),
+    [
+        (LEGACY, GREEDY | {"logprob_token_ids": [7, 8]}),
+        (LEGACY, TEMPERED | {"logprob_token_ids": [7, 8], "logprobs_mode": "temperature"}),
+        ("/generate", {"input_ids": GREEDY["prompt"], "return_logprob": True, "token_ids_logprob": [7, 8]}),
+    ],
+)
+def test_chosen_ids_scored_on_other_weights_are_seen_without_a_version(start, path, asked, stream):
+    async def update_after_generating(call):
+        if is_ours(call) and call.body["max_tokens"] == 1 and "prompt_logprobs" not in call.body:
+            server.steepness = 4.0
+
+    server = MockVllm(processed="logprobs_mode" in asked)
+    proxy = start(server)
+    assert '"error"' not in proxy.post(path, json=asked | {"stream": stream}).text
+    server.override = update_after_generating
+    assert failure_of(proxy.post(path, json=asked | {"stream": stream})) == "weights_changed"
+
+
 def entry(token, *pairs):
     return Entry(token, dict(pairs)[token], Alternatives.of(pairs))
 

@@ -7,12 +7,15 @@ from logparity_contract.entries import Chunk, Json
 # The proxy writes these anew.
 _OUTPUT_VALUES = ("output_token_logprobs", "output_token_logprobs_length", "output_top_logprobs")
 _INPUT_VALUES = ("input_token_logprobs", "input_top_logprobs")
+_PROMPT_MEAN = "normalized_prompt_logprob"  # of old releases; the renderer fills it in
 _VERSIONS = ("weight_version", "weight_versions", "prefill_weight_versions")
 
 
 def without_values(meta: Json, job: Job) -> Json:
     """The prompt's values are raw in every release."""
     given = {name: value for name, value in meta.items() if name not in (*_OUTPUT_VALUES, *_INPUT_VALUES)}
+    if _PROMPT_MEAN in given:
+        given[_PROMPT_MEAN] = None
     kept = {name: meta[name] for name in _INPUT_VALUES if name in meta and job.prompt_alternatives is None}
     return given | extra_fields(given) | kept
 

@@ -299,7 +299,11 @@ class _Choice:
             may_trail=not in_slices,
             have_weights_changed=self._have_weights_changed,
         )
-        refiner = Refiner(model, values.refinement, caller) if values and values.refinement else None
+        refiner = (
+            Refiner(model, values.refinement, caller, self._have_weights_changed)
+            if values and values.refinement
+            else None
+        )
 
         has_message = self._prompt is None or plan.style is not None
         is_sliced = plan.detail is not Detail.TEXT and (request.stream or in_slices)

@@ -1,15 +1,16 @@
 """The values of chosen ids at given positions, beside the entries' own alternatives."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Alternatives, Entry
+from logparity_contract.entries import Alternatives, Chunk, Entry
 from logparity_contract.errors import Unsupported
 from logparity_proxy.planning.memory import cost_of_entries
-from logparity_proxy.planning.plan import Plan
+from logparity_proxy.planning.plan import Distortion, Plan
 from logparity_proxy.repairs.rescore import check_length
+from logparity_proxy.repairs.witness import ClosingCheck
 
 _PARAM = "token_ids_logprob"
 
@@ -17,7 +18,14 @@ _PARAM = "token_ids_logprob"
 class ChosenValues:
     """Follows one choice. It gives entries whose alternatives are the chosen ids, in their order."""
 
-    def __init__(self, chosen: Sequence[int], plan: Plan, model: Model, caller: Caller) -> None:
+    def __init__(
+        self,
+        chosen: Sequence[int],
+        plan: Plan,
+        model: Model,
+        caller: Caller,
+        have_weights_changed: Callable[[], Awaitable[bool]],
+    ) -> None:
         self._chosen = chosen
         self._model = model
         self._caller = caller
@@ -28,6 +36,8 @@ class ChosenValues:
                 problem = f"The backend cannot give {plan.mode} values for chosen tokens"
                 raise Unsupported(Clause.V9, problem, "Use the raw mode", param=_PARAM)
             self._temperature = plan.fields["temperature"] or 1.0
+        distortion = Distortion(stretch=(self._temperature, self._temperature))
+        self._check = ClosingCheck(model, caller, distortion, have_weights_changed)
 
     async def in_prompt(self, prompt: Sequence[int], count: int) -> list[Entry]:
         """For its last `count` tokens, the first of which has none."""
@@ -38,9 +48,16 @@ class ChosenValues:
         rows = await self._rows(positions)
         return [Entry(prompt[-count]), *(Entry(prompt[at], top=row) for at, row in zip(positions, rows, strict=True))]
 
-    async def at(self, entries: Sequence[Entry]) -> list[Entry]:
-        if not (self._chosen and entries):
+    async def at(self, chunk: Chunk) -> list[Entry]:
+        if not self._chosen:
             return []
+        listed = await self._at(chunk.entries) if chunk.entries else []
+        if chunk.finish and chunk.finish != "abort":
+            await self._check.run(self._tokens)
+        return listed
+
+    async def _at(self, entries: Sequence[Entry]) -> list[Entry]:
+        self._check.see(entries, len(self._tokens))
         self._tokens += [entry.id for entry in entries]
         positions = range(len(self._tokens) - len(entries), len(self._tokens))
         rows = await self._rows(positions)

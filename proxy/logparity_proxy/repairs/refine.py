@@ -1,6 +1,6 @@
 """Turns complete raw entries into those that were asked for: with chosen alternatives, or at a temperature."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
@@ -9,31 +9,43 @@ from logparity_contract.entries import Alternatives, Chunk, Entry
 from logparity_contract.errors import Unsupported
 from logparity_contract.offload import all_of
 from logparity_proxy.planning.memory import cost_of_entries
-from logparity_proxy.planning.plan import Refinement
+from logparity_proxy.planning.plan import Distortion, Refinement
 from logparity_proxy.repairs import lists
 from logparity_proxy.repairs.rescore import check_length
+from logparity_proxy.repairs.witness import ClosingCheck
 
 
 class Refiner:
     """Follows one choice."""
 
-    def __init__(self, model: Model, wanted: Refinement, caller: Caller) -> None:
+    def __init__(
+        self, model: Model, wanted: Refinement, caller: Caller, have_weights_changed: Callable[[], Awaitable[bool]]
+    ) -> None:
         self._model = model
         self._wanted = wanted
         self._caller = caller
         self._tokens: list[int] = []
+        self._check = ClosingCheck(model, caller, Distortion(), have_weights_changed)
+        self._has_called = False
 
     async def advance(self, chunk: Chunk) -> None:
         self._tokens = self._tokens or list(chunk.prompt_ids or ())
-        if not chunk.entries:
-            return
+        if chunk.entries:
+            calls = self._caller.calls
+            await self._refine_all(chunk.entries)
+            self._has_called |= self._caller.calls > calls
+        if chunk.finish and self._has_called:
+            await self._check.run(self._tokens)
+
+    async def _refine_all(self, entries: Sequence[Entry]) -> None:
         if not self._tokens:
             clause = Clause.V9 if self._wanted.chosen else Clause.V7
             raise Unsupported(clause, "The backend's prompt is unknown", "Send plain text", param="messages")
-        await self._caller.memory.use(cost_of_entries(len(chunk.entries), len(self._wanted.chosen)))
+        await self._caller.memory.use(cost_of_entries(len(entries), len(self._wanted.chosen)))
         start = len(self._tokens)
-        self._tokens += [entry.id for entry in chunk.entries]
-        work = (self._refine(entry, at) for at, entry in enumerate(chunk.entries, start))
+        self._tokens += [entry.id for entry in entries]
+        self._check.see(entries, start)
+        work = (self._refine(entry, at) for at, entry in enumerate(entries, start))
         await all_of(work, lists.calls_at_once(self._model))
 
     async def _refine(self, entry: Entry, position: int) -> None:

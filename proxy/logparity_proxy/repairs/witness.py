@@ -1,4 +1,4 @@
-"""Holds a rescoring against what the generating pass showed of the same positions (F6).
+"""Holds further calls against what the generating pass showed of the same positions (F6).
 
 Temperature stretches the distances between tokens, and truncation and grammars drop tokens. None of them changes the
 order. So apart from the tokens that a bias or a penalty moves, the distances must be those of the raw values.
@@ -9,8 +9,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import islice
 
+from logparity_contract.backend import Model
+from logparity_contract.caller import Caller
 from logparity_contract.entries import NOISE, Entry
-from logparity_proxy.planning.plan import Distortion
+from logparity_proxy.planning.plan import WITNESSES, Distortion
 
 _POSITIONS, _TRIED = 16, 64  # of each window
 _LISTED = 3
@@ -18,6 +20,33 @@ _UNDERFLOW = -60  # below it, a logarithm of float32 probabilities has lost its 
 _MEAN_GAP, _FOR_A_MEAN = 0.3, 8
 # A mixture of experts can route a token otherwise in the second pass, which moves its values far, but seldom.
 _SURE_GAP, _SURE_COUNT = 10, 3
+
+
+class ClosingCheck:
+    """For calls that show too little to be compared. After them, a choice's first tokens are scored again."""
+
+    def __init__(
+        self, model: Model, caller: Caller, distortion: Distortion, have_changed: Callable[[], Awaitable[bool]]
+    ) -> None:
+        self._model = model
+        self._caller = caller
+        self._distortion = distortion
+        self._have_changed = have_changed
+        self._shown: dict[int, Entry] = {}  # by position
+
+    def see(self, entries: Sequence[Entry], first_position: int) -> None:
+        for position, entry in enumerate(entries[: _SURE_COUNT - len(self._shown)], first_position):
+            self._shown[position] = Entry(entry.id, entry.logprob, entry.top)
+
+    async def run(self, tokens: Sequence[int]) -> None:
+        scoring = self._model.profile.scoring
+        longest = (scoring and scoring.longest) or len(tokens)
+        if not (positions := [position for position in self._shown if position < longest]):
+            return
+        scored = await self._model.driver.rescore(tokens, positions, WITNESSES, self._caller)
+        shown = [self._shown[position] for position in positions]
+        if await shows_other_weights(shown, scored, self._distortion, tokens, positions, self._have_changed):
+            self._caller.miss_one_model()
 
 
 async def shows_other_weights(

@@ -1,7 +1,9 @@
 """Writes a result of `/generate`: the server's own fields, where it is SGLang, with our entries."""
 
 import os
+import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from logparity_contract.entries import Chunk, Entry, Json, add_fields
 from logparity_proxy.generation.pipeline import Prepared
@@ -19,7 +21,9 @@ class Result:
         self._prepared = prepared
         spell = prepared.model.vocabulary.spell
         self._rows = Rows(spell if native.return_text_in_logprobs else lambda _token: None)
-        self._chosen = ChosenValues(native.chosen, prepared.plan, prepared.model, prepared.caller)
+        self._chosen = ChosenValues(
+            native.chosen, prepared.plan, prepared.model, prepared.caller, prepared.have_weights_changed
+        )
         given = (native.model_extra or {}).get("rid")
         self._meta: Json = {"id": given if isinstance(given, str) else os.urandom(16).hex()}
         self._fields: Json = {}
@@ -30,11 +34,12 @@ class Result:
     async def add(self, chunk: Chunk) -> None:
         if chunk.prompt_ids is not None:
             self._meta["prompt_tokens"] = len(chunk.prompt_ids)
-            self._entries["input"] = _first_without_value((chunk.prompt_entries or [])[self._native.first_listed :])
+            scored = (chunk.prompt_entries or [])[self._native.first_listed :]
+            self._entries["input"] = _first_without_value(self._as_asked(scored))
             self._of_chosen["input"] = await self._chosen.in_prompt(chunk.prompt_ids, len(self._entries["input"]))
         self._text += chunk.text if chunk.message is None else chunk.message.get("content") or ""
-        self._entries["output"] += chunk.entries
-        self._of_chosen["output"] += await self._chosen.at(chunk.entries)
+        self._of_chosen["output"] += await self._chosen.at(chunk)
+        self._entries["output"] += self._as_asked(chunk.entries)
         self._count += len(chunk.entries)
         add_fields(self._fields, chunk.reply_fields if "meta_info" in chunk.choice_fields else {})
         given = chunk.choice_fields.get("meta_info", {})
@@ -42,11 +47,23 @@ class Result:
         if chunk.finish:
             self._meta |= {name: chunk.usage[name] for name in ("prompt_tokens", "completion_tokens")}
 
+    def _as_asked(self, entries: list[Entry]) -> list[Entry]:
+        """Without the alternatives that were listed only to check the chosen ids' values."""
+        native = self._native
+        return (
+            [replace(entry, top=entry.top[: native.top_logprobs_num]) for entry in entries]
+            if native.chosen
+            else entries
+        )
+
     def show(self) -> Json:
         native, prepared, caller = self._native, self._prepared, self._prepared.caller
         meta = dict(self._meta)
         if caller.weights is not None or prepared.names_weights:
             meta["weight_version"] = caller.weights
+        if "normalized_prompt_logprob" in meta:
+            scored = [entry.logprob for entry in self._entries["input"] if entry.logprob is not None]
+            meta["normalized_prompt_logprob"] = statistics.fmean(scored) if scored else None
         for side, entries in self._entries.items() if native.return_logprob else ():
             meta |= self._rows.of_side(side, entries, has_alternatives=bool(native.top_logprobs_num))
             meta["output_token_logprobs_length"] = self._count

@@ -9,6 +9,7 @@ from logparity_contract.errors import InvalidRequest
 from logparity_contract.fields import says_something
 from logparity_contract.requests import MAX_CHOSEN_IDS, CompletionRequest, Shape
 from logparity_proxy.planning import refusals
+from logparity_proxy.planning.plan import WITNESSES
 from logparity_proxy.routes.choices.request import MAX_OPTIONS
 from logparity_proxy.web.bodies import parse_body
 
@@ -69,5 +70,7 @@ class GenerateRequest(Shape):
         if is_on_sglang:
             fields = own | fields | {"return_meta_info": True}
         count = self.top_logprobs_num if self.return_logprob else None
+        if self.chosen and 0 <= self.top_logprobs_num < WITNESSES:
+            count = WITNESSES
         fields |= {"prompt": self.input_ids if self.text is None else self.text, "stream": self.stream}
         return CompletionRequest.from_json(fields | {"logprobs": count, "echo": self.first_listed is not None})
