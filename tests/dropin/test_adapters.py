@@ -43,6 +43,7 @@ def test_vllm_from_no_adapter_to_one_that_is_replaced(launch, trained, tmp_path)
         shutil.copytree(adapter.folder, tmp_path, dirs_exist_ok=True)
         loading = {"lora_name": "policy", "lora_path": str(tmp_path), "load_inplace": True}
         assert loader.post("/v1/load_lora_adapter", json=loading).is_success
+        assert "/v1/load_lora_adapter" in bench.upstream.get("/openapi.json").text
         assert ask(bench, model="thinker").json()["error"]["param"] == "model"
         assert (
             best(bench, model="policy")
@@ -71,7 +72,8 @@ def test_random_requests_to_two_adapters_from_eight_callers(request, launch, tra
         findings = list(filter(None, pool.map(finding, requests)))
     print(f"\n{count} requests, {names.count('thinker')} of them to the base model", *findings, sep="\n")
     assert not findings
-    assert bench.upstream.get("/v1/load_lora_adapter").status_code == 404  # so these adapters kept their cache
+    schema = bench.upstream.get("/openapi.json").text  # by which these adapters kept their cache
+    assert ('"return_tokens_as_token_ids"' in schema, "/v1/load_lora_adapter" in schema) == (True, False)
     assert bench.upstream.get("/health").is_success
 
 

@@ -163,13 +163,24 @@ def test_no_cache_outlives_an_update(start, server):
     assert (len(set(salts)), {salt[-4:] for salt in salts}) == (3, {"mine"})
 
 
-@pytest.mark.parametrize(("status", "salts"), [(404, 1), (405, 3), (403, 3)])
-def test_requests_share_an_adapters_cache_only_if_it_cannot_be_loaded_anew(start, server, status, salts):
+@pytest.mark.parametrize(
+    ("status", "schema", "salts"),
+    [
+        (404, ["return_tokens_as_token_ids"], 1),
+        (404, ["return_tokens_as_token_ids", "/v1/load_lora_adapter"], 3),
+        (404, ["a gateway's own"], 3),
+        (404, None, 3),
+        (405, ["return_tokens_as_token_ids"], 3),
+        (403, ["return_tokens_as_token_ids"], 3),
+    ],
+)
+def test_requests_share_an_adapters_cache_only_if_it_cannot_be_loaded_anew(start, server, status, schema, salts):
     async def with_adapter(call):
         base = {"id": NAME, "root": NAME, "owned_by": "vllm", "max_model_len": server.context}
         replies = {
             "/v1/models": answer({"data": [base, base | {"id": "policy", "parent": NAME}]}),
             "/v1/load_lora_adapter": answer({"detail": "No"}, status),
+            "/openapi.json": schema and answer(schema),
         }
         return replies.get(call.path)
 

@@ -1,7 +1,7 @@
 """Keeps the values of one model, or of one LoRA adapter, apart from those of another (V6, F6)."""
 
 import secrets
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.client.upstream import Upstream
@@ -9,7 +9,7 @@ from logparity_contract import paths
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
-from logparity_contract.errors import Unsupported
+from logparity_contract.errors import ApiError, Unsupported
 
 BASE_LIMIT = "the base model's values, once the server has had an adapter"
 _LOADING = "/v1/load_lora_adapter"
@@ -29,7 +29,15 @@ class Adapters:
         self.names |= listed
         if listed:
             async with aclosing(await self._upstream.forward("GET", _LOADING, b"", caller)) as reply:
-                self._are_fixed = reply.status == 404  # where it has the route, it objects to the method
+                is_missing = reply.status == 404  # where it has the route, it objects to the method
+            self._are_fixed = is_missing and (self._are_fixed or await self._lists_no_loading(caller))
+
+    async def _lists_no_loading(self, caller: Caller) -> bool:
+        """A gateway can hide a route with a 404 too. vLLM's own schema is known by a field that only it has."""
+        with suppress(ApiError):
+            schema = await self._upstream.read("/openapi.json", None, caller)
+            return b'"return_tokens_as_token_ids"' in schema and _LOADING.encode() not in schema
+        return False
 
     def with_salt(self, body: Json, caller: Caller) -> Json:
         """The prefix cache goes by an adapter's name, so it outlives an update of the weights behind that name.
