@@ -171,14 +171,18 @@ def test_indexes_from_one_give_no_accuracy_until_that_is_said(label, server):
     assert [label(*unclear, *flags, output="2").exit_code for flags in ((), ("--first-index", 0))] == [2, 0]
 
 
+ODD_TAGS = ["[/INST]", "[gMASK]", "]~b]", "[e~[", "]~!b[", "[|user|]", "◁think▷", "\u3008|EOS|\u3009"]
+
+
 @pytest.mark.parametrize(
     ("options", "rows", "again"),
     [
         (("-o", "1", "-o", "10"), ["one", "two"], ["one", "two"]),
         ((*A_OR_B, "--terminator", '"'), ["one"], ["one"]),
         (A_OR_B, ["one", "a <|im_end|> b"], ["a <|im_end|> b"]),
+        (A_OR_B, ["[1]", *ODD_TAGS], sorted(ODD_TAGS)),
     ],
-    ids=["overlap", "terminator", "control token"],
+    ids=["overlap", "terminator", "control token", "other families"],
 )
 def test_what_an_earlier_release_miscounted_is_labelled_again(label, server, options, rows, again):
     content = jsonl({"text": row} for row in rows)

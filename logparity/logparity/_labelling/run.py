@@ -19,7 +19,8 @@ from logparity_contract.errors import ErrorCode
 
 # A refusal costs no pass of the model, so small steps down are cheaper than a search.
 _KEPT_EACH_STEP = 0.9
-_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+# A word between brackets, as models name their control tokens. MiniMax's brackets face either way.
+_TAG = re.compile(r'<[^<>\s]+>|[\[\]\u3008\u25c1](?=[^\s"\[\]]{0,8}[A-Za-z])[^\s"\[\]]{1,64}[\[\]\u3009\u25b7]')
 
 
 class _TooLong(BadRow):
