@@ -216,11 +216,12 @@ class Ollama(ServerBackend):
             named = await asyncio.to_thread(next, codecs)
         if self.options.tokenizer:
             given, _ = await Tokenizer.load([self.options.tokenizer])
-            given = await merging_like_the_server(given.resized(named.vocabulary.size), metadata, prober.count)
+            given = given.resized(named.vocabulary.size)
             ordinary = (token for token in range(named.vocabulary.size) if not given.vocabulary.is_special(token))
-            same = all(given.vocabulary.literal(token) == named.vocabulary.literal(token) for token in ordinary)
-            if same and await given.match_counts(prober.count):
-                return given, True
+            if all(given.vocabulary.literal(token) == named.vocabulary.literal(token) for token in ordinary):
+                given = await merging_like_the_server(given, metadata, prober.count)
+                if await given.match_counts(prober.count):
+                    return given, True
             if len(await self.list_models(caller)) == 1:
                 raise NoTokenizer(
                     f"The tokenizer of {self.options.tokenizer!r} is not the upstream's. Leave out --tokenizer."
