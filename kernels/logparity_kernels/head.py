@@ -47,14 +47,17 @@ class Reading(NamedTuple):
     top_ids: Tensor  # among equals, the lower id first; any id where the value is minus infinity
 
     @classmethod
-    def empty(cls, logits: Logits, rows: Tensor, targets: Tensor, k: int) -> "Reading":
-        """Checks what the kernels take on trust. `rows` and `targets` are on the CPU, so this waits for no device."""
-        (height, size), count = logits.values.shape, len(targets)
+    def empty(cls, logits: Logits, count: int, k: int) -> "Reading":
         if not 0 <= k <= MAX_TOP:
             raise ValueError(f"k must be from 0 to {MAX_TOP}, not {k}")
-        if not count or len(rows) != count or not 0 <= rows.numpy().min() <= rows.numpy().max() < height:
-            raise ValueError(f"{count} targets need as many numbers of rows, each below {height}")
-        if not 0 <= targets.numpy().min() <= targets.numpy().max() < size:
-            raise ValueError(f"a target is outside the vocabulary, which has {size} tokens")
-        new, top = logits.values.new_empty, (count, min(k, size))
+        new, top = logits.values.new_empty, (count, min(k, logits.values.shape[1]))
         return cls(new(count), new(count, dtype=torch.int32), new(top), new(top, dtype=torch.int32))
+
+
+def check_targets(logits: Logits, rows: Tensor, targets: Tensor) -> None:
+    """What the kernels take on trust. `rows` and `targets` are on the CPU, so this waits for no device."""
+    (height, size), count = logits.values.shape, len(targets)
+    if not count or len(rows) != count or not 0 <= rows.numpy().min() <= rows.numpy().max() < height:
+        raise ValueError(f"{count} targets need as many numbers of rows, each below {height}")
+    if not 0 <= targets.numpy().min() <= targets.numpy().max() < size:
+        raise ValueError(f"a target is outside the vocabulary, which has {size} tokens")

@@ -51,6 +51,15 @@ class Norm:
             raise ValueError(f"a norm of width {len(self.weight)} does not fit rows of {rows.shape[-1]}")
 
 
+@dataclass(frozen=True)
+class Rotation:
+    """Rotary positions, which turn each number in a head's first half with the one at its place in the second."""
+
+    table: Tensor  # float32, [positions, 2, half a head]: the cosines and the sines
+    query_norm: Norm | None = None  # RMSNorms over each head, which come first
+    key_norm: Norm | None = None
+
+
 class Activation(IntEnum):
     SILU = 0
     GELU = 1

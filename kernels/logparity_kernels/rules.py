@@ -1,12 +1,16 @@
 """What the sampler is told about each row, and what it answers."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from logparity_kernels.uploading import Arrays
 
 # A draw is two races: among blocks of this many tokens by their mass, then within the winner. That needs few random
 # numbers and, unlike one number against a running sum, noise in the logits seldom changes what a seed picks.
@@ -80,6 +84,31 @@ class Settings(NamedTuple):
 class Draw(NamedTuple):
     token: Tensor  # -1 where the rule leaves no token, and then the row's scores mean nothing
     scores: Tensor  # the logits that it was drawn from, the best at 0; minus infinity for a token that cannot be drawn
+
+
+def rule_tables(rules: Sequence[Rule], size: int) -> Arrays:
+    """As a GPU's sampler reads them. The first has each rule's `Settings`."""
+    masks = [rule.allowed.numpy() for rule in rules if rule.allowed is not None]
+    numbers = itertools.count()
+    return [
+        np.array([Settings.of(rule, size) for rule in rules], np.float32),
+        np.array([rule.key for rule in rules], np.int64),
+        np.array([-1 if rule.allowed is None else next(numbers) for rule in rules], np.int64),
+        np.stack(masks) if masks else np.zeros(1, np.int32),
+        *_end_to_end([rule.bias for rule in rules]),
+        *_end_to_end([rule.seen for rule in rules]),
+    ]
+
+
+def _end_to_end(rows: Sequence[Sparse | None]) -> Arrays:
+    """Where each row starts, then all ids and all values. A last filler keeps the arrays from being empty."""
+    starts = itertools.accumulate((0 if row is None else len(row.ids) for row in rows), initial=0)
+    given = [row for row in rows if row is not None]
+    return [
+        np.fromiter(starts, np.int64),
+        np.concatenate([*(row.ids.numpy() for row in given), np.zeros(1, np.int64)]),
+        np.concatenate([*(row.values.numpy() for row in given), np.zeros(1, np.float32)]),
+    ]
 
 
 def check_rules(logits: Tensor, rules: Sequence[Rule]) -> None:

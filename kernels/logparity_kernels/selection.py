@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from logparity_kernels.head import Head, Logits, Reading
-from logparity_kernels.layers import Activation, Matrix, Norm
+from logparity_kernels.layers import Activation, Matrix, Norm, Rotation
 from logparity_kernels.rules import Draw, Rule, Sparse
 from logparity_kernels.tiles import BLOCK, Chain, Scoring, Tiles, plan_tiles
 
@@ -18,18 +19,29 @@ _CPU = torch.device("cpu")
 _agree = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-5, check_device=False)
 
 
+class _Normalize(Protocol):
+    def __call__(self, rows: Tensor, norm: Norm, added: Tensor | None = None, /) -> Tensor: ...
+
+
+class _Sample(Protocol):
+    def __call__(self, logits: Tensor, rules: Sequence[Rule], tables: Sequence[Tensor] = (), /) -> Draw: ...
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Kernels:
     pack: Callable[[Tensor, Tensor | None], Matrix]
     unpack: Callable[[Matrix], Tensor]
     multiply: Callable[[Tensor, Matrix], Tensor]
-    normalize: Callable[[Tensor, Norm], Tensor]
+    normalize: _Normalize
     activate: Callable[[Tensor, Activation], Tensor]
+    gate: Callable[[Tensor, Activation], Tensor]
+    rotate_and_store: Callable[[Tensor, Rotation, Tensor, Tensor, Tensor, Tensor], Tensor]
     attend: Callable[[Tensor, Tensor, Tensor, Tiles, Scoring], Tensor]
     project: Callable[[Tensor, Head], Logits]
     summarize: Callable[[Tensor], Logits]
     read: Callable[[Logits, Tensor, Tensor, int], Reading]
-    sample: Callable[[Tensor, Sequence[Rule]], Draw]
+    read_drawn: Callable[[Logits, Tensor, int], Reading]
+    sample: _Sample
     most_logits: int  # that are worth holding at once
 
     def head_rows(self, size: int) -> int:
@@ -49,10 +61,13 @@ def _kernels_in(package: str, most_logits: int) -> Kernels:
         multiply=product.multiply,
         normalize=layers.normalize,
         activate=layers.activate,
+        gate=layers.gate,
+        rotate_and_store=layers.rotate_and_store,
         attend=attention.attend,
         project=head.project,
         summarize=head.summarize,
         read=head.read,
+        read_drawn=head.read_drawn,
         sample=sampler.sample,
         most_logits=most_logits,
     )

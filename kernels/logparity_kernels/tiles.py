@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from logparity_kernels.uploading import upload
+
 BLOCK = 64
 # A tile has this many queries for each key head, or one token's if those are more.
 QUERIES = 64
@@ -53,7 +55,7 @@ class Scoring:
 class Tiles(NamedTuple):
     """All int32. Rows are the chains' tokens, in order."""
 
-    tiles: Tensor  # first row, end row, first segment, end segment
+    tiles: Tensor  # first row, end row, first segment, end segment; one without rows is skipped
     segments: Tensor  # first row, end row, first position, end position, where position 0 would be in `slots`
     slots: Tensor
     positions: Tensor  # of each row
@@ -76,7 +78,11 @@ def by_kinship(chains: Sequence[Chain]) -> list[Chain]:
 
 
 def plan_tiles(chains: Sequence[Chain], group: int, window: int | None, device: torch.device) -> Tiles:
-    """`group` query heads share a key head."""
+    return Tiles(*upload(tile_tables(chains, group, window), device))
+
+
+def tile_tables(chains: Sequence[Chain], group: int, window: int | None) -> list[NDArray[np.int32]]:
+    """The fields of `Tiles`. `group` query heads share a key head. A row has at most one tile, and two segments."""
     height = max(1, QUERIES // group)
     tiles: list[tuple[int, ...]] = []
     segments: list[tuple[int, ...]] = []
@@ -99,8 +105,7 @@ def plan_tiles(chains: Sequence[Chain], group: int, window: int | None, device: 
     table = np.array(segments, np.int32)
     table[:, 4] = origins[table[:, 4]]
     positions = [position for chain in chains for position in chain.positions]
-    arrays = np.array(tiles, np.int32), table, np.concatenate(parts), np.array(positions, np.int32)
-    return Tiles(*(torch.from_numpy(array).to(device) for array in arrays))
+    return [np.array(tiles, np.int32), table, np.concatenate(parts), np.array(positions, np.int32)]
 
 
 def _pieces(chains: Sequence[Chain], height: int, window: int | None) -> Iterator[_Piece]:

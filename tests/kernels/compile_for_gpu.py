@@ -17,13 +17,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from logparity_kernels.head import Head
-from logparity_kernels.layers import Activation, Norm
+from logparity_kernels.layers import Activation, Norm, Rotation
 from logparity_kernels.rules import Rule
 from logparity_kernels.selection import in_triton
 from logparity_kernels.tiles import Chain, Scoring, plan_tiles
 
 SIZE, WIDTH, INNER, HEADS, KEY_HEADS, HEAD_WIDTH = 151_936, 4096, 14_336, 32, 8, 128
-ROWS = 3
+PROJECTED, ROWS = (HEADS + 2 * KEY_HEADS) * HEAD_WIDTH, 3
 # Of the activations, and of the weights.
 PRECISIONS = [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.bfloat16), (torch.float32, torch.float32)]
 
@@ -56,6 +56,19 @@ def describe(compiled):
     }
 
 
+def fused_launches(kernels, dtype):
+    rows, numbers = torch.empty(ROWS, WIDTH, dtype=dtype), torch.arange(ROWS)
+    kernels.normalize(rows, Norm(torch.empty(WIDTH), torch.empty(WIDTH), 1e-5, centred=False), rows)
+    yield f"sum and norm, {dtype}"
+    kernels.gate(torch.empty(ROWS, 2 * INNER, dtype=dtype), Activation.SILU)
+    yield f"gate, {dtype}"
+    store = torch.empty(ROWS, KEY_HEADS, HEAD_WIDTH, dtype=dtype)
+    for norm in (None, Norm(torch.empty(HEAD_WIDTH), torch.empty(HEAD_WIDTH), 1e-6, centred=False)):
+        rotation = Rotation(torch.empty(ROWS, 2, HEAD_WIDTH // 2), norm, norm)
+        kernels.rotate_and_store(torch.empty(ROWS, PROJECTED, dtype=dtype), rotation, numbers, numbers, store, store)
+        yield f"rotation{' with norms' if norm else ''}, {dtype}"
+
+
 def launches():
     """Yields each launch's name after making it."""
     kernels = in_triton()
@@ -64,7 +77,7 @@ def launches():
         def matrix(outputs, inputs, dtype=weights):
             return kernels.pack(torch.empty(outputs, inputs, dtype=dtype), None)
 
-        for outputs, inputs in ((WIDTH, WIDTH), (KEY_HEADS * HEAD_WIDTH, WIDTH), (INNER, WIDTH), (WIDTH, INNER)):
+        for outputs, inputs in ((WIDTH, WIDTH), (PROJECTED, WIDTH), (2 * INNER, WIDTH), (WIDTH, INNER)):
             kernels.multiply(torch.empty(ROWS, inputs, dtype=dtype), matrix(outputs, inputs))
             yield f"product {outputs} x {inputs}, {dtype} by {weights}"
         logits = kernels.project(torch.empty(ROWS, WIDTH, dtype=dtype), Head(matrix(SIZE, WIDTH)))
@@ -86,11 +99,14 @@ def launches():
         for activation in Activation:
             kernels.activate(torch.empty(ROWS, INNER, dtype=dtype), activation)
             yield f"activation {activation.name}, {dtype}"
+        yield from fused_launches(kernels, dtype)
 
     kernels.summarize(logits.values)
     yield "summary"
     kernels.read(logits, torch.arange(ROWS), torch.arange(ROWS), 20)
     yield "reading"
+    kernels.read_drawn(logits, torch.arange(ROWS), 20)
+    yield "reading of draws"
     kernels.sample(logits.values, [Rule(key=0)] * ROWS)
     yield "sampler"
 

@@ -17,7 +17,7 @@ def test_every_kernel_compiles_without_spills(capability, tmp_path):
     process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
-    assert len(kernels) == 33
+    assert len(kernels) == 42
     spilling = {name for name, kernel in kernels.items() if kernel["spilled"]}
     assert spilling <= {"attention of width 256, torch.float32"}  # twice the width of an 8B model's heads
     assert [name for name, kernel in kernels.items() if kernel["shared"] > SMALLEST_SHARED_MEMORY] == []

@@ -12,7 +12,7 @@ from logparity_kernels.cpu.functions import exp, highest, load_until, maximum, s
 from logparity_kernels.cpu.lanes import LANES, if_less, splat
 from logparity_kernels.cpu.product import multiply
 from logparity_kernels.cpu.threads import threaded
-from logparity_kernels.head import BLOCK, LOWEST, Head, Logits, Reading
+from logparity_kernels.head import BLOCK, LOWEST, Head, Logits, Reading, check_targets
 
 
 def project(hidden: Tensor, head: Head) -> Logits:
@@ -33,10 +33,16 @@ def _summarized(values: Tensor, scale: float, cap: float | None) -> Logits:
 
 def read(logits: Logits, rows: Tensor, targets: Tensor, k: int) -> Reading:
     """`rows` says which row of the logits each target is read from."""
-    reading = Reading.empty(logits, rows, targets, k)
+    check_targets(logits, rows, targets)
+    reading = Reading.empty(logits, len(targets), k)
     arrays = flat(logits.values), logits.peaks.numpy(), logits.masses.numpy(), flat(rows), flat(targets)
     _read(len(targets) * logits.values.shape[1], *arrays, *(part.numpy() for part in reading))
     return reading
+
+
+def read_drawn(logits: Logits, tokens: Tensor, k: int) -> Reading:
+    """For the sampler's own tokens, one for each row. A row without one is read as for token 0."""
+    return read(logits, torch.arange(len(tokens)), tokens.clamp(min=0), k)
 
 
 @threaded

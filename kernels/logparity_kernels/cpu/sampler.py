@@ -15,7 +15,7 @@ _NEGLIGIBLE = -80.0
 _BINS_PER_NAT = 64
 
 
-def sample(logits: Tensor, rules: Sequence[Rule]) -> Draw:
+def sample(logits: Tensor, rules: Sequence[Rule], _tables: Sequence[Tensor] = ()) -> Draw:
     """One token from each row of float32 `logits`."""
     check_rules(logits, rules)
     scores = torch.empty_like(logits)

@@ -9,7 +9,8 @@ from logparity_kernels.gpu.functions import soft_cap
 from logparity_kernels.gpu.launching import aligned, launch
 from logparity_kernels.gpu.order import NO_KEY, from_key, to_key
 from logparity_kernels.gpu.product import store_tile, sum_tile, tile_shape
-from logparity_kernels.head import BLOCK, LOWEST, Head, Logits, Reading
+from logparity_kernels.head import BLOCK, LOWEST, Head, Logits, Reading, check_targets
+from logparity_kernels.uploading import upload
 
 _BLOCK, _LOWEST, _NEVER = tl.constexpr(BLOCK), tl.constexpr(LOWEST), tl.constexpr(-float("inf"))
 _AT_ONCE = tl.constexpr(32)  # blocks that a program reads together
@@ -39,10 +40,20 @@ def summarize(values: Tensor) -> Logits:
 
 def read(logits: Logits, rows: Tensor, targets: Tensor, k: int) -> Reading:
     """`rows` says which row of the logits each target is read from."""
-    reading, size = Reading.empty(logits, rows, targets, k), logits.values.shape[1]
-    asked = torch.stack([rows, targets], 1).to(logits.values.device)
+    check_targets(logits, rows, targets)
+    rows, targets = upload([rows.numpy(), targets.numpy()], logits.values.device)
+    return _read(logits, rows, targets, k)
+
+
+def read_drawn(logits: Logits, tokens: Tensor, k: int) -> Reading:
+    """For the sampler's own tokens, which stay on the device. A row without one is read as for token 0."""
+    return _read(logits, None, tokens, k)
+
+
+def _read(logits: Logits, rows: Tensor | None, targets: Tensor, k: int) -> Reading:
+    reading, size = Reading.empty(logits, len(targets), k), logits.values.shape[1]
     shape = {"SIZE": size, "PADDED": triton.next_power_of_2(logits.peaks.shape[1])}
-    launch(read_target, (len(targets),), *logits, asked, *reading, min(k, size), **shape)
+    launch(read_target, (len(targets),), *logits, rows, targets, *reading, min(k, size), **shape)
     return reading
 
 
@@ -79,10 +90,13 @@ def _store_summaries(peaks, masses, places, logits, real):
 
 @triton.jit(do_not_specialize=["k"])
 def read_target(
-    values, peaks, masses, asked, logprobs, ranks, top_logprobs, top_ids, k, SIZE: tl.constexpr, PADDED: tl.constexpr
-):
+    values, peaks, masses, rows, targets, logprobs, ranks, top_logprobs, top_ids, k,
+    SIZE: tl.constexpr, PADDED: tl.constexpr,
+):  # fmt: skip
     number, blocks = tl.program_id(0), tl.arange(0, PADDED)
-    row, target = tl.load(asked + 2 * number), tl.load(asked + 2 * number + 1)
+    row, target = number.to(tl.int64), tl.maximum(tl.load(targets + number), 0)
+    if rows is not None:
+        row = tl.load(rows + number)
     values, peaks, masses = (
         values + row * SIZE,
         peaks + row * tl.cdiv(SIZE, _BLOCK),

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 16
+from logparity_kernels.uploading import ALIGNMENT
 
 
 def aligned(tensor: Tensor) -> Tensor:
     """Triton compiles other code for an unaligned tensor, which may sum in another order."""
     tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: object, **constants: object) -> None:

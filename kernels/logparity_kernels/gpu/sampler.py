@@ -3,7 +3,6 @@
 A cheap lower bound for the cut leaves a few candidates. They are packed together, and the cut is bisected among them.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from logparity_kernels.gpu.launching import aligned, launch
 from logparity_kernels.gpu.order import NO_KEY, from_key, from_ordinal, to_key, to_ordinal
-from logparity_kernels.rules import BLOCK, HIGHEST, MIX, Draw, Rule, Settings, Sparse, check_rules
+from logparity_kernels.rules import BLOCK, HIGHEST, MIX, Draw, Rule, Settings, check_rules, rule_tables
+from logparity_kernels.uploading import upload
 
 LANES = 4096
 _BLOCK = tl.constexpr(BLOCK)
@@ -187,29 +187,15 @@ def _gumbel(key, runners):
     return -tl.log(-tl.log(uniform))
 
 
-def sample(logits: Tensor, rules: Sequence[Rule]) -> Draw:
+def sample(logits: Tensor, rules: Sequence[Rule], tables: Sequence[Tensor] = ()) -> Draw:
+    """`tables` are the `rule_tables`, if they are on the device already."""
     check_rules(logits, rules)
     logits = aligned(logits)
     rows, size = logits.shape
-    masks = [rule.allowed for rule in rules if rule.allowed is not None]
-    numbers = itertools.count()
-    described = (
-        torch.tensor([Settings.of(rule, size) for rule in rules], dtype=torch.float32),
-        torch.tensor([rule.key for rule in rules]),
-        torch.tensor([-1 if rule.allowed is None else next(numbers) for rule in rules]),
-        torch.stack(masks) if masks else torch.zeros(1, dtype=torch.int32),
-        *_end_to_end([rule.bias for rule in rules]),
-        *_end_to_end([rule.seen for rule in rules]),
+    tables = tables or upload(rule_tables(rules, size), logits.device)
+    draw, candidates = (
+        Draw(logits.new_empty(rows, dtype=torch.int64), torch.empty_like(logits)),
+        torch.empty_like(logits),
     )
-    draw = Draw(logits.new_empty(rows, dtype=torch.int64), torch.empty_like(logits))
-    on_device, candidates = [part.to(logits.device) for part in described], torch.empty_like(logits)
-    launch(sample_rows, (rows,), logits, *on_device, candidates, *draw, SIZE=size, LANES=LANES, num_warps=16)
+    launch(sample_rows, (rows,), logits, *tables, candidates, *draw, SIZE=size, LANES=LANES, num_warps=16)
     return draw
-
-
-def _end_to_end(rows: Sequence[Sparse | None]) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each row starts, then all ids and all values. A last filler keeps the tensors from being empty."""
-    starts = itertools.accumulate((0 if row is None else len(row.ids) for row in rows), initial=0)
-    filler = Sparse(torch.zeros(1, dtype=torch.int64), torch.zeros(1))
-    ids, values = zip(*(row for row in rows if row is not None), filler, strict=True)
-    return torch.tensor(list(starts)), torch.cat(ids), torch.cat(values)

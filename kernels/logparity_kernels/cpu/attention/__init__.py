@@ -36,6 +36,8 @@ def _attend(
     fills_lanes = width % LANES == 0 and value_width % LANES == 0
     for job in range(part, len(tiles) * key_heads, parts):
         head, tile = divmod(job, len(tiles))
+        if tiles[tile, 0] == tiles[tile, 1]:
+            continue
         if fills_lanes and (tiles[tile, 1] - tiles[tile, 0]) * group <= MOST_QUERIES:
             attend_few(tile, (job + parts) % len(tiles), head, arrays, plan, shape, scoring)
         else:
