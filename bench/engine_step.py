@@ -25,6 +25,7 @@ from logparity_engine.sampling import Sampler, Sampling
 from logparity_engine.tasks import Origin, Task
 from logparity_kernels.selection import in_triton
 from logparity_kernels.tiles import Chain, Scoring, by_kinship, plan_tiles
+from tests.support.launches import llama_3_8b, step_after_prompts
 
 # Of Llama-3-8B, in bfloat16.
 LAYERS, HEADS, KEY_HEADS, HEAD_WIDTH = 32, 32, 8, 128
@@ -71,32 +72,36 @@ def attention_traffic(shared: int) -> None:
     )
 
 
+def launches() -> None:
+    for count in (1, SEQUENCES):
+        counts = step_after_prompts(llama_3_8b(), [fresh(200) for _ in range(count)], Sampling(max_tokens=9))
+        print(f"a step of Llama-3-8B without graphs, {count} generations with top 20: {dict(counts)}")
+
+
 @torch.inference_mode()
 def host_work() -> None:
-    """The model is so narrow that its arithmetic is nil."""
-    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=LAYERS, initializer_range=0.3, **shape)
-    runner = prepare(transformers.LlamaForCausalLM(config), Limits(cache_tokens=20_000, max_running=SEQUENCES), CPU)
-    network, triton, forward = runner.network, in_triton(), []
-    network.kernels, compute = replace(network.kernels, sample=triton.sample, read=triton.read), network.compute
-
-    def timed(chains: list[Chain]) -> None:
-        start = time.thread_time()
-        compute(chains)
-        forward.append(time.thread_time() - start)
-
-    network.compute = timed
+    """With a recording that does nothing, and a head so narrow that its arithmetic is nil."""
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=1, initializer_range=0.3, **shape)
+    limits = Limits(cache_tokens=2**18 + 2**13, max_running=SEQUENCES, step_tokens=2**18)
+    runner, triton = prepare(transformers.LlamaForCausalLM(config), limits, CPU), in_triton()
+    network = runner.network
     for _ in range(SEQUENCES):
-        prompt = [token % 512 for token in fresh(2)]
+        prompt = [token % 512 for token in fresh(1000)]
         sampler = Sampler(Sampling(max_tokens=99, temperature=0), prompt, 20, "raw")
         runner.admit(Task(context=prompt, branches=[], alternatives=0, sampler=sampler, origin=Origin(), send=id))
-    outside = []
+    runner.step()
+    network.kernels = replace(network.kernels, sample=triton.sample, read_drawn=triton.read_drawn)
+    network.states.zero_()
+    network.recordings, seconds = {SEQUENCES: lambda: None}, []
     with without_launches():
         for _ in range(20):
             start = time.thread_time()
             runner.step()
-            outside.append(time.thread_time() - start - forward[-1])
-    print(f"{SEQUENCES} generations, top 20: {statistics.median(outside) * 1e3:.1f} ms outside the forward pass")
+            seconds.append(time.thread_time() - start)
+    print(
+        f"{SEQUENCES} generations after 1,000 tokens, top 20: {statistics.median(seconds) * 1e3:.1f} ms beside a graph"
+    )
 
 
 def collection() -> None:
@@ -117,5 +122,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for length in (8192, 32_768):
         attention_traffic(length)
+    launches()
     host_work()
     collection()

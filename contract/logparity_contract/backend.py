@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
+from pathlib import Path
 from typing import Any, Protocol
 
 from logparity_contract.caller import Caller
@@ -281,6 +282,10 @@ class Backend(ABC):
 
     async def check_key(self, caller: Caller) -> None:  # noqa: B027
         """Raise if the caller may not generate. For servers whose model list is open to all."""
+
+    async def load_weights(self, folder: Path, version: str) -> None:
+        """Only the engine does. A server has routes of its own for that."""
+        raise TypeError("this backend loads no weights for us")
 
     async def forward(self, path: str, body: bytes, caller: Caller) -> bytes | bytearray:
         """A route that has no logprobs, such as embeddings."""

@@ -26,6 +26,7 @@ GENERATE = "/generate"
 MODEL_INFO = "/model_info"
 OLD_MODEL_INFO = "/get_model_info"
 SCORE = "/v1/score"
+UPDATE_WEIGHTS = "/update_weights_from_disk"
 
 # Relayed as they are
 MESSAGES = ("/v1/messages", "/v1/messages/count_tokens")

@@ -1,17 +1,16 @@
 """Attention over the shared cache, plugged into transformers' own model definitions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from logparity_kernels.memory import large_empty
-from logparity_kernels.selection import Kernels
-from logparity_kernels.tiles import Chain, Scoring, Tiles, plan_tiles
+from logparity_engine.passes import Pass
+from logparity_kernels.tiles import Scoring
 
 NAME = "logparity"
 # Models pass these on to any attention, and they do not change its result here.
@@ -30,20 +29,7 @@ class _Window:
     is_known: bool  # models also make masks that no layer uses, so another kind is no fault until it is used
 
 
-@dataclass(slots=True)
-class Pass:
-    """One forward pass. The n-th attention call uses the n-th pair of stores."""
-
-    kernels: Kernels
-    chains: Sequence[Chain]
-    slots: Tensor  # for each row
-    stores: list[tuple[Tensor, Tensor]]  # keys and values, [capacity, heads, width]
-    capacity: int
-    calls: int = 0
-    tiles: dict[tuple[int, int | None], Tiles] = field(default_factory=dict)  # by group of heads, and window
-
-
-current: ContextVar[Pass] = ContextVar("pass")
+_current: ContextVar[Pass] = ContextVar("pass")
 
 
 def _describe_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Window:
@@ -73,28 +59,28 @@ def _attend(
     for name in others.keys() - _IDLE_ARGUMENTS:
         if others[name] is not None and others[name] is not False:
             raise Mismatch(f"its attention takes {name}")
-    step, window = current.get(), attention_mask.size
-    keys, values = _store(step, key[0].transpose(0, 1), value[0].transpose(0, 1))
-    _, heads, _, width = query.shape
-    kind = heads // keys.shape[1], window
-    if kind not in step.tiles:
-        step.tiles[kind] = plan_tiles(step.chains, *kind, keys.device)
-    scoring = Scoring(scaling or width**-0.5, softcap, window)
-    return step.kernels.attend(query[0].transpose(0, 1), keys, values, step.tiles[kind], scoring)[None], None
+    step, window = _current.get(), attention_mask.size
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    keys, values = step.next_stores(key, key.shape[1:], value.shape[1:])
+    keys.index_copy_(0, step.slots, key)
+    values.index_copy_(0, step.slots, value)
+    _, heads, width = query.shape
+    tiles = step.tiles_for((heads // key.shape[1], window))
+    return step.kernels.attend(query, keys, values, tiles, Scoring(scaling or width**-0.5, softcap, window))[None], None
 
 
-def new_stores(key: Tensor, value: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    keys, values = (large_empty((capacity, *like.shape[1:]), like.dtype, like.device) for like in (key, value))
-    return keys, values
-
-
-def _store(step: Pass, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """All rows are written before any is read, so a row may attend to one that another task brought to this pass."""
-    if step.calls == len(step.stores):
-        step.stores.append(new_stores(key, value, step.capacity))
-    keys, values = step.stores[step.calls]
-    step.calls += 1
-    return keys.index_copy_(0, step.slots, key), values.index_copy_(0, step.slots, value)
+def decode(base_model: Any, step: Pass) -> Tensor:
+    """The model's own forward pass, with the rows of many tasks as one sequence. Its attention must be `NAME`."""
+    previous, tokens = _current.set(step), step.tokens[None]
+    try:
+        # Without a padding mask, transformers would read the jumps in position as borders and alter its mask.
+        output = base_model(
+            input_ids=tokens, position_ids=step.positions[None], attention_mask=torch.ones_like(tokens), use_cache=False
+        )
+    finally:
+        _current.reset(previous)
+    states: Tensor = output.last_hidden_state[0]
+    return states
 
 
 transformers.AttentionInterface.register(NAME, _attend)

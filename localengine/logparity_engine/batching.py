@@ -1,23 +1,36 @@
 """Continuous batching. A step is one forward pass, then the head for scored tokens, then each generator's draw."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import partial
 from operator import attrgetter, itemgetter
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from logparity_engine.fitting import Fit
 from logparity_engine.portions import Portions, no_memory
 from logparity_engine.prefixes import Prefixes, Tree
 from logparity_engine.runs import Row, Run
 from logparity_engine.tasks import Runner, Task
-from logparity_engine.values import draw_next, measures
+from logparity_engine.values import Draws, measures
+from logparity_kernels.uploading import upload
 
 # Admission leaves each running generator this many slots, so that a newcomer is not turned out again at once.
 _HEADROOM = 16
 
 _Fork = tuple[int, list[int]]  # a slot, and those of its children that are to be measured
+
+
+class _Drawing:
+    """The draws of some runs, with the slots that they draw from."""
+
+    def __init__(self, runs: Sequence[Run], size: int) -> None:
+        self.runs = runs
+        self.draws = Draws([run.task for run in runs], size)
+        self.arrays = [np.array([run.slots[-1] for run in runs], np.int64), *self.draws.tables]
+        self.uploaded: Sequence[Tensor] = ()
 
 
 class Batcher(Runner):
@@ -58,15 +71,24 @@ class Batcher(Runner):
         # Owners take turns at the front, so a long prompt delays a short one by a step and no more.
         self._runs.sort(key=lambda run: run.task.owner in self._just_served)
         self._just_served = set()
-        self._compute()
+        claimed = self._claim_unread()
+        foreseen = _Drawing(self._able_to_draw(after=claimed), self.vocabulary_size)
+        # A token's ancestors are claimed before it, so the pass can be cut anywhere.
+        if too_much := self._passes.run(list(claimed.values()), partial(self._compute, drawing=foreseen)):
+            run, index = too_much
+            self._fail_holders([run.slots[index]])
         self._measure()
-        return self._draw()
+        return self._draw(foreseen)
+
+    def empty_cache(self) -> None:
+        """Only while nothing runs."""
+        self.prefixes = Prefixes(self.network.capacity)
 
     def retire(self) -> None:
         for run in [run for run in self._runs if run.task.over]:
             self._release(run)
 
-    def _compute(self) -> None:
+    def _claim_unread(self) -> dict[int, Row]:
         claimed: dict[int, Row] = {}
         unread = [(run, run.count_unread()) for run in self._runs]
         # A generator's one token always gets in. Prompts share the budget.
@@ -76,14 +98,17 @@ class Batcher(Runner):
         for run in (run for run, count in unread if count > 1):
             if run.claim_unread(claimed, limit - len(claimed)):
                 self._just_served.add(run.task.owner)
-        # A token's ancestors are claimed before it, so the pass can be cut anywhere.
-        if too_much := self._passes.run(list(claimed.values()), self._compute_rows):
-            run, index = too_much
-            self._fail_holders([run.slots[index]])
+        return claimed
 
-    def _compute_rows(self, rows: Sequence[Row]) -> None:
+    def _able_to_draw(self, after: Container[int] = ()) -> list[Run]:
+        """Oldest first."""
+        return sorted((run for run in self._runs if run.can_draw(after)), key=attrgetter("number"))
+
+    def _compute(self, rows: Sequence[Row], drawing: _Drawing) -> None:
         by_run = itertools.groupby(rows, itemgetter(0))
-        self.network.compute([chain for run, own in by_run for chain in run.chains([index for _, index in own])])
+        chains = [chain for run, own in by_run for chain in run.chains([index for _, index in own])]
+        drawing.uploaded = ()  # a pass that fails has still overwritten them
+        drawing.uploaded = self.network.compute(chains, drawing.arrays)
         for run, index in rows:
             self.prefixes.computed[run.slots[index]] = True
 
@@ -101,23 +126,23 @@ class Batcher(Runner):
             run.give_scores_if_complete(self.vocabulary_size)
 
     def _measure_forks(self, forks: Sequence[_Fork], k: int) -> None:
-        logits = self.network.logits([parent for parent, _ in forks])
+        logits = self.network.logits(torch.tensor([parent for parent, _ in forks]))
         rows = torch.tensor([row for row, (_, children) in enumerate(forks) for _ in children])
         slots = [slot for _, children in forks for slot in children]
         targets = torch.tensor([self.prefixes.tokens[slot] for slot in slots])
         for slot, measure in zip(slots, measures(self.network.kernels.read(logits, rows, targets, k)), strict=True):
             self.prefixes.measures[slot] = measure
 
-    def _draw(self) -> list[Task]:
+    def _draw(self, foreseen: _Drawing) -> list[Task]:
         drawn: list[Run] = []
 
         def draw(runs: Sequence[Run]) -> None:
-            logits = self.network.logits([run.slots[-1] for run in runs])
-            draw_next([run.task for run in runs], logits, self.network.kernels)
+            drawing = foreseen if runs == foreseen.runs else _Drawing(runs, self.vocabulary_size)
+            slots, *tables = drawing.uploaded or upload(drawing.arrays, self.device)
+            drawing.draws.give(self.network.logits(slots), tables, self.network.kernels)
             drawn.extend(runs)
 
-        oldest_first = sorted((run for run in self._runs if run.can_draw), key=attrgetter("number"))
-        if too_much := self._draws.run(oldest_first, draw):
+        if too_much := self._draws.run(self._able_to_draw(), draw):
             too_much.task.fail(no_memory())
         self.retire()
         return self._hold_drawn(drawn)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,11 +23,18 @@ _ALONE = Origin()
 _log = logging.getLogger("logparity.engine")
 
 
+class _Update(NamedTuple):
+    replace: Callable[[Runner], Runner]
+    version: str
+    done: Future[None]
+
+
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.fault: str | None = None  # set for good once the device is lost
-        self._arrivals: deque[Task] = deque()
+        self.weights = "default"  # their version; SGLang begins with this one too
+        self._arrivals: deque[Task | _Update] = deque()
         self._waiting = Waiting()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="engine")
 
@@ -41,8 +48,8 @@ class Engine:
         """Raw entries for every token of every branch after the context. Shared tokens are computed once."""
         if not branches:
             return []
-        with self._submitted(context, branches, alternatives, None, origin) as results:
-            scores: Scores = await _next(results)
+        with self._submitted(context, branches, alternatives, None, origin) as next_result:
+            scores: Scores = await next_result()
             return scores
 
     async def generate(
@@ -58,14 +65,21 @@ class Engine:
         """One chunk for each token. The first also has the prompt's entries, if they were asked for."""
         sampler = Sampler(sampling, prompt, alternatives, meaning)
         context, branches = (prompt, []) if prompt_alternatives is None else (prompt[:1], [prompt[1:]])
-        with self._submitted(context, branches, prompt_alternatives or 0, sampler, origin) as results:
-            scored = [Entry(prompt[0]), *(await _next(results))[0]] if branches else None
-            chunk = await _next(results)
+        with self._submitted(context, branches, prompt_alternatives or 0, sampler, origin) as next_result:
+            scored = [Entry(prompt[0]), *(await next_result())[0]] if branches else None
+            chunk = await next_result()
             chunk.prompt_entries = scored
             while not chunk.finish:
                 yield chunk
-                chunk = await _next(results)
+                chunk = await next_result()
         yield chunk
+
+    async def update(self, replace: Callable[[Runner], Runner], version: str) -> None:
+        """Earlier tasks end on the old runner, and later ones wait for the new. If `replace` raises, the old stays."""
+        update = _Update(replace, version, Future())
+        self._arrivals.append(update)
+        self._worker.submit(self._work)
+        await asyncio.wrap_future(update.done)
 
     async def settle(self) -> None:
         """Returns once the worker has nothing left to do."""
@@ -79,7 +93,7 @@ class Engine:
         alternatives: int,
         sampler: Sampler | None,
         origin: Origin,
-    ) -> Iterator[asyncio.Queue[Any]]:
+    ) -> Iterator[Callable[[], Awaitable[Any]]]:
         loop = asyncio.get_running_loop()
         results: asyncio.Queue[Any] = asyncio.Queue()
 
@@ -89,6 +103,13 @@ class Engine:
             except RuntimeError:  # the loop has closed
                 task.over = True
 
+        async def next_result() -> Any:
+            result = await results.get()
+            if isinstance(result, Exception):
+                raise result
+            origin.saw_weights(task.weights)
+            return result
+
         task = Task(
             context=context, branches=branches, alternatives=alternatives, sampler=sampler, origin=origin, send=send
         )
@@ -97,16 +118,15 @@ class Engine:
         # Submitted from the loop's next turn, so that requests that start together share their first pass.
         loop.call_soon(self._worker.submit, self._work)
         try:
-            yield results
+            yield next_result
         finally:
             task.over = True
 
     @torch.inference_mode()
     def _work(self) -> None:
-        runner = self.runner
-        while self._arrivals or self._waiting or runner.running:
-            while self._arrivals:
-                self._waiting.add(self._arrivals.popleft())
+        while self._arrivals or self._waiting or self.runner.running:
+            self._take_arrivals()
+            runner = self.runner
             if self.fault:
                 self._fail_all(self.fault)
                 continue
@@ -123,6 +143,29 @@ class Engine:
                     _log.critical(self.fault)
             runner.retire()
 
+    def _take_arrivals(self) -> None:
+        """In order, up to an update that must wait for the tasks before it."""
+        while self._arrivals:
+            arrival = self._arrivals[0]
+            if isinstance(arrival, Task):
+                arrival.weights = self.weights
+                self._waiting.add(arrival)
+            elif self._waiting or self.runner.running:
+                return
+            else:
+                self._apply(arrival)
+            self._arrivals.popleft()
+
+    def _apply(self, update: _Update) -> None:
+        if not update.done.set_running_or_notify_cancel():
+            return
+        try:
+            self.runner, self.weights = update.replace(self.runner), update.version
+        except Exception as error:
+            update.done.set_exception(error)
+        else:
+            update.done.set_result(None)
+
     def _fail_all(self, reason: str) -> None:
         waiting, self._waiting = self._waiting, Waiting()
         for task in waiting:
@@ -135,13 +178,6 @@ def _works(device: torch.device) -> bool:
         return torch.ones(1, device=device).item() == 1
     except RuntimeError as error:
         return is_out_of_memory(error)
-
-
-async def _next(results: asyncio.Queue[Any]) -> Any:
-    result = await results.get()
-    if isinstance(result, Exception):
-        raise result
-    return result
 
 
 def _check(task: Task, runner: Runner) -> None:

@@ -1,5 +1,9 @@
 """Decides at load whether a model can be batched, by comparing the batched path with its own forward pass."""
 
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +12,10 @@ from torch import Tensor
 
 from logparity_engine import attention
 from logparity_engine.attention import Mismatch
+from logparity_engine.fused import WINDOWS, FusedDecoder
 from logparity_engine.invariance import varying_operations
 from logparity_engine.packed import PackedNetwork
+from logparity_engine.passes import Decoder
 from logparity_engine.plain import agree
 from logparity_engine.replacing import Replacements, drop_weight
 from logparity_kernels.head import Head
@@ -23,6 +29,7 @@ _TEXTS_IN_16_BITS = 3
 # The positions of two sequences that each pass reads.
 _WHOLE = (((0, _LENGTH), (0, _LENGTH)),)
 _INTERLEAVED = (((0, 5), (0, 2)), ((5, 6), (2, 11)), ((6, _LENGTH), (11, _LENGTH)))
+_log = logging.getLogger("logparity.engine")
 
 
 class Fit(NamedTuple):
@@ -30,10 +37,13 @@ class Fit(NamedTuple):
     variance: str | None  # why a value's last bits may depend on the batch
 
 
-def fit(model: Any, device: torch.device) -> Fit:
-    """The model must be on the CPU. A `Mismatch` leaves it computing as it did, though perhaps on the device."""
-    own_attention, replacements = model.config._attn_implementation, None
-    try:
+def fit(model: Any, device: torch.device, positions: int) -> Fit:
+    """The model must be on the CPU. A `Mismatch` leaves it computing as it did, though perhaps on the device.
+
+    `positions` is the length of the longest sequence.
+    """
+    own_attention = model.config._attn_implementation
+    with _as_mismatch(undo=partial(model.set_attn_implementation, own_attention)):
         layer, scale, cap = _find_head(model)
         shape = (1 if model.dtype == torch.float32 else _TEXTS_IN_16_BITS, 2, _LENGTH)
         texts = torch.randint(layer.out_features, shape, generator=torch.Generator().manual_seed(0))
@@ -41,22 +51,44 @@ def fit(model: Any, device: torch.device) -> Fit:
         model.set_attn_implementation("eager")
         truths = model(input_ids=texts.flatten(0, 1), use_cache=False).logits.float().view(len(texts), 2 * _LENGTH, -1)
         kernels = choose(device, model.dtype, layer.out_features)
-        model.set_attn_implementation(attention.NAME)
-        replacements = Replacements(kernels, device)
-        replacements.make(model.base_model)
-        model.base_model.to(device)
-        network = PackedNetwork(model, Head(replacements.pack(layer), scale, cap), kernels, 2 * _LENGTH)
-        variance = _try_out(network, texts.tolist(), truths)
+        parts = Replacements(kernels, device)
+        head = Head(parts.pack(layer), scale, cap)
+
+        def tried(make_decoder: Callable[[], Decoder]) -> Fit:
+            with _as_mismatch(undo=parts.undo):
+                states = torch.zeros(2 * _LENGTH + 1, layer.in_features, dtype=model.dtype, device=device)
+                network = PackedNetwork(make_decoder(), head, kernels, states)
+                layers = model.config.get_text_config().num_hidden_layers
+                return Fit(network, _try_out(network, layers, texts.tolist(), truths))
+
+        found = None
+        try:
+            if model.config.model_type in WINDOWS:
+                found = tried(partial(FusedDecoder, model, parts, max(positions, _LENGTH)))
+        except Mismatch as mismatch:
+            _log.warning("This model runs without fused layers: %s.", mismatch)
+        found = found or tried(partial(_own_decoder, model, parts))
+    drop_weight(layer)
+    return found
+
+
+def _own_decoder(model: Any, parts: Replacements) -> Decoder:
+    model.set_attn_implementation(attention.NAME)
+    parts.make(model.base_model)
+    return partial(attention.decode, model.base_model.to(parts.device))
+
+
+@contextmanager
+def _as_mismatch(undo: Callable[[], None]) -> Iterator[None]:
+    """Model code that meets what it does not expect fails in any way, and so may a compiler."""
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # model code that meets what it does not expect fails in any way, and so may a compiler
-        if replacements:
-            replacements.undo()
-        model.set_attn_implementation(own_attention)
+    except Exception as error:
+        undo()
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise error if isinstance(error, Mismatch) else Mismatch(reason) from None
-    drop_weight(layer)
-    return Fit(network, variance)
 
 
 def _find_head(model: Any) -> tuple[torch.nn.Linear, float, float | None]:
@@ -78,19 +110,21 @@ def _find_head(model: Any) -> tuple[torch.nn.Linear, float, float | None]:
     return layer, scale, cap
 
 
-def _try_out(network: PackedNetwork, texts: list[list[list[int]]], truths: Tensor) -> str | None:
+def _try_out(network: PackedNetwork, layers: int, texts: list[list[list[int]]], truths: Tensor) -> str | None:
     """Raises if the network is wrong. Returns why it is not invariant, or None."""
     for sequences, truth in zip(texts, truths, strict=True):
         # In uneven parts, anything but attention that mixes tokens goes wrong.
         _read(network, sequences, _INTERLEAVED)
-        if len(network.stores) < network.model.config.get_text_config().num_hidden_layers:
+        if len(network.stores) < layers:
             raise Mismatch("not every layer has an attention that can be replaced")
-        logits, rows = network.logits(range(2 * _LENGTH)), torch.arange(2 * _LENGTH)
-        if agree(logits.values.cpu(), truth, network.model.dtype):
+        logits = network.logits(rows := torch.arange(2 * _LENGTH))
+        if agree(logits.values.cpu(), truth, network.states.dtype):
             break
     else:
         raise Mismatch("batched logits differ from its own")
-    network.kernels.read(logits, rows, truth.argmax(1), 1)  # compiled now, and not in the first request
+    # Compiled now, and not in the first request
+    network.kernels.read(logits, rows, truth.argmax(1), 1)
+    network.kernels.read_drawn(logits, rows.to(network.device) % truth.shape[1], 1)
 
     in_parts = network.states.clone()
     if names := varying_operations(lambda: _read(network, sequences, _WHOLE)):

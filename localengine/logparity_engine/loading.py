@@ -1,16 +1,21 @@
 """Loads a model and its tokenizer by name or from a folder, and chooses how the model is run."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from logparity_contract.errors import SetupError, quoted
+from logparity_engine import graphs
 from logparity_engine.attention import Mismatch
 from logparity_engine.batching import Batcher
 from logparity_engine.fitting import Fit, fit
+from logparity_engine.fused import FusedDecoder
 from logparity_engine.plain import Context, PlainNetwork, PlainRunner
 from logparity_engine.tasks import Runner
 
@@ -33,18 +38,42 @@ class Limits:
 
 
 def load(name: str, tokenizer_name: str | None, dtype: str = "float32", *, sees: bool = False) -> tuple[Any, Any]:
-    """The model, on the CPU, and its tokenizer. One that `sees` is loaded with its vision tower."""
+    """The model, on the CPU, and its tokenizer."""
     if dtype not in _DTYPES:
         raise SetupError(f"--dtype is {quoted(dtype)}; use one of {', '.join(_DTYPES)}.")
-    transformers.logging.disable_progress_bar()
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name or name, trust_remote_code=False)
-        kind: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(name, dtype=_DTYPES[dtype], trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        return load_model(name, dtype, sees=sees), load_tokenizer(tokenizer_name or name)
+    except SetupError as error:
+        raise SetupError(f"{error.message} Please check --model.") from error
+
+
+def load_tokenizer(name: str) -> Any:
+    with _named_if_unreadable(name):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(name: str, dtype: str, *, sees: bool) -> Any:
+    """One that `sees` is loaded with its vision tower."""
+    transformers.logging.disable_progress_bar()
+    kind: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    with _named_if_unreadable(name):
+        model, report = kind.from_pretrained(
+            name, dtype=_DTYPES[dtype], trust_remote_code=False, output_loading_info=True
+        )
+        if missing := report["missing_keys"]:  # transformers has filled them with random numbers
+            raise ValueError(f"It has no weights for {min(missing)}.")
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # they may be mapped from a file that a trainer will overwrite
+    return model
+
+
+@contextmanager
+def _named_if_unreadable(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise SetupError(f"Cannot load {name!r} as a causal language model; check --model. {reason}") from error
-    return model, tokenizer
+        raise SetupError(f"Cannot load {name!r} as a causal language model. {reason}") from error
 
 
 def find_device(name: str) -> torch.device:
@@ -70,9 +99,42 @@ def prepare(model: Any, limits: Limits, device: torch.device, *, sees: bool = Fa
     return runner
 
 
+@torch.inference_mode()
+def successor(old: Runner, model: Any, limits: Limits) -> Runner:
+    """For new weights of the model that `old` runs. It takes over the cache's memory, and nothing that is in it."""
+    model.eval()
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise SetupError("Some of its weights are not finite.")
+    try:
+        new = (
+            _batched_like(old, model, limits)
+            if isinstance(old, Batcher)
+            else _plain(model.to(old.device), sees=old.sees)
+        )
+    except torch.OutOfMemoryError:
+        raise SetupError(f"It does not fit on {old.device} beside the old weights; lower --cache-tokens.") from None
+    if (new.vocabulary_size, new.context_length) != (old.vocabulary_size, old.context_length):
+        raise SetupError("Its vocabulary or its context has another size than the served model's.")
+    return new
+
+
+def _batched_like(old: Batcher, model: Any, limits: Limits) -> Batcher:
+    try:
+        trial, variance = fit(model, old.device, _longest(model, limits))
+    except Mismatch as mismatch:
+        raise SetupError(f"It cannot be batched as the served model is: {mismatch}.") from None
+    if trial.token_shapes != old.network.token_shapes:
+        raise SetupError("Its layers have other shapes than the served model's.")
+    if variance and not old.variance:
+        raise SetupError(f"Its last bits may depend on the batch: {variance}.")
+    old.empty_cache()  # recording writes to it, and the old runner goes on if the new one is refused
+    network = trial.on_cache(old.network.states, old.network.stores)
+    return _batcher(Fit(network, variance), limits, _context_length(model))
+
+
 def _runner(model: Any, limits: Limits, device: torch.device) -> Runner:
     try:
-        trial = fit(model, device)
+        trial = fit(model, device, _longest(model, limits))
     except Mismatch as mismatch:
         _log.warning("This model runs without batching or prefix reuse: %s.", mismatch)
         return _plain(model.to(device))
@@ -92,8 +154,21 @@ def _batched(trial: Fit, limits: Limits, context_length: int) -> Runner:
         raise SetupError(f"A cache of {capacity} tokens ({size}) does not fit; lower --cache-tokens.") from None
     if capacity < context_length:
         _log.warning("The context is cut to the cache's %d tokens. --cache-tokens raises it.", capacity)
+    return _batcher(trial._replace(network=network), limits, context_length)
+
+
+def _longest(model: Any, limits: Limits) -> int:
+    return min(_context_length(model), limits.cache_tokens or _MOST_CACHE_TOKENS)
+
+
+def _batcher(fitted: Fit, limits: Limits, context_length: int) -> Batcher:
+    network = fitted.network
+    on_gpu = network.device.type == "cuda"
+    # transformers' own code may read a tensor on the host, which no recording can repeat.
+    if isinstance(network.decoder, FusedDecoder) and (record := graphs.recorder_for(network.device)):
+        graphs.record_passes(network, record, context_length)
     return Batcher(
-        trial._replace(network=network),
+        fitted,
         context_length=context_length,
         step_tokens=limits.step_tokens or (2048 if on_gpu else 1024),
         max_running=limits.max_running or (256 if on_gpu else 64),

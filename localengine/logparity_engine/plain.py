@@ -18,8 +18,9 @@ from logparity_contract.errors import ApiError, SetupError
 from logparity_engine.pictures import Pictures
 from logparity_engine.portions import is_out_of_memory, no_memory
 from logparity_engine.tasks import Runner, Task
-from logparity_engine.values import draw_next, entry_from, measures
+from logparity_engine.values import Draws, entry_from, measures
 from logparity_kernels.selection import TWINS
+from logparity_kernels.uploading import upload
 
 # Tokens per forward pass. It bounds the logits held at once, and how long a cancelled request keeps the device.
 CHUNK = 256
@@ -149,7 +150,8 @@ class PlainRunner(Runner):
         if task.branches:
             task.give_scores(scores)
         while task.sampler:
-            draw_next([task], TWINS.summarize(logits), TWINS)
+            draws = Draws([task], self.vocabulary_size)
+            draws.give(TWINS.summarize(logits), upload(draws.tables, logits.device), TWINS)
             yield
             logits = self._network.extend(context, task.sampler.generated[-1:], rows=1)
 

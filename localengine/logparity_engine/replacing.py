@@ -4,7 +4,7 @@ Each architecture has classes of its own for the last two, so they are recognise
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from logparity_engine.attention import Mismatch
 from logparity_kernels.layers import Activation, Matrix, Norm, narrowest
 from logparity_kernels.selection import TWINS, Kernels
 
@@ -23,9 +24,9 @@ class Replacements:
 
     def __init__(self, kernels: Kernels, device: torch.device) -> None:
         self._kernels = kernels
-        self._device = device
+        self.device = device
         self._modules: list[torch.nn.Module] = []
-        self._matrices: list[tuple[Any, Matrix]] = []
+        self._matrices: list[tuple[Sequence[Any], list[int], Matrix]] = []  # with each layer's outputs
 
     def make(self, model: torch.nn.Module) -> None:
         for module in model.modules():
@@ -39,28 +40,55 @@ class Replacements:
         while self._modules:
             del self._modules.pop().forward
         while self._matrices:
-            layer, matrix = self._matrices.pop()
-            _set_weight(layer, _by_output(layer, self._kernels.unpack(matrix)).to(layer.weight).contiguous())
+            layers, heights, matrix = self._matrices.pop()
+            for layer, weight in zip(layers, self._kernels.unpack(matrix).split(heights), strict=True):
+                _set_weight(layer, _by_output(layer, weight).to(layer.weight).contiguous())
 
-    def pack(self, layer: Any) -> Matrix:
-        weight = narrowest(_by_output(layer, layer.weight.data)).to(self._device)
-        return self._kernels.pack(weight, None if layer.bias is None else layer.bias.data.to(self._device))
+    def pack(self, *layers: Any) -> Matrix:
+        """One whose outputs are those of all the layers, which read the same inputs."""
+        weight = narrowest(_joined([_by_output(layer, layer.weight.data) for layer in layers])).to(self.device)
+        bias = None if layers[0].bias is None else _joined([layer.bias.data for layer in layers]).to(self.device)
+        return self._kernels.pack(weight, bias)
+
+    def take(self, *layers: Any) -> Matrix:
+        """As `pack`, and the layers give up their weights."""
+        matrix = self.pack(*layers)
+        self._matrices.append((layers, [len(_by_output(layer, layer.weight)) for layer in layers], matrix))
+        for layer in layers:
+            drop_weight(layer)
+        return matrix
+
+    def norm(self, module: torch.nn.Module) -> Norm:
+        if (norm := _as_norm(module)) is None:
+            raise Mismatch(f"no kernel computes its {type(module).__name__}")
+        return self._on_device(norm)
+
+    def activation(self, module: torch.nn.Module) -> Activation:
+        if (activation := _as_activation(module)) is None:
+            raise Mismatch(f"no kernel computes its {type(module).__name__}")
+        return activation
+
+    def _on_device(self, norm: Norm) -> Norm:
+        return Norm(norm.weight.to(self.device), norm.bias.to(self.device), norm.epsilon, norm.centred)
 
     def _forward_for(self, module: torch.nn.Module) -> Callable[[Tensor], Tensor] | None:
         multiply, normalize, activate = self._kernels.multiply, self._kernels.normalize, self._kernels.activate
         if type(module) in (torch.nn.Linear, Conv1D):
-            matrix = self.pack(module)
-            self._matrices.append((module, matrix))
-            drop_weight(module)
+            matrix = self.take(module)
             return lambda rows: multiply(rows, matrix)
         if any(module.children()) or len(inspect.signature(module.forward).parameters) != 1:
             return None
         if norm := _as_norm(module):
-            on_device = Norm(norm.weight.to(self._device), norm.bias.to(self._device), norm.epsilon, norm.centred)
+            on_device = self._on_device(norm)
             return lambda rows: normalize(rows, on_device)
         if (activation := _as_activation(module)) is not None:
             return lambda values: activate(values, activation)
         return None
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """A head can take gigabytes, so a single part is not copied."""
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def drop_weight(layer: Any) -> None:

@@ -3,7 +3,7 @@
 Progress is read from the cache and never noted in advance, so work that was planned and not done is planned again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,9 +34,10 @@ class Run:
         self._trunk = np.empty(self._trunk_length + (task.sampler.sampling.max_tokens if task.sampler else 0), np.int32)
         self._trunk[: self._trunk_length] = slots[: self._trunk_length]
 
-    @property
-    def can_draw(self) -> bool:
-        return not (self.task.over or self.task.branches) and bool(self._cache.computed[self.slots[-1]])
+    def can_draw(self, after: Container[int] = ()) -> bool:
+        """Once the slots in `after` have been computed too."""
+        last = self.slots[-1]
+        return not (self.task.over or self.task.branches) and (bool(self._cache.computed[last]) or last in after)
 
     def append(self, slot: int) -> None:
         index = len(self.slots)

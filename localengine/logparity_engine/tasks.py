@@ -18,6 +18,7 @@ class Origin:
     owner: Hashable = None  # tasks with one owner share one turn; None stands for the task alone
     salt: str | None = None  # tasks share cached tokens only with those of the same salt
     pictures: Pictures | None = None  # only the plain path takes them, and it shares nothing
+    saw_weights: Callable[[str], None] = lambda _version: None  # called before any result of them is given
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -30,6 +31,7 @@ class Task:
     sampler: Sampler | None
     origin: Origin
     send: Callable[[Scores | Chunk | Exception], None]
+    weights: str = ""  # their version, from when the worker takes the task
     over: bool = False  # finished, failed or cancelled; the event loop sets it too
 
     @property

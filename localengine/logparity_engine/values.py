@@ -12,12 +12,13 @@ from logparity_contract.errors import ApiError, InvalidRequest, UpstreamFault
 from logparity_engine.sampling import Meaning, Sampler
 from logparity_engine.tasks import Task
 from logparity_kernels.head import Logits, Reading
-from logparity_kernels.rules import Draw, Rule, Settings
+from logparity_kernels.rules import Draw, Rule, Settings, rule_tables
 from logparity_kernels.selection import Kernels
 
 # The values at one token, four bytes each: its logprob, its rank, the alternatives' logprobs and their ids.
 Measure = bytes
 UNMEASURED: Measure = b""
+_TEMPERATURE = Settings._fields.index("temperature")
 
 
 def measures(reading: Reading) -> list[Measure]:
@@ -46,44 +47,48 @@ def entry_from(measure: Measure, token: int, alternatives: int) -> Entry:
     return Entry(token, logprob, Alternatives(ids, logprobs), rank)
 
 
-def draw_next(tasks: Sequence[Task], logits: Logits, kernels: Kernels) -> None:
-    """Give each task its next token, from its row of `logits`. A task that cannot go on fails alone."""
-    samplers = [task.sampler for task in tasks if task.sampler]
-    rules = [_rule(task, sampler) for task, sampler in zip(tasks, samplers, strict=True)]
-    draw = kernels.sample(logits.values, rules)
-    tokens = draw.token.cpu()
-    found = _measure_draws(samplers, rules, logits, draw._replace(token=tokens.clamp(min=0)), kernels)
-    for row, (task, sampler, token) in enumerate(zip(tasks, samplers, tokens.tolist(), strict=True)):
-        if task.over:
-            continue
-        try:
-            if token < 0:
-                raise _no_token(logits.values[row])
-            task.give_chunk(sampler.accept(entry_from(found[row], token, sampler.alternatives)))
-        except ApiError as error:
-            task.fail(error)
+class Draws:
+    """The next token of each of some tasks. Their rules do not rest on the logits, so they can travel with a pass."""
 
+    def __init__(self, tasks: Sequence[Task], size: int) -> None:
+        self.tasks = tasks
+        self._samplers = [task.sampler for task in tasks if task.sampler]
+        self._rules = [_rule(task, sampler) for task, sampler in zip(tasks, self._samplers, strict=True)]
+        self.tables = rule_tables(self._rules, size)
 
-def _measure_draws(
-    samplers: Sequence[Sampler], rules: Sequence[Rule], logits: Logits, draw: Draw, kernels: Kernels
-) -> dict[int, Measure]:
-    size = logits.values.shape[1]
-    found: dict[int, Measure] = {}
-    by_meaning: dict[Meaning, list[int]] = {}
-    for row, (sampler, rule) in enumerate(zip(samplers, rules, strict=True)):
-        by_meaning.setdefault(_plainest(sampler.meaning, rule, size), []).append(row)
-    for meaning, rows in by_meaning.items():
-        if meaning == "raw":
-            source, places = logits, torch.tensor(rows)
-        elif meaning == "sampling":
-            source, places = kernels.summarize(draw.scores[rows]), torch.arange(len(rows))
-        else:
-            divisors = logits.values.new_tensor([[Settings.of(rules[row], size).temperature] for row in rows])
-            tempered = logits.values[rows].sub_(logits.peaks[rows].amax(1, keepdim=True)).div_(divisors)
-            source, places = kernels.summarize(tempered), torch.arange(len(rows))
-        reading = kernels.read(source, places, draw.token[rows], max(samplers[row].alternatives for row in rows))
-        found.update(zip(rows, measures(reading), strict=True))
-    return found
+    def give(self, logits: Logits, tables: Sequence[Tensor], kernels: Kernels) -> None:
+        """Each task has a row of `logits`, and the `tables` are beside them. A task that cannot go on fails alone."""
+        draw = kernels.sample(logits.values, self._rules, tables)
+        found = self._measure(logits, draw, tables[0], kernels)
+        tokens = draw.token.cpu().tolist()
+        for row, (task, sampler, token) in enumerate(zip(self.tasks, self._samplers, tokens, strict=True)):
+            if task.over:
+                continue
+            try:
+                if token < 0:
+                    raise _no_token(logits.values[row])
+                task.give_chunk(sampler.accept(entry_from(found[row], token, sampler.alternatives)))
+            except ApiError as error:
+                task.fail(error)
+
+    def _measure(self, logits: Logits, draw: Draw, settings: Tensor, kernels: Kernels) -> dict[int, Measure]:
+        """Every row is read in each meaning that any has, since picking rows would take another upload."""
+        size = logits.values.shape[1]
+        found: dict[int, Measure] = {}
+        by_meaning: dict[Meaning, list[int]] = {}
+        for row, (sampler, rule) in enumerate(zip(self._samplers, self._rules, strict=True)):
+            by_meaning.setdefault(_plainest(sampler.meaning, rule, size), []).append(row)
+        for meaning, rows in by_meaning.items():
+            source = logits
+            if meaning == "sampling":
+                source = kernels.summarize(draw.scores)
+            elif meaning == "temperature":
+                distances = logits.values - logits.peaks.amax(1, keepdim=True)
+                source = kernels.summarize(distances.div_(settings[:, _TEMPERATURE, None]))
+            listed = max(self._samplers[row].alternatives for row in rows)
+            every = measures(kernels.read_drawn(source, draw.token, listed))
+            found |= {row: every[row] for row in rows}
+        return found
 
 
 def _plainest(meaning: Meaning, rule: Rule, size: int) -> Meaning:

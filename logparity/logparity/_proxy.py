@@ -81,6 +81,7 @@ class Proxy:
             keys=settings.keys,
             pass_through=tuple(settings.pass_through or ()),
             is_embedded=is_embedded,
+            checkpoints=settings.checkpoints if isinstance(settings, ServeSettings) else None,
         )
         forward = self._upstream.forward if self._upstream else None
         self.updates = WeightUpdates()

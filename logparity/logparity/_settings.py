@@ -1,6 +1,7 @@
 """Every setting, once: the command's options, the variables and the middleware's arguments come from here."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -273,6 +274,9 @@ class ServeSettings(Settings):
     drain_timeout: float = _setting(30.0, "For requests under way after SIGTERM.", "SECONDS", ge=0, le=10**7)
     log_format: Literal["auto", "text", "json"] = _setting("auto", "auto is text on a terminal, and JSON elsewhere.")
     access_log: bool = _setting(True, "Log a line for each request.")
+    checkpoints: Path | None = _setting(
+        None, "Let POST /update_weights_from_disk load new weights into the engine from inside this folder.", "FOLDER"
+    )
 
     @property
     def has_upstream(self) -> bool:
@@ -287,6 +291,14 @@ class ServeSettings(Settings):
         if self.runs_engine:
             return super()._memory_of_one_process
         return (default_limit() if self.max_memory is None else self.max_memory) // self.workers
+
+    @model_validator(mode="after")
+    def _checkpoints_fit(self) -> Self:
+        if self.checkpoints is not None and self.has_upstream:
+            raise SetupError("--checkpoints is for the bundled engine. A server's own routes need --pass-through.")
+        if self.checkpoints is not None and not self.checkpoints.is_dir():
+            raise SetupError(f"--checkpoints is {quoted(str(self.checkpoints))}, which is no folder.")
+        return self
 
     @model_validator(mode="after")
     def _workers_fit(self) -> Self:

@@ -1,5 +1,7 @@
 """The Starlette app: one table of routes, and one list of middleware. Nothing else reaches the upstream."""
 
+from functools import partial
+
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.routing import Route
@@ -19,6 +21,7 @@ from logparity_proxy.routes import (
     status,
     tokenizer,
     vllm,
+    weights,
 )
 from logparity_proxy.routes.choices.handler import choices
 from logparity_proxy.routes.completions.batch import batch
@@ -54,6 +57,8 @@ def create_app(
     ]
     routes = _own_routes() if config.is_embedded else _own_routes() + _servers_routes()
     routes = [route for route in routes if route.path not in config.pass_through]
+    if config.checkpoints is not None:
+        routes.append(Route(paths.UPDATE_WEIGHTS, partial(weights.update, config.checkpoints), methods=["POST"]))
     if config.pass_through:
         routes.append(PassedRoute(config.pass_through, passthrough.untouched, own=routes))
     routes += _aliases() if config.is_embedded else _aliases() + _servers_other_routes()  # a pattern may take these

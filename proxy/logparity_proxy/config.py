@@ -1,6 +1,7 @@
 """What the operator has decided."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from logparity_contract.influences import Mode
 from logparity_contract.requests import Timing
@@ -55,6 +56,7 @@ class Config:
     keys: Keys
     pass_through: tuple[str, ...]
     is_embedded: bool  # as middleware, around an app that answers its other routes itself
+    checkpoints: Path | None = None  # the folder from which the engine may load new weights
 
 
 def without_key(text: str, authorization: str | None) -> str:

@@ -95,9 +95,9 @@ def record_passes(engine):
     """A list that gains the tokens of each forward pass."""
     passes, compute = [], engine.runner.network.compute
 
-    def recording(chains):
+    def recording(chains, along):
         passes.append([token for chain in chains for token in chain.tokens])
-        compute(chains)
+        return compute(chains, along)
 
     engine.runner.network.compute = recording
     return passes

@@ -60,8 +60,8 @@ def test_a_token_that_does_not_fit_alone_fails_only_those_that_need_it():
     engine = engine_for(tiny())
     compute = engine.runner.network.compute
 
-    def short_of_memory(chains):
-        return on_a_gpu() if max(len(chain.path) for chain in chains) > 30 else compute(chains)
+    def short_of_memory(chains, along):
+        return on_a_gpu() if max(len(chain.path) for chain in chains) > 30 else compute(chains, along)
 
     engine.runner.network.compute = short_of_memory
     long = tokens(40, 0)

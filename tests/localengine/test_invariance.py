@@ -138,7 +138,7 @@ def with_noise(model):
 
 @pytest.mark.parametrize(("alter", "reason"), [(with_a_mean, "it leaves mean to torch"), (with_noise, "other bits")])
 def test_a_model_that_cannot_have_it_is_batched_and_says_so(alter, reason, caplog):
-    model = tiny()
+    model = tiny("granite")
     alter(model)
     runner = engine_for(model).runner
     assert isinstance(runner, Batcher)

@@ -1,3 +1,4 @@
+import copy
 import importlib
 import subprocess
 import sys
@@ -6,14 +7,16 @@ from functools import partial
 import pytest
 import torch
 from transformers.masking_utils import create_chunked_causal_mask
-from transformers.models.mistral import modeling_mistral
+from transformers.models.starcoder2 import modeling_starcoder2
 
 from logparity_contract.errors import SetupError
-from logparity_engine.loading import find_device, load
+from logparity_engine.engine import Engine
+from logparity_engine.loading import Limits, find_device, load, prepare
 from logparity_engine.plain import PlainRunner
 from logparity_engine.replacing import Replacements
 from logparity_kernels import selection
 from tests.localengine.support import engine_for, error_after, tiny, together, tokens
+from tests.support.interpreter import DEVICE
 
 pytestmark = pytest.mark.model
 
@@ -65,8 +68,8 @@ def test_in_16_bits_one_unsteady_text_is_not_taken_for_another_model(alter, is_p
 
 def test_chunked_attention_is_not_taken_for_a_sliding_window(monkeypatch, caplog):
     """The two agree on sequences as short as those that are compared at load."""
-    monkeypatch.setattr(modeling_mistral, "create_sliding_window_causal_mask", create_chunked_causal_mask)
-    assert isinstance(engine_for(tiny("mistral", sliding_window=64, attention_chunk_size=64)).runner, PlainRunner)
+    monkeypatch.setattr(modeling_starcoder2, "create_sliding_window_causal_mask", create_chunked_causal_mask)
+    assert isinstance(engine_for(tiny("starcoder2", sliding_window=64, attention_chunk_size=64)).runner, PlainRunner)
     assert "neither causal nor a sliding window" in caplog.text
 
 
@@ -111,13 +114,14 @@ def test_without_working_kernels_the_model_runs_plainly(monkeypatch, caplog):
     assert error_after(model, ids[:1], together(engine.score(ids, 1, 3))[0], 3) <= 1e-4
 
 
-def test_a_16_bit_checkpoint_takes_half_the_bytes_in_float32(monkeypatch):
+@pytest.mark.parametrize(("kind", "count"), [("qwen3", 9), ("granite", 15)])
+def test_a_16_bit_checkpoint_takes_half_the_bytes_in_float32(monkeypatch, kind, count):
     matrices, pack = [], Replacements.pack
     monkeypatch.setattr(Replacements, "pack", lambda *arguments: matrices.append(pack(*arguments)) or matrices[-1])
-    model, ids = tiny().bfloat16().float(), tokens(20, 0)
-    engine = engine_for(model)
-    layers = [layer for layer in engine.runner.network.model.modules() if isinstance(layer, torch.nn.Linear)]
-    assert [matrix.packed.dtype for matrix in matrices] == [torch.bfloat16] * len(layers)
+    model, ids = tiny(kind).bfloat16().float(), tokens(20, 0)
+    engine = Engine(prepare(taken := copy.deepcopy(model), Limits(cache_tokens=100), DEVICE))
+    layers = [layer for layer in taken.modules() if isinstance(layer, torch.nn.Linear)]
+    assert [matrix.packed.dtype for matrix in matrices] == [torch.bfloat16] * count
     assert not any(layer.weight.numel() for layer in layers)
     assert error_after(model, ids[:1], together(engine.score(ids, 1, 3))[0], 3) <= 1e-4
 

@@ -153,7 +153,7 @@ def test_a_model_that_overflows_fails_only_the_requests_that_meet_it():
     for store in (part for pair in engine.runner.network.stores for part in pair):
         with torch.inference_mode():
             store.fill_(torch.nan)  # as unwritten memory may be
-    engine.runner.network.model.get_input_embeddings().weight.data[8] = torch.inf
+    engine.runner.network.decoder.embeddings[8] = torch.inf
     options = {"alternatives": 2}
     asks = engine.score([8, 4, 4], 1, 2), generated(engine, [8], 3), generated(engine, [3] * 5, 4, options=options)
     *failures, entries = together(*asks, generated(engine, [5], 4), return_exceptions=True)[:3]

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERING_FIELDS
@@ -14,13 +15,22 @@ from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.backend import Backend, Model, ModelInfo
 from logparity_contract.caller import Caller
-from logparity_contract.errors import SetupError
+from logparity_contract.errors import InvalidRequest, SetupError
 from logparity_contract.formats import ReplyFormat
 from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS
 from logparity_contract.profile import Logprobs, Media, Notes, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammars
-from logparity_engine.loading import Limits, end_tokens, find_device, load, prepare
+from logparity_engine.loading import (
+    Limits,
+    end_tokens,
+    find_device,
+    load,
+    load_model,
+    load_tokenizer,
+    prepare,
+    successor,
+)
 from logparity_engine.processing import load_processor
 from logparity_engine.tasks import Runner
 from logparity_kernels.head import MAX_TOP
@@ -38,6 +48,7 @@ class Local(Backend):
         self._created = int(time.time())
         self._model: Model | None = None
         self._engine: Engine | None = None
+        self._loaded_tokenizer: Any = None
 
     @property
     def fault(self) -> str | None:
@@ -51,6 +62,30 @@ class Local(Backend):
         """As a scorer it is asked again whenever the upstream is probed again, and loads nothing twice."""
         self._model = self._model or await self._load()
         return self._model
+
+    async def load_weights(self, folder: Path, version: str) -> None:
+        assert self._engine is not None
+        engine, options = self._engine, self._options
+
+        def with_new_weights(old: Runner) -> Runner:
+            if version == engine.weights:
+                raise InvalidRequest("weight_version", "is that of the weights that are served now")
+            self._check_tokenizer(folder)
+            model = load_model(str(folder), options.dtype, sees=old.sees)
+            return successor(old, model, Limits(cache_tokens=options.cache_tokens))
+
+        try:
+            await engine.update(with_new_weights, version)
+        except SetupError as error:
+            raise InvalidRequest("model_path", f"was not loaded, and the old weights stay. {error.message}") from None
+
+    def _check_tokenizer(self, folder: Path) -> None:
+        """A checkpoint need not have one."""
+        if self._tokenizer is not None or not (folder / "tokenizer.json").exists():
+            return
+        given, served = load_tokenizer(str(folder)), self._loaded_tokenizer
+        if given.get_vocab() != served.get_vocab() or given.chat_template not in (None, served.chat_template):
+            raise SetupError("It has another tokenizer or chat template, which takes a restart.")
 
     async def _load(self) -> Model:
         options = self._options
@@ -69,7 +104,7 @@ class Local(Backend):
         found = await asyncio.to_thread(chat.read_format, loaded, tokenizer, ends)
         plain_chat = chat.describe(found, self._name, tokenizer.vocabulary) if found else None
         shown = plain_chat.style.special_tokens if plain_chat and plain_chat.style else ()
-        self._engine = Engine(runner)
+        self._engine, self._loaded_tokenizer = Engine(runner), loaded
         driver = LocalDriver(
             tokenizer=tokenizer,
             end_tokens=ends,

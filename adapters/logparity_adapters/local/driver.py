@@ -104,4 +104,4 @@ class LocalDriver(TokenizingDriver):
 
     def _origin(self, caller: Caller) -> Origin:
         """One caller object stands for one reply, however many sequences it has."""
-        return Origin(id(caller), caller.identity.get("cache_salt"), self.pictures)
+        return Origin(id(caller), caller.identity.get("cache_salt"), self.pictures, caller.saw_weights)
