@@ -22,6 +22,7 @@ LOADS = {
     "16 x top-5": SMALL,
     "16 x top-5, streamed": SMALL | STREAM,
     "256 x top-20": LONG_REQUEST,
+    "256 x top-5, in bursts": SMALL | STREAM | {"max_tokens": 256},
 }
 
 

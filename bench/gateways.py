@@ -42,6 +42,15 @@ def on_core(core: int, *command: object) -> list[str]:
     return ["taskset", "-c", *map(str, (core, *command))]
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of a process and its children."""
+    threads = list(Path(f"/proc/{pid}/task").iterdir())
+    own = sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+    return own + sum(
+        cpu_seconds(int(child)) for thread in threads for child in (thread / "children").read_text().split()
+    )
+
+
 @contextmanager
 def upstream(pause: float = 0, source: str | None = None) -> Iterator[str]:
     """`source` is a folder with another commit of logparity, whose probes are then answered too."""

@@ -5,20 +5,23 @@ It needs Linux, two cores, wrk and nginx. LiteLLM and sglang-router are installe
 
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
 
-from bench.gateways import KEY, LOAD_CORE, gateway, on_core, upstream
+from bench.gateways import KEY, LOAD_CORE, cpu_seconds, gateway, on_core, upstream
 from tests.sidecar.probing import RELAYED, STREAM, assert_right
 from tests.support.replaying import LONG_REQUEST
 from tests.support.serving import client_for
+from tests.support.streams import concurrent_streams
 from tests.support.wire import CHAT
 
 GATEWAYS = ("direct", "logparity", "litellm", "sglang-router", "nginx")
 SMALL = LONG_REQUEST | {"max_tokens": 16, "top_logprobs": 5}
 STREAMED_TOKENS = 256
+PACE, PACED_STREAMS, PACED_TOKENS = 0.04, 32, 100  # as a GPU sends them
 THROUGHPUT = {
     "16 x top-5, req/s": SMALL,
     "256 x top-20, req/s": LONG_REQUEST,
@@ -50,6 +53,26 @@ def load(url: str, asked: dict, connections: int, seconds: int) -> tuple[float, 
     return rate, median / 1000
 
 
+def paced_cost(url: str, pid: int, asked: dict) -> float:
+    """Microseconds of the gateway's CPU for each token, before an upstream that pauses for `PACE`."""
+    before = cpu_seconds(pid)
+    replies = concurrent_streams(
+        url.rstrip("/"), PACED_STREAMS, asked | {"max_tokens": PACED_TOKENS}, {"authorization": f"Bearer {KEY}"}
+    )
+    spent = cpu_seconds(pid) - before
+    for sent, text in replies:
+        assert_right(sent, text)
+    return 1e6 * spent / (PACED_STREAMS * PACED_TOKENS)
+
+
+def measure_paced(url: str, pid: int) -> dict[str, float]:
+    paced_cost(url, pid, SMALL)  # warms the caches
+    return {
+        f"{title}, CPU us/token": statistics.median(paced_cost(url, pid, asked) for _ in range(3))
+        for title, asked in (("paced top-5", SMALL), ("paced relay", RELAYED))
+    }
+
+
 def measure(name: str, url: str) -> dict[str, float]:
     load(url, SMALL, 8, 1)
     figures = {
@@ -77,6 +100,10 @@ def main(names: list[str]) -> None:
         for name in names:
             with nullcontext((behind, 0)) if name == "direct" else gateway(name, behind) as (url, _):
                 results[name] = measure(name, url)
+    with upstream(PACE) as behind:
+        for name in (name for name in names if name != "direct"):
+            with gateway(name, behind) as (url, pid):
+                results[name] |= measure_paced(url, pid)
     print(f"{'':<30}" + "".join(f"{name:>15}" for name in names))
     for title in dict.fromkeys(title for figures in results.values() for title in figures):
         cells = (f"{figures[title]:.2f}" if title in figures else "" for figures in results.values())

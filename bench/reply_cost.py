@@ -1,7 +1,8 @@
 """`python -m bench.reply_cost COMMIT`: the proxy's CPU time for a reply, as a share of an earlier commit's.
 
 Both proxies run on one core with their defaults, and take turns with each request. So a busy spell of the machine falls
-on both alike, and differences of a percent show. Work in the background counts too. It needs Linux and the git history.
+on both alike, and differences of a percent show. Work in the background counts too. For the paced row they take turns
+with 32 streams, each with a token every 40 ms. It needs Linux and the git history.
 """
 
 import statistics
@@ -9,22 +10,19 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
+from itertools import count, islice
 
 import httpx
 
 from bench.against_release import LOADS, export
-from bench.gateways import gateway, upstream
+from bench.gateways import cpu_seconds, gateway, upstream
+from bench.proxy_speed import PACE, SMALL, paced_cost
 from tests.sidecar.probing import assert_right
 from tests.support.wire import CHAT
 
 ROUNDS, SECONDS = 7, 4
+PACED = "a token x top-5, paced"
 Proxy = tuple[httpx.Client, int]  # with its process id
-
-
-def cpu_seconds(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def one_round(proxies: list[Proxy], asked: dict) -> list[float]:
@@ -38,26 +36,30 @@ def one_round(proxies: list[Proxy], asked: dict) -> list[float]:
 
 
 def compare(title: str, proxies: list[Proxy]) -> None:
-    asked = LOADS[title]
-    for client, _ in proxies:
-        assert_right(asked, client.post(CHAT, json=asked).text)
-    _warming, *rounds = (one_round(proxies, asked) for _ in range(1 + ROUNDS))
+    if title == PACED:
+        turns = ([paced_cost(str(client.base_url), pid, SMALL) / 1000 for client, pid in proxies] for _ in count())
+    else:
+        asked = LOADS[title]
+        for client, _ in proxies:
+            assert_right(asked, client.post(CHAT, json=asked).text)
+        turns = (one_round(proxies, asked) for _ in count())
+    _warming, *rounds = islice(turns, 1 + ROUNDS)
     before, now = map(statistics.fmean, zip(*rounds, strict=True))
     ratios = [second / first for first, second in rounds]
     spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
-    print(f"{title:<24}{before:>10.2f}{now:>10.2f}{now / before:>9.3f}x  ({spread})", flush=True)
+    print(f"{title:<24}{before:>10.3f}{now:>10.3f}{now / before:>9.3f}x  ({spread})", flush=True)
 
 
 def main(commit: str, *titles: str) -> None:
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+    print(f"{'ms of CPU':<24}{commit:>10}{'now':>10}{'ratio':>10}")
+    with tempfile.TemporaryDirectory() as folder:
         export(commit, folder)
-        behind = stack.enter_context(upstream(source=folder))
-        started = [stack.enter_context(gateway("logparity", behind, source)) for source in (folder, None)]
-        proxies = [(stack.enter_context(httpx.Client(base_url=url, trust_env=False)), pid) for url, pid in started]
-        print(f"{'ms of CPU for a reply':<24}{commit:>10}{'now':>10}{'ratio':>10}")
-        for title in titles or LOADS:
-            compare(title, proxies)
+        for title in titles or (*LOADS, PACED):
+            with ExitStack() as stack:
+                behind = stack.enter_context(upstream(PACE if title == PACED else 0, folder))
+                started = [stack.enter_context(gateway("logparity", behind, source)) for source in (folder, None)]
+                clients = [stack.enter_context(httpx.Client(base_url=url, trust_env=False)) for url, _ in started]
+                compare(title, [(client, pid) for client, (_, pid) in zip(clients, started, strict=True)])
 
 
 if __name__ == "__main__":

@@ -163,7 +163,9 @@ class _DelegatingDriver(Driver):
         if caller.model != self.served_name or "lora_path" in caller.identity:
             raise Unsupported(Clause.F6, "The scorer holds only the default model", "Use that one", param="model")
         self.scorer.vocabulary.check(tokens, "prompt")
-        visitor, before = replace(caller, model=self.scorer_name, weights=None, reply_headers={}), caller.calls
+        # It has not generated the reply, so its cache would not make steps cheap.
+        visitor = replace(caller, model=self.scorer_name, weights=None, reply_headers={}, spare_calls=0)
+        before = caller.calls
         try:
             yield visitor
         finally:

@@ -62,6 +62,7 @@ class Job:
     stream: bool = False
     detail: Detail = Detail.EVERY_TOKEN
     alternatives: int | None = None  # None asks for ids without values
+    takes_short_lists: bool = False  # whether an entry that lacks some of its alternatives is scored again
     prompt_alternatives: int | None = None  # None leaves the prompt unscored
     view: View = field(default_factory=View)
 
@@ -136,8 +137,15 @@ class Driver(ABC):
     async def rescore(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
-        """As `score`, for a reply that is waiting, so in as few calls as can be."""
+        """As `score`, for a reply that is waiting. Calls that only save the server work come from the spare ones."""
         return await self.score(tokens, positions, alternatives, caller)
+
+    def cost_of_rescoring_early(self, positions: Sequence[int], caller: Caller) -> int:
+        """The tokens that the server would be spared if these positions waited for the reply's end.
+
+        Asked only where scoring does not reuse a prefix.
+        """
+        return positions[-1] + 1
 
     async def score_with_ranks(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

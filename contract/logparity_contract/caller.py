@@ -56,6 +56,7 @@ class Caller:
     inexact: list[Clause] = field(default_factory=list)  # the clauses that the reply misses
     calls: int = 0
     call_budget: int | None = None
+    spare_calls: int = 0  # of those, the ones that may be spent to save the server work
     request_id: str | None = None
     number: int = field(default_factory=itertools.count().__next__)  # unlike that id, no other request has it
     headers: Mapping[str, str] = field(default_factory=dict)  # the client's, passed on

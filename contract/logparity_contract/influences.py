@@ -127,6 +127,11 @@ def forces_call(fields: Mapping[str, Any]) -> bool:
     return fields.get("tool_choice", "auto") not in ("auto", "none")
 
 
+def steers_picks(fields: Mapping[str, Any]) -> bool:
+    """Whether a bias or a grammar can raise any token's value, which then says nothing of the model's liking for it."""
+    return "logit_bias" in fields or not GRAMMAR_FIELDS.isdisjoint(fields) or asks_for_tool_grammar(fields)
+
+
 def asks_for_tool_grammar(fields: Mapping[str, Any]) -> bool:
     """Otherwise the model is free to call its tools, and to write their arguments, as it likes."""
     functions = (tool.get("function") for tool in fields.get("tools", ()))

@@ -185,6 +185,7 @@ class Notes:
     faults: Mapping[Clause, str] = field(default_factory=dict)  # what the server's own routes get wrong
     limits: Mapping[Clause, str] = field(default_factory=dict)  # the cases that are still refused
     remedies: Mapping[Clause, str] = field(default_factory=dict)  # what would mend a refusal
+    advice: tuple[str, ...] = ()  # launch flags that would make repairs cheaper, a sentence each
     longer_lists: str | None = None  # what would allow `{count}` alternatives
     more_media: str | None = None  # what would make it take images
     fallback: str | None = None  # why the server's own adapter is not in use

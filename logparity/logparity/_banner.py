@@ -20,5 +20,6 @@ def banner(name: str, model: Model, policy: Policy) -> str:
             clauses[capability].append(clause)
     for capability in sorted(clauses, key=lambda found: found.status == "refused"):
         lines.append(f"  {capability.status:<9}{' '.join(clauses[capability])}: {capability.detail}")
+    lines += [f"  To spare the server work: {tip}" for tip in profile.notes.advice]
     # Names and versions are the server's text, and must not reach a terminal as control codes.
     return "\n".join(map(printable, lines))

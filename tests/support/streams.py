@@ -7,7 +7,7 @@ import aiohttp
 from tests.support.wire import CHAT
 
 
-def concurrent_streams(url, count, request):
+def concurrent_streams(url, count, request, headers=None):
     """Each request with the text of its reply."""
 
     async def one(session, asked):
@@ -15,7 +15,7 @@ def concurrent_streams(url, count, request):
             return asked, await response.text()
 
     async def everyone():
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as session:
             asked = (request | {"stream": True, "seed": number % 256} for number in range(count))
             return await asyncio.gather(*(one(session, each) for each in asked))
 

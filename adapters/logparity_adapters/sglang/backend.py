@@ -7,10 +7,12 @@ from dataclasses import replace
 from logparity_adapters.client.reading import expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common import probes
+from logparity_adapters.common.openai_replies import openai_chunks
 from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, ServerBackend
 from logparity_adapters.common.signature import prompt_signature
 from logparity_adapters.options import ServerOptions
-from logparity_adapters.sglang.chat_probe import ChatFindings, probe_chat
+from logparity_adapters.sglang.chat_probe import SOUND_STREAMS_SINCE, ChatFindings, probe_chat
+from logparity_adapters.sglang.completion_stream import CompletionReader, CompletionRoute
 from logparity_adapters.sglang.driver import SglangDriver, read_input
 from logparity_adapters.sglang.faults import known_faults
 from logparity_adapters.sglang.gate import Gate
@@ -19,7 +21,7 @@ from logparity_adapters.sglang.relay import SglangRelay
 from logparity_adapters.tokenizing.files import ModelFiles, public_name
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract import paths
-from logparity_contract.backend import Model, ModelInfo
+from logparity_contract.backend import Job, Model, ModelInfo
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
@@ -46,6 +48,7 @@ _SIGNED_SETTINGS = (
     *("sampling_defaults", "preferred_sampling_params", "incremental_streaming_output", "stream_output"),
 )
 _STEERING_SETTINGS = ("preferred_sampling_params", "enable_strict_thinking", "enable_watermark")
+_ROOM_AFTER_LONGEST_PROMPT = 6
 _LIMITS = {Clause.F5: "a grammar that ends before min_tokens"}
 _REMEDIES = {Clause.B1: "Use SGLang 0.4.7.post1 or later", Clause.F1: "Launch SGLang with --tool-call-parser"}
 
@@ -111,6 +114,10 @@ class Sglang(ServerBackend):
         view = await _view(driver, caller, with_bias=applies_bias)
         context_length = _context_length(info, settings, files)
         longest_prompt = settings.get("max_req_input_len", context_length)
+        # The completions route fills in its own sampling defaults, over those that the launch prefers.
+        if release >= SOUND_STREAMS_SINCE and applies_bias and not (driver.incremental or driver.steers_all):
+            longest = min(context_length, longest_prompt + _ROOM_AFTER_LONGEST_PROMPT)
+            driver = replace(driver, completions=await _completion_route(driver, longest, caller))
         chat = await probe_chat(driver, settings, release, caller, tokenizes=tokenizes)
 
         profile = Profile(
@@ -147,7 +154,12 @@ class Sglang(ServerBackend):
             routes=_routes(chat, release, settings),
             format=chat.format,
             blanks=chat.blanks,
-            notes=Notes(faults=known_faults(release, view), limits=_LIMITS, remedies=_REMEDIES),
+            notes=Notes(
+                faults=known_faults(release, view),
+                limits=_LIMITS,
+                remedies=_REMEDIES,
+                advice=_advice(driver, view, release, settings),
+            ),
         )
 
         async def signature(caller: Caller) -> Json:
@@ -224,6 +236,39 @@ async def _view(driver: SglangDriver, caller: Caller, *, with_bias: bool) -> Vie
     if view.shows & Influence.PENALTIES:  # a grammar's mask is applied to the logits along with them
         return View(view.shows | Influence.GRAMMAR, view.unsure & ~Influence.GRAMMAR)
     return view
+
+
+async def _completion_route(driver: SglangDriver, longest: int, caller: Caller) -> CompletionRoute | None:
+    """It must read ids as they are given. Where decoding tidies spaces, that shows in a full stop after one."""
+    prompt = await driver.encode(probes.PROBE_TEXT, caller)
+    spaced = driver.vocabulary.find(b" .") or prompt.ids[-1]
+    body = {"prompt": prompt.ids, "max_tokens": 1, "temperature": 0, "logit_bias": {str(spaced): 100}}
+    body |= {"logprobs": 1, "return_token_ids": True}
+    job = Job(fields=body, alternatives=1)
+    reader = CompletionReader(driver.vocabulary, job, list(prompt.ids), driver.witness_after(prompt.ids))
+
+    async def picks() -> list[int]:
+        chunks = openai_chunks(driver.upstream, paths.COMPLETIONS, body, caller, reader.read, stream=True)
+        return [entry.id async for chunk in chunks for entry in chunk.entries]
+
+    if await probes.unless_objected(picks()) != [spaced]:
+        return None
+    return CompletionRoute(
+        longest=longest, names_alternatives=reader.spells_alike and not driver.vocabulary.dummy_space
+    )
+
+
+def _advice(driver: SglangDriver, view: View, release: tuple[int, ...], settings: Json) -> tuple[str, ...]:
+    if release < (0, 5, 20):
+        return ()
+    tips = []
+    if view.shows_temperature and not driver.steers_all:
+        tips.append("SGLANG_RETURN_ORIGINAL_LOGPROB=1 would give raw logprobs at any temperature in one pass.")
+    if not driver.incremental:
+        tips.append("--incremental-streaming-output would keep events of /generate from repeating all earlier tokens.")
+    if settings.get("disable_radix_cache"):
+        tips.append("Without --disable-radix-cache, a second pass would not read the prompt again.")
+    return tuple(tips)
 
 
 def _context_length(info: ModelInfo, settings: Json, files: ModelFiles) -> int:

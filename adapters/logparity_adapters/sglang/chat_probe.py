@@ -15,7 +15,7 @@ from logparity_contract.formats import MessageStyle, ReplyFormat
 from logparity_contract.profile import Blanks, ChatRoute, PlainChat
 
 # From this release on, a stream gives each token its own alternatives and bytes.
-_SOUND_STREAMS_SINCE = (0, 5, 21)
+SOUND_STREAMS_SINCE = (0, 5, 21)
 _BLANKS = Blanks(reply={"usage": None}, matched_field="matched_stop", ids_field="response_token_ids")
 
 
@@ -61,7 +61,7 @@ async def probe_chat(
 
     # Without a parser, the server drops the entries of tokens that add no text.
     has_parser = bool(settings.get("reasoning_parser") or settings.get("tool_call_parser"))
-    names_tokens = release >= _SOUND_STREAMS_SINCE and not driver.vocabulary.dummy_space
+    names_tokens = release >= SOUND_STREAMS_SINCE and not driver.vocabulary.dummy_space
     route = ChatRoute(
         may_miss_stops=True,  # it searches about as many tokens as the string usually takes
         gives_tokens=True,

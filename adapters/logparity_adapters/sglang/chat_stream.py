@@ -8,11 +8,10 @@ from logparity_adapters.common.stepping import entry_in
 from logparity_contract.backend import Job
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import UpstreamFault
-from logparity_contract.influences import GRAMMAR_FIELDS, asks_for_tool_grammar
+from logparity_contract.influences import steers_picks
 from logparity_contract.vocabulary import Vocabulary
 
 ASK_FOR_IDS = {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
-_STEERING_FIELDS = GRAMMAR_FIELDS | {"logit_bias"}
 _BROKEN = list("\ufffd".encode())
 
 
@@ -25,9 +24,7 @@ class StreamReader:
     def __init__(self, vocabulary: Vocabulary, job: Job) -> None:
         self._vocabulary = vocabulary
         self._alternatives = job.alternatives
-        # These can raise any token's value, which then says nothing of whether it is a byte fallback.
-        is_steered = asks_for_tool_grammar(job.fields) or not _STEERING_FIELDS.isdisjoint(job.fields)
-        self._shows_chance = job.alternatives is not None and not is_steered
+        self._shows_chance = job.alternatives is not None and not steers_picks(job.fields)
         self._waiting: list[Json] = []
         self._sent: list[int] = []
 

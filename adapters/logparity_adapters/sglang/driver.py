@@ -16,6 +16,7 @@ from logparity_adapters.common.openai_replies import finish_reason, message_chun
 from logparity_adapters.common.witness import TextWitness
 from logparity_adapters.sglang import extras, replies
 from logparity_adapters.sglang.chat_stream import ASK_FOR_IDS, StreamReader
+from logparity_adapters.sglang.completion_stream import CompletionReader, CompletionRoute
 from logparity_adapters.sglang.gate import Gate
 from logparity_adapters.sglang.parameters import generate_body, template_fields
 from logparity_adapters.tokenizing.endings import ENDING_FLAGS, miss_ending, render_ending, unknown_ending
@@ -50,6 +51,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
     renders_as_given: bool = False  # whether `/tokenize` takes `add_generation_prompt`
     chat_gives_ids: bool = False
     chat_takes_ids: bool = False
+    completions: CompletionRoute | None = None  # set where streams should take that route
 
     async def encode_chat(self, fields: Mapping[str, Any], caller: Caller) -> Prompt:
         if not self.tokenizes_chat:
@@ -85,10 +87,33 @@ class SglangDriver(TokenizingDriver, ServerDriver):
 
     def generate(self, prompt: Prompt, job: Job, caller: Caller) -> Chunks:
         witness = self.witness_after(prompt.ids)
-        return witness.before_any_leaves(self._generate(prompt, job, witness, caller), job)
-
-    async def _generate(self, prompt: Prompt, job: Job, witness: TextWitness, caller: Caller) -> Chunks:
         body = generate_body(self._defuse(dict(job.fields)), seeds=self.seeds) | self._adapter(caller)
+        if job.stream and self.completions and (same := self.completions.body(body, len(prompt.ids), job)):
+            reader = CompletionReader(self.vocabulary, job, list(prompt.ids), witness)
+            chunks = self._completion_stream(same | {"prompt": prompt.ids}, job, reader, caller)
+        else:
+            chunks = self._generate(body, prompt, job, witness, caller)
+        return witness.before_any_leaves(chunks, job)
+
+    async def _completion_stream(self, body: Json, job: Job, reader: CompletionReader, caller: Caller) -> Chunks:
+        await self._note_weights(caller)
+        chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, reader.read, stream=True)
+        async with _grammar_may_end(job), aclosing(chunks):
+            async for chunk in chunks:
+                if chunk.finish and reader.last_token is not None:
+                    await self._note_weights(caller)
+                    is_matched = isinstance(chunk.choice_fields.get("matched_stop"), int)
+                    chunk.end_token = is_matched or self._is_end(job, reader.last_token, chunk.finish)
+                    chunk.finish = "stop" if chunk.end_token else chunk.finish
+                yield chunk
+
+    async def _note_weights(self, caller: Caller) -> None:
+        """The streams of the OpenAI routes do not name theirs."""
+        about = await self.upstream.get(self.model_info, caller)
+        with expected_shape():
+            replies.note_weights(about, caller)
+
+    async def _generate(self, body: Json, prompt: Prompt, job: Job, witness: TextWitness, caller: Caller) -> Chunks:
         listed = max(job.alternatives or 0, job.prompt_alternatives or 0)
         body |= {"input_ids": prompt.ids, "return_logprob": True, "top_logprobs_num": listed}
         if job.prompt_alternatives is not None:
@@ -157,15 +182,14 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         prompt_ids = body.get("input_ids")
         if prompt_ids is None and not has_media(job.fields["messages"]):
             prompt_ids = (await self.encode_chat(job.fields, caller)).ids
-        about = await self.upstream.get(self.model_info, caller)  # the stream does not name its weights
-        with expected_shape():
-            replies.note_weights(about, caller)
+        await self._note_weights(caller)
         reader = StreamReader(self.vocabulary, job)
         source = openai_chunks(self.upstream, paths.CHAT, body | ASK_FOR_IDS, caller, reader.read, stream=True)
         async with aclosing(source):
             async for chunk in source:
                 chunk.prompt_ids = prompt_ids
                 if chunk.finish:
+                    await self._note_weights(caller)
                     self._end_stream(chunk, reader, job)
                 yield chunk
 

@@ -16,7 +16,7 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, Drift, InvalidRequest, NoTokenizer, Unsupported
-from logparity_contract.offload import in_thread, offload
+from logparity_contract.offload import all_of, in_thread, offload
 from logparity_contract.prompt import Prompt
 
 # A server's ids for a text, with its default special tokens.
@@ -26,6 +26,7 @@ _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _INLINE_CHARACTERS = 2000  # about a millisecond; longer texts leave the event loop
 _MEMORY_PER_BYTE = 310  # while a text is split, if each byte is a word
 _ID_BYTES = 40
+_CALLS_AT_ONCE = 16
 _MESSAGE_SIZE = 1000  # rendering one takes about as long as parsing this much JSON
 _WORKERS = ThreadPoolExecutor(4, "logparity-tokenizer")
 _PLAIN_SAMPLE = "The quick brown fox jumps over extraordinarily lazy dogs"
@@ -283,12 +284,18 @@ class Tokenizer:
                     break
                 await self._check(text[-_INLINE_CHARACTERS:], encode, caller)
             if server.is_different:
-                return [self._defaults.strip(await encode(text, caller)) if text else [] for text in texts]
+                return await self._split_on_server(texts, encode, caller)
         if sum(map(len, texts)) <= _INLINE_CHARACTERS:
             return [self.codec.ids(text) for text in texts]
         sizes = [len(text.encode()) for text in texts]
         async with caller.memory.using(_MEMORY_PER_BYTE * max(sizes) + _ID_BYTES * sum(sizes)):
             return await in_thread(_WORKERS, lambda: [self.codec.ids(text) for text in texts])
+
+    async def _split_on_server(self, texts: Sequence[str], encode: ServerEncode, caller: Caller) -> list[list[int]]:
+        async def split(text: str) -> list[int]:
+            return self._defaults.strip(await encode(text, caller)) if text else []
+
+        return [await split(texts[0])] if len(texts) == 1 else await all_of(map(split, texts), _CALLS_AT_ONCE)
 
     async def _split(self, text: str, caller: Caller) -> list[int]:
         (ids,) = await self.split_all([text], caller)

@@ -168,7 +168,7 @@ class Vllm(ServerBackend):
             format=found.with_guesses,
             blanks=Blanks(reply=await self._constant_fields(caller), matched_field="stop_reason"),
             media=Media(has_ids=True, scores=True),
-            notes=_notes(view, driver, applies_bias=applies_bias),
+            notes=replace(_notes(view, driver, applies_bias=applies_bias), advice=_advice(launch, device)),
         )
         origin = public_name(info.listing.get("root") or info.name)
 
@@ -315,6 +315,17 @@ def _scoring(launch: Launch, vocabulary_size: int) -> Scoring | None:
         gives_ranks=True,
         longest_unasked=launch.longest_unasked,
     )
+
+
+def _advice(launch: Launch, device: Device) -> tuple[str, ...]:
+    tips = []
+    if launch.meaning != "raw":
+        tips.append("Without --logprobs-mode, raw logprobs would need no second pass.")
+    if launch.cache_block is None and not device.is_hidden:
+        tips.append("--enable-prefix-caching would let a second pass skip the prompt.")
+    if launch.listed_at_most <= USUAL_ALTERNATIVES:
+        tips.append("--max-logprobs 128 would give top 20 in one pass, and score many options in fewer calls.")
+    return tuple(tips)
 
 
 def _notes(view: View | None, driver: VllmDriver, *, applies_bias: bool) -> Notes:

@@ -159,6 +159,9 @@ class VllmDriver(TokenizingDriver, ServerDriver):
     ) -> list[Entry]:
         return await self._scorer.rescore(tokens, positions, alternatives, caller)
 
+    def cost_of_rescoring_early(self, positions: Sequence[int], caller: Caller) -> int:
+        return self._scorer.cost_of_rescoring_early(positions, caller)
+
     async def score_with_ranks(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:

@@ -18,6 +18,8 @@ Meaning = Literal["raw", "processed", "logits"]
 _WHOLE_VOCABULARY = -1
 _MOST_CHOSEN_IDS = 128
 _CALL_COST = 8  # in tokens
+# A reply waits for its rescoring, so there a further call counts for more, and their number is bounded.
+_RESCORING_CALL_COST, _MOST_RESCORING_CALLS = 32, 128
 _AT_ONCE = 32
 _FEW_ROWS = 256  # of logits: as many as a full batch of replies has
 
@@ -51,10 +53,13 @@ class Scorer:
     launch: Launch
 
     def stepping_cost(self, positions: Sequence[int]) -> int:
+        return self._read_in_steps(positions) + _CALL_COST * len(positions)
+
+    def _read_in_steps(self, positions: Sequence[int]) -> int:
         """Each call reads again what lies past the last whole block of the cache."""
         if self.launch.cache_block is None or self.launch.meaning != "raw":
             return self.launch.context_length
-        return sum((position - 1) % self.launch.cache_block + 1 + _CALL_COST for position in positions)
+        return sum((position - 1) % self.launch.cache_block + 1 for position in positions)
 
     async def score(
         self,
@@ -83,11 +88,28 @@ class Scorer:
     async def rescore(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
+        if self._must_step(positions):
+            return await self._in_steps(tokens, positions, alternatives, caller)
+        if is_worth_steps := self._is_worth_steps(positions, caller):
+            caller.spare_calls -= len(positions) - 1
+        return await self.score(tokens, positions, alternatives, caller, may_step=is_worth_steps)
+
+    def cost_of_rescoring_early(self, positions: Sequence[int], caller: Caller) -> int:
+        if self._must_step(positions):
+            return 0
+        return self._read_in_steps(positions) if self._is_worth_steps(positions, caller) else positions[-1] + 1
+
+    def _must_step(self, positions: Sequence[int]) -> bool:
         """The caller has not asked for the prompt's values, so their cost in memory must not end the server."""
         launch = self.launch
-        if launch.is_short_of_memory and launch.cache_block and launch.meaning == "raw" and positions[-1] > _FEW_ROWS:
-            return await self._in_steps(tokens, positions, alternatives, caller)
-        return await self.score(tokens, positions, alternatives, caller, may_step=len(positions) == 1)
+        can_step = launch.cache_block is not None and launch.meaning == "raw"
+        return launch.is_short_of_memory and can_step and positions[-1] > _FEW_ROWS
+
+    def _is_worth_steps(self, positions: Sequence[int], caller: Caller) -> bool:
+        further = len(positions) - 1
+        if further > min(caller.spare_calls, _MOST_RESCORING_CALLS - 1):
+            return False
+        return self._read_in_steps(positions) + _CALL_COST + _RESCORING_CALL_COST * further < positions[-1]
 
     async def _in_steps(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

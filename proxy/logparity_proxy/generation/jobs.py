@@ -41,6 +41,7 @@ def make_job(
         stream=plan.streams,
         detail=plan.detail,
         alternatives=alternatives,
+        takes_short_lists=values is not None and values.can_rescore,
         prompt_alternatives=of_prompt.alternatives if of_prompt else None,
         view=view,
     )

@@ -84,7 +84,7 @@ async def prepare(request: GenerationRequest, admitted: Admitted) -> Prepared:
     encoded = await prompts.read_prompts(request, plan, model, caller)
     if not encoded and (room := await prompts.room_after(request, plan, model, caller)) is not None:
         plan = plan._replace(fields={**plan.fields, "max_tokens": min(room, plan.fields.get("max_tokens", room))})
-    budget.check(request, plan, encoded, model.profile, policy)
+    caller.spare_calls = budget.check(request, plan, encoded, model.profile, policy)
     await caller.memory.reserve(memory.foresee(request, plan, encoded, len(admitted.body)))
 
     if request.asks_for_tokens:

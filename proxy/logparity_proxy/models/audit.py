@@ -87,7 +87,8 @@ class Auditor:
         if len(self._tasks) >= _AT_ONCE or (memory := self._memory_if_free(cost)) is None:
             self._observer.audited(Outcome.UNANSWERED)
             return
-        task = asyncio.create_task(self._audit(sample, sample.watch, replace(caller, memory=memory)))
+        # With calls to spare it would score on the cache that generating has filled, and so miss a fault there.
+        task = asyncio.create_task(self._audit(sample, sample.watch, replace(caller, memory=memory, spare_calls=0)))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: memory.close())

@@ -10,9 +10,11 @@ from logparity_contract.requests import GenerationRequest
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.plan import Plan
 
+_SPARE_SHARE = 4  # a call that scores can bring others, which check the weights
 
-def check(request: GenerationRequest, plan: Plan, prompts: Sequence[Prompt], profile: Profile, policy: Policy) -> None:
-    """Counts what is certain to be needed, apart from generation, which is taken to run to `max_tokens`."""
+
+def check(request: GenerationRequest, plan: Plan, prompts: Sequence[Prompt], profile: Profile, policy: Policy) -> int:
+    """Counts what is certain to be needed, and gives the calls to spare. Generation is taken to run to `max_tokens`."""
     prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
     longest = min(request.max_tokens or 0, profile.context_length)
     calls = 0 if request.max_tokens == 0 else request.sequences
@@ -23,6 +25,7 @@ def check(request: GenerationRequest, plan: Plan, prompts: Sequence[Prompt], pro
         calls += prompt_tokens if profile.scoring and profile.scoring.steps else len(prompts)
         tokens += prompt_tokens
     check_totals(calls, tokens, policy)
+    return (policy.max_calls - calls) // _SPARE_SHARE
 
 
 def check_totals(calls: int, tokens: int, policy: Policy) -> None:

@@ -18,8 +18,9 @@ from logparity_proxy.planning.plan import WITNESSES, GeneratedValues
 from logparity_proxy.repairs.witness import shows_other_weights
 
 _FIRST_WINDOW, _LONGEST_WAIT = 4, 32  # tokens
-# Where every call reads the whole sequence, the tokens that the windows of one choice may cost under `auto`.
-_MOST_READ_AGAIN = 16_384
+# What the server may read again for one choice under `auto`: a share of the prompt, within bounds. That includes the
+# last reading of the prompt, for the entries that trail.
+_SHARE_READ_AGAIN, _LEAST_READ_AGAIN, _MOST_READ_AGAIN = 1.4, 2048, 16_384
 
 
 class Rescorer:
@@ -49,15 +50,18 @@ class Rescorer:
         self._done: list[int] = []
         self._waiting: list[Entry] = []
         self._held: list[Chunk] = []
-        self._read_again = 0
+        self._window = math.inf, True  # how many entries are measured together, and whether text waits for them
+        self._measured = self._read_again = 0
 
     async def advance(self, chunk: Chunk) -> list[Chunk]:
         self._prompt = self._prompt or chunk.prompt_ids
         if not self._waiting and not any(map(self._needs_rescoring, chunk.entries)):
             self._done += [entry.id for entry in chunk.entries]
             return [chunk]
+        if not self._waiting:
+            self._window = self._next_window()
         self._waiting += chunk.entries
-        window, text_waits = self._window()
+        window, text_waits = self._window
         if len(self._waiting) < window and not chunk.finish:
             if text_waits:
                 self._held.append(chunk)
@@ -67,19 +71,13 @@ class Rescorer:
         entries, self._waiting = self._waiting, []
         await self._complete(entries)
         self._done += [entry.id for entry in entries]
-        self._read_again += self._length
         held, self._held = self._held, []
         return [*held, chunk] if text_waits else _text_and_then(entries, chunk)
 
     def _needs_rescoring(self, entry: Entry) -> bool:
         return self._values.only_witness or not entry.is_complete(self._values.fewest)
 
-    @property
-    def _length(self) -> int:
-        return len(self._prompt or ()) + len(self._done)
-
-    def _window(self) -> tuple[float, bool]:
-        """How many entries are measured together, and whether text waits for them."""
+    def _next_window(self) -> tuple[float, bool]:
         scoring = self._model.profile.scoring
         if self._timing is None:
             return math.inf, True
@@ -88,12 +86,21 @@ class Rescorer:
             return 1, True
         # Growing by half, windows cost a logarithmic number of calls.
         growing = max(_FIRST_WINDOW, len(self._done) // 2)
-        is_cheap = self._read_again + self._length <= _MOST_READ_AGAIN
-        if self._timing == "with-text" or (self._timing == "auto" and is_cheap):
-            return min(growing, _LONGEST_WAIT), True
+        short = min(growing, _LONGEST_WAIT)
+        if self._timing == "with-text" or (self._timing == "auto" and self._can_afford(short)):
+            return short, True
         if not self._may_trail:
             return max(growing, _LONGEST_WAIT), True
         return growing if scoring.reuses_prefix else math.inf, False
+
+    def _can_afford(self, window: int) -> bool:
+        """Takes it that as many of its entries will lack their values as have so far."""
+        prompt, done = len(self._prompt or ()), len(self._done)
+        lacking = max(1, round(window * self._measured / done)) if done else window
+        expected = range(prompt + done, prompt + done + lacking)
+        cost = self._model.driver.cost_of_rescoring_early(expected, self._caller)
+        allowed = min(max(_SHARE_READ_AGAIN * prompt, _LEAST_READ_AGAIN), _MOST_READ_AGAIN)
+        return not cost or self._read_again + cost + prompt <= allowed
 
     async def _complete(self, entries: list[Entry]) -> None:
         values = self._values
@@ -107,6 +114,8 @@ class Rescorer:
             check_length(self._model, positions, Clause.V1)
             distortion = values.distortion if any(entry.top for entry in shown) else None
             listed = max(values.alternatives, WITNESSES if values.only_witness else 0)
+            self._measured += len(positions)
+            self._read_again += self._model.driver.cost_of_rescoring_early(positions, self._caller)
             scored = await self._model.driver.rescore(tokens, positions, listed, self._caller)
             if distortion and await shows_other_weights(
                 shown, scored, distortion, tokens, positions, self._have_weights_changed
