@@ -44,11 +44,9 @@ def on_core(core: int, *command: object) -> list[str]:
 
 def cpu_seconds(pid: int) -> float:
     """Of a process and its children."""
-    threads = list(Path(f"/proc/{pid}/task").iterdir())
-    own = sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
-    return own + sum(
-        cpu_seconds(int(child)) for thread in threads for child in (thread / "children").read_text().split()
-    )
+    children = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, check=False).stdout.split()
+    own = sum(int(thread.read_text().split()[0]) for thread in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    return own + sum(cpu_seconds(int(child)) for child in children)
 
 
 @contextmanager

@@ -107,6 +107,10 @@ class Vocabulary:
     def own_bytes(self, token: int) -> bytes | None:
         return None if token in self._special else self._piece(token)
 
+    def own_pieces(self, tokens: Iterable[int]) -> list[bytes | None]:
+        """`own_bytes` of each, for ids that are known to be inside the vocabulary."""
+        return list(map(self._own.__getitem__, tokens))
+
     def spell(self, token: int, *, escape_prefix: str = "") -> str:
         if type(token) is not int or not 0 <= token < self.size:
             raise stray_token()
@@ -134,6 +138,13 @@ class Vocabulary:
 
     def _piece(self, token: int) -> bytes | None:
         return self._pieces[token] if 0 <= token < len(self._pieces) else None
+
+    @cached_property
+    def _own(self) -> list[bytes | None]:
+        pieces = [*self._pieces, *[None] * (self.size - len(self._pieces))]
+        for token in self._special.intersection(range(len(pieces))):
+            pieces[token] = None
+        return pieces
 
     @cached_property
     def _spelled_twice(self) -> frozenset[bytes]:

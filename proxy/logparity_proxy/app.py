@@ -4,8 +4,9 @@ from functools import partial
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
+from starlette.requests import Request
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from logparity_contract import paths
 from logparity_contract.backend import Forward
@@ -31,7 +32,7 @@ from logparity_proxy.routes.sglang import handler as sglang
 from logparity_proxy.routes.sglang.score import score
 from logparity_proxy.routes.sglang.selecting import SentPrompts
 from logparity_proxy.web.admission import Admission
-from logparity_proxy.web.context import OpenRoute
+from logparity_proxy.web.context import SCOPE_KEY, OpenRoute, RequestContext
 from logparity_proxy.web.headers import PassHeaders
 from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.middleware import Admit, Authenticate, Observe, ReportErrors
@@ -139,7 +140,17 @@ def _servers_other_routes() -> list[Route]:
 class _App(Starlette):
     def build_middleware_stack(self) -> ASGIApp:
         """Only our list. Starlette would add two layers for errors, which `ReportErrors` leaves nothing to do."""
-        app: ASGIApp = self.router
+        app: ASGIApp = self._dispatch
         for layer in reversed(self.user_middleware):
             app = layer.cls(app, *layer.args, **layer.kwargs)
         return app
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The route is known by now. The router would match it again, and add four layers that every token crosses."""
+        context: RequestContext = scope[SCOPE_KEY]
+        if context.route is None or context.matched is None:
+            await self.router(scope, receive, send)  # for its 404 or 405
+            return
+        scope.update(context.matched)
+        response = await context.route.endpoint(Request(scope, receive, send))
+        await response(scope, receive, send)

@@ -15,6 +15,7 @@ from typing import Any
 import httpx
 import orjson
 
+from logparity_adapters.client.idling import IdleTimeout
 from logparity_adapters.client.large import parse_any_size
 from logparity_adapters.client.reading import Data, cut_short, http_error, is_objection, parse_reply
 from logparity_contract.backend import Forwarded
@@ -65,12 +66,15 @@ class _Reply:
         self.headers = coming_back(response.headers.raw, same_body=same_body)
         self._stream = response.stream
         self._parts: AsyncIterator[bytes] | None = None
+        self._idle: IdleTimeout | None = None
         self._limits = limits
         self._first: bytes | None = None
         self.turn: asyncio.Lock | None = None  # held until it is closed
 
     async def aclose(self) -> None:
         turn, self.turn = self.turn, None
+        if self._idle is not None:
+            self._idle.close()
         try:
             await self._stream.aclose()
         finally:
@@ -81,7 +85,7 @@ class _Reply:
         if isinstance(self._stream, httpx.ByteStream):  # it has come whole, so nothing is left to wait for
             self._first = b"".join(self._stream)
         else:
-            self._parts = aiter(self._stream)
+            self._parts, self._idle = aiter(self._stream), IdleTimeout(self._limits.idle_seconds)
             self._first = await anext(self._parts, b"")
 
     async def next_part(self) -> bytes:
@@ -89,10 +93,10 @@ class _Reply:
         if self._first is not None:
             part, self._first = self._first, None
             return part
-        if self._parts is None:
+        if self._parts is None or self._idle is None:
             return b""
         try:
-            async with asyncio.timeout(self._limits.idle_seconds):
+            with self._idle:
                 return await anext(self._parts, b"")
         except (httpx.TransportError, TimeoutError) as error:
             raise _failure(error, "--idle-timeout") from error

@@ -1,6 +1,6 @@
 """Reads replies and streams of a server's OpenAI routes into chunks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import aclosing
 from itertools import filterfalse
 from typing import Any
@@ -10,6 +10,7 @@ import orjson
 from logparity_adapters.client.large import Parse, read_any_size
 from logparity_adapters.client.reading import cut_short, expected_shape, parse_reply
 from logparity_adapters.client.upstream import Upstream
+from logparity_adapters.common.joining import BEHIND, join_runs
 from logparity_contract.backend import Chunks
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
@@ -36,8 +37,9 @@ def finish_reason(choice: Mapping[str, Any]) -> str | None:
 
 
 def extra_fields(part: Mapping[str, Any]) -> Json:
-    extra = {name: None if name in _ASKED_BY_US else part[name] for name in filterfalse(_RENDERED.__contains__, part)}
-    for name, value in extra.items():
+    extra = {}
+    for name in filterfalse(_RENDERED.__contains__, part):
+        value = extra[name] = None if name in _ASKED_BY_US else part[name]
         if value and "logprob" in name:
             problem = f"The backend's reply has values in {quoted(name)}, which the proxy cannot vouch for"
             raise Unsupported(Clause.V1, problem, "Leave out the field that asks for them", param=name)
@@ -69,32 +71,47 @@ async def openai_chunks(
     read: ReadChoice,
     *,
     stream: bool,
+    joins: bool = False,
     parse_whole: Parse = parse_reply,
 ) -> Chunks:
-    last = None
-    apart: Json = {}  # the fields of events without a choice, which go with the next one
-    if stream:
-        options = body.get("stream_options", {}) | {"include_usage": True}
-        streamed = orjson.dumps(body | {"stream": True, "stream_options": options})
-        async with aclosing(upstream.events(path, streamed, caller)) as batches:
-            async for batch in batches:
-                for event in map(parse_reply, batch):
-                    if last is not None:
-                        _add_trailing(last, event)
-                    elif isinstance(event, dict) and event.get("choices") == []:
-                        add_fields(apart, extra_fields(event))
-                    else:
-                        chunk = _chunk_of(event, read)
-                        chunk.reply_fields, apart = apart | chunk.reply_fields, {}
-                        if chunk.finish:
-                            last = chunk
-                        else:
-                            yield chunk
-    else:
-        last = await whole_chunk(upstream, path, body, caller, read, parse_whole)
-    if last is None:
+    """With `joins`, many events that come at once may become one chunk."""
+    if not stream:
+        yield await whole_chunk(upstream, path, body, caller, read, parse_whole)
+        return
+    options = body.get("stream_options", {}) | {"include_usage": True}
+    streamed, reader = orjson.dumps(body | {"stream": True, "stream_options": options}), _EventReader(read)
+    async with aclosing(upstream.events(path, streamed, caller)) as batches:
+        async for batch in batches:
+            chunks = reader.before_last(batch)
+            for chunk in join_runs(chunks) if joins and len(batch) >= BEHIND else chunks:
+                yield chunk
+    if reader.last is None:
         raise cut_short()
-    yield last
+    yield reader.last
+
+
+class _EventReader:
+    """The last chunk waits for the stream's end."""
+
+    def __init__(self, read: ReadChoice) -> None:
+        self.last: Chunk | None = None
+        self._read = read
+        self._apart: Json = {}  # the fields of events without a choice, which go with the next one
+
+    def before_last(self, batch: list[bytes]) -> Iterator[Chunk]:
+        for event in map(parse_reply, batch):
+            if self.last is not None:
+                _add_trailing(self.last, event)
+            elif isinstance(event, dict) and event.get("choices") == []:
+                add_fields(self._apart, extra_fields(event))
+            else:
+                chunk = _chunk_of(event, self._read)
+                if self._apart:
+                    chunk.reply_fields, self._apart = self._apart | chunk.reply_fields, {}
+                if chunk.finish:
+                    self.last = chunk
+                else:
+                    yield chunk
 
 
 def message_chunks(upstream: Upstream, path: str, body: Json, caller: Caller, *, stream: bool) -> Chunks:
@@ -112,7 +129,8 @@ def _chunk_of(reply: Json, read: ReadChoice) -> Chunk:
         (choice,) = reply["choices"]
         chunk = read(reply, choice)
         chunk.choice_fields, chunk.reply_fields = extra_fields(choice) | chunk.choice_fields, extra_fields(reply)
-        chunk.usage = dict(reply.get("usage") or {})
+        if usage := reply.get("usage"):
+            chunk.usage = dict(usage)
     return chunk
 
 

@@ -97,7 +97,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
 
     async def _completion_stream(self, body: Json, job: Job, reader: CompletionReader, caller: Caller) -> Chunks:
         await self._note_weights(caller)
-        chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, reader.read, stream=True)
+        chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, reader.read, stream=True, joins=True)
         async with _grammar_may_end(job), aclosing(chunks):
             async for chunk in chunks:
                 if chunk.finish and reader.last_token is not None:

@@ -41,7 +41,8 @@ class ChatParser:
                 pass  # it has other fields, or a fault that is named below
         reply = parse_reply(data)
         with expected_shape():
-            self._decode = _decoder_for(list(reply), list(reply["choices"][0]))
+            if "logprobs" in (choice := reply["choices"][0]):
+                self._decode = _decoder_for(list(reply), list(choice))
         return reply
 
 
@@ -50,8 +51,8 @@ def _decoder_for(reply_names: Sequence[str], choice_names: Sequence[str]) -> Cal
     decoder = msgspec.json.Decoder(_struct(reply_names, {"choices": list[choice_type]}))  # type: ignore[valid-type]
 
     def decode(data: Data) -> Json:
-        reply = _as_json(decoder.decode(data), reply_names)
-        reply["choices"] = [_as_json(choice, choice_names) for choice in reply["choices"]]
+        reply = _as_json(decoder.decode(data), reply_names, "choices")
+        reply["choices"] = [_as_json(choice, choice_names, "logprobs") for choice in reply["choices"]]
         return reply
 
     return decode
@@ -64,9 +65,11 @@ def _struct(names: Sequence[str], types: Mapping[str, Any]) -> type[msgspec.Stru
     return msgspec.defstruct("Reply", fields, rename=renamed, forbid_unknown_fields=True)
 
 
-def _as_json(struct: msgspec.Struct, names: Sequence[str]) -> Json:
+def _as_json(struct: msgspec.Struct, names: Sequence[str], typed: str) -> Json:
     """orjson reads the untyped fields, so that they come out the same on either path."""
-    return {
-        name: orjson.loads(memoryview(value)) if isinstance(value, msgspec.Raw) else value
-        for name, value in zip(names, msgspec.structs.astuple(struct), strict=True)
-    }
+    values = list(msgspec.structs.astuple(struct))
+    place = names.index(typed)
+    own, values[place] = values[place], b"null"
+    fields = dict(zip(names, orjson.loads(b"[%s]" % b",".join(values)), strict=True))
+    fields[typed] = own
+    return fields

@@ -97,7 +97,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             witness.check(choice["token_ids"] or (), choice.get("text"))
             return replies.completion_chunk(choice, job, prompt.ids, self.end_tokens)
 
-        chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream)
+        chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, read, stream=job.stream, joins=True)
         return self._from_one_model(witness.before_any_leaves(chunks, job), job, caller)
 
     def chat(self, job: Job, caller: Caller) -> Chunks:
@@ -124,6 +124,7 @@ class VllmDriver(TokenizingDriver, ServerDriver):
             caller,
             read,
             stream=job.stream,
+            joins=True,
             parse_whole=self._parser.parse,
         )
         return self._from_one_model(chunks, job, caller)

@@ -26,7 +26,7 @@ from logparity_proxy.models.watch import Watch
 from logparity_proxy.planning import budget, doubt, memory
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
-from logparity_proxy.reading.slices import Slicer, joined
+from logparity_proxy.reading.slices import Slicer, as_written, joined
 from logparity_proxy.reading.spans import Reader, Speller
 from logparity_proxy.reading.transcript import Transcript
 from logparity_proxy.repairs.bias import emulate
@@ -315,7 +315,10 @@ class _Choice:
         def compare(given: Chunk) -> list[Chunk]:
             nonlocal slicer
             if slicer is None:
-                slicer = Slicer(self._reader(given.prompt_ids or ()), every_token=plan.detail is Detail.EVERY_TOKEN)
+                every_token = plan.detail is Detail.EVERY_TOKEN
+                if given.finish and not is_sliced and as_written(given, model.vocabulary, every_token=every_token):
+                    return [given]
+                slicer = Slicer(self._reader(given.prompt_ids or ()), every_token=every_token)
                 witness.see_prompt(given.prompt_ids or ())
             slices = slicer.advance(given)
             if not slicer.is_aligned:

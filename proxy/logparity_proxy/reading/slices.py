@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from logparity_contract.entries import Chunk, Entry, Json, Kind
 from logparity_contract.formats import REASONING_FIELDS
+from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.reading.comparison import Comparison, Field, Mismatch
-from logparity_proxy.reading.spans import Piece, Reader
+from logparity_proxy.reading.spans import Piece, Reader, spell_exactly
 
 
 class Slicer:
@@ -69,7 +70,7 @@ class Slicer:
 
     def _is_a_slice(self, chunk: Chunk, kind: Kind, text: str) -> bool:
         """As most chunks are."""
-        entries = chunk.entries[:-1] if chunk.end_token and not self._every_token else chunk.entries
+        entries = _listed(chunk, every_token=self._every_token)
         is_idle = (
             self.is_aligned and self._comparison.is_idle and not (self._divided or self._others or chunk.is_stopped)
         )
@@ -141,6 +142,22 @@ class Slicer:
                 )
         slices[0].prompt_ids, slices[0].prompt_entries = chunk.prompt_ids, chunk.prompt_entries
         return slices
+
+
+def _listed(chunk: Chunk, *, every_token: bool) -> list[Entry]:
+    return chunk.entries[:-1] if chunk.end_token and not every_token else chunk.entries
+
+
+def as_written(reply: Chunk, vocabulary: Vocabulary, *, every_token: bool) -> Chunk | None:
+    """A whole reply whose message is only the text of its tokens is aligned in any format, and needs no reader."""
+    said = {name: value for name, value in (reply.message or {}).items() if value and name != "role"}
+    text = said.pop("content", None)
+    if said or not isinstance(text, str) or reply.is_stopped:
+        return None
+    if not spell_exactly(_listed(reply, every_token=False), text, vocabulary):
+        return None
+    reply.entries = _listed(reply, every_token=every_token)
+    return reply
 
 
 def joined(chunk: Chunk, slices: Sequence[Chunk]) -> Chunk:

@@ -113,6 +113,12 @@ class Speller:
             self._open = None
 
 
+def spell_exactly(entries: Sequence[Entry], text: str, vocabulary: Vocabulary) -> bool:
+    """Whether they are all ordinary tokens, and their bytes are the text's."""
+    pieces = vocabulary.own_pieces([entry.id for entry in entries])
+    return all(pieces) and b"".join(filter(None, pieces)) == text.encode()
+
+
 class Reader:
     """Give it a choice's chunks as they come. Text that may yet become a delimiter is held back."""
 
@@ -144,8 +150,7 @@ class Reader:
         """Reads entries at once, if they spell that text and only go on with the thought or the answer."""
         if kind is not self._kind or self._held or self._speller.is_inside_character or text.isspace():
             return False
-        pieces = [self._speller.vocabulary.own_bytes(entry.id) or b"" for entry in entries]
-        if not all(pieces) or b"".join(pieces) != text.encode() or self._next_delimiter(text, is_last=False):
+        if not spell_exactly(entries, text, self._speller.vocabulary) or self._next_delimiter(text, is_last=False):
             return False
         self._has_answer |= self._inside is None
         return True

@@ -81,7 +81,7 @@ class Transcript:
         chunk.entries = chunk.entries if self._every_token else written
         ids = [entry.id for entry in written]
         is_plain = not (self._shows_special or self._shown or self.drops_first_space)
-        data = b"".join(filter(None, map(self._vocabulary.own_bytes if is_plain else self._bytes_of, ids)))
+        data = b"".join(filter(None, self._vocabulary.own_pieces(ids) if is_plain else map(self._bytes_of, ids)))
         chunk.text = self._decoder.decode(data, final=chunk.finish is not None)
         return chunk
 

@@ -50,23 +50,25 @@ class Rescorer:
         self._done: list[int] = []
         self._waiting: list[Entry] = []
         self._held: list[Chunk] = []
-        self._window = math.inf, True  # how many entries are measured together, and whether text waits for them
-        self._measured = self._read_again = 0
+        self._read_again = 0
+        self._is_cheap = timing == "auto"
 
     async def advance(self, chunk: Chunk) -> list[Chunk]:
         self._prompt = self._prompt or chunk.prompt_ids
         if not self._waiting and not any(map(self._needs_rescoring, chunk.entries)):
             self._done += [entry.id for entry in chunk.entries]
             return [chunk]
-        if not self._waiting:
-            self._window = self._next_window()
         self._waiting += chunk.entries
-        window, text_waits = self._window
+        window, text_waits = self._window()
+        if self._is_cheap and len(self._waiting) >= window and not (chunk.finish or self._pay_for_window()):
+            self._is_cheap = False
+            window, text_waits = self._window()
         if len(self._waiting) < window and not chunk.finish:
+            self._held.append(chunk)
             if text_waits:
-                self._held.append(chunk)
                 return []
-            return [replace(chunk, entries=[])]
+            held, self._held = self._held, []
+            return [replace(part, entries=[]) for part in held]
 
         entries, self._waiting = self._waiting, []
         await self._complete(entries)
@@ -77,7 +79,8 @@ class Rescorer:
     def _needs_rescoring(self, entry: Entry) -> bool:
         return self._values.only_witness or not entry.is_complete(self._values.fewest)
 
-    def _next_window(self) -> tuple[float, bool]:
+    def _window(self) -> tuple[float, bool]:
+        """How many entries are measured together, and whether text waits for them."""
         scoring = self._model.profile.scoring
         if self._timing is None:
             return math.inf, True
@@ -86,21 +89,21 @@ class Rescorer:
             return 1, True
         # Growing by half, windows cost a logarithmic number of calls.
         growing = max(_FIRST_WINDOW, len(self._done) // 2)
-        short = min(growing, _LONGEST_WAIT)
-        if self._timing == "with-text" or (self._timing == "auto" and self._can_afford(short)):
-            return short, True
+        if self._timing == "with-text" or self._is_cheap:
+            return min(growing, _LONGEST_WAIT), True
         if not self._may_trail:
             return max(growing, _LONGEST_WAIT), True
         return growing if scoring.reuses_prefix else math.inf, False
 
-    def _can_afford(self, window: int) -> bool:
-        """Takes it that as many of its entries will lack their values as have so far."""
-        prompt, done = len(self._prompt or ()), len(self._done)
-        lacking = max(1, round(window * self._measured / done)) if done else window
-        expected = range(prompt + done, prompt + done + lacking)
-        cost = self._model.driver.cost_of_rescoring_early(expected, self._caller)
+    def _pay_for_window(self) -> bool:
+        """Whether measuring the waiting entries now stays within what `auto` allows."""
+        prompt = len(self._prompt or ())
+        waiting = enumerate(self._waiting, prompt + len(self._done))
+        positions = [position for position, entry in waiting if self._needs_rescoring(entry)]
+        cost = self._model.driver.cost_of_rescoring_early(positions, self._caller)
+        self._read_again += cost
         allowed = min(max(_SHARE_READ_AGAIN * prompt, _LEAST_READ_AGAIN), _MOST_READ_AGAIN)
-        return not cost or self._read_again + cost + prompt <= allowed
+        return not cost or self._read_again + prompt <= allowed
 
     async def _complete(self, entries: list[Entry]) -> None:
         values = self._values
@@ -114,8 +117,6 @@ class Rescorer:
             check_length(self._model, positions, Clause.V1)
             distortion = values.distortion if any(entry.top for entry in shown) else None
             listed = max(values.alternatives, WITNESSES if values.only_witness else 0)
-            self._measured += len(positions)
-            self._read_again += self._model.driver.cost_of_rescoring_early(positions, self._caller)
             scored = await self._model.driver.rescore(tokens, positions, listed, self._caller)
             if distortion and await shows_other_weights(
                 shown, scored, distortion, tokens, positions, self._have_weights_changed

@@ -4,6 +4,7 @@ Neither Starlette nor the server cancels a handler whose client has gone, and th
 """
 
 import asyncio
+from collections.abc import Awaitable
 from types import TracebackType
 from typing import Self
 
@@ -54,11 +55,11 @@ class Cancellation:
 
         self._watcher = asyncio.create_task(watch())
 
-    async def send(self, message: Message) -> None:
+    def send(self, message: Message) -> Awaitable[None]:
         """From the reply's last message on, a disconnect only means that the reply is over."""
         if message["type"] == "http.response.body" and not message.get("more_body"):
             self._disarm()
-        await self._send(message)
+        return self._send(message)
 
     def _disarm(self) -> None:
         self._task = None

@@ -55,9 +55,9 @@ class RequestContext:
         )
 
         # Middleware runs before the router, and must know where the request is going.
-        self.route, match = find_route(scope["app"], scope)
+        self.route, self.matched = find_route(scope["app"], scope)
         self.is_open = isinstance(self.route, OpenRoute)
-        self.is_guarded = match is Match.FULL and not self.is_open
+        self.is_guarded = self.matched is not None and not self.is_open
 
         # The outcome, as it becomes known.
         self.status: int | None = None  # once the headers are sent
@@ -83,13 +83,13 @@ def context_of(request: Request) -> RequestContext:
     return context
 
 
-def find_route(app: Starlette, scope: Scope) -> tuple[Route | None, Match]:
-    """The match is partial where the path is known and the method is wrong."""
-    found: tuple[Route | None, Match] = None, Match.NONE
+def find_route(app: Starlette, scope: Scope) -> tuple[Route | None, Scope | None]:
+    """With what it adds to the scope. That is None where the path is known and the method is wrong."""
+    partial = None
     for route in app.routes:
-        match, _ = route.matches(scope)
-        if isinstance(route, Route) and match.value > found[1].value:
-            found = route, match
-        if match is Match.FULL:
-            break
-    return found
+        match, added = route.matches(scope)
+        if match is not Match.NONE and isinstance(route, Route):
+            if match is Match.FULL:
+                return route, added
+            partial = partial or route
+    return partial, None

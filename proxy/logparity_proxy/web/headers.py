@@ -1,6 +1,7 @@
 """Gives a reply the upstream's headers, and leaves CORS to the upstream."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
@@ -29,8 +30,11 @@ class PassHeaders:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context: RequestContext = scope[SCOPE_KEY]
 
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start" and (passed := await self._passed(context, scope["method"])):
+        def send_with_headers(message: Message) -> Awaitable[None]:
+            return send_start(message) if message["type"] == "http.response.start" else send(message)
+
+        async def send_start(message: Message) -> None:
+            if passed := await self._passed(context, scope["method"]):
                 own = [(name, value) for name, value in message["headers"] if name not in passed]
                 given = [(name, self._safe(value)) for name, values in passed.items() for value in values]
                 message = {**message, "headers": own + given}

@@ -7,7 +7,7 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
@@ -53,10 +53,10 @@ class Observe:
         started = time.perf_counter()
         context = scope[SCOPE_KEY] = RequestContext(scope, self.config, self.updates)
 
-        async def send_observed(message: Message) -> None:
-            if message["type"] != "http.response.start":
-                await send(message)
-                return
+        def send_observed(message: Message) -> Awaitable[None]:
+            return send_start(message) if message["type"] == "http.response.start" else send(message)
+
+        async def send_start(message: Message) -> None:
             headers = message["headers"]
             await send({**message, "headers": [*headers, (b"x-request-id", context.id.encode())]})
             context.status = message["status"]
