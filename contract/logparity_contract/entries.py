@@ -111,6 +111,8 @@ class Entry:
 class Kind(Enum):
     """What a part of a reply is."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every token needs several
+
     REASONING = auto()
     CONTENT = auto()
     CALL = auto()
@@ -198,7 +200,9 @@ def measured(token: int, logprob: float | None, alternatives: Iterable[tuple[int
 def measured_from_columns(token: int, logprob: float | None, ids: list[int], values: list[Any], count: int) -> Entry:
     """As `measured`, for the ids and their values apart."""
     if _needs_no_mending(token, logprob, ids, values):  # as at most positions
-        return Entry(token, logprob, Alternatives(ids[:count], values[:count]))
+        if len(ids) > count:
+            ids, values = ids[:count], values[:count]
+        return Entry(token, logprob, Alternatives(ids, values))
 
     own, given = clean_value(logprob), dict(zip(ids, values, strict=True))
     cleaned = {other: clean for other, value in given.items() if (clean := clean_value(value)) is not None}

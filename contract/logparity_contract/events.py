@@ -21,6 +21,9 @@ class EventParser:
     def feed(self, data: bytes) -> list[bytes]:
         if not data or self.fault:
             return []
+        if not (self._unfinished_line or self._data) and _is_one_event(data):  # as most reads are
+            self._after_cr = False
+            return [data[6:-2]]
         skip_lf, self._after_cr = self._after_cr, data.endswith(b"\r")
         if skip_lf:
             data = data.removeprefix(b"\n")
@@ -30,7 +33,8 @@ class EventParser:
         if lines:
             lines[0] = b"".join([*self._unfinished_line, lines[0]])
             self._unfinished_line.clear()
-        self._unfinished_line.append(rest)
+        if rest:
+            self._unfinished_line.append(rest)
 
         events = []
         for line in lines:
@@ -43,6 +47,10 @@ class EventParser:
                 self.fault = UpstreamFault("The upstream's stream holds a line that is no part of an event.")
                 break
         return events
+
+
+def _is_one_event(data: bytes) -> bool:
+    return data[:6] == b"data: " and data.find(b"\n") == len(data) - 2 and data[-1:] == b"\n" and b"\r" not in data
 
 
 class LineParser:

@@ -15,20 +15,27 @@ from logparity_proxy.web.memory import MemoryBudget
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _SETTINGS = {_TRIM_THRESHOLD: 16 * MIB, _MMAP_THRESHOLD: 2 * MIB, _ARENA_MAX: 1}
 _LARGE_RELEASE, _TRIM_AFTER = 8 * MIB, 64 * MIB
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def trim_heap() -> None:
+    """In the background."""
+    if _LIBC is not None:
+        asyncio.get_running_loop().run_in_executor(None, _LIBC.malloc_trim, 0)
 
 
 def return_freed_memory(budget: MemoryBudget) -> None:
-    if platform.libc_ver()[0] != "glibc":
+    if _LIBC is None:
         return
-    libc, released = ctypes.CDLL(None), 0
+    released = 0
     for parameter, value in _SETTINGS.items():
-        libc.mallopt(parameter, value)
+        _LIBC.mallopt(parameter, value)
 
     def note(amount: int) -> None:
         nonlocal released
         released += amount if amount >= _LARGE_RELEASE else 0
         if released >= _TRIM_AFTER:
             released = 0
-            asyncio.get_running_loop().run_in_executor(None, libc.malloc_trim, 0)
+            trim_heap()
 
     budget.on_release = note

@@ -7,6 +7,7 @@ from functools import partial
 import httpx
 from starlette.types import Scope
 
+from logparity._allocator import trim_heap
 from logparity._banner import banner
 from logparity._settings import DEFAULT_ENGINE_MODEL, LOCAL_SCORER, ServeSettings, Settings
 from logparity_adapters import registry
@@ -120,6 +121,7 @@ class Proxy:
         if self._profiles.get(name) != model.profile:  # a probe that finds nothing new is no news
             self._profiles[name] = model.profile
             _log.info("%s", banner(name, model, self._settings.policy))
+            trim_heap()  # loading a tokenizer frees as much as it keeps
 
     async def _connect(self, caller: Caller) -> Backend:
         settings = self._settings

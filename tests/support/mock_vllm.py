@@ -73,6 +73,7 @@ class MockVllm:
         self.distorts = 0.0  # taken from generated values, in a way that no canary sees
         self.distorts_past = 0  # tokens of the prompt
         self.spelling = 0  # added to an id to spell it, which stands for another vocabulary
+        self.pieces = PIECES
         self.start, self.template = [], ""  # before each text, and before each conversation
         self.words = {}  # the ids of texts that are not split into bytes
         self.sheds = {}  # for each status, the share of calls that get it
@@ -125,8 +126,8 @@ class MockVllm:
         is_chat, prompt = "messages" in body, self._prompt(body)
         count = (body.get("top_logprobs", 0) if body.get("logprobs") else None) if is_chat else body.get("logprobs")
         bias = {int(token): value for token, value in body.get("logit_bias", {}).items()}
-        if (count or 0) > 20 or max(bias, default=0) >= SIZE:
-            return error(400, f"Greater than max allowed: 20. Vocabulary size: {SIZE}")
+        if (count or 0) > 20 or max(bias, default=0) >= len(self.pieces):
+            return error(400, f"Greater than max allowed: 20. Vocabulary size: {len(self.pieces)}")
         length = body.get("max_tokens") or 16
         if len(prompt) + length > self.context:
             return error(400, "This is past the context length.")
@@ -136,7 +137,7 @@ class MockVllm:
         listed = {f"token_id:{token}": values.get(token, _UNLIKELY) for token in (pick, *best)}
 
         def reply(tokens, finish):
-            text = PIECES[(pick + self.spelling) % SIZE].decode(errors="replace") * tokens
+            text = self.pieces[(pick + self.spelling) % len(self.pieces)].decode(errors="replace") * tokens
             choice = {"index": 0, "finish_reason": finish, "token_ids": [pick] * tokens}
             if not is_chat:
                 choice |= {"text": text, "logprobs": {"top_logprobs": [listed] * tokens}}

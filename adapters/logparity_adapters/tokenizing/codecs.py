@@ -11,6 +11,7 @@ from operator import itemgetter
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+import msgspec
 import sentencepiece
 import tokenizers
 
@@ -75,6 +76,12 @@ def _parse(name: str, data: bytes) -> Codec:
     return JsonCodec(data.decode()) if data.lstrip().startswith(b"{") else SentencePieceCodec(data)
 
 
+class _Definition(msgspec.Struct):
+    """Only this part is read here. As Python objects the rest would take several times the file's size."""
+
+    decoder: object = None
+
+
 class JsonCodec(Codec):
     """A `tokenizer.json`: byte-level BPE, or a converted SentencePiece model."""
 
@@ -83,7 +90,7 @@ class JsonCodec(Codec):
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        decoder = json.dumps(json.loads(definition).get("decoder"), ensure_ascii=False)
+        decoder = json.dumps(msgspec.json.decode(definition, type=_Definition).decoder, ensure_ascii=False)
         byte_level = '"ByteLevel"' in decoder
         if not byte_level and "▁" not in decoder:
             raise SetupError("The tokenizer is neither byte-level BPE nor SentencePiece, so its bytes are unknown.")

@@ -70,7 +70,7 @@ def _chat_entry(token: int, entry: ChatEntry, alternatives: int) -> Entry:
 
     If the pick is the least of them, it may have displaced a better token, so only the others are certain.
     """
-    ids = list(map(_ID_OF.__getitem__, [other.token for other in entry.top_logprobs]))
+    ids = [_ID_OF[other.token] for other in entry.top_logprobs]
     values: list[Any] = [other.logprob for other in entry.top_logprobs]
     if ids and ids[0] != token:
         raise ValueError("the picked token does not lead the list")

@@ -17,7 +17,8 @@ from logparity_contract.prompt import Prompt
 from logparity_contract.requests import ChatRequest, GenerationRequest, begun_text, functions_of
 from logparity_proxy.config import Policy
 from logparity_proxy.generation import cuts, prompts
-from logparity_proxy.generation.invariants import SpellingWitness, check_chunk, check_counts
+from logparity_proxy.generation.aligning import Aligner
+from logparity_proxy.generation.invariants import check_chunk, check_counts
 from logparity_proxy.generation.jobs import make_job, parses_cuts
 from logparity_proxy.generation.messages import MessageWriter
 from logparity_proxy.models.audit import Sample
@@ -26,7 +27,6 @@ from logparity_proxy.models.watch import Watch
 from logparity_proxy.planning import budget, doubt, memory
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
-from logparity_proxy.reading.slices import Slicer, as_written, joined
 from logparity_proxy.reading.spans import Reader, Speller
 from logparity_proxy.reading.transcript import Transcript
 from logparity_proxy.repairs.bias import emulate
@@ -308,30 +308,16 @@ class _Choice:
         has_message = self._prompt is None or plan.style is not None
         is_sliced = plan.detail is not Detail.TEXT and (request.stream or in_slices)
         is_compared = is_sliced or (plan.detail is not Detail.TEXT and has_message)
-        slicer: Slicer | None = None
-        witness = SpellingWitness(model.vocabulary, plan.fields)
+        aligner = Aligner(plan, model.vocabulary, caller, self._reader, in_slices=is_sliced)
+        reads_values, shows_tokens = plan.reads_values, request.asks_for_tokens
         is_verified, length = False, 0
-
-        def compare(given: Chunk) -> list[Chunk]:
-            nonlocal slicer
-            if slicer is None:
-                every_token = plan.detail is Detail.EVERY_TOKEN
-                if given.finish and not is_sliced and as_written(given, model.vocabulary, every_token=every_token):
-                    return [given]
-                slicer = Slicer(self._reader(given.prompt_ids or ()), every_token=every_token)
-                witness.see_prompt(given.prompt_ids or ())
-            slices = slicer.advance(given)
-            if not slicer.is_aligned:
-                witness.check(slices, is_plain=slicer.is_plain)
-                caller.mark(Clause.C7)
-            return slices if is_sliced else [joined(given, slices)]
 
         async with aclosing(self._write_message() if plan.style else self._transcribe(keeps_all=is_compared)) as source:
             async for given in source:
-                if plan.reads_values:
+                if reads_values:
                     caller.check_sound(length := length + len(given.prompt_ids or ()) + len(given.entries))
-                slices = await _in_time(compare, given) if is_compared else [given]
-                if slicer is not None and not (slicer.is_aligned or is_verified):
+                slices = await _in_time(aligner.advance, given) if is_compared else [given]
+                if not (aligner.is_aligned or is_verified):
                     is_verified = True
                     await self._watch.verify_now(caller)  # another vocabulary would explain it too
                 for chunk in slices:
@@ -339,7 +325,7 @@ class _Choice:
                         await _in_time(_check, ready)
                         if refiner is not None:
                             await refiner.advance(ready)
-                        if request.asks_for_tokens:
+                        if shows_tokens:
                             caller.check_same_weights()
                         if sample is not None:
                             sample.add(ready)

@@ -19,6 +19,7 @@ class Slicer:
 
     def __init__(self, reader: Reader, *, every_token: bool) -> None:
         self.is_aligned = True
+        self._is_idle = True  # whether all so far is aligned, and has gone out
         self._reader = reader
         self._every_token = every_token
         self._comparison = Comparison()
@@ -34,8 +35,10 @@ class Slicer:
     def advance(self, chunk: Chunk) -> list[Chunk]:
         """The first has the prompt, and the last the finish."""
         texts, other = self._parts_of(chunk)
-        if len(texts) == 1 and not other and self._is_a_slice(chunk, *next(iter(texts.items()))):
-            return [chunk]
+        if len(texts) == 1 and not other:
+            ((kind, text),) = texts.items()
+            if self._is_a_slice(chunk, kind, text):
+                return [chunk]
         spans, past = self._reader.read(chunk)
         if chunk.is_stopped and (calls := other.pop("tool_calls", None)):  # some may lie past the stop
             spelled = range(sum(len(call.parsed) for call in self._reader.calls))
@@ -57,11 +60,14 @@ class Slicer:
             if not (self._slices and self._slices[-1].kind is Kind.CALL and not self._slices[-1].message):
                 self._slices.append(Chunk(kind=Kind.CALL))
             self._slices[-1].message = self._others.pop(0)
+        self._is_idle = self.is_aligned and self._comparison.is_idle and not (self._divided or self._others)
         return self._take_slices(chunk)
 
     def _parts_of(self, chunk: Chunk) -> tuple[dict[Kind, str], Json]:
         message = {"content": chunk.text} if chunk.message is None else chunk.message
         other, texts = {name: value for name, value in message.items() if value and name != "role"}, {}
+        if len(other) == 1 and isinstance(other.get("content"), str):
+            return {Kind.CONTENT: other["content"]}, {}
         if names := [name for name in REASONING_FIELDS if isinstance(other.get(name), str)]:  # some servers fill both
             self._names[Kind.REASONING], (texts[Kind.REASONING], *_) = names, map(other.pop, names)
         if isinstance(other.get("content"), str):
@@ -71,10 +77,7 @@ class Slicer:
     def _is_a_slice(self, chunk: Chunk, kind: Kind, text: str) -> bool:
         """As most chunks are."""
         entries = _listed(chunk, every_token=self._every_token)
-        is_idle = (
-            self.is_aligned and self._comparison.is_idle and not (self._divided or self._others or chunk.is_stopped)
-        )
-        if not (is_idle and self._reader.passes(entries, kind, text)):
+        if chunk.is_stopped or not (self._is_idle and self._reader.passes(entries, kind, text)):
             return False
         self._comparison.has_letters = True
         self._comparison.may_be_unparsed &= kind is Kind.CONTENT

@@ -83,7 +83,9 @@ class ChatRenderer(ChoiceRenderer):
     def __init__(self, index: int, request: GenerationRequest, vocabulary: Vocabulary, blanks: Blanks) -> None:
         super().__init__(index, request, vocabulary, "")
         self._blanks = blanks
-        self._openings = openings_for(vocabulary, Form.CHAT, by_id=request.return_tokens_as_token_ids)
+        openings = openings_for(vocabulary, Form.CHAT, by_id=request.return_tokens_as_token_ids)
+        self._write = None if request.alternatives is None else partial(write_entries, openings=openings)
+        self._at_once = at_once(ENTRIES_AT_ONCE, request.listed)
 
     def opening(self, first: Chunk) -> Json:
         nulls = {name: None for name, value in {**self._blanks.message, **(first.message or {})}.items() if not value}
@@ -114,13 +116,13 @@ class ChatRenderer(ChoiceRenderer):
         return choice
 
     def reply_fields(self, chunk: Chunk) -> Json:
-        return chunk.reply_fields | self._prompt_fields(chunk)
+        has_prompt = chunk.prompt_ids is not None or chunk.prompt_entries is not None
+        return chunk.reply_fields | self._prompt_fields(chunk) if has_prompt else chunk.reply_fields
 
     def _logprobs(self, entries: Sequence[Entry]) -> Json | None:
-        if self._request.alternatives is None:
+        if self._write is None:
             return None
-        render = partial(write_entries, openings=self._openings)
-        return {"content": array_of(entries, render, at_once(ENTRIES_AT_ONCE, self._request.listed)), "refusal": None}
+        return {"content": array_of(entries, self._write, self._at_once), "refusal": None}
 
 
 def _has_news(chunk: Chunk) -> bool:

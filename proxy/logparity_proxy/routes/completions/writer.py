@@ -30,14 +30,16 @@ class ReplyWriter:
         self._ends_with_usage = (
             isinstance(request, CompletionRequest) and prepared.model.profile.blanks.counts_completions
         )
+        self._includes_usage = request.include_usage
         self._names_weights = prepared.names_weights
         if isinstance(request, ChatRequest):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
         else:
             prefix, kind = "cmpl", "text_completion"
+        self._prefix = prefix
         self._head: Json = {
             **prepared.model.profile.blanks.reply,
-            "id": f"{prefix}-{os.urandom(16).hex()}",
+            "id": None,  # the server's, or else one of ours
             "object": kind,
             "created": int(time.time()),
             "model": request.model or caller.model,
@@ -78,6 +80,7 @@ class ReplyWriter:
             add_fields(extra, chunk.reply_fields)
         add_fields(extra, self._renderers[0].reply_fields(chunks[0]))
         reply = self._head | {"choices": choices, "usage": self._usage.total()} | extra
+        reply["id"] = reply["id"] or self._own_id()
         return pieces.write(reply | closing_fields(self._caller, self._names_weights))
 
     async def events(self) -> AsyncGenerator[list[bytes] | Iterator[bytes], None]:
@@ -88,13 +91,13 @@ class ReplyWriter:
                 batch, is_open = [] if is_open else self._open(index, chunk), True
                 unfinished -= chunk.finish is not None
                 self._usage.add(index, chunk)
-                if isinstance(self._request, ChatRequest):
-                    chunk = replace(chunk, prompt_ids=None) if chunk.prompt_ids else chunk
+                if chunk.prompt_ids and isinstance(self._request, ChatRequest):
+                    chunk = replace(chunk, prompt_ids=None)
                 renderer = self._renderers[index]
                 if (choice := renderer.streamed(chunk)) is not None:
                     batch.append(renderer.reply_fields(chunk) | self._event([choice], self._usage.running(index)))
                 if not unfinished:
-                    if self._request.include_usage or self._usage.is_forced:
+                    if self._includes_usage or self._usage.is_forced:
                         batch.append(self._event([], self._usage.total()))
                     elif self._ends_with_usage:
                         batch[-1]["usage"] = self._usage.total()
@@ -106,7 +109,7 @@ class ReplyWriter:
 
     def _open(self, index: int, first: Chunk) -> list[Json]:
         """The events that open the choices, in order (C4). In chat they take the prompt's ids, as vLLM's do (T3)."""
-        self._head["id"] = first.reply_fields.get("id") or self._head["id"]
+        self._head["id"] = first.reply_fields.get("id") or self._own_id()
         self._usage.open(first, self._request.stream_options)
         is_chat = isinstance(self._request, ChatRequest)
         if not is_chat and len(self._choices) == 1:
@@ -118,6 +121,9 @@ class ReplyWriter:
             first.reply_fields = {}
         return events
 
+    def _own_id(self) -> str:
+        return f"{self._prefix}-{os.urandom(16).hex()}"
+
     def _size(self, chunk: Chunk) -> int:
         request = self._request
         shows_prompt = request.echo or request.return_token_ids or request.prompt_alternatives is not None
@@ -125,7 +131,10 @@ class ReplyWriter:
         return prompt + size_of_entries(len(chunk.entries), request.listed)
 
     def _event(self, choices: list[Json], usage: Json | None) -> Json:
-        return self._head | {"choices": choices} | ({"usage": usage} if usage or self._request.include_usage else {})
+        event = {**self._head, "choices": choices}
+        if usage or self._includes_usage:
+            event["usage"] = usage
+        return event
 
 
 def _renderers(prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> list[ChoiceRenderer]:
