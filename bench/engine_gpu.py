@@ -5,7 +5,9 @@ Weights are random. TRITON_INTERPRET=1 runs tiny shapes on the CPU, which shows 
 
 import os
 import sys
+import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -14,19 +16,21 @@ import torch
 import transformers
 from torch import Tensor
 
-from bench.engine_generation import compare_generations
+from bench.engine_generation import compare_generations, compare_scoring, engine_beside
 from bench.engine_timing import race, read_head, report
 from logparity_kernels.head import Head
 from logparity_kernels.rules import Rule
-from logparity_kernels.selection import Kernels
+from logparity_kernels.selection import Kernels, proven
 from logparity_kernels.tiles import Chain, Scoring, plan_tiles
 from tests.support.interpreter import triton_kernels
+from tests.support.launches import LLAMA_3_8B
 
 REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if REHEARSAL else "cuda")
 SIZE = 300 if REHEARSAL else 151_936
 HEADS, KEY_HEADS, HEAD_WIDTH = (4, 1, 16) if REHEARSAL else (32, 8, 128)
 TEMPERATURE = 0.8
+_TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -125,19 +129,37 @@ def sorting_sampler(logits: Tensor, top_k: int, top_p: float) -> Tensor:
     return ids.gather(1, (shares / torch.empty_like(shares).exponential_()).argmax(1, keepdim=True))
 
 
-def generation(kernels: Kernels) -> None:
-    """At the shape of Qwen2.5-0.5B."""
-    width, inner, layers, heads = (32, 32, 1, 2) if REHEARSAL else (896, 4864, 24, 14)
-    shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-    shape |= {"num_attention_heads": heads, "num_key_value_heads": 2, "tie_word_embeddings": True}
-    config = transformers.Qwen2Config(vocab_size=SIZE, pad_token_id=0, eos_token_id=1, **shape)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    with mock.patch("logparity_engine.fitting.choose", return_value=kernels):
-        for sequences, new_tokens in [(2, 2)] if REHEARSAL else [(16, 32), (256, 32)]:
-            compare_generations(model.cpu(), DEVICE, rounds=3, sequences=sequences, new_tokens=new_tokens)
+def check(_kernels: Kernels) -> None:
+    """The engine's start-up check, at the sizes of Qwen's and Gemma's vocabularies."""
+    for size in [SIZE] if REHEARSAL else [SIZE, 262_144]:
+        for dtype in (torch.bfloat16, torch.float32):
+            started = time.perf_counter()
+            proven(DEVICE, dtype, size)
+            print(f"start-up check, {size} tokens, {dtype}: passed in {time.perf_counter() - started:.1f} s")
 
 
-PARTS = {part.__name__: part for part in (products, head, attention, sampler, generation)}
+def whole_model(dtype: torch.dtype, kernels: Kernels) -> None:
+    """At the shape of Llama-3-8B, with weights of 16 bits as a checkpoint has them. In float32 it takes 60 GB."""
+    shape = _TINY | {"vocab_size": SIZE} if REHEARSAL else LLAMA_3_8B
+    with DEVICE:
+        config = transformers.LlamaConfig(pad_token_id=0, eos_token_id=1, **shape)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for weight in model.parameters():
+        weight.data.copy_(weight.data.bfloat16())
+    started = time.perf_counter()
+    with mock.patch("logparity_engine.fitting.choose", return_value=kernels) if REHEARSAL else nullcontext():
+        engine = engine_beside(model, cache_tokens=20_000)
+    sizes = sorted(engine.runner.network.recordings)
+    print(f"loaded in {time.perf_counter() - started:.0f} s, with CUDA graphs for {sizes} rows")
+    assert sizes or REHEARSAL
+    rounds = 1 if REHEARSAL else 3
+    compare_scoring(model, engine, rounds=rounds, sequences=2 if REHEARSAL else 4, length=5 if REHEARSAL else 1024)
+    for sequences in [2] if REHEARSAL else [1, 256]:
+        compare_generations(model, engine, rounds=rounds, sequences=sequences, new_tokens=2 if REHEARSAL else 32)
+
+
+PARTS = {part.__name__: part for part in (products, head, attention, sampler, check)}
+PARTS |= {name: partial(whole_model, getattr(torch, name)) for name in ("bfloat16", "float32")}
 
 
 def main(*names: str) -> None:

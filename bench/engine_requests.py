@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from bench.engine_generation import compare_generations
-from bench.engine_timing import CPU, MODEL, fresh, race, report
+from bench.engine_generation import compare_generations, engine_beside
+from bench.engine_timing import MODEL, fresh, race, report
 from logparity_engine.loading import load
 from tests.support.serving import proxy_in_thread
 
@@ -37,4 +37,4 @@ if __name__ == "__main__":
     model, tokenizer = load(MODEL, None)
     with torch.no_grad():
         choices(model, tokenizer)
-        compare_generations(model, CPU, rounds=5)
+        compare_generations(model, engine_beside(model, cache_tokens=4096), rounds=5)

@@ -1,5 +1,6 @@
 """Tokenizers built from GGUF metadata, against the ones that the metadata was made from."""
 
+import asyncio
 import json
 import os
 import struct
@@ -120,6 +121,24 @@ async def test_the_server_splits_every_text_if_the_pattern_is_unknown(tmp_path, 
     await tokenizer.match(encode, Caller())
     await tokenizer.encode("ab11", Caller())
     assert ("ab11" in asked) == asks
+
+
+@pytest.mark.anyio
+async def test_it_is_asked_for_many_texts_at_once(tmp_path):
+    tokenizer, _ = await Tokenizer.load([str(save_gguf(tmp_path / "model.gguf", WORDS, split="new"))])
+    open_calls, most = set(), 0
+
+    async def encode(text, _caller):
+        nonlocal most
+        open_calls.add(text)
+        await asyncio.sleep(0)
+        most = max(most, len(open_calls))
+        open_calls.remove(text)
+        return tokenizer.codec.ids(text)
+
+    await tokenizer.match(encode, Caller())
+    texts = ["ab" * count for count in range(40)]
+    assert (await tokenizer.split_all(texts, Caller()), most) == (list(map(tokenizer.codec.ids, texts)), 16)
 
 
 @pytest.mark.anyio

@@ -46,6 +46,8 @@ def test_it_waits_for_its_upstream_then_prints_what_it_repairs(tiny, tmp_path):
             wait_until(lambda: answers(f"{url}/readyz"))
             assert proxy.post(LEGACY, json=REQUEST).status_code == 200
     assert re.search(r"tiny on sglang 1\.0\.1.*repaired V1 V3: values change with temperature", log.read_text(), re.S)
+    assert "To spare the server work: SGLANG_RETURN_ORIGINAL_LOGPROB=1" in log.read_text()
+    assert "--incremental-streaming-output" not in log.read_text()  # which this server has
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_without_a_prefix_cache_text_waits_while_that_is_cheap(tiny):
 
         response, read = cost_of(LEGACY, request)
         assert (violations(tiny, request, response.text), response.headers["x-logparity-timing"]) == ({}, "auto")
-        assert 15_000 < sum(read[:-1]) <= 16_384 + 32
+        assert 1500 < sum(read[:-1]) + len(request["prompt"]) <= 2048
         counts = [entries for text, entries in parts_of(response) if text]
         assert counts == sorted(counts, reverse=True)
         assert (counts[0], counts[-1], parts_of(response)[-1][0]) == (1, 0, "")

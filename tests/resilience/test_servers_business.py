@@ -113,14 +113,15 @@ def test_routes_that_change_the_server_stay_closed(start, server, path):
 def test_each_event_of_generate_has_all_ids_and_values_so_far(start, server):
     asked = {"input_ids": [5], "sampling_params": {"max_new_tokens": 3}, "return_logprob": True, "stream": True}
     *sent, _ = events(start(server).post("/generate", json=asked | {"image_data": [], "rid": "mine"}).text)
-    for count, event in enumerate(sent, 1):
+    counts = [event["meta_info"]["completion_tokens"] for event in sent]  # events that come at once are joined
+    for count, event in zip(counts, sent, strict=True):
         assert (event["text"], event["output_ids"], event["meta_info"]["id"]) == (
             " w300" * count,
             [300] * count,
             "mine",
         )
         assert event["meta_info"]["output_token_logprobs"] == [[pytest.approx(true_value()), 300, None]] * count
-    assert len(sent) == 3
+    assert counts in ([1, 2, 3], [2, 3])
 
 
 def test_a_batch_of_conversations_has_a_choice_for_each(start, server):

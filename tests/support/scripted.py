@@ -28,7 +28,14 @@ SPECIAL += ["<|channel>", "<channel|>", "[THINK]", "[/THINK]", "[TOOL_CALLS]", "
 _TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<｜end▁of▁sentence｜>", "<|tool_response>", "</s>"]
 _SPLIT = re.compile("|".join([*map(re.escape, SPECIAL), r"<[^<>\s]+>", r" ?\w+", r"\n+", "."]), re.DOTALL)
 _PIECES = [name.encode() for name in (*SPECIAL, *_TURN_ENDS)]  # further ones are added as tests spell them
-VOCABULARY = Vocabulary(_PIECES, range(len(_PIECES)), size=10**6)
+
+
+class _Growing(Vocabulary):
+    def own_pieces(self, tokens):
+        return list(map(self.own_bytes, tokens))
+
+
+VOCABULARY = _Growing(_PIECES, range(len(_PIECES)), size=10**6)
 PADDING = VOCABULARY.size - 1
 _CHAT_ROUTE = ChatRoute(gives_tokens=True, gives_values=True, streams_entries=True, keeps_stop_entries=True)
 

@@ -1,0 +1,58 @@
+"""What rescoring makes vLLM compute. `bench.upstream_cost` counts the same on the real server."""
+
+import pytest
+from starlette.responses import PlainTextResponse
+
+from tests.resilience.asking import GREEDY, is_ours, is_right
+from tests.support.wire import LEGACY, events
+
+PROMPT = 1700
+ASKED = GREEDY | {"prompt": [5, 6] * (PROMPT // 2), "response_format": {"type": "json_object"}}
+
+
+def with_cache(server, block, *, on_a_gpu=False):
+    labels = f'block_size="{block}",enable_prefix_caching="True"'
+    labels += "" if on_a_gpu else ',user_specified_block_size="True",kv_cache_memory_bytes="1"'
+
+    async def override(call):
+        return PlainTextResponse(f"vllm:cache_config_info{{{labels}}} 1") if call.path == "/metrics" else None
+
+    server.override = override
+    return server
+
+
+def further_calls(server):
+    return [call.body for call in server.received if is_ours(call)][1:]
+
+
+def computed(server, block):
+    """Prompt logprobs skip the cache. Any other call reads what lies past its last whole block."""
+    lengths = ((len(body["prompt"]), "prompt_logprobs" in body) for body in further_calls(server))
+    return PROMPT + sum(length if is_whole else (length - 1) % block + 1 for length, is_whole in lengths)
+
+
+def entries_with_text(response):
+    choices = (event["choices"][0] for event in events(response.text)[:-1])
+    return sum(len(choice["logprobs"]["tokens"]) for choice in choices if choice["text"])
+
+
+@pytest.mark.parametrize(("stream", "pause"), [(False, 0), (True, 0), (True, 0.002)])
+@pytest.mark.parametrize(("block", "reply", "most"), [(32, 32, 1.5), (32, 256, 2.6), (128, 32, 2.6), (1024, 256, 2.6)])
+def test_the_server_computes_little_more_than_the_prompt(start, server, block, reply, most, stream, pause):
+    proxy, asked = start(with_cache(server, block), canary_interval=0), ASKED | {"max_tokens": reply, "stream": stream}
+    server.pause = pause
+    assert is_right(proxy.post(LEGACY, json=asked), asked)
+    assert computed(server, block) <= most * PROMPT
+
+
+@pytest.mark.parametrize(("block", "on_a_gpu", "reply"), [(32, False, 32), (16, True, 256)])
+def test_text_keeps_its_entries_where_waiting_for_the_end_would_save_little(start, server, block, on_a_gpu, reply):
+    proxy = start(with_cache(server, block, on_a_gpu=on_a_gpu), canary_interval=0)
+    assert entries_with_text(proxy.post(LEGACY, json=ASKED | {"max_tokens": reply, "stream": True})) == reply
+
+
+def test_calls_that_only_save_work_never_break_the_budget(start, server):
+    proxy = start(with_cache(server, 32), canary_interval=0, max_upstream_calls=150)
+    response = proxy.post(LEGACY, json=ASKED | {"max_tokens": 30, "n": 8})
+    assert response.status_code == 200, response.text
+    assert {"prompt_logprobs" in body for body in further_calls(server) if body["max_tokens"] == 1} == {True, False}
