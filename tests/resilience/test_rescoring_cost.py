@@ -1,8 +1,12 @@
 """What rescoring makes vLLM compute. `bench.upstream_cost` counts the same on the real server."""
 
+import tracemalloc
+
 import pytest
 from starlette.responses import PlainTextResponse
 
+from logparity_adapters.vllm.scoring import Launch, Scorer
+from logparity_contract.caller import Caller
 from tests.resilience.asking import GREEDY, is_ours, is_right
 from tests.support.wire import LEGACY, events
 
@@ -56,3 +60,17 @@ def test_calls_that_only_save_work_never_break_the_budget(start, server):
     response = proxy.post(LEGACY, json=ASKED | {"max_tokens": 30, "n": 8})
     assert response.status_code == 200, response.text
     assert {"prompt_logprobs" in body for body in further_calls(server) if body["max_tokens"] == 1} == {True, False}
+
+
+@pytest.mark.anyio
+async def test_steps_after_a_long_prompt_do_not_each_keep_a_copy_of_it():
+    async def step(_prefix, _options, _caller):
+        return {"logprobs": {"top_logprobs": [{"token_id:5": -1.0}]}}
+
+    launch = Launch(context_length=2**17, meaning="raw", cache_block=16, is_short_of_memory=True)
+    tracemalloc.start()
+    try:
+        entries = await Scorer(step, 10, launch).rescore([5] * 100_200, range(100_000, 100_200), 0, Caller())
+        assert (len(entries), tracemalloc.get_traced_memory()[1] < 2**24) == (200, True)
+    finally:
+        tracemalloc.stop()

@@ -20,7 +20,8 @@ _MOST_CHOSEN_IDS = 128
 _CALL_COST = 8  # in tokens
 # A reply waits for its rescoring, so there a further call counts for more, and their number is bounded.
 _RESCORING_CALL_COST, _MOST_RESCORING_CALLS = 32, 128
-_AT_ONCE = 32
+# Each call holds its prefix as a list and as JSON, and gets it back in the reply.
+_AT_ONCE, _TOKENS_AT_ONCE, _SENT_TOKEN_BYTES = 32, 2**19, 32
 _FEW_ROWS = 256  # of logits: as many as a full batch of replies has
 
 
@@ -115,9 +116,10 @@ class Scorer:
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller
     ) -> list[Entry]:
         *earlier, end = positions
-        last = await self._forced(tokens[:end], tokens[end], alternatives, caller)  # first, to fill the cache
-        steps = (self._forced(tokens[:at], tokens[at], alternatives, caller) for at in earlier)
-        return [*await all_of(steps, _AT_ONCE), last]
+        last = await self._forced(tokens, end, alternatives, caller)  # first, to fill the cache
+        at_once = max(1, min(_AT_ONCE, len(earlier), _TOKENS_AT_ONCE // end))
+        async with caller.memory.using(_SENT_TOKEN_BYTES * end * at_once):
+            return [*await all_of((self._forced(tokens, at, alternatives, caller) for at in earlier), at_once), last]
 
     async def score_next(
         self, prefix: Sequence[int], tokens: Sequence[int], alternatives: int, caller: Caller
@@ -168,8 +170,9 @@ class Scorer:
         masked = await self._values(prefix, {"logprobs": len(tokens) + 1, "allowed_token_ids": [best, *tokens]}, caller)
         return {token: masked.get(token, -math.inf) - masked.get(best, math.inf) + top[best] for token in tokens}
 
-    async def _forced(self, prefix: Sequence[int], token: int, alternatives: int, caller: Caller) -> Entry:
-        values = await self._values(prefix, {"logprobs": alternatives, "allowed_token_ids": [token]}, caller)
+    async def _forced(self, tokens: Sequence[int], position: int, alternatives: int, caller: Caller) -> Entry:
+        token = tokens[position]
+        values = await self._values(tokens[:position], {"logprobs": alternatives, "allowed_token_ids": [token]}, caller)
         return measured(token, values.get(token), values.items(), alternatives)
 
     async def _values(self, prefix: Sequence[int], options: Mapping[str, Any], caller: Caller) -> Values:
