@@ -29,12 +29,13 @@ from tests.support.wire import CHAT, reply_of
 from tests.zoo.servers import Setup
 
 _WORDS = "the of and to in is that for on with as by at from this have not are was but they one all time".split()  # noqa: SIM905
-_LONG_TEXT = {"type": "string", "pattern": "^[a-z ]{2000,}$"}  # so that every reply runs to its limit
+_LONG_TEXT = {"type": "string", "pattern": "^[a-z ]+#$"}  # an unlikely end, so that every reply runs to its limit
 _SCHEMA = {"type": "object", "properties": {"text": _LONG_TEXT}, "required": ["text"], "additionalProperties": False}
 _USUAL = {"temperature": 0.7, "seed": 1, "logprobs": True, "top_logprobs": 5}
 KINDS = {
     "top 5": {"ignore_eos": True},
     "top 20": {"ignore_eos": True, "top_logprobs": 20},
+    "top 20, temperature 2": {"ignore_eos": True, "top_logprobs": 20, "temperature": 2},  # picks outside the list
     "JSON schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "note", "schema": _SCHEMA}}},
     "forced call": {
         "tools": [{"type": "function", "function": {"name": "note", "parameters": _SCHEMA, "strict": True}}],
@@ -166,7 +167,7 @@ def main() -> None:
             urls[0] = stack.enter_context(proxy_in_process(*arguments, env=os.environ | packages, cwd="/"))
         other, proxy = (stack.enter_context(client_for(url)) for url in urls)
         oracle = setup.oracle()
-        print(f"{f'{name} / proxy':<46}{'calls':>10}{'tokens computed':>24}{'kB sent':>24}{'error':>9}")
+        print(f"{f'{name} / proxy':<48}{'calls':>10}{'tokens computed':>24}{'kB sent':>24}{'error':>9}")
         for job in jobs_for(options.server):
             asked = request_for(job, setup.served_name, proxy)
             theirs, _ = send(other, asked, meter)
@@ -175,7 +176,7 @@ def main() -> None:
             tokens = f"{theirs.tokens:.0f} / {ours.tokens:.0f} ({ours.tokens / theirs.tokens:.2f}x)"
             size = f"{theirs.size / 1e3:.0f} / {ours.size / 1e3:.0f} ({ours.size / theirs.size:.2f}x)"
             calls, error = f"{theirs.calls:.0f} / {ours.calls:.0f}", largest_error(reply, job, oracle)
-            print(f"{title:<46}{calls:>10}{tokens:>24}{size:>24}{error:>9.0e}", flush=True)
+            print(f"{title:<48}{calls:>10}{tokens:>24}{size:>24}{error:>9.0e}", flush=True)
 
 
 if __name__ == "__main__":
