@@ -1,4 +1,7 @@
-"""`python -m bench.choices vllm|sglang [ROUNDS]`: `/v1/choices` beside the usual way, each after a fresh prompt."""
+"""`python -m bench.choices vllm|sglang [ROUNDS [SERVER FLAG...]]`: `/v1/choices` beside the usual way.
+
+Each request has a fresh prompt.
+"""
 
 import random
 import string
@@ -9,7 +12,7 @@ from functools import partial
 import httpx
 
 from bench.engine_timing import race, report
-from tests.live.targets import TARGETS
+from tests.live.targets import launched
 from tests.support.serving import client_for, proxy_in_process
 
 PROMPT_TOKENS = 400
@@ -47,12 +50,12 @@ def by_select(server: httpx.Client, options: list[str]) -> None:
     ).raise_for_status()
 
 
-def main(name: str, rounds: str = "3") -> None:
+def main(name: str, rounds: str = "3", *launch: str) -> None:
     flags = {"/v1/choices": ()} | (
         {"with --allow-logprob-token-ids": ("--allow-logprob-token-ids",)} if name == "vllm" else {}
     )
     with ExitStack() as stack:
-        url = stack.enter_context(TARGETS[name].upstream())
+        url = stack.enter_context(launched(name, launch))
         server = stack.enter_context(client_for(url))
         ways = {
             label: partial(by_choices, stack.enter_context(client_for(stack.enter_context(started))))

@@ -35,7 +35,7 @@ _USUAL = {"temperature": 0.7, "seed": 1, "logprobs": True, "top_logprobs": 5}
 KINDS = {
     "top 5": {"ignore_eos": True},
     "top 20": {"ignore_eos": True, "top_logprobs": 20},
-    "top 20, temperature 2": {"ignore_eos": True, "top_logprobs": 20, "temperature": 2},  # picks outside the list
+    "top 20, rare picks": {"top_logprobs": 20, "logit_bias": {"1500": 100}},  # every pick is outside the list
     "JSON schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "note", "schema": _SCHEMA}}},
     "forced call": {
         "tools": [{"type": "function", "function": {"name": "note", "parameters": _SCHEMA, "strict": True}}],
@@ -116,14 +116,14 @@ def jobs_for(server: str) -> list[Job]:
 
 def request_for(job: Job, model: str, proxy: httpx.Client) -> dict:
     asked = _USUAL | job.fields | {"model": model, "max_tokens": job.reply, "stream": job.stream}
-    words = random.Random(0).choices(_WORDS, k=job.prompt)
+    words, count = random.Random(0).choices(_WORDS, k=job.prompt), 1
     while True:
-        asked["messages"] = [{"role": "user", "content": " ".join(words)}]
+        asked["messages"] = [{"role": "user", "content": " ".join(words[:count])}]
         shaping = {name: asked[name] for name in ("model", "messages", "tools", "tool_choice") if name in asked}
-        surplus = len(proxy.post("/tokenize", json=shaping).raise_for_status().json()["tokens"]) - job.prompt
-        if surplus <= 0:
+        lacking = job.prompt - len(proxy.post("/tokenize", json=shaping).raise_for_status().json()["tokens"])
+        if lacking <= 0:
             return asked
-        words = words[: -max(1, surplus // 3)]
+        count += max(1, lacking // 3)
 
 
 def send(client: httpx.Client, asked: dict, meter: Meter) -> tuple[Cost, dict]:

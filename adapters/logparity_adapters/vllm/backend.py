@@ -324,7 +324,7 @@ def _advice(launch: Launch, device: Device) -> tuple[str, ...]:
     if launch.cache_block is None and not device.is_hidden:
         tips.append("--enable-prefix-caching would let a second pass skip the prompt.")
     if launch.listed_at_most <= USUAL_ALTERNATIVES:
-        tips.append("--max-logprobs 128 would give top 20 in one pass, and score many options in fewer calls.")
+        tips.append("--max-logprobs 1000 would give top 20 in one pass, and score many options in fewer calls.")
     return tuple(tips)
 
 

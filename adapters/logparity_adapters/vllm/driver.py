@@ -200,11 +200,14 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         return choice
 
     async def _complete(self, tokens: Sequence[int], body: Json, caller: Caller) -> Json:
+        forced = allowed if len(allowed := body.get("allowed_token_ids", ())) == 1 else None
+        if forced:  # its id is known, and with it the reply would repeat all of the prompt's
+            body = body | {"return_token_ids": False}
         reply = await self.upstream.post(paths.COMPLETIONS, body | {"prompt": tokens}, caller)
         with expected_shape():
             choice = dict(reply["choices"][0])
             if body.get("logprobs") != 0:  # those come in crowds, for the tokens that a first call has not listed
-                self.witness_after(tokens).check(choice.get("token_ids") or (), choice.get("text"))
+                self.witness_after(tokens).check(forced or choice.get("token_ids") or (), choice.get("text"))
             return choice
 
     def _body(self, job: Job, caller: Caller) -> Json:

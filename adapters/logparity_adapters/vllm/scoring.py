@@ -17,6 +17,7 @@ Meaning = Literal["raw", "processed", "logits"]
 
 _WHOLE_VOCABULARY = -1
 _MOST_CHOSEN_IDS = 128
+_WORTH_A_LONG_LIST = 4  # tokens that a short one lacks
 _CALL_COST = 8  # in tokens
 # A reply waits for its rescoring, so there a further call counts for more, and their number is bounded.
 _RESCORING_CALL_COST, _MOST_RESCORING_CALLS = 32, 128
@@ -136,6 +137,10 @@ class Scorer:
             options = {"logprobs": min(self.launch.listed_at_most, _MOST_CHOSEN_IDS)}
         top = await self._values(prefix, options, caller)
         missing = [token for token in tokens if token not in top]
+        longest = self.launch.max_alternatives
+        if len(missing) >= _WORTH_A_LONG_LIST and longest > _MOST_CHOSEN_IDS and not self.launch.lists_chosen_ids:
+            top = await self._values(prefix, {"logprobs": longest}, caller)
+            missing = [token for token in tokens if token not in top]
         values = dict(top)
         for more in await all_of(self._reads(prefix, missing, top, caller), _AT_ONCE):
             values |= more

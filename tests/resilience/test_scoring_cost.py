@@ -1,4 +1,4 @@
-"""What rescoring makes vLLM compute. `bench.upstream_cost` counts the same on the real server."""
+"""What scoring makes vLLM compute. `bench.upstream_cost` counts the same on the real server."""
 
 import tracemalloc
 
@@ -74,3 +74,18 @@ async def test_steps_after_a_long_prompt_do_not_each_keep_a_copy_of_it():
         assert (len(entries), tracemalloc.get_traced_memory()[1] < 2**24) == (200, True)
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("listed", "calls"), [(20, 181), (128, 73), (5000, 2)])
+async def test_options_are_read_from_the_longest_list_that_the_launch_allows(listed, calls):
+    asked = []
+
+    async def step(_prefix, options, _caller):
+        asked.append(options)
+        tokens = [*range(options["logprobs"]), *options.get("allowed_token_ids", ())]
+        return {"logprobs": {"top_logprobs": [{f"token_id:{token}": -7 - token / 100 for token in tokens}]}}
+
+    scorer = Scorer(step, 5000, Launch(context_length=100, meaning="raw", listed_at_most=listed))
+    entries = await scorer.score_next([5], range(200), 1, Caller())
+    assert ([entry.logprob for entry in entries], len(asked)) == ([-7 - token / 100 for token in range(200)], calls)
