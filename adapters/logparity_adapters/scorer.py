@@ -113,6 +113,9 @@ class _DelegatingDriver(Driver):
     def chat(self, job: Job, caller: Caller) -> Chunks:
         return self.upstream.driver.chat(job, caller)
 
+    async def note_weights(self, caller: Caller) -> None:
+        await self.upstream.driver.note_weights(caller)
+
     async def split(self, texts: Sequence[str], caller: Caller) -> list[list[int]]:
         return await self.upstream.driver.split(texts, caller)
 

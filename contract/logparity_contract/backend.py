@@ -128,6 +128,9 @@ class Driver(ABC):
         """Generate on the server's chat route. Called only where the profile has one."""
         raise TypeError("this backend has no chat route")
 
+    async def note_weights(self, caller: Caller) -> None:  # noqa: B027
+        """Reads their version, where no stream names it. The proxy calls this for a stream that it has closed early."""
+
     @abstractmethod
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

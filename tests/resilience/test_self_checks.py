@@ -187,7 +187,11 @@ def test_only_the_stated_share_is_audited(start, server):
 
 
 @pytest.mark.parametrize("processed", [False, True])
-@pytest.mark.parametrize("form", [{}, {"stream": True}], ids=["whole", "stream"])
+@pytest.mark.parametrize(
+    "form",
+    [{}, {"stream": True}, {"stream": True, "max_tokens": 50, "stop": "0 w300"}],
+    ids=["whole", "stream", "stream that the proxy ends"],
+)
 def test_a_reply_that_spans_a_weight_update_fails(start, processed, form):
     server = MockVllm(processed=processed, weight_version="1")
     proxy = start(server)

@@ -253,9 +253,8 @@ async def _completion_route(driver: SglangDriver, longest: int, caller: Caller) 
 
     if await probes.unless_objected(picks()) != [spaced]:
         return None
-    return CompletionRoute(
-        longest=longest, names_alternatives=reader.spells_alike and not driver.vocabulary.dummy_space
-    )
+    spells_alike = reader.spells_alike and not driver.vocabulary.dummy_space
+    return CompletionRoute(longest=longest, names_alternatives=spells_alike)
 
 
 def _advice(driver: SglangDriver, view: View, release: tuple[int, ...], settings: Json) -> tuple[str, ...]:

@@ -93,9 +93,8 @@ class CompletionReader:
         found = [token for token in map(self._vocabulary.find, _readings(spelled)) if token is not None]
         if len(found) != 1 or "\ufffd" in spelled:
             return None
-        return (
-            None if self._vocabulary.may_be_its_twin(found[0], -math.inf if self._is_steered else logprob) else found[0]
-        )
+        chance = -math.inf if self._is_steered else logprob
+        return None if self._vocabulary.may_be_its_twin(found[0], chance) else found[0]
 
 
 def _readings(spelled: str) -> list[bytes]:

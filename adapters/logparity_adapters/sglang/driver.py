@@ -96,18 +96,18 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         return witness.before_any_leaves(chunks, job)
 
     async def _completion_stream(self, body: Json, job: Job, reader: CompletionReader, caller: Caller) -> Chunks:
-        await self._note_weights(caller)
+        await self.note_weights(caller)
         chunks = openai_chunks(self.upstream, paths.COMPLETIONS, body, caller, reader.read, stream=True, joins=True)
         async with _grammar_may_end(job), aclosing(chunks):
             async for chunk in chunks:
                 if chunk.finish and reader.last_token is not None:
-                    await self._note_weights(caller)
+                    await self.note_weights(caller)
                     is_matched = isinstance(chunk.choice_fields.get("matched_stop"), int)
                     chunk.end_token = is_matched or self._is_end(job, reader.last_token, chunk.finish)
                     chunk.finish = "stop" if chunk.end_token else chunk.finish
                 yield chunk
 
-    async def _note_weights(self, caller: Caller) -> None:
+    async def note_weights(self, caller: Caller) -> None:
         """The streams of the OpenAI routes do not name theirs."""
         about = await self.upstream.get(self.model_info, caller)
         with expected_shape():
@@ -182,14 +182,14 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         prompt_ids = body.get("input_ids")
         if prompt_ids is None and not has_media(job.fields["messages"]):
             prompt_ids = (await self.encode_chat(job.fields, caller)).ids
-        await self._note_weights(caller)
+        await self.note_weights(caller)
         reader = StreamReader(self.vocabulary, job)
         source = openai_chunks(self.upstream, paths.CHAT, body | ASK_FOR_IDS, caller, reader.read, stream=True)
         async with aclosing(source):
             async for chunk in source:
                 chunk.prompt_ids = prompt_ids
                 if chunk.finish:
-                    await self._note_weights(caller)
+                    await self.note_weights(caller)
                     self._end_stream(chunk, reader, job)
                 yield chunk
 

@@ -137,13 +137,13 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         """No reply names its weights, so their version is read before a request's first call and after each (F6)."""
         async with aclosing(chunks):
             if caller.weights is None:
-                await self._note_weights(caller)
+                await self.note_weights(caller)
             async for chunk in chunks:
                 if chunk.finish:
-                    await self._note_weights(caller)
+                    await self.note_weights(caller)
                 yield chunk
 
-    async def _note_weights(self, caller: Caller) -> None:
+    async def note_weights(self, caller: Caller) -> None:
         if self.mixes_adapters:
             await self.adapters.check_base(caller)
         if self.names_weights and not caller.probing and (about := await self.upstream.find(WEIGHT_INFO, caller)):
@@ -193,10 +193,10 @@ class VllmDriver(TokenizingDriver, ServerDriver):
         """One greedy token with nothing to influence it but `options`."""
         job = Job(fields={**NEUTRAL_SAMPLING, **caller.identity, "temperature": 0, "max_tokens": 1, **options})
         if caller.weights is None:
-            await self._note_weights(caller)
+            await self.note_weights(caller)
         read = self._complete if self.media is None else self.media.complete
         choice = await read(tokens, self._body(job, caller), caller)
-        await self._note_weights(caller)
+        await self.note_weights(caller)
         return choice
 
     async def _complete(self, tokens: Sequence[int], body: Json, caller: Caller) -> Json:

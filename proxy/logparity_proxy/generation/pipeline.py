@@ -192,6 +192,8 @@ class _Choice:
                 yield chunk
             else:
                 raise UpstreamFault("The upstream's reply ended without a finish reason.")
+        if transcript.cut_short and self._plan.streams and self._request.asks_for_tokens:
+            await self._model.driver.note_weights(self._caller)
         self._count(chunk, len(prompt_ids), transcript)
         if transcript.cut_short and (name := self._model.profile.blanks.matched_field):
             chunk.choice_fields = chunk.choice_fields | {name: transcript.matched}
