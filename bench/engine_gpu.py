@@ -147,7 +147,7 @@ def whole_model(dtype: torch.dtype, kernels: Kernels) -> None:
     for weight in model.parameters():
         weight.data.copy_(weight.data.bfloat16())
     started = time.perf_counter()
-    with mock.patch("logparity_engine.fitting.choose", return_value=kernels) if REHEARSAL else nullcontext():
+    with mock.patch("logparity_engine.path_choice.choose", return_value=kernels) if REHEARSAL else nullcontext():
         engine = engine_beside(model, cache_tokens=20_000)
     sizes = sorted(engine.runner.network.recordings)
     print(f"loaded in {time.perf_counter() - started:.0f} s, with CUDA graphs for {sizes} rows")

@@ -23,7 +23,7 @@ def fresh(count: int) -> list[int]:
 
 
 def read_head(kernels: Kernels, head: Head, hidden: Tensor, targets: Tensor) -> Reading:
-    """With the top 20, in the portions that the engine takes."""
+    """With the top 20, in the batches that the engine takes."""
     height = kernels.head_rows(head.matrix.outputs)
     readings = [
         kernels.read(kernels.project(rows, head), torch.arange(len(rows)), ids, 20)

@@ -58,4 +58,4 @@ class ServerReference:
 
 
 def _unfit(problem: str) -> CannotRun:
-    return CannotRun(f"The reference cannot be used; `logparity serve` in front of it may mend that. {problem}")
+    return CannotRun(f"The reference cannot be used; `logparity serve` in front of it may repair that. {problem}")

@@ -142,7 +142,7 @@ def _check_candour(exchange: Exchange, document: Json) -> None:
         status = 400 if declined else details.get("http_status_code", details.get("code"))
         raise _rejection(exchange, status, json.dumps(document))
     if missed := (document.get("logparity") or {}).get("inexact"):
-        raise Refused(f"The reply is marked as inexact: {quoted(missed)}", exchange)
+        raise Refused(f"The reply is flagged as inexact: {quoted(missed)}", exchange)
 
 
 def _rejection(exchange: Exchange, status: object, text: str) -> Finding:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from logparity_conformance.cases.case import Basis, Case
-from logparity_conformance.likeness import Comparison
 from logparity_conformance.noise import Noise
+from logparity_conformance.same_model import Comparison
 from logparity_conformance.verdicts import Verdict
 from logparity_conformance.wire import Load
 
@@ -15,7 +15,7 @@ _LABELS: dict[Verdict | Basis, str] = {
     Verdict.PASS: "pass",
     Basis.SPEC: "against the spec",
     Basis.OBSERVED: "unlike OpenAI",
-    Basis.CHOICE: "another choice",
+    Basis.CHOICE: "differs by design",
     Verdict.REFUSED: "refused",
     Verdict.INCONCLUSIVE: "inconclusive",
     Verdict.ERROR: "could not run",
@@ -91,7 +91,7 @@ class Report:
         return result.verdict in (Verdict.WRONG, Verdict.ERROR) and self.excuse(result) is None
 
     @property
-    def mended(self) -> list[str]:
+    def now_passing(self) -> list[str]:
         """Known failures that now pass everywhere."""
         passing = [row[0].case.id for row in self.rows if all(result.verdict is Verdict.PASS for result in row)]
         return [case for case in passing if case in self.known]

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import httpx
 
-from logparity_conformance.audition import audition
 from logparity_conformance.cases import identity
 from logparity_conformance.cases.case import Case
 from logparity_conformance.noise import Noise
 from logparity_conformance.probe import Probe, find_model
+from logparity_conformance.prompt_selection import select_prompts
 from logparity_conformance.reference import Reference, ServerReference
 from logparity_conformance.replay import REFERENCE_LOAD, REPLAY_LOAD
 from logparity_conformance.results import Result, Run
@@ -70,7 +70,7 @@ async def _first_contact(trial: Trial) -> None:
         # A completion with broken logprobs is a finding, but a web page is a wrong address.
         await trial.chat(k=None)
     else:
-        await audition(trial)
+        await select_prompts(trial)
 
 
 def _result(case: Case, finding: Finding) -> Result:

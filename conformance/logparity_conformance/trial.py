@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from logparity_conformance.gaps import Pairs, same_context, widest
-from logparity_conformance.likeness import Comparison
 from logparity_conformance.noise import Noise, measure_noise
 from logparity_conformance.probe import Probe
 from logparity_conformance.reference import Reference
 from logparity_conformance.replies import Reply
+from logparity_conformance.same_model import Comparison
 from logparity_conformance.verdicts import Finding, Inconclusive, Wrong
 from logparity_conformance.wire import Wire
 

@@ -19,9 +19,9 @@ from logparity_contract.errors import (
 )
 from logparity_contract.formats import MessageStyle, Region
 from logparity_contract.headers import ReplyHeaders
-from logparity_contract.influences import Mode, View
 from logparity_contract.profile import Profile, Scoring
 from logparity_contract.prompt import Prompt, shared_length
+from logparity_contract.sampling import Mode, View
 from logparity_contract.vocabulary import Vocabulary
 
 Chunks = AsyncGenerator[Chunk, None]
@@ -276,7 +276,7 @@ class Backend(ABC):
 
     @property
     def fault(self) -> str | None:
-        """What only a restart of this process would mend."""
+        """What only a restart of this process would cure."""
         return None
 
     @abstractmethod

@@ -15,8 +15,8 @@ from logparity_contract.errors import (
     over_budget,
     upstream_restarted,
 )
-from logparity_contract.influences import IDENTITY_FIELDS
 from logparity_contract.memory import Allowance
+from logparity_contract.sampling import IDENTITY_FIELDS
 
 _LONGEST_IDENTITY = 16_384
 
@@ -121,7 +121,7 @@ class Caller:
         if length > self.sound_length:
             where = f" past {self.sound_length} tokens" if self.sound_length else ""
             problem = f"An audit has shown that the backend's generated and scored values differ{where}"
-            self.miss(Unsupported(Clause.V1, problem, "Mend the server, or use --on-inexact mark"))
+            self.miss(Unsupported(Clause.V1, problem, "Fix the server, or use --on-inexact mark"))
 
     def miss_one_model(self) -> None:
         if not self.accepts_inexact:

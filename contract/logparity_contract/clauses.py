@@ -1,4 +1,4 @@
-"""The clauses of docs/contract.md, and the repairs that mend them."""
+"""The clauses of docs/contract.md, and their repairs."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -44,7 +44,7 @@ class Clause(StrEnum):
     B3 = "B3"  # tokenizer routes
 
     F1 = "F1"  # honoured or refused
-    F2 = "F2"  # how a miss is refused or marked
+    F2 = "F2"  # how a miss is refused or flagged
     F3 = "F3"  # the repairs header
     F4 = "F4"  # errors
     F5 = "F5"  # sampling fields

@@ -119,7 +119,7 @@ class Drift(UpstreamFault):
 
 
 class SetupError(ApiError):
-    """A fault in the operator's settings, which waiting will not mend."""
+    """A fault in the operator's settings, which waiting will not cure."""
 
     def __init__(self, message: str) -> None:
         super().__init__(500, message, code=ErrorCode.MISCONFIGURED)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from logparity_contract.influences import NEUTRAL_SAMPLING
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 
 # A field that is not listed here asks for nothing when it is null, false, zero or empty.
 _NEUTRAL: Mapping[str, Any] = {

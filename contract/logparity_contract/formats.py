@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import regex
 
 from logparity_contract.entries import Json, Kind
-from logparity_contract.influences import forces_call
+from logparity_contract.sampling import forces_call
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 ANY_SPACE = r"\s*"

@@ -11,7 +11,7 @@ from typing import Any
 
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.formats import MessageStyle, ReplyFormat
-from logparity_contract.influences import View
+from logparity_contract.sampling import View
 
 USUAL_ALTERNATIVES = 20  # OpenAI's limit, and most servers' default
 MAX_ALTERNATIVES = 1000
@@ -184,7 +184,7 @@ class Notes:
 
     faults: Mapping[Clause, str] = field(default_factory=dict)  # what the server's own routes get wrong
     limits: Mapping[Clause, str] = field(default_factory=dict)  # the cases that are still refused
-    remedies: Mapping[Clause, str] = field(default_factory=dict)  # what would mend a refusal
+    remedies: Mapping[Clause, str] = field(default_factory=dict)  # what would cure a refusal
     advice: tuple[str, ...] = ()  # launch flags that would make repairs cheaper, a sentence each
     longer_lists: str | None = None  # what would allow `{count}` alternatives
     more_media: str | None = None  # what would make it take images

@@ -17,8 +17,8 @@ from pydantic_core import CoreSchema
 
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
-from logparity_contract.influences import Mode
 from logparity_contract.profile import MAX_ALTERNATIVES
+from logparity_contract.sampling import Mode
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 4096

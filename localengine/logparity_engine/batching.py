@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logparity_engine.fitting import Fit
-from logparity_engine.portions import Portions, no_memory
+from logparity_engine.batch_limits import BatchLimit, no_memory
+from logparity_engine.path_choice import Fit
 from logparity_engine.prefixes import Prefixes, Tree
 from logparity_engine.runs import Row, Run
 from logparity_engine.tasks import Runner, Task
@@ -20,7 +20,7 @@ from logparity_kernels.uploading import upload
 # Admission leaves each running generator this many slots, so that a newcomer is not turned out again at once.
 _HEADROOM = 16
 
-_Fork = tuple[int, list[int]]  # a slot, and those of its children that are to be measured
+_BranchPoint = tuple[int, list[int]]  # a slot, and those of its children that are to be measured
 
 
 class _Drawing:
@@ -47,9 +47,9 @@ class Batcher(Runner):
         self._numbers = itertools.count()
         self._just_served: set[Hashable] = set()
         self._without_room: Task | None = None  # not tried again until something is released
-        self._passes = Portions("a forward pass", step_tokens + max_running)
-        self._scorings = Portions("scoring", self.network.kernels.head_rows(self.vocabulary_size))
-        self._draws = Portions("sampling", max_running)
+        self._passes = BatchLimit("a forward pass", step_tokens + max_running)
+        self._scorings = BatchLimit("scoring", self.network.kernels.head_rows(self.vocabulary_size))
+        self._draws = BatchLimit("sampling", max_running)
 
     @property
     def running(self) -> list[Task]:
@@ -116,19 +116,19 @@ class Batcher(Runner):
         claimed: dict[int, int] = {}
         for run in self._runs:
             run.claim_unmeasured(claimed, self._step_tokens, self.vocabulary_size)
-        forks: dict[int, list[int]] = {}
+        branch_points: dict[int, list[int]] = {}
         for slot in claimed:
-            forks.setdefault(self.prefixes.parents[slot], []).append(slot)
-        measure = partial(self._measure_forks, k=max(claimed.values(), default=0))
-        if too_much := self._scorings.run(list(forks.items()), measure):
+            branch_points.setdefault(self.prefixes.parents[slot], []).append(slot)
+        measure = partial(self._measure_branch_points, k=max(claimed.values(), default=0))
+        if too_much := self._scorings.run(list(branch_points.items()), measure):
             self._fail_holders(too_much[1])
         for run in self._runs:
             run.give_scores_if_complete(self.vocabulary_size)
 
-    def _measure_forks(self, forks: Sequence[_Fork], k: int) -> None:
-        logits = self.network.logits(torch.tensor([parent for parent, _ in forks]))
-        rows = torch.tensor([row for row, (_, children) in enumerate(forks) for _ in children])
-        slots = [slot for _, children in forks for slot in children]
+    def _measure_branch_points(self, branch_points: Sequence[_BranchPoint], k: int) -> None:
+        logits = self.network.logits(torch.tensor([parent for parent, _ in branch_points]))
+        rows = torch.tensor([row for row, (_, children) in enumerate(branch_points) for _ in children])
+        slots = [slot for _, children in branch_points for slot in children]
         targets = torch.tensor([self.prefixes.tokens[slot] for slot in slots])
         for slot, measure in zip(slots, measures(self.network.kernels.read(logits, rows, targets, k)), strict=True):
             self.prefixes.measures[slot] = measure

@@ -13,7 +13,7 @@ import torch
 from logparity_contract.entries import Chunk, Entry
 from logparity_contract.errors import ApiError, ErrorCode, InvalidRequest, UpstreamFault
 from logparity_engine.admission import Waiting
-from logparity_engine.portions import is_out_of_memory
+from logparity_engine.batch_limits import is_out_of_memory
 from logparity_engine.prefixes import Tree
 from logparity_engine.sampling import Meaning, Sampler, Sampling
 from logparity_engine.tasks import Origin, Runner, Scores, Task
@@ -139,7 +139,7 @@ class Engine:
                 for task in runner.running or self._waiting:  # with none running, admission failed
                     task.fail(UpstreamFault(f"The engine failed with {type(error).__name__}; its log has the rest."))
                 if not _works(runner.device):
-                    self.fault = f"The engine's device {runner.device} has failed, and only a restart mends that."
+                    self.fault = f"The engine's device {runner.device} has failed, and only a restart helps."
                     _log.critical(self.fault)
             runner.retire()
 

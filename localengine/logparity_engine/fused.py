@@ -1,7 +1,7 @@
 """The forward pass of Llama and its closest kin, in nine launches for each layer.
 
 Other families differ in ways that a short text does not show, such as a scale that grows with the position. So only
-those that are named here take this path, and `fitting` still holds it against the model's own.
+those that are named here take this path, and `path_choice` still holds it against the model's own.
 """
 
 from collections.abc import Callable

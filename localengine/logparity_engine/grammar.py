@@ -45,7 +45,7 @@ class Source:
     rules: str
     schemas: Mapping[str, Schema]
     param: str  # the request's field that is to blame for it
-    has_marks: bool = False  # whether the special tokens of marks are text in this reply
+    has_delimiters: bool = False  # whether the special tokens of delimiters are text in this reply
 
     def as_json(self) -> str:
         named = [{"name": name, "json_schema": _with_options(schema)} for name, schema in self.schemas.items()]
@@ -63,7 +63,7 @@ class _Masks:
     end_tokens: Sequence[int]  # llguidance is told of the first alone, since older releases take no more
     ends: torch.Tensor
     space: torch.Tensor
-    unmarked: torch.Tensor  # all but the special tokens of marks
+    unmarked: torch.Tensor  # all but the special tokens of delimiters
 
 
 class Grammar:
@@ -89,7 +89,7 @@ class Grammar:
         self._check()
         if (mask & self._masks.ends).any():
             mask |= self._masks.ends
-        if not self._source.has_marks:
+        if not self._source.has_delimiters:
             mask &= self._masks.unmarked
         self._is_padding = self._owed > 0 and not (mask & ~self._masks.ends).any()
         return self._masks.space if self._is_padding else mask

@@ -14,8 +14,8 @@ from logparity_contract.errors import SetupError, quoted
 from logparity_engine import graphs
 from logparity_engine.attention import Mismatch
 from logparity_engine.batching import Batcher
-from logparity_engine.fitting import Fit, fit
 from logparity_engine.fused import FusedDecoder
+from logparity_engine.path_choice import Fit, fit
 from logparity_engine.plain import Context, PlainNetwork, PlainRunner
 from logparity_engine.tasks import Runner
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from logparity_contract.entries import Entry
 from logparity_contract.errors import ApiError, SetupError
+from logparity_engine.batch_limits import is_out_of_memory, no_memory
 from logparity_engine.pictures import Pictures
-from logparity_engine.portions import is_out_of_memory, no_memory
 from logparity_engine.tasks import Runner, Task
 from logparity_engine.values import Draws, entry_from, measures
 from logparity_kernels.selection import TWINS

@@ -4,8 +4,8 @@ These names, `logparity.ray` and the `logparity` command are the public interfac
 Every other module and package is internal.
 """
 
-from logparity._client import AsyncClient, Client
-from logparity._middleware import Middleware
+from logparity._client.clients import AsyncClient, Client
 from logparity._results import Choices, LogparityError, Option, Score, Token
+from logparity._server.middleware import Middleware
 
 __all__ = ["AsyncClient", "Choices", "Client", "LogparityError", "Middleware", "Option", "Score", "Token"]

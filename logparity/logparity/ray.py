@@ -6,10 +6,10 @@ from typing import Any
 
 import ray.data
 
-from logparity._labelling.asking import Endpoint
-from logparity._labelling.stage import Stage, check_task
+from logparity._datasets.stage import Stage, check_task
+from logparity._files.reading import CommandError
 from logparity._labelling.task_file import TaskFile
-from logparity._reading import CommandError
+from logparity._requests.asking import Endpoint
 
 __all__ = ["choose"]
 

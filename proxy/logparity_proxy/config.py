@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from logparity_contract.influences import Mode
 from logparity_contract.requests import Timing
+from logparity_contract.sampling import Mode
 
 _TELLING_LENGTH = 8
 _STRUCK = "[key]"

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from logparity._cli import app
-from logparity._settings import ServeSettings, flag_of
+from logparity._server.settings import ServeSettings, flag_of
 from logparity_contract.errors import SetupError
 from logparity_proxy.web.metrics import Metrics
 from tests.support.readme import assert_first_example_prints_what_it_shows

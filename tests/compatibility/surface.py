@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import logparity
 from logparity._cli import app
-from logparity._settings import ServeSettings, Settings, variable_of
+from logparity._server.settings import ServeSettings, Settings, variable_of
 from tests.conformance.faults import faulty
 from tests.conformance.server import Server
 from tests.sidecar.probing import REBUILT

@@ -1,4 +1,4 @@
-"""`scripts/check-calibration`. It fails on a false alarm, on too many undecided cases, or on a wrong likeness."""
+"""`scripts/check-calibration`. It fails on a false alarm, on too many undecided cases, or on a wrong match."""
 
 import argparse
 import subprocess

@@ -50,7 +50,7 @@ _WORDS = {
     "pass": "pass",
     "spec": "against the spec",
     "observed": "unlike OpenAI",
-    "choice": "another choice",
+    "choice": "differs by design",
     "refused": "refused",
     "inconclusive": "inconclusive",
     "error": "blocked",

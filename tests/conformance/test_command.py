@@ -50,8 +50,8 @@ def test_a_conformant_server_exits_0_and_the_load_is_stated(serve, tmp_path):
     [
         ("V2.displaced", [], 1, "against the spec"),
         ("V1.bias", [], 1, "unlike OpenAI"),
-        ("T3.ids", [], 0, "another choice"),
-        ("T3.ids", ["--strict"], 1, "another choice"),
+        ("T3.ids", [], 0, "differs by design"),
+        ("T3.ids", ["--strict"], 1, "differs by design"),
     ],
 )
 def test_choices_fail_only_when_strict(serve, case, options, status, label):
@@ -112,7 +112,7 @@ def test_several_servers_give_one_matrix(serve, tmp_path):
     result = run(*urls, "--only", "C1.zero,T3", "--junit", tmp_path / "out.xml")
     assert result.exit_code == 1
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert {"C1.zero pass against the spec pass", "T3.ids pass pass another choice *"} <= set(rows)
+    assert {"C1.zero pass against the spec pass", "T3.ids pass pass differs by design *"} <= set(rows)
     suites = ElementTree.parse(tmp_path / "out.xml").getroot()
     assert [[suite.get(name) for name in ("name", "tests", "failures", "skipped")] for suite in suites] == [
         [urls[0], "2", "0", "0"],

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from logparity._cli import app
-from logparity._engine_reference import EngineReference
+from logparity._client.engine_reference import EngineReference
 from logparity_conformance import replay
 from tests.support.oracle import GPT2, SMOL, oracle_for
 from tests.support.serving import free_port, proxy_in_thread

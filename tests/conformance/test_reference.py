@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from logparity_conformance.likeness import Likeness
 from logparity_conformance.replay import REPLAY_LOAD
+from logparity_conformance.same_model import Match
 from logparity_conformance.verdicts import Verdict
 from tests.conformance import toy
 from tests.conformance.faults import broken, faulty
@@ -18,19 +18,19 @@ def compared(server, reference=None):
 
 
 @pytest.mark.parametrize(
-    ("server", "likeness", "verdict"),
+    ("server", "match", "verdict"),
     [
-        ({}, Likeness.SAME, Verdict.PASS),
-        ({"chats": False}, Likeness.SAME, Verdict.PASS),
-        ({"grid": 0.125, "jitter": 0.04}, Likeness.REDUCED, Verdict.PASS),
-        ({"distortion": 0.5}, Likeness.REDUCED, Verdict.PASS),
-        ({"distortion": 0.97}, Likeness.UNCLEAR, Verdict.INCONCLUSIVE),
-        ({"weights": 1}, Likeness.DIFFERENT, Verdict.WRONG),
+        ({}, Match.SAME, Verdict.PASS),
+        ({"chats": False}, Match.SAME, Verdict.PASS),
+        ({"grid": 0.125, "jitter": 0.04}, Match.REDUCED, Verdict.PASS),
+        ({"distortion": 0.5}, Match.REDUCED, Verdict.PASS),
+        ({"distortion": 0.97}, Match.UNCLEAR, Verdict.INCONCLUSIVE),
+        ({"weights": 1}, Match.DIFFERENT, Verdict.WRONG),
     ],
 )
-def test_the_verdict_follows_the_distance(server, likeness, verdict):
+def test_the_verdict_follows_the_distance(server, match, verdict):
     result, comparison = compared(Server(**server))
-    assert (comparison.likeness, result.verdict) == (likeness, verdict), str(comparison)
+    assert (comparison.match, result.verdict) == (match, verdict), str(comparison)
     assert 200 < comparison.tokens <= REPLAY_LOAD.tokens <= 500
 
 
@@ -60,7 +60,7 @@ def test_another_template_shows_in_the_prompts_length_even_if_the_values_are_clo
         return reply
 
     result, comparison = compared(broken("chat", one_token_more, distortion=0.2))
-    assert comparison.likeness is Likeness.DIFFERENT
+    assert comparison.match is Match.DIFFERENT
     assert "tokens instead of" in result.actual
 
 
@@ -68,7 +68,7 @@ def test_a_reference_whose_tokenizer_adds_a_space_is_aligned():
     def dummy_space(server, honest, request):
         return honest(request | {"prompt": " " + request["prompt"]} if "prompt" in request else request)
 
-    assert compared(Server(), broken("tokenize", dummy_space))[1].likeness is Likeness.SAME
+    assert compared(Server(), broken("tokenize", dummy_space))[1].match is Match.SAME
 
 
 def test_too_little_text_is_inconclusive():

@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from logparity._dialects import Header, TextFormat
-from logparity._tables import TextRows
+from logparity._files.dialects import Header, TextFormat
+from logparity._files.tables import TextRows
 from tests.labelling.running import texts, written
 
 BIG = 4155550123

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from logparity._dialects import Header, TextFormat
-from logparity._tables import TextRows
+from logparity._files.dialects import Header, TextFormat
+from logparity._files.tables import TextRows
 from tests.labelling.running import FILES, texts, written
 
 CLEAN = 'id,text\n1,Good café\n2,"Bad, very\nbad"\n'

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from tests.labelling.running import A_OR_B, FILES, jsonl, save, texts, written
 
 CLEAN = 'id,text\n1,Good café\n2,"Bad, very\nbad"\n'
-OUT, MENDING = Path("out.jsonl"), Path("out.jsonl.mending")
+OUT, REWRITE = Path("out.jsonl"), Path("out.jsonl.mending")
 
 
 def test_another_runs_output_is_left_as_it_is(label, server):
@@ -49,7 +49,7 @@ def test_naming_the_encoding_finishes_the_same_output(label, server):
     result = label(content, "--encoding", "cp1252")
     assert (result.exit_code, texts(), server.prompts[2:]) == (0, ["plain", "café", "last"], ["café"])
     assert "3 rows labelled, 0 bad, of 3; 2 were done before." in result.stderr
-    assert not MENDING.exists()
+    assert not REWRITE.exists()
 
 
 @pytest.mark.parametrize(("row", "expected"), [('2,"x,\ny"\n', ["a", "x,\ny", "z"]), ("", ["a", "z"])])
@@ -139,11 +139,11 @@ def test_every_row_comes_out_once_wherever_the_files_are_cut(label, files, cuts)
     label.run(*command, "--encoding", "cp1252")
     whole = OUT.read_bytes()
     assert texts() == [row or None for _, rows in files for row in rows]
-    OUT.rename(MENDING)
-    cut(MENDING, cuts[2])
+    OUT.rename(REWRITE)
+    cut(REWRITE, cuts[2])
     OUT.write_bytes(interrupted)
     label.run(*command, "--encoding", "cp1252")
-    assert (OUT.read_bytes(), MENDING.exists()) == (whole, False)
+    assert (OUT.read_bytes(), REWRITE.exists()) == (whole, False)
 
 
 @pytest.mark.parametrize(("seed", "output"), [(0, "out.jsonl"), (1, "out.csv")])

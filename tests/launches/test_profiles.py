@@ -6,7 +6,7 @@ import subprocess
 import httpx
 import pytest
 
-from logparity._settings import ServeSettings
+from logparity._server.settings import ServeSettings
 from logparity_adapters import registry
 from logparity_adapters.client.sockets import SocketTransport
 from logparity_adapters.client.upstream import Upstream

@@ -22,7 +22,7 @@ _COSTS = {
     "1 more call": "+1",
     "up to 1 call for each token": "+1/token",
     "1 call for each changed pick": "+1/change",
-    "1 call for each fork and chain of the options": "1/fork",
+    "1 call for each branch of the options": "1/branch",
 }
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from logparity._settings import flag_of
+from logparity._server.settings import flag_of
 from tests.live.refusals import REFUSALS
 from tests.support.oracle import GPT2, SMOL
 from tests.support.serving import ROOT, SERVERS, free_port, in_process

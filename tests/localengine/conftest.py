@@ -10,5 +10,5 @@ def arithmetic(request, monkeypatch):
         yield False
         return
     with triton_kernels() as kernels:
-        monkeypatch.setattr("logparity_engine.fitting.choose", lambda *_: kernels)
+        monkeypatch.setattr("logparity_engine.path_choice.choose", lambda *_: kernels)
         yield True

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from logparity_contract.errors import ApiError
-from logparity_engine import portions
+from logparity_engine import batch_limits
 from tests.localengine.support import engine_for, generated, record_passes, tiny, together, tokens
 
 pytestmark = pytest.mark.model
@@ -73,7 +73,7 @@ def test_a_token_that_does_not_fit_alone_fails_only_those_that_need_it():
 
 
 def test_steps_grow_back(monkeypatch):
-    monkeypatch.setattr(portions, "_PATIENCE", 2)
+    monkeypatch.setattr(batch_limits, "_PATIENCE", 2)
     engine = engine_for(tiny())
     kernels = engine.runner.network.kernels
     limit(engine, "attend", 8)

@@ -14,7 +14,7 @@ import torch
 from logparity_engine import loading
 from logparity_engine.batching import Batcher
 from logparity_engine.engine import Engine
-from logparity_engine.fitting import Fit
+from logparity_engine.path_choice import Fit
 from logparity_engine.sampling import Sampling
 from logparity_kernels.tiles import BLOCK
 from tests.localengine.support import BATCHED, engine_for, generated, record_passes, tiny, together, tokens

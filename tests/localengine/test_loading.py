@@ -106,7 +106,7 @@ def test_a_device_that_is_not_there_is_named():
 
 
 def test_without_working_kernels_the_model_runs_plainly(monkeypatch, caplog):
-    monkeypatch.setattr("logparity_engine.fitting.choose", selection.proven)
+    monkeypatch.setattr("logparity_engine.path_choice.choose", selection.proven)
     monkeypatch.setattr(selection, "in_triton", partial(importlib.import_module, "no_triton"))
     model, ids = tiny(), tokens(20, 0)
     engine = engine_for(model)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from logparity._settings import ServeSettings
+from logparity._server.settings import ServeSettings
 from logparity_contract.errors import SetupError
 from logparity_engine.packed import PackedNetwork
 from tests.localengine.support import BATCHED, tiny, true_logprobs

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from logparity._settings import ServeSettings
+from logparity._server.settings import ServeSettings
 from logparity_contract.caller import Caller
 from logparity_contract.errors import ApiError, SetupError
 from logparity_engine.loading import Limits, successor

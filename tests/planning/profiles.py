@@ -5,8 +5,8 @@ from dataclasses import replace
 from logparity_contract.clauses import Repair
 from logparity_contract.entries import Kind
 from logparity_contract.formats import MessageStyle, Region, ReplyFormat, literal
-from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.profile import ChatRoute, Logprobs, Media, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_contract.sampling import NEUTRAL_SAMPLING, SamplingSetting, View
 
 _PLAIN_FIELDS = frozenset({*NEUTRAL_SAMPLING, "messages", "max_tokens", "logit_bias"})
 _SCORING = Scoring(reuses_prefix=True, while_generating=True)
@@ -16,7 +16,10 @@ _CHAT_ROUTE = ChatRoute(
 _THOUGHT = Region(Kind.REASONING, literal("<think>"), literal("</think>"))
 _READ_BY_US = PlainChat(fields=None, style=MessageStyle(format=ReplyFormat(regions=(_THOUGHT,))))
 _SEES = Media(has_ids=True, scores=True)
-_TEMPERED = View(Influence.TEMPERATURE | Influence.BIAS | Influence.PENALTIES | Influence.GRAMMAR, Influence.OTHER)
+_TEMPERED = View(
+    SamplingSetting.TEMPERATURE | SamplingSetting.BIAS | SamplingSetting.PENALTIES | SamplingSetting.GRAMMAR,
+    SamplingSetting.OTHER,
+)
 
 RAW = Profile(
     backend="test",
@@ -60,9 +63,11 @@ PROFILES = {
     "tempered, inexact scorer": _with(
         views=(_TEMPERED,), scoring=Scoring(reuses_prefix=True, delegate=Repair.REMOTE_SCORER, exact=False)
     ),
-    "processed": _with(views=(View(Influence.ALL),)),
-    "processed, unknown defaults": _with(views=(View(Influence.ALL),), chat_defaults={}, completion_defaults={}),
-    "every mode": _with(views=(View(), View(Influence.TEMPERATURE), View(Influence.ALL)), clamps_temperature=False),
+    "processed": _with(views=(View(SamplingSetting.ALL),)),
+    "processed, unknown defaults": _with(views=(View(SamplingSetting.ALL),), chat_defaults={}, completion_defaults={}),
+    "every mode": _with(
+        views=(View(), View(SamplingSetting.TEMPERATURE), View(SamplingSetting.ALL)), clamps_temperature=False
+    ),
     "logits": _with(views=()),
     "logits, cannot score": _with(views=(), scoring=None),
     "cannot score": _with(scoring=None),
@@ -73,7 +78,7 @@ PROFILES = {
     "five alternatives": _with(max_alternatives=5),
     "no bias": _with(applies_bias=False, applies_penalties=False),
     "other penalties": _with(applies_penalties=False),
-    "biased, cannot score": _with(views=(View(Influence.BIAS),), applies_penalties=False, scoring=None),
+    "biased, cannot score": _with(views=(View(SamplingSetting.BIAS),), applies_penalties=False, scoring=None),
     "no ids": _with(gives_ids=False),
     "unknown split": _with(knows_prompts=False),
     "unknown split, no bias": _with(knows_prompts=False, applies_bias=False),
@@ -99,8 +104,8 @@ PROFILES = {
     "chat route without tokens": _with(chat=replace(_CHAT_ROUTE, gives_tokens=False)),
     "chat route ignores top_k": _with(chat=replace(_CHAT_ROUTE, ignored_fields=frozenset({"top_k"}))),
     "stops garble calls": _with(chat=replace(_CHAT_ROUTE, stops_mislead_parser=True)),
-    "free tools": _with(views=(View(Influence.GRAMMAR),), chat=replace(_CHAT_ROUTE, leaves_tools_free=True)),
-    "tools may be bound": _with(views=(View(Influence.GRAMMAR),)),
+    "free tools": _with(views=(View(SamplingSetting.GRAMMAR),), chat=replace(_CHAT_ROUTE, leaves_tools_free=True)),
+    "tools may be bound": _with(views=(View(SamplingSetting.GRAMMAR),)),
     "cannot force calls": _with(forces_calls=False),
     "garbles drafts": _with(garbles_drafts=True),
     "no stop ids": _with(applies_stop_ids=False),
@@ -109,7 +114,7 @@ PROFILES = {
     # Only that it continues text is known. Every other fact has its default.
     "unknown": replace(
         RAW,
-        logprobs=Logprobs(views=(View(unsure=Influence.ALL),), max_alternatives=20),
+        logprobs=Logprobs(views=(View(unsure=SamplingSetting.ALL),), max_alternatives=20),
         sampler=Sampler(),
         tokens=Tokens(),
         routes=Routes(completes=True, chat=ChatRoute()),

@@ -7,8 +7,8 @@ that nothing does; each comes with the field at fault. `marks` names those that 
 import pytest
 
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, CompletionRequest
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.planner import make_plan
 from tests.planning.profiles import PROFILES

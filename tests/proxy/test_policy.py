@@ -1,7 +1,7 @@
 import pytest
 from starlette.responses import StreamingResponse
 
-from logparity_contract.influences import NEUTRAL_SAMPLING
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 from tests.support.judge import violations
 from tests.support.serving import ROOT, proxy_in_thread
 from tests.support.simulated_sglang import event

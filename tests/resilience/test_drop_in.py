@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 import logparity
-from logparity._settings import ServeSettings
+from logparity._server.settings import ServeSettings
 from logparity_contract.errors import SetupError
 from tests.resilience.asking import PLAIN_CHAT, TEMPERED, bearer, holding, is_ours, is_right
 from tests.sidecar.probing import failure_of, metric

@@ -11,7 +11,7 @@ import orjson
 import pytest
 
 from logparity import _memory_limit
-from logparity._settings import ServeSettings
+from logparity._server.settings import ServeSettings
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_contract.errors import ApiError, SetupError
 from logparity_contract.memory import MIB

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from logparity._proxy import Proxy
-from logparity._settings import ServeSettings
+from logparity._server.proxy import Proxy
+from logparity._server.settings import ServeSettings
 from logparity_adapters.tokenizing import files
 from logparity_contract.errors import NoTokenizer
 from logparity_proxy.models import retry

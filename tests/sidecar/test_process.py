@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from logparity._logs import _Json, _Text
+from logparity._server.logs import _Json, _Text
 from tests.sidecar.probing import REBUILT, RELAYED, STREAM, assert_right, failure_of, metric, silence
 from tests.support.replaying import Replaying
 from tests.support.serving import answers, client_for, free_port, in_process, serve_command, wait_until

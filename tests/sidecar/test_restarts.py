@@ -6,7 +6,7 @@ import time
 import httpx
 import pytest
 
-from logparity_adapters.client import sentinel
+from logparity_adapters.client import restarts
 from tests.faults.table import FAULTS
 from tests.sidecar.probing import REBUILT, assert_right, failure_of, metric
 from tests.support import captures
@@ -58,7 +58,7 @@ def test_a_reply_is_never_rescored_by_a_later_run():
 
 
 def test_a_running_upstream_is_never_taken_for_a_restarted_one(start, server, monkeypatch):
-    monkeypatch.setattr(sentinel, "_SHIFT_SECONDS", 0.02)
+    monkeypatch.setattr(restarts, "_SHIFT_SECONDS", 0.02)
     proxy, seen = start(), set()
     wait_until(lambda: seen.update(server.connections.copy()) or len(seen) > 20)
     assert metric(proxy, "reprobes_total") == 0

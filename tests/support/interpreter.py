@@ -17,7 +17,7 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 
 @contextmanager
 def triton_kernels():
-    """The interpreter is mended where it differs from a GPU.
+    """The interpreter is corrected where it differs from a GPU.
 
     It cannot multiply bfloat16, and cuts digits off where a GPU rounds to it. Its products are NumPy's, whose BLAS may
     round a row by its place in a tile. And NumPy warns of infinities that a GPU passes over in silence.

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from logparity_engine.batching import Batcher
-from logparity_engine.fitting import Fit
 from logparity_engine.fused import FusedDecoder
 from logparity_engine.packed import PackedNetwork
+from logparity_engine.path_choice import Fit
 from logparity_engine.replacing import Replacements
 from logparity_engine.sampling import Sampler
 from logparity_engine.tasks import Origin, Task

@@ -12,10 +12,10 @@ from logparity_contract.backend import Driver, Model
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Chunk, Entry, Kind
 from logparity_contract.formats import MessageStyle
-from logparity_contract.influences import NEUTRAL_SAMPLING, View
 from logparity_contract.profile import ChatRoute, Logprobs, PlainChat, Profile, Routes, Sampler
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import ChatRequest
+from logparity_contract.sampling import NEUTRAL_SAMPLING, View
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.config import Policy
 from logparity_proxy.generation import pipeline

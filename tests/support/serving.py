@@ -14,9 +14,9 @@ from pathlib import Path
 import httpx
 import uvicorn
 
-from logparity._proxy import Proxy
-from logparity._server import Server
-from logparity._settings import ServeSettings
+from logparity._server.process import Server
+from logparity._server.proxy import Proxy
+from logparity._server.settings import ServeSettings
 
 ROOT = Path(__file__).parents[2]
 SERVERS = Path(os.environ.get("LOGPARITY_SERVERS", Path.home() / ".cache/logparity-servers"))

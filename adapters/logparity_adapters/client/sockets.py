@@ -12,7 +12,7 @@ import aiohttp
 import httpx
 from yarl import URL
 
-from logparity_adapters.client.sentinel import Sentinel, is_out_of_files
+from logparity_adapters.client.restarts import RestartWatch, is_out_of_files
 from logparity_contract.errors import SetupError, overloaded
 
 # Below uvicorn's five seconds, so that a request does not meet a connection as it closes.
@@ -57,11 +57,13 @@ class SocketTransport(httpx.AsyncBaseTransport):
         self._timeout = aiohttp.ClientTimeout(sock_connect=connect_seconds)
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
         address = (str(origin.raw_host), int(origin.port or 0))
-        self._sentinel = Sentinel(address, self._tls if origin.scheme == "https" else None, connect_seconds, on_restart)
+        self._restarts = RestartWatch(
+            address, self._tls if origin.scheme == "https" else None, connect_seconds, on_restart
+        )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        if self._sentinel.is_absent:
-            await self._post_sentinel()
+        if self._restarts.is_absent:
+            await self._watch_restarts()
         headers = {name.decode(): value.decode() for name, value in request.headers.raw}
         session, url = self._session(closing="connection" in headers), self._locate(request.url.raw_path)
         assert isinstance(request.stream, httpx.ByteStream)
@@ -73,20 +75,20 @@ class SocketTransport(httpx.AsyncBaseTransport):
             raise _unconnected(error) from error
         except aiohttp.ClientError as error:
             raise httpx.ReadError(type(error).__name__) from error
-        self._sentinel.saw_reply = True
+        self._restarts.saw_reply = True
         # A short reply comes whole with its headers.
         is_whole = reply.content.is_eof() and reply.content.exception() is None
         stream = httpx.ByteStream(reply.content.read_nowait()) if is_whole else _Body(reply)
         return httpx.Response(reply.status, headers=reply.raw_headers, stream=stream)
 
     async def aclose(self) -> None:
-        self._sentinel.close()
+        self._restarts.close()
         for session in self._sessions.values():
             await session.close()
 
-    async def _post_sentinel(self) -> None:
+    async def _watch_restarts(self) -> None:
         try:
-            await self._sentinel.post()
+            await self._restarts.post()
         except ssl.SSLCertVerificationError as error:
             problem = f"its certificate was refused: {error.verify_message}; check --upstream-ca"
             raise httpx.ConnectError(problem) from error

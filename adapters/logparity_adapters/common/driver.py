@@ -16,14 +16,14 @@ from logparity_contract.backend import Detail, Driver, Job, Model, Signature
 from logparity_contract.caller import Caller
 from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, Entry, Json, measured
 from logparity_contract.errors import Drift
-from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
+from logparity_contract.sampling import NEUTRAL_SAMPLING, SamplingSetting, View
 from logparity_contract.vocabulary import Vocabulary
 
 
 class ServerDriver(Driver):
-    """Scores options by walking their trie, a call for each fork and each chain."""
+    """Scores options by walking their trie, a call for each branch point and each chain."""
 
     calls_at_once: ClassVar[int] = 32  # one where only a call that follows another finds its prefix cached
 
@@ -129,7 +129,7 @@ class TokenizingDriver(Driver):
     ) -> Alternatives:
         """From one generated token. Values are raw at temperature 0, whatever else they would show."""
         fields = {**NEUTRAL_SAMPLING, **caller.identity, "temperature": temperature or 0, "max_tokens": 1}
-        view = View(Influence.TEMPERATURE) if temperature else View()
+        view = View(SamplingSetting.TEMPERATURE) if temperature else View()
         job = Job(fields=fields, alternatives=count, detail=Detail.TOKENS, view=view)
         async with aclosing(self.generate(Prompt.from_ids(prefix, self.vocabulary), job, caller)) as chunks:
             entries = [entry async for chunk in chunks for entry in chunk.entries]

@@ -12,9 +12,9 @@ from logparity_contract.backend import Detail, Driver, Job
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry, Json
 from logparity_contract.errors import ApiError
-from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS, Influence, View
 from logparity_contract.profile import USUAL_ALTERNATIVES, Fact
 from logparity_contract.prompt import Prompt
+from logparity_contract.sampling import NEUTRAL_SAMPLING, PENALTY_FIELDS, SamplingSetting, View
 
 T = TypeVar("T")
 
@@ -28,10 +28,10 @@ CONVERSATION = [
 ]
 _FEWEST_ALTERNATIVES = 3
 # Each of these leaves at most two tokens.
-_TRUNCATIONS: Mapping[Influence, Mapping[str, Any]] = {
-    Influence.TOP_P: {"top_p": 1e-5},
-    Influence.TOP_K: {"top_k": 2},  # SGLang treats 1 as temperature 0
-    Influence.MIN_P: {"min_p": 0.999999},
+_TRUNCATIONS: Mapping[SamplingSetting, Mapping[str, Any]] = {
+    SamplingSetting.TOP_P: {"top_p": 1e-5},
+    SamplingSetting.TOP_K: {"top_k": 2},  # SGLang treats 1 as temperature 0
+    SamplingSetting.MIN_P: {"min_p": 0.999999},
 }
 _COLD = 0.25
 _FORCE, _RUNNER_UP = 100.0, 50.0
@@ -84,20 +84,28 @@ async def applies_bias(driver: Driver, caller: Caller) -> bool:
 
 
 async def probe_view(
-    driver: Driver, caller: Caller, *, alternatives: int, with_bias: bool, harmful: Influence = Influence.NONE
+    driver: Driver,
+    caller: Caller,
+    *,
+    alternatives: int,
+    with_bias: bool,
+    harmful: SamplingSetting = SamplingSetting.NONE,
 ) -> View:
     """Generates under each influence. Each test is one that neither the model's answer nor its precision can sway.
 
     A grammar is not probed: compiling one is slow and ends some servers. It is reported as unsure.
     """
     if alternatives < _FEWEST_ALTERNATIVES:
-        return View(unsure=Influence.ALL)
+        return View(unsure=SamplingSetting.ALL)
     trial = _Trial(driver, await driver.encode(PROBE_TEXT, caller), min(alternatives, USUAL_ALTERNATIVES), caller)
     tests = {influence: partial(trial.shows_truncation, fields) for influence, fields in _TRUNCATIONS.items()}
-    tests[Influence.TEMPERATURE] = partial(trial.shows_temperature)
+    tests[SamplingSetting.TEMPERATURE] = partial(trial.shows_temperature)
     if with_bias:
-        tests |= {Influence.BIAS: partial(trial.shows_bias), Influence.PENALTIES: partial(trial.shows_penalties)}
-    shows, unsure = Influence.NONE, Influence.ALL
+        tests |= {
+            SamplingSetting.BIAS: partial(trial.shows_bias),
+            SamplingSetting.PENALTIES: partial(trial.shows_penalties),
+        }
+    shows, unsure = SamplingSetting.NONE, SamplingSetting.ALL
     for influence, test in tests.items():
         verdicts = set(await unless_objected(test()) or ()) if influence not in harmful else set()
         if verdicts == {True}:

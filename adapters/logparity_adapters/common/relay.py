@@ -13,8 +13,8 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.fields import first_set
-from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.requests import MAX_SEQUENCES, SMALLEST_TOP_P, has_usual_ending
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 
 # The contract's own fields about where a text ends and how it is written, which few servers have.
 TEXT_FIELDS = frozenset(

@@ -13,7 +13,7 @@ from logparity_contract.backend import Backend, ModelInfo
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest
-from logparity_contract.influences import BOOKKEEPING_FIELDS, PENALTY_FIELDS
+from logparity_contract.sampling import BOOKKEEPING_FIELDS, PENALTY_FIELDS
 
 # OpenAI's fields that change a reply, and that none of these servers acts on.
 UNIMPLEMENTED_FIELDS = frozenset(

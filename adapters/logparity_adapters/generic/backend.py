@@ -24,7 +24,6 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, NoTokenizer, UpstreamFault
-from logparity_contract.influences import NEUTRAL_SAMPLING, View
 from logparity_contract.profile import (
     USUAL_ALTERNATIVES,
     ChatRoute,
@@ -36,6 +35,7 @@ from logparity_contract.profile import (
     Scoring,
     Tokens,
 )
+from logparity_contract.sampling import NEUTRAL_SAMPLING, View
 
 _PLACEHOLDER = "unknown"  # as sglang-router lists a vLLM
 _UNSTATED_CONTEXT = 2**20  # the server then has the last word

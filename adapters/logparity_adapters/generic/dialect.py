@@ -20,16 +20,16 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Json, message_as_delta
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported
 from logparity_contract.fields import first_set
-from logparity_contract.influences import (
+from logparity_contract.profile import PlainChat, Profile
+from logparity_contract.prompt import Prompt
+from logparity_contract.requests import has_usual_ending
+from logparity_contract.sampling import (
     BOOKKEEPING_FIELDS,
     ENDING_FIELDS,
     GRAMMAR_FIELDS,
     NEUTRAL_SAMPLING,
     PENALTY_FIELDS,
 )
-from logparity_contract.profile import PlainChat, Profile
-from logparity_contract.prompt import Prompt
-from logparity_contract.requests import has_usual_ending
 
 # Neither server knows these, and each drops what it does not know.
 UNKNOWN_FIELDS = UNIMPLEMENTED_FIELDS | VENDOR_STEERING_FIELDS | GRAMMAR_FIELDS | {"ignore_eos", "reasoning_effort"}

@@ -18,11 +18,11 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported, UpstreamFault
-from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 
 _REMEDY = "Use a server that has an adapter, directly and without --backend openai"
 _EXTENSIONS = ("top_k", "min_p", "repetition_penalty")

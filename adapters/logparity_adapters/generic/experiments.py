@@ -9,12 +9,12 @@ from logparity_adapters.common.driver import TokenizingDriver
 from logparity_contract.backend import Detail, Job
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry, Json
-from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
+from logparity_contract.sampling import NEUTRAL_SAMPLING, SamplingSetting, View
 
 _SAME = 0.7  # bfloat16 alone moves a value by tenths
-_SETTINGS: Mapping[Influence, Json] = {
-    Influence.TEMPERATURE: {"temperature": 0.25},  # a hot pick could be a piece of a character
-    Influence.TRUNCATION: {"temperature": 1.0, "top_p": 1e-5},
+_SETTINGS: Mapping[SamplingSetting, Json] = {
+    SamplingSetting.TEMPERATURE: {"temperature": 0.25},  # a hot pick could be a piece of a character
+    SamplingSetting.TRUNCATION: {"temperature": 1.0, "top_p": 1e-5},
 }
 
 
@@ -51,13 +51,13 @@ class Experiments:
         values = [value for _, value in greedy[0].top] if greedy else []
         if len(values) < 2 or probes.are_logits([values], self._driver.vocabulary.size):
             return None
-        settings = {**_SETTINGS, Influence.BIAS: {"logit_bias": {str(greedy[0].top[1][0]): 5}}}
-        unsure = Influence.GRAMMAR | Influence.OTHER
+        settings = {**_SETTINGS, SamplingSetting.BIAS: {"logit_bias": {str(greedy[0].top[1][0]): 5}}}
+        unsure = SamplingSetting.GRAMMAR | SamplingSetting.OTHER
         for influence, fields in settings.items():
             if not _agree((await self.generate(fields, tokens=1))[:1], greedy[:1]):
                 unsure |= influence
-        forcing = {} if Influence.BIAS in unsure else {"logit_bias": {str(greedy[0].id): 100}}
-        return View(unsure=unsure if await self._ignores_penalties(forcing) else unsure | Influence.PENALTIES)
+        forcing = {} if SamplingSetting.BIAS in unsure else {"logit_bias": {str(greedy[0].id): 100}}
+        return View(unsure=unsure if await self._ignores_penalties(forcing) else unsure | SamplingSetting.PENALTIES)
 
     async def _ignores_penalties(self, forcing: Json) -> bool:
         """They can show only on a token that comes up again, and under an overlapping scheduler not straight away."""

@@ -11,8 +11,8 @@ from typing import Any
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common import probes
+from logparity_adapters.common.next_tokens import Row, entry_in
 from logparity_adapters.common.server import json_schema_of
-from logparity_adapters.common.stepping import Row, entry_in
 from logparity_adapters.generic.dialect import SHARED_LIMITS, UNKNOWN_FIELDS, Call, DialectDriver, is_misread
 from logparity_adapters.generic.lookalikes import FEWEST_LISTED, Position, Questions, Spellings
 from logparity_contract import paths
@@ -21,7 +21,6 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import NOISE, Chunk, Entry, Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     ChatRoute,
@@ -34,6 +33,7 @@ from logparity_contract.profile import (
     Tokens,
 )
 from logparity_contract.prompt import Prompt
+from logparity_contract.sampling import View
 
 _UNSCORED = "pieces of characters, unlisted end tokens, and tokens after a prefix that no text gives"
 _ONLY_THE_BEST = 1e-4  # a top_p that leaves one token, before the temperature or after

@@ -16,9 +16,9 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternative, Chunk, Entry, Json, measured
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault
-from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS, Influence, View
 from logparity_contract.profile import ChatRoute, Logprobs, Notes, Profile, Routes, Sampler, Tokens
 from logparity_contract.requests import has_usual_ending
+from logparity_contract.sampling import NEUTRAL_SAMPLING, PENALTY_FIELDS, SamplingSetting, View
 
 _LONGEST_LIST = 11
 _MOST_EVICTIONS = 4
@@ -93,7 +93,9 @@ class MlxLmDriver(DialectDriver):
             version=None,
             context_length=context_length,
             logprobs=Logprobs(
-                views=() if view is None else (View(unsure=view.unsure | Influence.BIAS | Influence.PENALTIES),),
+                views=()
+                if view is None
+                else (View(unsure=view.unsure | SamplingSetting.BIAS | SamplingSetting.PENALTIES),),
                 max_alternatives=_LONGEST_LIST,
                 depends_on_launch=False,
             ),

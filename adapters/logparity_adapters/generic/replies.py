@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from logparity_adapters.common.stepping import Row, entry_in
+from logparity_adapters.common.next_tokens import Row, entry_in
 from logparity_contract.entries import Entry, Json, clean_value
 from logparity_contract.vocabulary import Vocabulary
 

@@ -29,11 +29,6 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, InvalidRequest, SetupError
-from logparity_contract.influences import (
-    NEUTRAL_SAMPLING,
-    Influence,
-    View,
-)
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     Blanks,
@@ -47,6 +42,11 @@ from logparity_contract.profile import (
     Sampler,
     Scoring,
     Tokens,
+)
+from logparity_contract.sampling import (
+    NEUTRAL_SAMPLING,
+    SamplingSetting,
+    View,
 )
 
 _FAULTS = {
@@ -157,7 +157,7 @@ class Llamacpp(ServerBackend):
             version=props.get("build_info"),
             context_length=context_length,
             logprobs=Logprobs(
-                views=(View() if is_raw else View(unsure=Influence.ALL),),
+                views=(View() if is_raw else View(unsure=SamplingSetting.ALL),),
                 max_alternatives=min(MAX_ALTERNATIVES, vocabulary.size),
                 depends_on_launch=not is_raw,
             ),

@@ -18,8 +18,8 @@ from logparity_contract import paths
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Json, Kind
 from logparity_contract.formats import ANY_SPACE, MessageStyle, Place, Region, ReplyFormat, Thought, literal
-from logparity_contract.influences import TOOL_FIELDS
 from logparity_contract.profile import PlainChat
+from logparity_contract.sampling import TOOL_FIELDS
 
 _FIELD = "reasoning_content"
 _THINKING = {"messages": QUESTION, "chat_template_kwargs": {"enable_thinking": True}}

@@ -14,7 +14,7 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import GRAMMAR_FIELDS
+from logparity_contract.sampling import GRAMMAR_FIELDS
 
 # An empty list of stops means the launch's, so a request without any names one that no text holds.
 _NEVER = "\U0010ffff\U0010ffff"

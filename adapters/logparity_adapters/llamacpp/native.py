@@ -14,8 +14,8 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import View
 from logparity_contract.offload import offload, size_of_entries
+from logparity_contract.sampling import View
 from logparity_contract.vocabulary import Vocabulary
 
 ROUTES = frozenset({"/completion", paths.SHORT_COMPLETIONS, "/infill"})

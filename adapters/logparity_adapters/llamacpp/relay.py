@@ -13,7 +13,7 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS, Mode
+from logparity_contract.sampling import GRAMMAR_FIELDS, TOOL_FIELDS, Mode
 
 _IGNORED_FIELDS = (
     UNIMPLEMENTED_FIELDS | VENDOR_STEERING_FIELDS | (GRAMMAR_FIELDS - {"response_format", "json_schema", "grammar"})

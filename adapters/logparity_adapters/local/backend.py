@@ -17,8 +17,8 @@ from logparity_contract.backend import Backend, Model, ModelInfo
 from logparity_contract.caller import Caller
 from logparity_contract.errors import InvalidRequest, SetupError
 from logparity_contract.formats import ReplyFormat
-from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS
 from logparity_contract.profile import Logprobs, Media, Notes, PlainChat, Profile, Routes, Sampler, Scoring, Tokens
+from logparity_contract.sampling import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammars
 from logparity_engine.loading import (

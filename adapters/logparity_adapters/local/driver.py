@@ -14,9 +14,9 @@ from logparity_contract.backend import Chunks, Job
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry
 from logparity_contract.formats import MessageStyle, Region
-from logparity_contract.influences import NEUTRAL_SAMPLING, Influence, View
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_media, media_in
+from logparity_contract.sampling import NEUTRAL_SAMPLING, SamplingSetting, View
 from logparity_engine.engine import Engine
 from logparity_engine.grammar import Grammar, Grammars
 from logparity_engine.pictures import Pictures
@@ -26,8 +26,8 @@ from logparity_engine.tasks import Origin
 
 MEANINGS: dict[View, Meaning] = {
     View(): "raw",
-    View(Influence.TEMPERATURE): "temperature",
-    View(Influence.ALL): "sampling",
+    View(SamplingSetting.TEMPERATURE): "temperature",
+    View(SamplingSetting.ALL): "sampling",
 }
 
 

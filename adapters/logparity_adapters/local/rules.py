@@ -41,7 +41,7 @@ def source_for(outline: Outline) -> Source | None:
         text,
         schemas,
         "response_format" if calls is None else "tools",
-        has_marks=bool(calls or outline.thought or outline.answer_opening),
+        has_delimiters=bool(calls or outline.thought or outline.answer_opening),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, quoted
-from logparity_contract.influences import asks_for_tool_grammar, forces_call
+from logparity_contract.sampling import asks_for_tool_grammar, forces_call
 
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # none of these needs an escape in any format
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}

@@ -35,7 +35,6 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import NoTokenizer, Unsupported, UpstreamFault
 from logparity_contract.formats import MessageStyle, ReplyFormat
-from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS, View
 from logparity_contract.profile import (
     USUAL_ALTERNATIVES,
     ChatRoute,
@@ -48,6 +47,7 @@ from logparity_contract.profile import (
     Scoring,
     Tokens,
 )
+from logparity_contract.sampling import GRAMMAR_FIELDS, TOOL_FIELDS, View
 from logparity_contract.vocabulary import Vocabulary
 
 _FAULTS = {

@@ -8,7 +8,7 @@ import codecs
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from logparity_adapters.common.stepping import Row
+from logparity_adapters.common.next_tokens import Row
 from logparity_adapters.ollama.replies import Pick
 from logparity_contract.entries import Json
 from logparity_contract.vocabulary import Vocabulary

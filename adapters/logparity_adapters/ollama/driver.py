@@ -9,7 +9,7 @@ from typing import Any
 
 from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
-from logparity_adapters.common.stepping import Row, entry_in, greedy_rows
+from logparity_adapters.common.next_tokens import Row, entry_in, greedy_rows
 from logparity_adapters.ollama import parameters, replies
 from logparity_adapters.ollama.native import Native, other_split
 from logparity_adapters.ollama.prompts import Renderer
@@ -23,9 +23,9 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import PENALTY_FIELDS
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import has_usual_ending
+from logparity_contract.sampling import PENALTY_FIELDS
 
 # The server drops an unfinished character, and this many more tokens finish any.
 _TO_FINISH_A_CHARACTER = 3

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from logparity_contract.entries import Json
-from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS
+from logparity_contract.sampling import NEUTRAL_SAMPLING, PENALTY_FIELDS
 
 # The first release in which `repeat_penalty` is known to be off by default.
 _NEUTRAL_REPEAT_PENALTY_SINCE = (0, 33)

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from logparity_adapters.common.stepping import Row
+from logparity_adapters.common.next_tokens import Row
 from logparity_adapters.ollama import cut_replies
 from logparity_adapters.ollama.replies import Pick
 from logparity_contract.entries import Json

@@ -11,7 +11,7 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, Unsupported
-from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, NEUTRAL_SAMPLING
+from logparity_contract.sampling import BOOKKEEPING_FIELDS, ENDING_FIELDS, NEUTRAL_SAMPLING
 
 _OPTION_NAMES = {name: name for name in (*NEUTRAL_SAMPLING, "seed", "stop", "typical_p")} | {
     "repetition_penalty": "repeat_penalty",

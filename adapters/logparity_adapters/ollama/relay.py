@@ -5,7 +5,7 @@ from logparity_adapters.common.server import UNIMPLEMENTED_FIELDS, VENDOR_STEERI
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.fields import first_set
-from logparity_contract.influences import GRAMMAR_FIELDS
+from logparity_contract.sampling import GRAMMAR_FIELDS
 
 
 class OllamaRelay(ServerRelay):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from logparity_adapters.common.stepping import Row
+from logparity_adapters.common.next_tokens import Row
 from logparity_contract.entries import Json
 from logparity_contract.vocabulary import Vocabulary
 

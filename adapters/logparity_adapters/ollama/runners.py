@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import ClassVar
 
-from logparity_adapters.common.stepping import Row
+from logparity_adapters.common.next_tokens import Row
 from logparity_adapters.ollama import cut_replies, replies
 from logparity_adapters.ollama.replies import Pick
 from logparity_contract.entries import Json

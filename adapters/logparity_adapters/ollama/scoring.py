@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from logparity_adapters.client.reading import expected_shape
-from logparity_adapters.common.stepping import Row
+from logparity_adapters.common.next_tokens import Row
 from logparity_adapters.ollama.naming import Namer
 from logparity_adapters.ollama.native import Native, other_split
 from logparity_adapters.ollama.replies import Pick
@@ -13,8 +13,8 @@ from logparity_adapters.ollama.streams import GaveUp
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
-from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.profile import USUAL_ALTERNATIVES
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 
 _RUN = 4
 _DRAWS = 6

@@ -26,7 +26,6 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, NoTokenizer, SetupError, UpstreamFault
-from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     USUAL_ALTERNATIVES,
@@ -39,6 +38,7 @@ from logparity_contract.profile import (
     Scoring,
     Tokens,
 )
+from logparity_contract.sampling import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, SamplingSetting, View
 
 # Releases before 0.3.7 report no version, and are all treated as this one.
 _OLDEST = (0, 3, 0)
@@ -229,12 +229,12 @@ async def _vocabulary_size(driver: SglangDriver, caller: Caller) -> int | None:
 
 
 async def _view(driver: SglangDriver, caller: Caller, *, with_bias: bool) -> View:
-    harmful = Influence.MIN_P if driver.min_p_is_fatal else Influence.NONE
+    harmful = SamplingSetting.MIN_P if driver.min_p_is_fatal else SamplingSetting.NONE
     view = await probes.probe_view(
         driver, caller, alternatives=USUAL_ALTERNATIVES, with_bias=with_bias, harmful=harmful
     )
-    if view.shows & Influence.PENALTIES:  # a grammar's mask is applied to the logits along with them
-        return View(view.shows | Influence.GRAMMAR, view.unsure & ~Influence.GRAMMAR)
+    if view.shows & SamplingSetting.PENALTIES:  # a grammar's mask is applied to the logits along with them
+        return View(view.shows | SamplingSetting.GRAMMAR, view.unsure & ~SamplingSetting.GRAMMAR)
     return view
 
 

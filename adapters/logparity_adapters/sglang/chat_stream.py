@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from logparity_adapters.common.next_tokens import entry_in
 from logparity_adapters.common.openai_replies import finish_reason
-from logparity_adapters.common.stepping import entry_in
 from logparity_contract.backend import Job
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import UpstreamFault
-from logparity_contract.influences import steers_picks
+from logparity_contract.sampling import steers_picks
 from logparity_contract.vocabulary import Vocabulary
 
 ASK_FOR_IDS = {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}

@@ -10,13 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from logparity_adapters.common.next_tokens import entry_in
 from logparity_adapters.common.openai_replies import finish_reason
-from logparity_adapters.common.stepping import entry_in
 from logparity_adapters.common.witness import TextWitness
 from logparity_contract.backend import Job
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import UpstreamFault
-from logparity_contract.influences import SAMPLING_FIELDS, steers_picks
+from logparity_contract.sampling import SAMPLING_FIELDS, steers_picks
 from logparity_contract.vocabulary import Vocabulary
 
 _SAME_NAMES = (*SAMPLING_FIELDS, "stop", "stop_token_ids", "ignore_eos", "logit_bias", "json_schema", "regex", "ebnf")

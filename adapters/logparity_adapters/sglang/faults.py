@@ -1,7 +1,7 @@
 """What each release's OpenAI routes get wrong, for `/capabilities`. No repair depends on this list."""
 
 from logparity_contract.clauses import Clause
-from logparity_contract.influences import View
+from logparity_contract.sampling import View
 
 _ALWAYS = {
     Clause.V5: "chat streams drop or resend entries",

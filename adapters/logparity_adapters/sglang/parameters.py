@@ -7,7 +7,7 @@ import orjson
 
 from logparity_adapters.common.server import json_schema_of
 from logparity_contract.entries import Json
-from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, IDENTITY_FIELDS, SAMPLING_FIELDS
+from logparity_contract.sampling import BOOKKEEPING_FIELDS, ENDING_FIELDS, IDENTITY_FIELDS, SAMPLING_FIELDS
 
 _SAMPLING_NAMES = {
     **{name: name for name in SAMPLING_FIELDS},

@@ -22,7 +22,6 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
-from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, Influence, View
 from logparity_contract.profile import (
     MAX_ALTERNATIVES,
     ChatRoute,
@@ -35,6 +34,7 @@ from logparity_contract.profile import (
     Scoring,
     Tokens,
 )
+from logparity_contract.sampling import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, SamplingSetting, View
 
 _FAULTS = {
     **dict.fromkeys((Clause.V1, Clause.V3), "values change with temperature, top_p, top_k, penalties and grammar"),
@@ -131,7 +131,7 @@ class Tgi(ServerBackend):
         driver, plain_chat = await self._probe_chat(driver, caller)
 
         limit = _UNSPELLABLE if driver.prefills else f"tokens outside the top {listed_at_most}"
-        view = View(Influence.ALL) if lists_processed else View(unsure=Influence.ALL)
+        view = View(SamplingSetting.ALL) if lists_processed else View(unsure=SamplingSetting.ALL)
         scoring = Scoring(
             reuses_prefix=release >= (2, 3), steps=True, tempers=lists_processed, limit=limit, longest=inputs + 1
         )

@@ -10,8 +10,8 @@ from typing import Any
 from logparity_adapters.client.reading import cut_short, expected_shape, token_ids
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.common.driver import ServerDriver, TokenizingDriver
+from logparity_adapters.common.next_tokens import Row, entry_in, greedy_rows
 from logparity_adapters.common.openai_replies import message_chunks
-from logparity_adapters.common.stepping import Row, entry_in, greedy_rows
 from logparity_adapters.tgi import parameters
 from logparity_adapters.tokenizing.endings import miss_ending, miss_prompt
 from logparity_adapters.tokenizing.tokenizer import unspellable

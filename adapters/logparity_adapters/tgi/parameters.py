@@ -6,7 +6,7 @@ from typing import Any
 
 from logparity_adapters.common.server import json_schema_of
 from logparity_contract.entries import Json
-from logparity_contract.influences import BOOKKEEPING_FIELDS, ENDING_FIELDS, NEUTRAL_SAMPLING, PENALTY_FIELDS
+from logparity_contract.sampling import BOOKKEEPING_FIELDS, ENDING_FIELDS, NEUTRAL_SAMPLING, PENALTY_FIELDS
 
 _TRANSLATED = {*NEUTRAL_SAMPLING, *ENDING_FIELDS, *BOOKKEEPING_FIELDS} | {
     "messages",
@@ -46,7 +46,7 @@ def chat_body(fields: Mapping[str, Any]) -> Json:
 
 
 def _shared(fields: Mapping[str, Any]) -> Json:
-    """Penalties come this far only in a reply that is marked inexact, and TGI has no presence penalty."""
+    """Penalties come this far only in a reply that is flagged as inexact, and TGI has no presence penalty."""
     return _set(fields, PENALTY_FIELDS[1]) | ({"seed": fields["seed"] % 2**64} if "seed" in fields else {})
 
 

@@ -7,7 +7,7 @@ from logparity_contract import paths
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.fields import first_set
-from logparity_contract.influences import NEUTRAL_SAMPLING, PENALTY_FIELDS
+from logparity_contract.sampling import NEUTRAL_SAMPLING, PENALTY_FIELDS
 
 _ONLY_IN_CHAT = frozenset({"response_format"})
 

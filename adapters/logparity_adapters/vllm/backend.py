@@ -26,7 +26,6 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, SetupError
-from logparity_contract.influences import Influence, View
 from logparity_contract.profile import (
     USUAL_ALTERNATIVES,
     Blanks,
@@ -42,6 +41,7 @@ from logparity_contract.profile import (
     Scoring,
     Tokens,
 )
+from logparity_contract.sampling import SamplingSetting, View
 
 _FAULTS = {
     Clause.V1: "a grammar masks values",
@@ -61,7 +61,7 @@ _FAULTS = {
     Clause.F1: "best_of and other fields are dropped",
     Clause.F4: "a stream's errors come with HTTP 200 and [DONE]",
 }
-_MEANINGS: dict[View, Meaning] = {View(Influence.GRAMMAR): "raw", View(Influence.ALL): "processed"}
+_MEANINGS: dict[View, Meaning] = {View(SamplingSetting.GRAMMAR): "raw", View(SamplingSetting.ALL): "processed"}
 _ABSURD = 2**31 - 1
 _MORE_ALTERNATIVES = "launch vLLM with --max-logprobs {count}"
 _PROCESSED = "Launch vLLM with --logprobs-mode processed_logprobs"
@@ -290,13 +290,16 @@ async def _reports_logits(driver: VllmDriver, caller: Caller) -> bool:
 
 async def _view(driver: VllmDriver, caller: Caller, *, with_bias: bool) -> View:
     """The launch mode is all or nothing, apart from a grammar, which shows in both."""
-    harmful, listed = Influence.TOP_K if driver.device.garbles_drafts else Influence.NONE, driver.launch.listed_at_most
+    harmful, listed = (
+        SamplingSetting.TOP_K if driver.device.garbles_drafts else SamplingSetting.NONE,
+        driver.launch.listed_at_most,
+    )
     found = await probes.probe_view(driver, caller, alternatives=listed, with_bias=with_bias, harmful=harmful)
     if found.shows:
-        return View(Influence.ALL)
-    if Influence.TOP_P in found.unsure:
-        return View(unsure=Influence.ALL)
-    return View(Influence.GRAMMAR)
+        return View(SamplingSetting.ALL)
+    if SamplingSetting.TOP_P in found.unsure:
+        return View(unsure=SamplingSetting.ALL)
+    return View(SamplingSetting.GRAMMAR)
 
 
 def _scoring(launch: Launch, vocabulary_size: int) -> Scoring | None:
@@ -334,7 +337,7 @@ def _notes(view: View | None, driver: VllmDriver, *, applies_bias: bool) -> Note
     if view is None:
         faults |= dict.fromkeys((Clause.V1, Clause.V3, Clause.V4), "values are logits (--logprobs-mode)")
         remedies |= dict.fromkeys((Clause.V1, Clause.L3, Clause.C5, Clause.S1), _LOGITS_REMEDY)
-    elif view.shows != Influence.GRAMMAR:
+    elif view.shows != SamplingSetting.GRAMMAR:
         faults |= dict.fromkeys((Clause.V1, Clause.V3), "sampling settings change values (--logprobs-mode)")
     if not applies_bias:
         faults[Clause.B1] = "logit_bias is rejected, as under speculative decoding; emulated at temperature 0"

@@ -22,9 +22,9 @@ from logparity_contract.backend import Chunks, Detail, Job
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.formats import ReplyFormat
-from logparity_contract.influences import NEUTRAL_SAMPLING, TEMPLATE_FIELDS, TOOL_FIELDS
 from logparity_contract.profile import USUAL_ALTERNATIVES, Scoring
 from logparity_contract.prompt import Prompt
+from logparity_contract.sampling import NEUTRAL_SAMPLING, TEMPLATE_FIELDS, TOOL_FIELDS
 
 WEIGHT_INFO = "/weight_info"
 _BY_ID = {"return_token_ids": True, "return_tokens_as_token_ids": True}

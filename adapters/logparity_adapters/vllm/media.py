@@ -17,9 +17,9 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, Unsupported
-from logparity_contract.influences import TEMPLATE_FIELDS
 from logparity_contract.prompt import shared_length
 from logparity_contract.requests import has_media, media_in
+from logparity_contract.sampling import TEMPLATE_FIELDS
 
 _PROCESSING_FIELDS = frozenset({"mm_processor_kwargs", "media_io_kwargs"})  # which the token route lacks
 _BESIDE_SAMPLING = frozenset({"model", "cache_salt", "priority", "return_token_ids"})

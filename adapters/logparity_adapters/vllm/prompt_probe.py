@@ -15,8 +15,8 @@ from logparity_contract import paths
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.formats import REASONING_FIELDS, MessageStyle
-from logparity_contract.influences import ENDING_FIELDS, IDENTITY_FIELDS, NEUTRAL_SAMPLING, TEMPLATE_FIELDS
 from logparity_contract.profile import PlainChat
+from logparity_contract.sampling import ENDING_FIELDS, IDENTITY_FIELDS, NEUTRAL_SAMPLING, TEMPLATE_FIELDS
 
 _BEGUN = "It is"
 _TOLD = [{"role": "system", "content": "Be brief."}, *QUESTION]

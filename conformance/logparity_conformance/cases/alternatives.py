@@ -37,7 +37,7 @@ def _disowns(entry: Entry, earlier: Entry) -> bool:
     "V2.positions",
     Basis.SPEC,
     "No position repeats another's alternatives",
-    "The proxy mends this, as does SGLang 0.3.6.",
+    "The proxy repairs this, as does SGLang 0.3.6.",
 )
 async def positions(trial: Trial) -> None:
     _all_differ(await trial.story())
@@ -47,7 +47,7 @@ async def positions(trial: Trial) -> None:
     "V2.positions-stream",
     Basis.SPEC,
     "In a stream too, each token of a chunk has its own alternatives",
-    "The proxy mends this, as does SGLang 0.5.21.",
+    "The proxy repairs this, as does SGLang 0.5.21.",
 )
 async def positions_in_stream(trial: Trial) -> None:
     _all_differ(await trial.ask(stream=True))

@@ -8,9 +8,9 @@ from logparity_conformance.trial import Trial
 
 Judge = Callable[[Trial], Awaitable[None]]
 
-PROXY = "The proxy mends this."
-PROXY_OR_REFUSAL = "The proxy mends this where the server gives it the means, and refuses the request elsewhere."
-NO_REMEDY = "Neither the proxy nor a known flag mends this; it is a fault in the server."
+PROXY = "The proxy repairs this."
+PROXY_OR_REFUSAL = "The proxy repairs this where the server gives it the means, and refuses the request elsewhere."
+NO_REMEDY = "Neither the proxy nor a known flag repairs this; it is a fault in the server."
 
 
 class Basis(StrEnum):

@@ -1,4 +1,4 @@
-"""Sorts a run's failures for whoever has to mend them: by whose rule is broken, and then by likely cause."""
+"""Sorts a run's failures for whoever has to repair them: by whose rule is broken, and then by likely cause."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from logparity_conformance.verdicts import Verdict
 _HEADINGS = {
     Basis.SPEC: ("Breaks OpenAI's specification", "OpenAI's API reference says otherwise."),
     Basis.OBSERVED: ("Unlike OpenAI's API", "The specification is silent, but OpenAI's API behaves otherwise."),
-    Basis.CHOICE: ("Differs from logparity's own choices", "OpenAI sets no rule for these, so they need not be bugs."),
+    Basis.CHOICE: ("Differs by design", "OpenAI sets no rule for these, so they need not be bugs."),
 }
 
 

@@ -3,10 +3,10 @@
 import json
 import math
 
-from logparity_conformance.likeness import Comparison
 from logparity_conformance.reports.grouping import Group, sections
 from logparity_conformance.reports.wording import noise_figures
 from logparity_conformance.results import Report, Result, Run
+from logparity_conformance.same_model import Comparison
 from logparity_conformance.verdicts import Verdict
 from logparity_conformance.wire import Json
 
@@ -52,7 +52,7 @@ def _comparison(comparison: Comparison) -> Json:
     figures = ("mean_difference", "largest_difference", "top1_agreement", "kl")
     return {
         "name": comparison.reference,
-        "verdict": comparison.likeness,
+        "verdict": comparison.match,
         "tokens": comparison.tokens,
         **_finite({name: getattr(comparison, name) for name in figures}),
         "prompt_tokens": dict(zip(("server", "reference"), comparison.prompt_tokens, strict=True)),

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from logparity_conformance.likeness import Comparison
+from logparity_conformance.same_model import Comparison
 from logparity_conformance.verdicts import quoted
 
 SIDE = 300

@@ -39,14 +39,16 @@ def print_report(console: Console, report: Report) -> None:
     if reached:
         console.print(_matrix(report))
         if any(report.excuse(result) for run in reached for result in run.results):
-            console.print(Text("* does not fail the run: a known failure, or a choice without --strict\n", "dim"))
+            console.print(
+                Text("* does not fail the run: a known failure, or a difference by design without --strict\n", "dim")
+            )
     for number, run in enumerate(report.runs, 1):
         outcome = report.outcome_of(run)
         label = f"[{number}] " if len(report.runs) > 1 else ""
         console.print(Text.assemble(f"{label}{run.url}: ", (outcome.label, _STYLES[outcome])), soft_wrap=True)
         _print_lines(console, facts(run))
-    if report.mended:
-        console.print(Text(f"Listed in --expect, but passing now: {', '.join(report.mended)}"), soft_wrap=True)
+    if report.now_passing:
+        console.print(Text(f"Listed in --expect, but passing now: {', '.join(report.now_passing)}"), soft_wrap=True)
 
 
 def _print_findings(console: Console, report: Report, run: Run) -> None:

@@ -102,7 +102,7 @@ spec:
                 secretKeyRef: {name: logparity, key: upstream-api-key}
           ports:
             - {name: http, containerPort: 8080}
-          # Only readiness depends on the server: restarting the proxy would not mend it.
+          # Only readiness depends on the server: restarting the proxy would not help.
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2

@@ -15,7 +15,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from logparity._labelling.fields import Misfit
+from logparity._datasets.fields import Misfit
 
 LONGEST_VALUE = 2**24  # characters
 MOST_STEPS, MOST_SECONDS = 1_000_000, 5

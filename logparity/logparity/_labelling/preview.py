@@ -2,13 +2,13 @@
 
 import re
 
-from logparity._labelling.asking import Asker
-from logparity._labelling.fields import BadRow
-from logparity._labelling.pictures import Pictures, images_in
+from logparity._datasets.fields import BadRow
+from logparity._datasets.pictures import Pictures, images_in
+from logparity._files.reading import Row
 from logparity._labelling.task import Task
-from logparity._reading import Row
+from logparity._reports.text import counted, quoted, visible
+from logparity._requests.asking import Asker
 from logparity._results import LogparityError
-from logparity._showing.text import counted, quoted, visible
 from logparity_contract import paths
 from logparity_contract.entries import Json
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from logparity._labelling.asking import Asker
-from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, key_of, value_of
-from logparity._labelling.pictures import Pictures
+from logparity._datasets.fields import BadRow, Fields, Misfit, as_text, key_of, value_of
+from logparity._datasets.pictures import Pictures
 from logparity._labelling.task import Question, Task
+from logparity._requests.asking import Asker
 from logparity._results import Choices, LogparityError, Option, read_choices
 from logparity_contract import paths
 from logparity_contract.clauses import Clause

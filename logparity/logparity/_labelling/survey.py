@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from logparity._datasets.fields import BadRow, Fields, Misfit, MissingField, value_of
+from logparity._datasets.pictures import BadPicture, Pictures
+from logparity._files.reading import CommandError, folded
 from logparity._labelling.bounds import TooCostly
-from logparity._labelling.fields import BadRow, Fields, Misfit, MissingField, value_of
-from logparity._labelling.pictures import BadPicture, Pictures
+from logparity._labelling.flags import Flags
 from logparity._labelling.run import text_to_shorten
 from logparity._labelling.task import KnownAnswer, Task
 from logparity._labelling.task_file import TaskFile
-from logparity._labelling.template import Flags
-from logparity._reading import CommandError, folded
 
 Description = Flags | TaskFile
 PlacedRows = Iterable[tuple[str, Fields | None]]  # each with its place, for messages; None if it cannot be read

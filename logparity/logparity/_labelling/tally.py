@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from logparity._labelling.task import Task
 from logparity._measuring.intervals import independent_share
-from logparity._showing.labels import LITTLE_MASS
+from logparity._reports.labels import LITTLE_MASS
 from logparity_contract.entries import Json
 
 SUMMARY_VERSION = 1

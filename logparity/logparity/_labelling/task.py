@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 
 import orjson
 
-from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, is_empty
-from logparity._labelling.filled import Filled, joined, with_literal
+from logparity._datasets.fields import BadRow, Fields, Misfit, as_text, is_empty
+from logparity._datasets.filled import Filled, joined, with_literal
 from logparity_contract.entries import Json
 
 

@@ -5,14 +5,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
-from logparity._dialects import Header
-from logparity._labelling.fields import BadRow, Fields, Misfit, as_text, is_empty
-from logparity._labelling.filled import from_row
-from logparity._labelling.pictures import with_images
+from logparity._datasets.fields import BadRow, Fields, Misfit, as_text, is_empty
+from logparity._datasets.filled import from_row
+from logparity._datasets.pictures import with_images
+from logparity._files.dialects import Header
+from logparity._files.reading import SAVE_AS_UTF8, CommandError, folded, read_text
 from logparity._labelling.sandbox import Jinja
 from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task, digest_of
 from logparity._labelling.task_schema import LONGEST_TASK, parse_task
-from logparity._reading import SAVE_AS_UTF8, CommandError, folded, read_text
 from logparity_contract.entries import Json
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
-from logparity._client import Normalize
-from logparity._reading import CommandError
+from logparity._client.clients import Normalize
+from logparity._files.reading import CommandError
 
 LONGEST_TASK = 1_000_000  # characters
 

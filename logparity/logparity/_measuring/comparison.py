@@ -5,14 +5,14 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from logparity._in_order import in_order
+from logparity._files.reading import CommandError
 from logparity._measuring.breakdown import Breakdown
 from logparity._measuring.differences import Differences, Pair, bounded_exp, pair_up
-from logparity._measuring.parting import find_other_split, find_parting, other_vocabulary, place_of
+from logparity._measuring.mismatches import find_mismatch, find_other_split, other_vocabulary, place_of
 from logparity._measuring.prompts import Prompt
 from logparity._measuring.side import Scored, Side
 from logparity._measuring.windows import Windows
-from logparity._reading import CommandError
+from logparity._requests.in_order import in_order
 from logparity._results import LogparityError
 from logparity_contract.entries import Json
 from logparity_contract.offload import all_of
@@ -37,7 +37,7 @@ class Method:
 @dataclass(slots=True, kw_only=True)
 class _Reading:
     prompt: Prompt
-    parting: Json | None
+    mismatch: Json | None
     is_generated: bool
     ids: list[int]
     pairs: list[Pair] = field(default_factory=list)  # for the last of `ids`
@@ -50,7 +50,7 @@ class Comparison:
         self._between = Differences()
         self._noise = (Differences(), Differences())
         self._breakdown = Breakdown(a)
-        self._partings: dict[str, Json] = {}
+        self._mismatches: dict[str, Json] = {}
         self._totals = [0.0, 0.0]  # of each side's logprobs
         self._generated = self._skipped = 0
         self._has_chat = False
@@ -82,15 +82,15 @@ class Comparison:
         message = f"A and B have different tokenizers, so they cannot score the same tokens: {difference}."
         with suppress(LogparityError):
             ids_a, ids_b = await self._a.tokenize(prompt.given), await self._b.tokenize(prompt.given)
-            if parting := find_other_split(self._a, self._b, ids_a, ids_b):
-                message += f" In {self._path}, line {prompt.line}, {place_of(parting)}."
+            if mismatch := find_other_split(self._a, self._b, ids_a, ids_b):
+                message += f" In {self._path}, line {prompt.line}, {place_of(mismatch)}."
         return message + " Bits per byte, from `logparity score`, can still be compared."
 
     async def _read(self, prompt: Prompt, *, repeats: bool) -> _Reading:
         a, b, method = self._a, self._b, self._method
         given = prompt.given | ({"add_generation_prompt": False} if prompt.is_answered else {})
         ids = await a.tokenize(given)
-        parting = find_parting(a, b, ids, await b.tokenize(given), is_chat=prompt.is_chat)
+        mismatch = find_mismatch(a, b, ids, await b.tokenize(given), is_chat=prompt.is_chat)
 
         is_generated = not prompt.is_answered and (prompt.is_chat or method.generates)
         first = 1
@@ -105,7 +105,7 @@ class Comparison:
         async def on_both() -> list[list[Scored]]:
             return await all_of((method.windows.score_all(side, ids, first, method.alternatives) for side in (a, b)), 2)
 
-        reading = _Reading(prompt=prompt, parting=parting, is_generated=is_generated, ids=ids)
+        reading = _Reading(prompt=prompt, mismatch=mismatch, is_generated=is_generated, ids=ids)
         scored = await on_both()
         reading.pairs = pair_up(*scored)
         if repeats:
@@ -115,8 +115,10 @@ class Comparison:
     def _add(self, reading: _Reading) -> None:
         line, ids, pairs = reading.prompt.line, reading.ids, reading.pairs
         self._has_chat |= reading.prompt.is_chat
-        if reading.parting:
-            first = self._partings.setdefault(reading.parting["kind"], reading.parting | {"line": line, "prompts": 0})
+        if reading.mismatch:
+            first = self._mismatches.setdefault(
+                reading.mismatch["kind"], reading.mismatch | {"line": line, "prompts": 0}
+            )
             first["prompts"] += 1
         if not pairs:
             self._skipped += 1
@@ -137,8 +139,8 @@ class Comparison:
             ids_a, ids_b = await self._a.tokenize(sample), await self._b.tokenize(sample)
         except LogparityError:  # a base model has none
             return
-        if parting := find_parting(self._a, self._b, ids_a, ids_b, is_chat=True):
-            self._partings.setdefault(parting["kind"], parting | {"line": None, "prompts": 0})
+        if mismatch := find_mismatch(self._a, self._b, ids_a, ids_b, is_chat=True):
+            self._mismatches.setdefault(mismatch["kind"], mismatch | {"line": None, "prompts": 0})
 
     def _describe(self) -> Json:
         figures, method = self._between.figures(), self._method
@@ -161,7 +163,7 @@ class Comparison:
             "alternatives": method.alternatives,
             "windows": {"size": method.windows.size, "stride": method.windows.stride},
             **sides,
-            "mismatches": list(self._partings.values()),
+            "mismatches": list(self._mismatches.values()),
             **self._breakdown.describe(),
         }
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from logparity._client import read_reply
+from logparity._client.clients import read_reply
+from logparity._files.reading import CommandError
 from logparity._measuring.side import Side
-from logparity._proxy import Proxy
-from logparity._reading import CommandError
 from logparity._results import LogparityError
-from logparity._settings import ServeSettings
+from logparity._server.proxy import Proxy
+from logparity._server.settings import ServeSettings
 from logparity_adapters.client.in_process import InProcessTransport
 from logparity_adapters.client.sockets import base_url
 from logparity_contract import paths

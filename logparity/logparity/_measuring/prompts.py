@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from logparity._dialects import Header, TextFormat
-from logparity._measuring.conversations import conversation_of
-from logparity._reading import (
+from logparity._files.dialects import Header, TextFormat
+from logparity._files.reading import (
     NOT_PLAIN_TEXT,
     NOT_UTF8,
     CommandError,
@@ -19,7 +18,8 @@ from logparity._reading import (
     peek_at_json,
     suffix_of,
 )
-from logparity._tables import TextRows
+from logparity._files.tables import TextRows
+from logparity._measuring.conversations import conversation_of
 from logparity_contract.entries import Json
 from logparity_proxy.routes.tokenizer import MAX_TEXT_CHARACTERS
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import NamedTuple
 
-from logparity._in_order import in_order
+from logparity._files.reading import CommandError
 from logparity._measuring import intervals
 from logparity._measuring.breakdown import Breakdown
 from logparity._measuring.differences import with_intervals
@@ -17,7 +17,7 @@ from logparity._measuring.rollouts import Rollout
 from logparity._measuring.samplers import Settings, log_ratio
 from logparity._measuring.side import Scored, Side
 from logparity._measuring.spool import Spool
-from logparity._reading import CommandError
+from logparity._requests.in_order import in_order
 from logparity._results import LogparityError
 from logparity_contract.entries import Json
 

@@ -6,7 +6,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from logparity._reading import CommandError, bounded_lines, folded, json_rows, open_text, peek_at_json
+from logparity._files.reading import CommandError, bounded_lines, folded, json_rows, open_text, peek_at_json
 from logparity_contract.entries import Json
 from logparity_contract.requests import is_id_list
 

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 import orjson
 
-from logparity._client import read_reply
+from logparity._client.clients import read_reply
 from logparity._results import LogparityError, may_pass
 from logparity_contract import paths
 from logparity_contract.entries import Json

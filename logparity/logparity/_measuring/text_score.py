@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from logparity._files.reading import CommandError
 from logparity._measuring.side import Scored, Side
 from logparity._measuring.spool import Spool
 from logparity._measuring.windows import Windows
-from logparity._reading import CommandError
 from logparity_contract.entries import Json
 from logparity_contract.vocabulary import Vocabulary
 

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 
+from logparity._files.reading import CommandError
 from logparity._measuring.side import Scored, Side
-from logparity._reading import CommandError
 from logparity_contract.prompt import shared_length
 
 
@@ -15,7 +15,7 @@ class Windows:
     start: Sequence[int]  # the first side's start token, so that all sides read the same
 
     @classmethod
-    def fitting(cls, sides: Sequence[Side], size: int | None = None, stride: int | None = None) -> "Windows":
+    def within(cls, sides: Sequence[Side], size: int | None = None, stride: int | None = None) -> "Windows":
         most = min(side.context_length for side in sides) - 1  # some servers must generate a token in order to score
         size = size or most
         if size > most:

@@ -5,7 +5,7 @@ from typing import Any
 
 from logparity_contract.entries import Chunk, Kind
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, other_prompt, stray_token
-from logparity_contract.influences import GRAMMAR_FIELDS, TOOL_FIELDS
+from logparity_contract.sampling import GRAMMAR_FIELDS, TOOL_FIELDS
 from logparity_contract.vocabulary import Vocabulary
 
 _OPENING_TOKENS = 6

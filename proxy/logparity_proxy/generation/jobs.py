@@ -5,10 +5,10 @@ import random
 from logparity_contract.backend import Job
 from logparity_contract.clauses import Repair
 from logparity_contract.entries import Json
-from logparity_contract.influences import View
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import GenerationRequest
+from logparity_contract.sampling import View
 from logparity_proxy.planning.plan import WITNESSES, Plan
 from logparity_proxy.repairs.bias import shifted_seed
 

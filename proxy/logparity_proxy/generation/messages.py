@@ -10,7 +10,7 @@ from logparity_contract.caller import Caller
 from logparity_contract.entries import Chunk, Json, merge, message_as_delta
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.formats import Call, MessageStyle
-from logparity_contract.influences import asks_for_tool_grammar
+from logparity_contract.sampling import asks_for_tool_grammar
 from logparity_proxy.reading.message import MessageText
 from logparity_proxy.reading.spans import Piece, Reader, Span
 

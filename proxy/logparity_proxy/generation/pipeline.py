@@ -24,7 +24,7 @@ from logparity_proxy.generation.messages import MessageWriter
 from logparity_proxy.models.audit import Sample
 from logparity_proxy.models.registry import ModelRegistry
 from logparity_proxy.models.watch import Watch
-from logparity_proxy.planning import budget, doubt, memory
+from logparity_proxy.planning import budget, memory, unverified
 from logparity_proxy.planning.plan import Plan
 from logparity_proxy.planning.planner import make_plan
 from logparity_proxy.reading.spans import Reader, Speller
@@ -72,7 +72,7 @@ async def prepare(request: GenerationRequest, admitted: Admitted) -> Prepared:
     bias = {} if request.logit_bias is None else await prompts.read_bias(request.logit_bias, watch.model, caller)
 
     plan_for = partial(make_plan, request, bias, policy=policy)
-    model, plan = await doubt.plan_safely(watch, plan_for, caller, models.source.observer)
+    model, plan = await unverified.plan_safely(watch, plan_for, caller, models.source.observer)
     for miss in plan.misses:
         caller.miss(miss)
     for clause in plan.marks:
@@ -183,7 +183,7 @@ class _Choice:
                     await self._caller.memory.use(memory.cost_of_entries(len(given.entries), alternatives))
                 chunk = await _in_time(read, given)
                 if prompt_ids is None:
-                    await self._watch.verify_if_in_doubt(self._caller)
+                    await self._watch.verify_if_needed(self._caller)
                     prompt_ids = await self._add_prompt(chunk)
                 else:
                     chunk.prompt_ids = None

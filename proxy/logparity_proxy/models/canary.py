@@ -15,8 +15,8 @@ from logparity_contract.backend import Detail, Job, Model
 from logparity_contract.caller import Caller
 from logparity_contract.entries import NO_ALTERNATIVES, Alternatives, check_entries
 from logparity_contract.errors import ApiError
-from logparity_contract.influences import NEUTRAL_SAMPLING, Influence
 from logparity_contract.prompt import Prompt
+from logparity_contract.sampling import NEUTRAL_SAMPLING, SamplingSetting
 
 _TEXT = "The next word is"
 _TEMPERATURE = 0.5
@@ -76,10 +76,10 @@ class Canary:
     def fits_profile(self, reading: Reading) -> bool:
         view = self._model.profile.logprobs.views[0]
         if reading is Reading.REJECTED:
-            return Influence.TOP_P in view.unsure
-        shown = {Influence.TOP_P: reading is Reading.TRUNCATED}
+            return SamplingSetting.TOP_P in view.unsure
+        shown = {SamplingSetting.TOP_P: reading is Reading.TRUNCATED}
         if reading is not Reading.TRUNCATED:
-            shown[Influence.TEMPERATURE] = reading is Reading.TEMPERED
+            shown[SamplingSetting.TEMPERATURE] = reading is Reading.TEMPERED
         return all(name in view.unsure or (name in view.shows) == is_so for name, is_so in shown.items())
 
     async def has_weights_of(self, greedy: Alternatives, caller: Caller) -> bool:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from logparity_contract.backend import Detail, Job, Model
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Entry
-from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.prompt import Prompt
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 from logparity_proxy.models.watch import Watch
 
 LAST_TOKENS = 8  # they rest on everything before them

@@ -84,7 +84,7 @@ class Readiness:
             return
         if (watch := self._registry.probed(caller.model, caller)) is None:
             return
-        watch.doubt_signature()
+        watch.unverify_signature()
         if error.code == ErrorCode.UPSTREAM_DRIFT:
             watch.probe_again(Cause.UPSTREAM_DRIFT)
         elif error.is_transient:  # a gateway's error, which may be all that shows of a restart behind it

@@ -20,12 +20,12 @@ class Verifier:
         self._task: asyncio.Task[None] | None = None
         self._begun_at = self._answered_at = time.monotonic()
         self._trusted_until = self._begun_at + 2 * seconds
-        self._doubted_at = -math.inf
+        self._unverified_at = -math.inf
         self._is_renewing = False
 
     @property
     def is_in_doubt(self) -> bool:
-        return bool(self._seconds) and self._answered_at < self._doubted_at
+        return bool(self._seconds) and self._answered_at < self._unverified_at
 
     async def when_due(self) -> None:
         """A request waits only after a pause in the traffic, or after a fault."""
@@ -35,7 +35,7 @@ class Verifier:
         if self._task is None or self._task.done():
             self._start(is_renewing=now < self._trusted_until)  # on a busy server it queues like any request
         if not self._is_renewing:
-            await self.now(since=self._doubted_at)
+            await self.now(since=self._unverified_at)
 
     async def now(self, *, since: float) -> None:
         """Returns after a check that began after that time."""
@@ -51,11 +51,11 @@ class Verifier:
             if is_late_enough or task.cancelled():
                 return
 
-    def doubt(self, *, is_certain: bool = False) -> None:
+    def unverify(self, *, is_certain: bool = False) -> None:
         """After something that a change would explain. A gateway that fails all the time must not cost a check each."""
         now = time.monotonic()
         if is_certain or now > self._begun_at + self._seconds / _SOONER_AFTER_A_FAULT:
-            self._doubted_at, self._trusted_until, self._is_renewing = now, -math.inf, False
+            self._unverified_at, self._trusted_until, self._is_renewing = now, -math.inf, False
 
     def _start(self, *, is_renewing: bool) -> None:
         self._begun_at, self._is_renewing = time.monotonic(), is_renewing
@@ -66,6 +66,6 @@ class Verifier:
             is_answered = await asyncio.wait_for(self._check(), _LONGEST_CHECK)
         except TimeoutError:
             return
-        if is_answered and self._begun_at > self._doubted_at:
+        if is_answered and self._begun_at > self._unverified_at:
             self._answered_at = time.monotonic()
             self._trusted_until = self._answered_at + 2 * self._seconds

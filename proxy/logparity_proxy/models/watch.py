@@ -1,6 +1,6 @@
 """Keeps one model's profile true while it is in use, and never stops traffic to do so.
 
-The profile is trusted for a few seconds after each canary that agrees with it. Otherwise it is in doubt, and requests
+The profile is trusted for a few seconds after each canary that agrees with it. Otherwise it is unverified, and requests
 get the `cautious` model, whose plans pay for safety. Probes run in the background, once all replicas agree.
 """
 
@@ -19,7 +19,7 @@ from logparity_contract.backend import TOKENIZER, Model
 from logparity_contract.caller import Caller, Lifetime
 from logparity_contract.entries import Alternatives, Json
 from logparity_contract.errors import ApiError, SetupError, upstream_restarted
-from logparity_contract.influences import Influence, View
+from logparity_contract.sampling import SamplingSetting, View
 from logparity_proxy.config import without_key
 from logparity_proxy.models.canary import Agreement, Canary, Reading
 from logparity_proxy.models.soundness import Soundness
@@ -125,15 +125,15 @@ class Watch:
         await self._verifier.now(since=time.monotonic())
         caller.check_same_upstream()
 
-    async def verify_if_in_doubt(self, caller: Caller) -> None:
+    async def verify_if_needed(self, caller: Caller) -> None:
         """At a request's first answer: the server may have come back between a check that failed and that call."""
         if self._verifier.is_in_doubt:
             await self.verify_when_due(caller)
             if self.is_closed:
                 raise upstream_restarted()
 
-    def doubt_signature(self) -> None:
-        self._verifier.doubt()
+    def unverify_signature(self) -> None:
+        self._verifier.unverify()
 
     def weights_from_now(self) -> Callable[[], Awaitable[bool]]:
         """A function that says whether they have changed. Where that cannot be told, it says that they have."""
@@ -201,7 +201,7 @@ class Watch:
     def restarted(self, *, is_scorer: bool, at_once: bool) -> None:
         """The server may be another now, or only a replica or a gateway's worker has ended."""
         self._restarts += 1
-        self._verifier.doubt(is_certain=True)
+        self._verifier.unverify(is_certain=True)
         self._is_probe_due = True
         self._distrust()
         self._checked_at = -math.inf
@@ -363,7 +363,7 @@ class Watch:
 
 def _cautious(model: Model) -> Model:
     logprobs = model.profile.logprobs
-    unsure = replace(logprobs, views=(View(unsure=Influence.ALL),) if logprobs.views else ())
+    unsure = replace(logprobs, views=(View(unsure=SamplingSetting.ALL),) if logprobs.views else ())
     scoring = model.profile.scoring and replace(model.profile.scoring, tempers=False)
     profile = replace(model.profile, logprobs=unsure, scoring=scoring)
     return replace(model, driver=model.driver.cautious(), profile=profile)

@@ -79,7 +79,7 @@ _HARDER: dict[str, Json] = {
     "ignore_eos": _LEGACY | {"ignore_eos": True},
 }
 
-# The repair that mends each clause at a cost in calls, if the plan has it.
+# The repair for each clause at a cost in calls, if the plan has it.
 _COSTLY_REPAIRS = dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.V4), Repair.RESCORE) | {
     Clause.C5: Repair.SCORE_PROMPT,
     Clause.L3: Repair.SCORE_PROMPT,
@@ -87,13 +87,13 @@ _COSTLY_REPAIRS = dict.fromkeys((Clause.V1, Clause.V2, Clause.V3, Clause.V4), Re
     Clause.V7: Repair.TEMPER,
     Clause.V9: Repair.SCORE_TOKENS,
 }
-_STEPPING = "up to 1 call for each token"
+_ONE_CALL_PER_TOKEN = "up to 1 call for each token"
 _COSTS = {
     Repair.RESCORE: "1 more call",
     Repair.SCORE_PROMPT: "1 more call",
     Repair.EMULATE_BIAS: "1 call for each changed pick",
-    Repair.TEMPER: _STEPPING,
-    Repair.SCORE_TOKENS: _STEPPING,
+    Repair.TEMPER: _ONE_CALL_PER_TOKEN,
+    Repair.SCORE_TOKENS: _ONE_CALL_PER_TOKEN,
 }
 # What the proxy does in front of every server, and what it does wherever a plan has that repair.
 _WRITTEN_BY_US = dict.fromkeys(
@@ -158,7 +158,7 @@ def _capability(clause: Clause, sample: Json | None, limit: str | None, profile:
     if repair is None or repair not in repairs:
         return Capability("repaired", profile.notes.faults[clause], limit=limit)
     steps = repair != Repair.EMULATE_BIAS and profile.scoring is not None and profile.scoring.steps
-    return Capability("repaired", profile.notes.faults[clause], _STEPPING if steps else _COSTS[repair], limit)
+    return Capability("repaired", profile.notes.faults[clause], _ONE_CALL_PER_TOKEN if steps else _COSTS[repair], limit)
 
 
 def _choices(profile: Profile, policy: Policy) -> Capability:
@@ -168,5 +168,5 @@ def _choices(profile: Profile, policy: Policy) -> Capability:
         return Capability("refused", refusal.message)
     if not profile.notes.faults:
         return Capability("native")
-    cost = _STEPPING if profile.scoring and profile.scoring.steps else "1 call for each fork and chain of the options"
+    cost = _ONE_CALL_PER_TOKEN if profile.scoring and profile.scoring.steps else "1 call for each branch of the options"
     return Capability("repaired", "the server does not score options", cost, profile.notes.limits.get(Clause.S1))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from logparity_contract.entries import Json
-from logparity_contract.influences import PENALTY_FIELDS, TOOL_FIELDS, Influence, active_influences
 from logparity_contract.profile import Profile
+from logparity_contract.sampling import PENALTY_FIELDS, TOOL_FIELDS, SamplingSetting, active_settings
 
 _SAMPLED, _TRUNCATED = "at a temperature above 0", "together with top_p, top_k or min_p"
 ONLY_WHEN_SAMPLING = (_SAMPLED, _TRUNCATED)  # obstacles that temperature 0 removes
@@ -43,14 +43,14 @@ def obstacle(fields: Json, profile: Profile) -> str | None:
     rest, adjustments = split_off(fields)
     # On the token route no grammar binds tools, and each run is told what is left of `min_tokens`.
     carried = TOOL_FIELDS | {"min_tokens"} if profile.sampler.applies_bias else TOOL_FIELDS
-    active = active_influences({name: value for name, value in rest.items() if name not in carried}, {})
+    active = active_settings({name: value for name, value in rest.items() if name not in carried}, {})
     if not (profile.tokens.knows_prompts and profile.routes.completes):
         return "without the backend's own ids"
-    if active & (Influence.GRAMMAR | Influence.OTHER):
+    if active & (SamplingSetting.GRAMMAR | SamplingSetting.OTHER):
         return "together with a grammar or a vendor's field"
     if profile.sampler.applies_bias:
         return None
-    if active & Influence.PENALTIES:
+    if active & SamplingSetting.PENALTIES:
         return "together with repetition_penalty"
     if not (profile.logprobs.views and profile.logprobs.max_alternatives):
         return "without logprobs from the backend"
@@ -58,7 +58,7 @@ def obstacle(fields: Json, profile: Profile) -> str | None:
         return None
     if adjustments.bias or min(adjustments.presence, adjustments.frequency) < 0:
         return _SAMPLED
-    return _TRUNCATED if active & Influence.TRUNCATION else None
+    return _TRUNCATED if active & SamplingSetting.TRUNCATION else None
 
 
 def split_off(fields: Json) -> tuple[Json, Adjustments]:

@@ -9,8 +9,8 @@ from logparity_contract.backend import Detail
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
 from logparity_contract.formats import MessageStyle
-from logparity_contract.influences import Mode, View
 from logparity_contract.requests import Timing
+from logparity_contract.sampling import Mode, View
 from logparity_proxy.planning.emulation import Adjustments
 
 WITNESSES = 2  # the alternatives that both passes list at the least, so that they can be compared

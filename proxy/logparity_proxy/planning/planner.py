@@ -6,16 +6,16 @@ from logparity_contract.backend import Detail
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import (
+from logparity_contract.profile import ChatRoute, Profile
+from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, GenerationRequest, Timing
+from logparity_contract.sampling import (
     NEUTRAL_SAMPLING,
     PENALTY_FIELDS,
     TOOL_FIELDS,
-    Influence,
-    active_influences,
+    SamplingSetting,
+    active_settings,
     asks_for_tool_grammar,
 )
-from logparity_contract.profile import ChatRoute, Profile
-from logparity_contract.requests import SMALLEST_TOP_P, ChatRequest, GenerationRequest, Timing
 from logparity_proxy.config import Policy
 from logparity_proxy.planning import emulation, refusals, routing
 from logparity_proxy.planning.plan import GeneratedValues, Plan, Strategy
@@ -96,7 +96,7 @@ class _Planner:
         sources = ValuePlanner(self._request, self._profile, chat_route, self._repairs, self._misses)
         values = None
         if self._request.alternatives is not None:
-            active = self._active_influences(chat_route, emulated)
+            active = self._active_settings(chat_route, emulated)
             values = sources.for_generated(self._mode, active, self._fields)
         if streams and self._waits_for_an_idle_server(values):
             streams = False
@@ -207,7 +207,7 @@ class _Planner:
         self._fields, adjustments = emulation.split_off(fields)
         return adjustments
 
-    def _active_influences(self, chat_route: ChatRoute | None, emulated: emulation.Adjustments | None) -> Influence:
+    def _active_settings(self, chat_route: ChatRoute | None, emulated: emulation.Adjustments | None) -> SamplingSetting:
         if self._mode != "raw" and self._fields.get("top_k") == 1:  # the same pick; some servers take it as T = 0
             self._fields |= {"top_k": -1, "top_p": SMALLEST_TOP_P}
         fields = self._fields
@@ -218,12 +218,12 @@ class _Planner:
             is_bound = not chat_route.leaves_tools_free or asks_for_tool_grammar(fields)
         if not is_bound:
             fields = {name: value for name, value in fields.items() if name not in TOOL_FIELDS}
-        active = active_influences(fields, {})
+        active = active_settings(fields, {})
         if emulated is not None and self._profile.sampler.applies_bias:  # the penalties go in as a bias
-            active |= Influence.BIAS
+            active |= SamplingSetting.BIAS
         sampler = self._profile.sampler
         if self._mode == "sampling" and (sampler.own_samplers or (sampler.bans_ends and fields.get("ignore_eos"))):
-            active |= Influence.OTHER
+            active |= SamplingSetting.OTHER
         return active
 
     def _waits_for_an_idle_server(self, values: GeneratedValues | None) -> bool:

@@ -1,4 +1,4 @@
-"""Requests that cannot be served as asked, each with the clause at stake and what would mend it (F1, F2, F5)."""
+"""Requests that cannot be served as asked, each with the clause at stake and what would cure it (F1, F2, F5)."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,16 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported, quoted
 from logparity_contract.fields import says_something
-from logparity_contract.influences import (
+from logparity_contract.profile import Demand, Profile
+from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest
+from logparity_contract.sampling import (
     NEUTRAL_SAMPLING,
-    Influence,
     Mode,
-    active_influences,
+    SamplingSetting,
+    active_settings,
     asks_for_tool_grammar,
     forces_call,
 )
-from logparity_contract.profile import Demand, Profile
-from logparity_contract.requests import ChatRequest, CompletionRequest, GenerationRequest
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.emulation import ONLY_WHEN_SAMPLING
 
@@ -26,7 +26,7 @@ _TOKEN_CHANGING_FIELDS = {
     "prompt_embeds": "Send text or token ids",
 }
 _SEEING_BACKENDS = "use a backend that can score with images, such as the engine"
-_FORCING = Influence.BIAS | Influence.GRAMMAR | Influence.OTHER
+_FORCING = SamplingSetting.BIAS | SamplingSetting.GRAMMAR | SamplingSetting.OTHER
 _OTHER_WEIGHTS = "The scorer's values differ from the upstream's by more than its noise, as with quantized weights"
 
 
@@ -145,7 +145,7 @@ def check_not_steering(request: GenerationRequest, fields: Json) -> None:
     if request.logit_bias:
         raise steering_is_off("logit_bias")
     for name, value in fields.items():
-        if active_influences({name: value}, NEUTRAL_SAMPLING) & (_FORCING | Influence.PENALTIES):
+        if active_settings({name: value}, NEUTRAL_SAMPLING) & (_FORCING | SamplingSetting.PENALTIES):
             raise steering_is_off(name)
 
 
@@ -221,7 +221,7 @@ def no_ids_for_media() -> Unsupported:
 
 
 def no_values_in(
-    mode: Mode, distorted: Influence, temperature: float | None, request: GenerationRequest, profile: Profile
+    mode: Mode, distorted: SamplingSetting, temperature: float | None, request: GenerationRequest, profile: Profile
 ) -> Unsupported:
     problem = f"The backend cannot give {mode} values" + (f" under {distorted.describe()}" if distorted else "")
     shows_temperature = any(view.shows_temperature for view in profile.logprobs.views)
@@ -233,8 +233,8 @@ def no_values_in(
         remedy = "Set logprobs_mode to raw"
     elif temperature is None and is_at_hand:
         remedy = "Set temperature, or start the proxy with --sampling-defaults openai"
-    elif distorted & ~Influence.TEMPERATURE and is_at_hand:
-        remedy = f"Use no {(distorted & ~Influence.TEMPERATURE).describe()}, not by the server's defaults either"
+    elif distorted & ~SamplingSetting.TEMPERATURE and is_at_hand:
+        remedy = f"Use no {(distorted & ~SamplingSetting.TEMPERATURE).describe()}, not by the server's defaults either"
     elif Clause.V7 in profile.notes.remedies and not is_blind(request, profile):
         remedy = profile.remedy(Clause.V7)
     else:
@@ -242,7 +242,7 @@ def no_values_in(
     return Unsupported(Clause.V7, problem, remedy, param="logprobs_mode")
 
 
-def no_raw_values(distorted: Influence, request: GenerationRequest, profile: Profile) -> Unsupported:
+def no_raw_values(distorted: SamplingSetting, request: GenerationRequest, profile: Profile) -> Unsupported:
     problem = (
         f"The backend's values change with {distorted.describe()}" if distorted else "The backend gives no raw logprobs"
     )

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from logparity_contract.formats import MessageStyle
-from logparity_contract.influences import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, forces_call
 from logparity_contract.profile import ChatRoute, Profile, Sampler
 from logparity_contract.requests import ChatRequest
+from logparity_contract.sampling import GRAMMAR_FIELDS, NEUTRAL_SAMPLING, TOOL_FIELDS, forces_call
 
 Fields = Mapping[str, Any]
 

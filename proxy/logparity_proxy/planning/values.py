@@ -6,9 +6,9 @@ from typing import Any
 
 from logparity_contract.clauses import Clause, Repair
 from logparity_contract.errors import Unsupported
-from logparity_contract.influences import SHOWN_IN_MODE, Influence, Mode, View
 from logparity_contract.profile import ChatRoute, Profile
 from logparity_contract.requests import GenerationRequest
+from logparity_contract.sampling import SHOWN_IN_MODE, Mode, SamplingSetting, View
 from logparity_proxy.config import Policy
 from logparity_proxy.planning import refusals
 from logparity_proxy.planning.plan import WITNESSES, Distortion, GeneratedValues, PromptValues, Refinement
@@ -28,7 +28,7 @@ class ValuePlanner:
     repairs: list[Repair]
     misses: list[Unsupported]
 
-    def for_generated(self, mode: Mode, active: Influence, fields: Mapping[str, Any]) -> GeneratedValues:
+    def for_generated(self, mode: Mode, active: SamplingSetting, fields: Mapping[str, Any]) -> GeneratedValues:
         temperature = fields.get("temperature")
         chosen = tuple(dict.fromkeys(self.request.logprob_token_ids))
         count = 0 if chosen else self._capped(self.request.alternatives or 0)
@@ -41,7 +41,7 @@ class ValuePlanner:
         self._check_temperature(temperature)
         if not chosen and (view := self._view_for(active, wanted)):
             return GeneratedValues(alternatives=count, view=view)
-        is_only_tempered = active & wanted == Influence.TEMPERATURE
+        is_only_tempered = active & wanted == SamplingSetting.TEMPERATURE
         if is_only_tempered and temperature is not None and self.profile.can_temper and self._can_score:
             return self._raw(active, fields, Refinement(alternatives=count, chosen=chosen, temperature=temperature))
         if chosen:
@@ -49,8 +49,8 @@ class ValuePlanner:
             raise Unsupported(Clause.V9, problem, "Set logprobs_mode to raw", param="logprob_token_ids")
         return self._nearest(count, mode, active, temperature)
 
-    def _raw(self, active: Influence, fields: Mapping[str, Any], wanted: Refinement) -> GeneratedValues:
-        view, can_rescore = self._view_for(active, Influence.NONE), self._can_score
+    def _raw(self, active: SamplingSetting, fields: Mapping[str, Any], wanted: Refinement) -> GeneratedValues:
+        view, can_rescore = self._view_for(active, SamplingSetting.NONE), self._can_score
         if wanted.chosen and not can_rescore:
             raise refusals.cannot_score(Clause.V9, "logprob_token_ids", self.profile, self.request.has_media)
         if view is None and not can_rescore:
@@ -76,19 +76,19 @@ class ValuePlanner:
             distortion=distortion,
         )
 
-    def _distortion(self, active: Influence, fields: Mapping[str, Any]) -> Distortion | None:
+    def _distortion(self, active: SamplingSetting, fields: Mapping[str, Any]) -> Distortion | None:
         is_emulated = Repair.EMULATE_BIAS in self.repairs or Repair.EMULATE_PENALTIES in self.repairs
         if is_emulated or not self._views or self.profile.logprobs.max_alternatives < WITNESSES:
             return None
-        shown = self._views[0].mismatch(active, Influence.NONE)
-        if Influence.OTHER in shown:
+        shown = self._views[0].mismatch(active, SamplingSetting.NONE)
+        if SamplingSetting.OTHER in shown:
             return None
         # Servers go greedy, and show raw values, in cases of their own.
         stretch = (1.0, fields["temperature"]) if "temperature" in fields else _ANY_TEMPERATURE
         return Distortion(
-            stretch=stretch if Influence.TEMPERATURE in shown else (1.0, 1.0),
-            masks=Influence.GRAMMAR in shown,
-            penalises=Influence.PENALTIES in shown,
+            stretch=stretch if SamplingSetting.TEMPERATURE in shown else (1.0, 1.0),
+            masks=SamplingSetting.GRAMMAR in shown,
+            penalises=SamplingSetting.PENALTIES in shown,
             biased=frozenset(map(int, fields.get("logit_bias", ()))),
         )
 
@@ -105,7 +105,7 @@ class ValuePlanner:
     def _is_blind(self) -> bool:
         return refusals.is_blind(self.request, self.profile)
 
-    def _view_for(self, active: Influence, wanted: Influence) -> View | None:
+    def _view_for(self, active: SamplingSetting, wanted: SamplingSetting) -> View | None:
         return next((view for view in self._views if not view.mismatch(active, wanted)), None)
 
     def _check_temperature(self, temperature: float | None) -> None:
@@ -114,14 +114,14 @@ class ValuePlanner:
             problem = f"The backend's values are not exact at a temperature below {_LOWEST_SHOWN_TEMPERATURE}"
             self.misses.append(Unsupported(Clause.V7, problem, "Raise it, or set it to 0", param="temperature"))
 
-    def _nearest(self, count: int, mode: Mode, active: Influence, temperature: float | None) -> GeneratedValues:
+    def _nearest(self, count: int, mode: Mode, active: SamplingSetting, temperature: float | None) -> GeneratedValues:
         """The right values cannot be had. Any that the server gives are a miss; none at all is a refusal."""
         views = self._views
-        distorted = views[0].mismatch(active, SHOWN_IN_MODE[mode]) if views else Influence.NONE
-        if Influence.BIAS in distorted and Repair.EMULATE_PENALTIES in self.repairs:  # they go in as a bias
-            distorted |= Influence.PENALTIES
+        distorted = views[0].mismatch(active, SHOWN_IN_MODE[mode]) if views else SamplingSetting.NONE
+        if SamplingSetting.BIAS in distorted and Repair.EMULATE_PENALTIES in self.repairs:  # they go in as a bias
+            distorted |= SamplingSetting.PENALTIES
             if not self.request.logit_bias:
-                distorted &= ~Influence.BIAS
+                distorted &= ~SamplingSetting.BIAS
         if mode == "raw":
             miss = refusals.no_raw_values(distorted, self.request, self.profile)
         else:

@@ -14,7 +14,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import Unsupported, no_such_route, quoted
 from logparity_contract.fields import field_for_values
-from logparity_proxy.planning import doubt, refusals
+from logparity_proxy.planning import refusals, unverified
 from logparity_proxy.routes import passthrough
 from logparity_proxy.routes.relaying import check_ids
 from logparity_proxy.web.context import RequestContext, context_of
@@ -67,7 +67,7 @@ async def _with_values(path: str, document: Json, field: str, context: RequestCo
         problem = f"The values that {quoted(path)} gives for {field} cannot be vouched for"
         raise Unsupported(Clause.V1, problem, f"Use {paths.CHAT} or {paths.COMPLETIONS}", param=field)
     name = document.get("model")
-    model = await doubt.model_for_scoring(
+    model = await unverified.model_for_scoring(
         await context.models.watch(name if isinstance(name, str) else None, caller), caller
     )
     caller.check_sound(math.inf)
@@ -82,4 +82,4 @@ async def _from_one_model(documents: AsyncGenerator[bytes, None], caller: Caller
     async with aclosing(documents):
         async for data in documents:
             caller.check_same_weights()
-            yield [bytes(passthrough.marked(data, caller))]
+            yield [bytes(passthrough.flagged(data, caller))]

@@ -76,10 +76,10 @@ async def as_inexact(context: RequestContext, path: str, field: str) -> Response
     reply = await context.models.backend_for(context.caller).forward(
         path, await body_for_upstream(context), context.caller
     )
-    return written_response(marked(reply, context.caller), {REPAIRS_HEADER: NO_REPAIRS})
+    return written_response(flagged(reply, context.caller), {REPAIRS_HEADER: NO_REPAIRS})
 
 
-def marked(data: bytes | bytearray, caller: Caller) -> bytes | bytearray:
+def flagged(data: bytes | bytearray, caller: Caller) -> bytes | bytearray:
     if not caller.inexact:
         return data
     if data.lstrip().startswith(b"["):  # the results of a batch

@@ -15,12 +15,12 @@ from logparity_contract.clauses import Repair
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, ErrorCode, NoTokenizer, Unsupported
 from logparity_contract.fields import field_for_values
-from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.offload import offload
 from logparity_contract.requests import GenerationRequest
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 from logparity_proxy.generation import prompts
 from logparity_proxy.planning import refusals
-from logparity_proxy.routes.passthrough import marked
+from logparity_proxy.routes.passthrough import flagged
 from logparity_proxy.web.context import RequestContext
 from logparity_proxy.web.responses import Batches, EventStream, plan_headers, written_response
 
@@ -145,7 +145,7 @@ async def _send(
 ) -> Response:
     caller.lifetime = None  # one call, which rests on no profile
     if not streams:
-        return written_response(marked(await relay.whole(path, body, caller), caller), headers)
+        return written_response(flagged(await relay.whole(path, body, caller), caller), headers)
     batches = relay.events(path, body, caller)
     return await EventStream.open(_each_marked(batches, caller) if caller.inexact else batches, headers)
 
@@ -154,4 +154,4 @@ async def _each_marked(batches: AsyncGenerator[list[bytes], None], caller: Calle
     """Any of a server's events may turn out to be its last."""
     async with aclosing(batches):
         async for batch in batches:
-            yield [bytes(marked(data, caller)) for data in batch]
+            yield [bytes(flagged(data, caller)) for data in batch]

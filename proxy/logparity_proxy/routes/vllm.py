@@ -14,10 +14,10 @@ from logparity_contract import paths
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json
 from logparity_contract.errors import ApiError, InvalidRequest
-from logparity_contract.influences import NEUTRAL_SAMPLING
 from logparity_contract.offload import offload
 from logparity_contract.profile import Blanks
 from logparity_contract.requests import CompletionRequest, Shape, StreamOptions
+from logparity_contract.sampling import NEUTRAL_SAMPLING
 from logparity_proxy.generation import pipeline
 from logparity_proxy.generation.fanout import collect, interleave
 from logparity_proxy.planning import refusals

@@ -42,7 +42,7 @@ class Metrics:
         self._errors = counter("errors", "Failed requests, also streams that had begun with status 200", "code")
         self._repairs = counter("repairs", "Repairs planned for replies", "repair", "clause")
         self._refusals = counter("refusals", "Requests that the backend cannot serve exactly", "clause")
-        self._inexact = counter("inexact", "Replies sent with a clause marked as missed", "clause")
+        self._inexact = counter("inexact", "Replies sent with a clause flagged as missed", "clause")
         self._calls = counter("upstream_calls", "Upstream calls made for requests", "route")
         self._extra_calls = counter("extra_upstream_calls", "Upstream calls beyond each request's first", "route")
         self._reprobes = counter("reprobes", "Times that the upstream was probed again", "cause")
@@ -51,8 +51,8 @@ class Metrics:
         for outcome in Outcome:  # an alert sees an increase only from a value that it has seen
             self._canaries(outcome)
             self._audits(outcome)
-        meaning = "Requests that paid for safety because the profile was in doubt"
-        self._in_doubt = Counter("logparity_requests_in_doubt", meaning, registry=registry)
+        meaning = "Requests that paid for safety because the profile was unverified"
+        self._unverified = Counter("logparity_requests_in_doubt", meaning, registry=registry)
         meaning = "An audit's mean difference from the values that were sent, in nats"
         self._differences = Histogram("logparity_audit_difference", meaning, buckets=_NATS, registry=registry)
         meaning = "From a request's headers to its last byte"
@@ -76,8 +76,8 @@ class Metrics:
         if difference is not None:
             self._differences.observe(difference)
 
-    def served_in_doubt(self) -> None:
-        self._in_doubt.inc()
+    def served_unverified(self) -> None:
+        self._unverified.inc()
 
     def lacks_tokenizer(self, change: int) -> None:
         self._without_tokenizer.inc(change)

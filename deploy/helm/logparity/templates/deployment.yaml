@@ -67,7 +67,7 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 8080}
-          {{- /* Only readiness depends on the upstream: restarting the proxy would not mend it. */}}
+          {{- /* Only readiness depends on the upstream: restarting the proxy would not help. */}}
           startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2, failureThreshold: 30}
           livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 5, timeoutSeconds: 5}

@@ -10,7 +10,7 @@ from logparity_contract.errors import InvalidRequest
 from logparity_contract.requests import Conversation, has_media
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.generation import prompts
-from logparity_proxy.planning import doubt
+from logparity_proxy.planning import unverified
 from logparity_proxy.planning.planner import plan_choices
 from logparity_proxy.routes.choices import healing, literal, scoring
 from logparity_proxy.routes.choices.request import ChoicesRequest
@@ -26,7 +26,7 @@ async def choices(request: Request) -> Response:
     context = context_of(request)
     asked, caller = await context.parse(ChoicesRequest.from_json), context.caller
     watch = await context.models.watch(asked.model, caller)
-    model = await doubt.model_for_scoring(watch, caller)
+    model = await unverified.model_for_scoring(watch, caller)
     if asked.cache_salt is not None:
         caller.take_identity({"cache_salt": asked.cache_salt})
     conversation = None if asked.messages is None else _conversation(asked)
@@ -40,7 +40,7 @@ async def choices(request: Request) -> Response:
     baseline = []
     if splits[1:]:
         baseline = await scoring.score_split(splits[1], model, caller, context.policy, asked.terminator)
-    await watch.verify_if_in_doubt(caller)
+    await watch.verify_if_needed(caller)
     probabilities = scoring.probabilities(asked, splits[0], scored, baseline)
     if context.sample is not None and not sees_media:  # an audit has only the ids
         best = scored[probabilities.index(max(probabilities))]

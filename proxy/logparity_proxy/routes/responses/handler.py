@@ -14,14 +14,14 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault
 from logparity_contract.events import encode_event
-from logparity_contract.influences import BOOKKEEPING_FIELDS
 from logparity_contract.offload import offload, size_of_entries
+from logparity_contract.sampling import BOOKKEEPING_FIELDS
 from logparity_proxy.config import without_key
 from logparity_proxy.generation import pipeline
 from logparity_proxy.planning import refusals
 from logparity_proxy.planning.memory import cost_of_entries
 from logparity_proxy.routes.closing import closing_fields
-from logparity_proxy.routes.passthrough import body_for_upstream, document_of, marked
+from logparity_proxy.routes.passthrough import body_for_upstream, document_of, flagged
 from logparity_proxy.routes.responses.rendering import ResponseRenderer
 from logparity_proxy.routes.responses.request import ResponsesHead, ResponsesRequest, in_own_terms
 from logparity_proxy.web import pieces
@@ -155,7 +155,7 @@ async def _relay(head: ResponsesHead, context: RequestContext) -> Response:
     if head.stream:
         batches = backend.forward_stream(paths.RESPONSES, body, caller)
         return await _NamedEventStream.open(_until_the_end(batches, caller), headers)
-    return written_response(marked(await backend.forward(paths.RESPONSES, body, caller), caller), headers)
+    return written_response(flagged(await backend.forward(paths.RESPONSES, body, caller), caller), headers)
 
 
 async def _until_the_end(batches: AsyncGenerator[list[bytes], None], caller: Caller) -> Batches:
@@ -163,7 +163,7 @@ async def _until_the_end(batches: AsyncGenerator[list[bytes], None], caller: Cal
         async for given in batches:
             batch = [_without_key(data, caller) for data in given]
             if _type_of(batch[-1]) in _LAST_EVENTS:
-                yield [*batch[:-1], bytes(marked(batch[-1], caller))]
+                yield [*batch[:-1], bytes(flagged(batch[-1], caller))]
                 return
             yield batch
     raise UpstreamFault("The upstream's stream ended before it was complete.")

@@ -13,7 +13,7 @@ from logparity_contract.offload import offload
 from logparity_contract.requests import CompletionRequest
 from logparity_proxy.generation import pipeline, prompts
 from logparity_proxy.generation.fanout import collect, interleave
-from logparity_proxy.planning import doubt
+from logparity_proxy.planning import unverified
 from logparity_proxy.planning.memory import cost_of_entries
 from logparity_proxy.planning.planner import plan_choices
 from logparity_proxy.routes import native as servers_own
@@ -79,7 +79,7 @@ async def _select(native: GenerateRequest, sent: SentPrompts, context: RequestCo
         sent.remember(native.text, context.caller)
     if not native.may_be_select or native.logprob_start_len is None:
         return None
-    model = await doubt.model_for_scoring(watch, context.caller)
+    model = await unverified.model_for_scoring(watch, context.caller)
     await prompts.check_text(max(native.text, key=len), model, context.caller, "text")
     return await select(native.text, native.logprob_start_len, sent, model, context)
 

@@ -16,7 +16,7 @@ from logparity_contract.errors import InvalidRequest, Unsupported
 from logparity_contract.offload import all_of, offload
 from logparity_contract.requests import MAX_SEQUENCES, Shape, is_id_list
 from logparity_proxy.generation import prompts
-from logparity_proxy.planning import budget, doubt
+from logparity_proxy.planning import budget, unverified
 from logparity_proxy.planning.memory import CHOICES_AT_ONCE, cost_of_entries
 from logparity_proxy.planning.planner import plan_choices
 from logparity_proxy.repairs.rescore import check_length
@@ -87,7 +87,7 @@ async def score(request: Request) -> Response:
     query, items = await offload(len(context.body), asked.parts)
     labels = await offload(len(context.body), asked.labels, len(items))
 
-    model = await doubt.model_for_scoring(await context.models.watch(asked.model, caller), caller)
+    model = await unverified.model_for_scoring(await context.models.watch(asked.model, caller), caller)
     repairs = plan_choices(model.profile, policy, caller, clause=Clause.S6, param="label_token_ids")
     await caller.memory.use(cost_of_entries(sum(map(len, labels)), 0))
     encoded, length = [], 0

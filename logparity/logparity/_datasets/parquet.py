@@ -1,0 +1,147 @@
+"""Rows from Arrow and Parquet, and results to them. It needs the `parquet` extra."""
+
+import base64
+import datetime
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from logparity._datasets.fields import as_text
+from logparity._datasets.records import with_lists
+from logparity._files.reading import CommandError, Row, json_number
+from logparity_contract.entries import Json
+
+_BATCH, _ROW_GROUP = 256, 8192  # rows
+_BUFFER = 2**20  # bytes for each column, so that a large row group is not held whole
+_TEXTS, _NUMBERS = pyarrow.list_(pyarrow.string()), pyarrow.list_(pyarrow.float64())
+_UNFIT = (pyarrow.ArrowException, OverflowError, TypeError)
+
+RESULT_COLUMNS = [
+    ("answer", pyarrow.string()),
+    ("choice", pyarrow.string()),
+    ("labels", _TEXTS),
+    ("probabilities", _NUMBERS),
+    ("logprobs", _NUMBERS),
+    ("healed", pyarrow.string()),
+    ("model", pyarrow.string()),
+    ("inexact", _TEXTS),
+    ("kept_characters", pyarrow.int64()),
+    ("error", pyarrow.string()),
+]
+TASK_COLUMNS = [("version", pyarrow.int64()), ("task", pyarrow.string())]
+_PLACE_COLUMNS = [("input", pyarrow.string()), ("line", pyarrow.int64())]
+
+
+class ParquetRows:
+    def __init__(self, path: Path, name: str) -> None:
+        self._path, self._name = path, name
+
+    def __iter__(self) -> Iterator[Row]:
+        try:
+            with pyarrow.parquet.ParquetFile(self._path, buffer_size=_BUFFER, pre_buffer=False) as file:
+                batches = file.iter_batches(_BATCH, use_threads=False)
+                for number, fields in enumerate(itertools.chain.from_iterable(map(fields_of, batches)), 1):
+                    yield Row(number, fields)
+        except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:
+            raise CommandError(f"Cannot read {self._name} as Parquet: {error}") from None
+
+
+def fields_of(batch: Any) -> list[Json]:
+    """Each row of an Arrow table, in values that JSON can hold."""
+    names = batch.schema.names
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"it has the column {repeated!r} twice")
+    # Python's own times have no nanoseconds.
+    columns = [
+        column.cast(pyarrow.string()) if pyarrow.types.is_temporal(column.type) else column for column in batch.columns
+    ]
+    values = [column.to_pylist(maps_as_pydicts="strict") for column in columns]
+    return [dict(zip(names, map(_plain, row), strict=True)) for row in zip(*values, strict=True)]
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return json_number(value)
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+def write_parquet(records: Callable[[], Iterable[Json]], path: Path) -> None:
+    types = _field_types(records)
+    row = pyarrow.struct([(name, kind or pyarrow.string()) for name, kind in types.items()])
+    schema = pyarrow.schema(
+        [*TASK_COLUMNS, *_PLACE_COLUMNS, ("row", row if types else pyarrow.null()), *RESULT_COLUMNS]
+    )
+    mixed = [name for name, kind in types.items() if kind is None]
+
+    def fitted(record: Json) -> Json:
+        fields = record["row"] or {}
+        texts = {name: as_text(fields[name]) for name in mixed if fields.get(name) is not None}
+        return with_lists(record) | {"row": fields | texts or None}
+
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        for batch in _batched(records()):
+            writer.write_table(pyarrow.Table.from_pylist(list(map(fitted, batch)), schema))
+
+
+def count_rows(path: Path) -> int:
+    return int(pyarrow.parquet.read_metadata(path).num_rows)
+
+
+def are_equal(one: Path, other: Path) -> bool:
+    """By their rows, since the bytes depend on the release of Arrow."""
+    pairs = itertools.zip_longest(ParquetRows(one, one.name), ParquetRows(other, other.name))
+    return all(left == right for left, right in pairs)
+
+
+def _field_types(records: Callable[[], Iterable[Json]]) -> dict[str, Any]:
+    """Each field's Arrow type, or None if no one type holds all its values."""
+    types: dict[str, Any] = {}
+    for name, values in _columns(records()):
+        so_far = types.get(name, pyarrow.null())
+        types[name] = None if so_far is None else _widened(so_far, values)
+    # Widening an integer to a float may have made an earlier value unfit.
+    for name, values in _columns(records()):
+        if types[name] is not None and not _holds(types[name], values):
+            types[name] = None
+    return types
+
+
+def _widened(kind: Any, values: list[Any]) -> Any:
+    try:
+        schemas = [pyarrow.schema([("field", one)]) for one in (kind, pyarrow.array(values).type)]
+        return pyarrow.unify_schemas(schemas, promote_options="permissive")[0].type
+    except _UNFIT:
+        return None
+
+
+def _holds(kind: Any, values: list[Any]) -> bool:
+    """Parquet cannot hold all that Arrow can, such as an object without keys."""
+    try:
+        table = pyarrow.table({"field": pyarrow.array(values, kind)})
+        pyarrow.parquet.write_table(table.slice(0, 0), pyarrow.BufferOutputStream())
+    except _UNFIT:
+        return False
+    return True
+
+
+def _columns(records: Iterable[Json]) -> Iterator[tuple[str, list[Any]]]:
+    for batch in _batched(record["row"] or {} for record in records):
+        for name in dict.fromkeys(name for row in batch for name in row):
+            yield name, [row.get(name) for row in batch]
+
+
+def _batched(items: Iterable[Json]) -> Iterator[list[Json]]:
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, _ROW_GROUP)), [])
