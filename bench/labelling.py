@@ -28,10 +28,12 @@ answer_index: answer
 """
 _TOKEN = {"id": 7042, "token": " Paris", "bytes": list(b" Paris"), "logprob": -0.756}
 _SCORES = {"probability": 0.25, "logprob": -1.512, "healed_logprob": 0.0, "greedy": False, "tokens": [_TOKEN] * 2}
+_SCORES |= {"counted_logprob": -1.512, "uncounted": 0.0}
 
 
 async def _answer(request: web.Request) -> web.Response:
-    options = orjson.loads(await request.read())["options"]
+    if not (options := orjson.loads(await request.read()).get("options")):
+        return web.json_response({"error": {"param": "options"}}, status=400)  # by which a client knows a proxy
     listed = [{"index": index, "text": text, **_SCORES} for index, text in enumerate(options)]
     return web.Response(body=orjson.dumps({"model": "instant", "best": 0, "healed": "", "options": listed}))
 

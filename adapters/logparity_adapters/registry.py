@@ -59,7 +59,7 @@ async def _recognise(upstream: Upstream, caller: Caller) -> _Row:
         if (row.owner and row.owner in owners) or (row.sign and await _shows(row.sign, upstream, caller)):
             return row
     if listed is None:
-        raise SetupError("The upstream has no /v1/models. Check --upstream.")
+        raise SetupError("The upstream has no /v1/models.", "Check --upstream", setting="upstream")
     if not owners:
         raise ApiError(503, "The upstream lists no model yet.")
     return _SERVERS["openai"]
@@ -78,8 +78,9 @@ async def _shows(sign: tuple[str, str], upstream: Upstream, caller: Caller) -> b
 def require_engine() -> None:
     if not all(importlib.util.find_spec(package) for package in ("torch", "transformers")):
         raise SetupError(
-            'The bundled engine needs the `engine` extra: run pip install ".[engine]" in a logparity checkout. '
-            "To stand in front of a server instead, pass --upstream URL."
+            'The bundled engine needs the `engine` extra: run pip install ".[engine]" in a logparity checkout.',
+            "To stand in front of a server instead, pass --upstream URL",
+            setting="backend",
         )
 
 

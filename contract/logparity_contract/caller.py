@@ -126,7 +126,9 @@ class Caller:
     def miss_one_model(self) -> None:
         if not self.accepts_inexact:
             raise UpstreamFault(
-                "The upstream's weights changed during this reply (clause F6). Send the request again.",
+                "The upstream's weights changed during this reply.",
                 code=ErrorCode.WEIGHTS_CHANGED,
+                clause=Clause.F6,
+                remedy="Send the request again",
             )
         self.mark(Clause.F6)

@@ -54,12 +54,25 @@ class ApiError(Exception):
     headers: ReplyHeaders = MappingProxyType({})
     stated: Mapping[str, str | int] = MappingProxyType({})
 
-    def __init__(self, status: int, message: str, *, param: str | None = None, code: ErrorCode | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self,
+        status: int,
+        problem: str,
+        *,
+        param: str | None = None,
+        code: ErrorCode | None = None,
+        clause: Clause | None = None,
+        remedy: str | None = None,
+    ) -> None:
+        """`message` has the problem, the clause and the remedy, for clients that show nothing else."""
+        self.problem = f"{problem.removesuffix('.')} (clause {clause})." if clause else problem
+        self.message = f"{self.problem} {remedy}." if remedy else self.problem
+        super().__init__(self.message)
         self.status = status
-        self.message = message
         self.param = param
         self.code = code
+        self.clause = clause
+        self.remedy = remedy
 
     @property
     def denied(self) -> bool:
@@ -72,7 +85,9 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code, **self.stated}}
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        ours = {name: value for name, value in (("clause", self.clause), ("remedy", self.remedy)) if value}
+        return {"error": {**error, **self.stated, **ours}}
 
 
 _NO_ANSWER = {
@@ -88,25 +103,31 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 class InvalidRequest(ApiError):
     def __init__(self, param: str, problem: str, *, code: ErrorCode = ErrorCode.INVALID_VALUE) -> None:
         super().__init__(400, f"{param}: {problem}", param=param, code=code)
+        self.problem = problem
 
 
 class Unsupported(ApiError):
     """The backend cannot give what a clause promises (F2)."""
 
+    clause: Clause
+
     def __init__(self, clause: Clause, problem: str, remedy: str, *, param: str | None = None) -> None:
-        super().__init__(
-            400, f"{problem} (clause {clause}). {remedy}.", param=param, code=ErrorCode.UNSUPPORTED_BY_BACKEND
-        )
-        self.clause = clause
+        super().__init__(400, problem, param=param, code=ErrorCode.UNSUPPORTED_BY_BACKEND, clause=clause, remedy=remedy)
 
 
 class UpstreamFault(ApiError):
     """The upstream failed, or answered with something that cannot be trusted."""
 
     def __init__(
-        self, message: str, *, code: ErrorCode = ErrorCode.UPSTREAM_ERROR, is_suspicious: bool = False
+        self,
+        problem: str,
+        *,
+        code: ErrorCode = ErrorCode.UPSTREAM_ERROR,
+        is_suspicious: bool = False,
+        clause: Clause | None = None,
+        remedy: str | None = None,
     ) -> None:
-        super().__init__(502, message, code=code)
+        super().__init__(502, problem, code=code, clause=clause, remedy=remedy)
         self.is_suspicious = is_suspicious
 
 
@@ -114,15 +135,16 @@ class Drift(UpstreamFault):
     """Values that no distribution has, from a server that gave proper ones when it was probed."""
 
     def __init__(self, clause: Clause, problem: str) -> None:
-        message = f"{problem} (clause {clause}). Was it restarted with another model or other flags?"
-        super().__init__(message, code=ErrorCode.UPSTREAM_DRIFT, is_suspicious=True)
+        remedy = "Check whether it was restarted with another model or other flags"
+        super().__init__(problem, code=ErrorCode.UPSTREAM_DRIFT, is_suspicious=True, clause=clause, remedy=remedy)
 
 
 class SetupError(ApiError):
     """A fault in the operator's settings, which waiting will not cure."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(500, message, code=ErrorCode.MISCONFIGURED)
+    def __init__(self, problem: str, remedy: str | None = None, *, setting: str | None = None) -> None:
+        """The `setting` at fault becomes `param`, so that a command with other flags can give a remedy of its own."""
+        super().__init__(500, problem, param=setting, code=ErrorCode.MISCONFIGURED, remedy=remedy)
 
 
 class NoTokenizer(SetupError):
@@ -147,7 +169,7 @@ def other_prompt(read: int, sent: int) -> ApiError:
     if read < sent:
         problem = f"The upstream read only {read} of the prompt's {sent} tokens."
         return ApiError(400, problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
-    return UpstreamFault(f"The upstream read {read} tokens for a prompt of {sent} (clause T4).")
+    return UpstreamFault(f"The upstream read {read} tokens for a prompt of {sent}.", clause=Clause.T4)
 
 
 def stray_token() -> Drift:
@@ -164,5 +186,5 @@ def quoted(text: str, limit: int = 80) -> str:
 
 
 def upstream_restarted() -> ApiError:
-    problem = "The upstream went away during this request (clause F6). Send it again."
-    return ApiError(503, problem, code=ErrorCode.UPSTREAM_RESTARTED)
+    problem = "The upstream went away during this request."
+    return ApiError(503, problem, code=ErrorCode.UPSTREAM_RESTARTED, clause=Clause.F6, remedy="Send it again")

@@ -1,8 +1,10 @@
 """Keeps long computations and crowds of calls from stalling the loop, which also answers the orchestrator's probes."""
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary
 
@@ -14,8 +16,17 @@ SMALL, LARGE = 2**15, 2**19
 _VALUE_BYTES = 80
 
 # Python's threads take turns, so each further one would only lengthen the loop's wait.
-_WORKERS = ThreadPoolExecutor(2, "logparity")
+_THREADS = 2
 _TURNS: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+
+
+@cache
+def thread_pool(size: int, name: str) -> Executor:
+    return ThreadPoolExecutor(size, name)
+
+
+if hasattr(os, "register_at_fork"):  # a child lacks its parent's threads, and would wait for them for ever
+    os.register_at_fork(after_in_child=thread_pool.cache_clear)
 
 
 def size_of_entries(count: int, alternatives: int | None = None) -> int:
@@ -25,7 +36,7 @@ def size_of_entries(count: int, alternatives: int | None = None) -> int:
 async def offload(size: int, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """A small job runs at once, a middling one in a turn of the loop of its own, and a large one in a thread."""
     if size >= LARGE:
-        return await in_thread(_WORKERS, work, *arguments)
+        return await in_thread(thread_pool(_THREADS, "logparity"), work, *arguments)
     if size >= SMALL:
         await take_turn()
     return work(*arguments)

@@ -55,6 +55,8 @@ NATIVE = (
 )
 
 # Our own
+HOME = "/"
+OPENAPI = "/openapi.json"
 CHOICES = "/v1/choices"
 VOCABULARY = "/vocabulary"
 CAPABILITIES = "/capabilities"

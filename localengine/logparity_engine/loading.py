@@ -44,7 +44,7 @@ def load(name: str, tokenizer_name: str | None, dtype: str = "float32", *, sees:
     try:
         return load_model(name, dtype, sees=sees), load_tokenizer(tokenizer_name or name)
     except SetupError as error:
-        raise SetupError(f"{error.message} Please check --model.") from error
+        raise SetupError(error.message, "Please check --model", setting="model") from error
 
 
 def load_tokenizer(name: str) -> Any:

@@ -54,7 +54,9 @@ class PlainNetwork:
             self._cache_argument = None
         if not self.caches and not self._reads_alike_in_parts():
             raise SetupError(
-                "This model's logits are not finite, or depend on later tokens. Check --model and --dtype."
+                "This model's logits are not finite, or depend on later tokens.",
+                "Check --model and --dtype",
+                setting="model",
             )
 
     @property

@@ -4,8 +4,53 @@ These names, `logparity.ray` and the `logparity` command are the public interfac
 Every other module and package is internal.
 """
 
-from logparity._client.clients import AsyncClient, Client
-from logparity._results import Choices, LogparityError, Option, Score, Token
-from logparity._server.middleware import Middleware
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["AsyncClient", "Choices", "Client", "LogparityError", "Middleware", "Option", "Score", "Token"]
+if TYPE_CHECKING:
+    from logparity._client.checking import CheckReport, check
+    from logparity._client.clients import AsyncClient, Client
+    from logparity._client.comparing import Comparison, compare, compare_rollouts
+    from logparity._client.rows import Rows
+    from logparity._errors import LogparityError
+    from logparity._results import Choices, Option, Score, Token
+    from logparity._server.middleware import Middleware
+
+__all__ = [
+    "AsyncClient",
+    "CheckReport",
+    "Choices",
+    "Client",
+    "Comparison",
+    "LogparityError",
+    "Middleware",
+    "Option",
+    "Rows",
+    "Score",
+    "Token",
+    "check",
+    "compare",
+    "compare_rollouts",
+]
+
+# Each is imported when it is first used, so that `logparity --help` starts at once.
+_HOMES = {
+    "_client.checking": ("CheckReport", "check"),
+    "_client.clients": ("AsyncClient", "Client"),
+    "_client.comparing": ("Comparison", "compare", "compare_rollouts"),
+    "_client.rows": ("Rows",),
+    "_errors": ("LogparityError",),
+    "_results": ("Choices", "Option", "Score", "Token"),
+    "_server.middleware": ("Middleware",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -24,6 +24,8 @@ from logparity_proxy.routes import (
     vllm,
     weights,
 )
+from logparity_proxy.routes.about.home import home
+from logparity_proxy.routes.about.openapi import openapi
 from logparity_proxy.routes.choices.handler import choices
 from logparity_proxy.routes.completions.batch import batch
 from logparity_proxy.routes.completions.handler import chat, legacy
@@ -127,6 +129,8 @@ def _aliases() -> list[Route]:
 
 def _servers_other_routes() -> list[Route]:
     return [
+        OpenRoute(paths.HOME, home),
+        OpenRoute(paths.OPENAPI, openapi),
         Route("/models", status.list_models),
         Route(paths.MODEL_INFO, sglang.model_info),
         OpenRoute("/v1/health", status.servers_health),

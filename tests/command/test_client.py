@@ -52,8 +52,3 @@ def test_errors_carry_the_proxys_reason(url):
         pytest.raises(logparity.LogparityError, match="running"),
     ):
         client.tokenize("a")
-
-
-def test_a_mapping_is_not_taken_for_its_keys(url):
-    with logparity.Client(url) as client, pytest.raises(TypeError, match="not a mapping"):
-        client.choose("a", {"positive": "good", "negative": "bad"})

@@ -1,7 +1,9 @@
 """The real command, as an operator meets it."""
 
+import json
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -45,7 +47,12 @@ def test_it_waits_for_its_upstream_then_prints_what_it_repairs(tiny, tmp_path):
         with in_thread(SimulatedSglang(tiny), port=upstream_port):
             wait_until(lambda: answers(f"{url}/readyz"))
             assert proxy.post(LEGACY, json=REQUEST).status_code == 200
-    assert re.search(r"tiny on sglang 1\.0\.1.*repaired V1 V3: values change with temperature", log.read_text(), re.S)
+            wait_until(lambda: "curl" in log.read_text())
+            said = "\n".join(json.loads(line)["message"] for line in log.read_text().splitlines())
+            pasted = subprocess.run(re.search("curl .*", said)[0], shell=True, capture_output=True, check=True)
+            assert len(json.loads(pasted.stdout)["choices"][0]["logprobs"]["top_logprobs"][0]) >= 3
+    assert re.findall(r"\b[VTCLRBSF]\d\b", said) == []
+    assert re.search(r"tiny on sglang 1\.0\.1.*This server can give logprobs that are not the", log.read_text(), re.S)
     assert "To spare the server work: SGLANG_RETURN_ORIGINAL_LOGPROB=1" in log.read_text()
     assert "--incremental-streaming-output" not in log.read_text()  # which this server has
 
@@ -61,6 +68,8 @@ def test_it_waits_for_its_upstream_then_prints_what_it_repairs(tiny, tmp_path):
         (["--upstream", "http://127.0.0.1:1", "--api-key", ""], "--api-key"),
         (["--upstream", "http://127.0.0.1:1", "--idle-timeout", "nan"], "--idle-timeout"),
         (["--workers", "2"], "--workers"),
+        (["--engine", "a", "--model", "b"], "--engine"),
+        (["--engine", "a", "--upstream", "http://127.0.0.1:1"], "--upstream"),
     ],
 )
 def test_a_bad_option_is_named(arguments, named):
@@ -99,7 +108,7 @@ def test_help_lists_every_option_under_a_heading():
     headings = re.findall(r"╭─ (.+?) ─", shown)
     first_panel, _, grouped = shown.partition(f"╭─ {headings[1]} ─")
     assert re.findall(r"│ (--[\w-]+)", first_panel) == ["--help"]
-    assert sorted(re.findall(r"│ (--[\w-]+)", grouped)) == sorted(map(flag_of, ServeSettings.model_fields))
+    assert sorted(re.findall(r"│ (--[\w-]+)", grouped)) == sorted(map(flag_of, [*ServeSettings.model_fields, "engine"]))
 
 
 def test_variables_yield_to_flags_and_a_bad_one_is_named(monkeypatch):

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 import logparity
-from logparity._cli import app
+from logparity._cli import COMMANDS, app, load_command
 from logparity._server.settings import ServeSettings, Settings, variable_of
 from tests.conformance.faults import faulty
 from tests.conformance.server import Server
@@ -26,7 +26,10 @@ def package():
     """By dotted name: a function's parameters, or that it is a property."""
     found = {}
     for name in logparity.__all__:
-        for member, value in vars(getattr(logparity, name)).items():
+        if inspect.isfunction(exported := getattr(logparity, name)):
+            found[name] = {"form": "def", "parameters": _parameters(exported)}
+            continue
+        for member, value in inspect.getmembers_static(exported):
             if isinstance(value, property) and not member.startswith("_"):
                 found[f"{name}.{member}"] = {"form": "property", "parameters": []}
             elif inspect.isfunction(value) and (member in _PROTOCOLS or not member.startswith("_")):
@@ -45,7 +48,7 @@ def _parameters(function):
 def flags():
     """By command and spelling. An argument goes by its place."""
     group, found = typer.main.get_command(app), {}
-    for name, command in {"logparity": group, **group.commands}.items():
+    for name, command in {"logparity": group, **{name: load_command(name) for name in COMMANDS}}.items():
         arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
         for parameter in command.params:
             spellings = [*parameter.opts, *parameter.secondary_opts]

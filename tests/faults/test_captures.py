@@ -58,7 +58,7 @@ def test_the_proxy_mends_or_refuses_it(oracle, replay, fault):
         assert violations(oracle, fault.request(oracle), response.text, TARGETS[fault.server].tolerance) == {}
     else:
         assert response.status_code == 400, response.text
-        assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+        assert response.json()["error"].keys() - {"clause", "remedy"} == {"message", "type", "param", "code"}
         assert response.json()["error"]["code"] == fault.outcome
 
 

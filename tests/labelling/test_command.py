@@ -19,6 +19,32 @@ def test_options_are_filled_from_the_row(label, server):
     assert [list(record["probabilities"]) for record in written()] == [["Paris", "Rome"], ["Oslo", "Rome"]]
 
 
+CONVERSATION = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": [{"type": "text", "text": "Yo"}]}]
+
+
+def test_messages_come_from_the_row_and_stay_text(label, server):
+    rows = jsonl(
+        [{"chat": CONVERSATION}, {"chat": json.dumps(CONVERSATION)}, {"chat": [{"content": "Hi"}]}, {"chat": 3}]
+    )
+    result = label(rows, "--messages", "chat", "--system", "Judge.", name="rows.jsonl", template="Polite?")
+    assert (result.exit_code, server.bodies[0], ["error" in one for one in written()]) == (
+        1,
+        server.bodies[1],
+        [False, False, True, True],
+    )
+    assert [message["content"] for message in server.bodies[0]["messages"]] == ["Judge.", "Hi", "Yo", "Polite?"]
+    assert server.bodies[0]["literal"] == {"messages[1]": [[0, 2]], "messages[2]": [[0, 2]]}
+
+    Path("out.jsonl").unlink()
+    turns = "[{role: system, content: Judge.}, {role: user, content: 'Polite?'}]"
+    assert (
+        label.task(f"messages: {turns}\nmessages_from: chat\noptions: [a, b]", [{"chat": CONVERSATION}]).exit_code == 0
+    )
+    assert server.bodies[-1] == server.bodies[0]
+    assert label.run(*A_OR_B, "--messages", "chat", "--input", "rows.jsonl").exit_code == 0
+    assert [message["content"] for message in server.bodies[-1]["messages"]] == ["Hi", "Yo"]
+
+
 def test_any_name_of_the_header_is_a_field_everywhere(label, server):
     flags = ["--system", "{Q1: why?}", "--normalize", "unconditional", "--baseline-prompt", "{id}:"]
     assert label((FILES / "paren.csv").read_bytes(), *flags, template="{id} {Review (en)}").exit_code == 0
@@ -107,5 +133,5 @@ def test_shards_in_order_are_the_whole(label, server, shards):
 
 def test_one_prompt_prints_a_table_in_which_text_stays_text(label):
     result = label.run("Hi {there}", "-o", "[bold]a", "-o", "\x1b[2Jb")
-    assert all(part in result.output for part in ("[bold]a", "\\x1b[2Jb", "1.0000", "█", "options together hold"))
+    assert all(part in result.output for part in ("[bold]a", "\\x1b[2Jb", "100.0%", "█", 'It expects " the" 60.7%'))
     assert "\x1b" not in result.output

@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from logparity._labelling import parquet
+from logparity._datasets import parquet
 from tests.labelling.running import A_OR_B, jsonl, written
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from logparity._labelling import run_watch
+from logparity._datasets import run_watch
 from tests.labelling.running import A_OR_B, jsonl, save, texts, written
 from tests.support.serving import free_port
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from logparity._labelling import asking, pacing
+from logparity._requests import asking, pacing
 from tests.labelling.running import texts, written
 from tests.support.instant_choices import refusal
 
@@ -71,5 +71,5 @@ def test_a_wait_past_our_patience_stops_the_run(label, server):
 def test_the_key_and_the_environments_http_proxy_are_used(label, server, monkeypatch):
     monkeypatch.setenv("http_proxy", server.url)
     monkeypatch.setenv("no_proxy", "")
-    assert label("text\na\n", "--url", "http://127.0.0.1:1", "--api-key", "k").exit_code == 0
+    assert label("text\na\n", "--url", "http://proxied.invalid", "--api-key", "k").exit_code == 0
     assert server.keys == {"Bearer k"}

@@ -12,10 +12,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from logparity._datasets.stage import Stage, check_task
-from logparity._files.reading import CommandError
+from logparity._datasets.stage import Stage, prepare
+from logparity._errors import CommandError
+from logparity._labelling.survey import LabellingPlan
 from logparity._labelling.task_file import TaskFile
-from logparity._requests.asking import Endpoint
+from logparity._requests import background
+from logparity._requests.address import Address
 from tests.labelling.running import save
 
 TASK = """
@@ -89,17 +91,15 @@ def test_ray_with_a_killed_worker_and_three_shards_give_one_process_rows(label, 
 
 def test_a_stage_counts_known_answers_from_the_first_index(server):
     task = 'prompt: "{{ text }}"\noptions: [a, b]\nanswer_index: truth\n'
-    table, endpoint = pyarrow.Table.from_pylist([{"text": "x", "truth": 1}]), Endpoint.of(server.url, None, None)
+    table, address = pyarrow.Table.from_pylist([{"text": "x", "truth": 1}]), Address.of_server(server.url, None, None)
     with pytest.raises(CommandError, match="index 0"):
-        check_task(TaskFile(task, "task"), [table], endpoint)
-    witnesses = check_task(TaskFile(task, "task"), [table], endpoint, first_index=1)
-    stage = Stage(task, "task", endpoint, 1, witnesses, first_index=1)
-    with stage._runner:  # on Ray its loop ends with the process
-        assert stage(table)["answer"].to_pylist() == ["a"]
+        prepare(LabellingPlan(TaskFile(task, "task")), [table], address, 1)
+    stage = Stage(*prepare(LabellingPlan(TaskFile(task, "task"), first_index=1), [table], address, 1))
+    assert stage(table)["answer"].to_pylist() == ["a"]
+    background.run(stage._asker.connection.aclose())  # on Ray it ends with the process
 
 
 def test_an_undefined_field_is_found_before_the_stage_starts():
+    plan = LabellingPlan(TaskFile(TASK.replace("from: choices", "from: options"), "task"))
     with pytest.raises(CommandError, match="No row has the field 'options'"):
-        check_task(
-            TaskFile(TASK.replace("from: choices", "from: options"), "task"), [pyarrow.Table.from_pylist(ROWS)], None
-        )
+        prepare(plan, [pyarrow.Table.from_pylist(ROWS)], None, 1)

@@ -41,6 +41,7 @@ def test_a_csv_is_read_where_the_detector_is_not_installed(label, server, monkey
     monkeypatch.setitem(sys.modules, "clevercsv.detect", None)
     assert label('id;text\n1;Good café\n2;"Bad, very\nbad"\n').exit_code == 0
     assert sorted(server.prompts) == sorted(TEXTS)
+    assert "Say which with --delimiter" in label("a;text;b,text,c\n1;2;3\n", output="other.jsonl").stderr
 
 
 @pytest.mark.parametrize(
@@ -49,9 +50,6 @@ def test_a_csv_is_read_where_the_detector_is_not_installed(label, server, monkey
         ("one.csv", 'text\nGood, cheap\nBad\n"A; b"\n""\n', ["Good, cheap", "Bad", "A; b", None]),
         ("one.tsv", "text\nGood, cheap\n", ["Good, cheap"]),
         ("short.csv", "text\n1,Good\n2,Bad\n", [None, None]),
-        ("plain.tsv", 'id\ttext\n1\t"Best" pizza\n2\t"Fine"\n', ['"Best" pizza', '"Fine"']),
-        ("open.tsv", 'id\ttext\n1\t"Best pizza\n2\tcold\n', ['"Best pizza', "cold"]),
-        ("spark.csv", 'id,text\n1,"said \\"hi\\", left"\n2,C:\\dir\n', ['said "hi", left', "C:\\dir"]),
         ("path.csv", 'id,text\n1,"C:\\dir\\"\n2,x\n', ["C:\\dir\\", "x"]),
         ("prose.csv", 'id,text\n1,"Hello\nYes, fine"\n', ["Hello\nYes, fine"]),
         ("joined.csv", "id,text\n1,a\n\ufeffid,text\nID,Text\n", ["a", None, "Text"]),
@@ -135,6 +133,43 @@ def test_json_as_python_writes_it(label):
     assert long_id["row"]["id"] == 123456789012345678901234567890
     assert (nan["row"]["score"], infinite["row"]["n"], texts()) == (None, "-Infinity", ["hi", "hi", None, "hi"])
     assert (result.exit_code, "half of a character" in cut["error"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("quoting", "content", "expected"),
+    [
+        ("none", 'id\ttext\n1\t"Best" pizza\n2\t"Fine"\n', ['"Best" pizza', '"Fine"']),
+        ("none", 'id\ttext\n1\t"Best pizza\n2\tcold\n', ['"Best pizza', "cold"]),
+        ("backslash", 'id,text\n1,"said \\"hi\\", left"\n2,C:\\dir\n', ['said "hi", left', "C:\\dir"]),
+    ],
+)
+def test_other_quoting_is_never_guessed_and_the_flag_is_named(label, quoting, content, expected):
+    assert label(content, "--quoting", quoting).exit_code == 0
+    assert texts() == expected
+    stored = Path("out.jsonl").read_bytes()
+    for output in ("out.jsonl", "other.jsonl"):
+        result = label(content, output=output)
+        assert (result.exit_code > 0, f"--quoting {quoting}" in result.output) == (True, True), result.output
+    assert Path("out.jsonl").read_bytes() == stored
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ('1,Good café\n2,"Bad, very\nbad"\n', "id, text"),
+        ('\ufeff\n1;Good café\r\n2;"Bad, very\r\nbad"', "id,text"),
+        ('Good café\n"Bad, very\nbad"\n', "text"),
+    ],
+)
+def test_columns_can_be_named_for_a_file_without_a_header(label, content, columns):
+    assert "name its columns with --columns" in label(content).stderr
+    assert (label(content, "--columns", columns).exit_code, texts()) == (0, TEXTS)
+
+
+def test_columns_that_do_not_fit_are_named(label):
+    assert "does not have 3 columns" in label("1,a\n", "--columns", "id,text,more").stderr
+    assert "none twice" in label("1,a\n", "--columns", "text,Text").stderr
+    assert "line 1: it is a header" in label("id,text\n1,a\n", "--columns", "id,text").stderr
 
 
 def test_a_delimiter_can_be_named(label):

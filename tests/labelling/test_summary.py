@@ -36,7 +36,7 @@ def test_accuracy_confusion_and_calibration(label):
     assert [tuple(cell.values()) for cell in answers["confusion"]] == [(0, 0, 3), (0, 1, 1), (1, 0, 1), (1, 1, 1)]
     assert [(found["rows"], found["accuracy"]) for found in answers["calibration"]] == [(2, 0.5), (4, 0.75)]
     assert answers["calibration_error"] == pytest.approx((2 * 0.15 + 4 * 0.2) / 6)
-    assert all(part in result.stderr for part in ("Accuracy 66.7%", "answer \\ choice", "0.9 to 1.0", 'such as "c"'))
+    assert all(part in result.stderr for part in ("Accuracy 66.7%", "answer \\ choice", "90% to 100%", 'such as "c"'))
     assert "Warning" not in result.stderr
 
     label(content, "--answer", "truth", "--json", "summary.json")
@@ -62,6 +62,19 @@ def test_an_index_is_never_taken_for_an_option_of_the_same_digits(label):
 def test_little_probability_draws_a_warning_and_in_a_long_run_an_early_one(label, rows, warnings):
     said = label("text\n0.5 0.9\n" + "0.5 0.01\n" * (rows - 1)).stderr
     assert (said.count("Warning"), f"in {rows - 1} of {rows} rows" in said) == (warnings, True)
+    assert said.count('In line 3 it expects " the" 60.7%.') == warnings
+
+
+def test_the_summary_names_its_prompt_and_data_and_lists_the_worst_rows(label):
+    content = "text,truth\n0.9 1,b\n0.6 1,b\n0.99 1,b\n0.8 1,a\n" + "0.55 1,b\n" * 12
+    result = label(content, "--answer", "truth", "--json", "summary.json", "--html", "page.html")
+    worst = summary()["worst_rows"]
+    assert [summary()[key] for key in ("model", "prompt", "inputs")] == ["instant", "{text}", ["rows.csv"]]
+    assert [row["line"] for row in worst] == [4, 2, 3, *range(6, 13)]
+    first = {"input": None, "line": 4, "text": "0.99 1", "answer": "b", "choice": "a"}
+    assert worst[0] == first | {"answer_probability": pytest.approx(0.01)}
+    for shown in (result.stderr, Path("page.html").read_text()):
+        assert all(part in shown for part in ("0.99 1", "1.0%", "{text}", "Data: rows.csv", "Model: instant"))
 
 
 def test_labels_stay_text_in_the_terminal_and_the_page(label):

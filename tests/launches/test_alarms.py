@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from logparity._labelling import witnesses
+from logparity._datasets import witnesses
 from logparity._measuring.prompts import DEFAULT_PROMPTS, read_prompts
 from tests.labelling.running import Labeller, jsonl
 from tests.live.targets import launched

@@ -24,7 +24,7 @@ EVERY_MODEL = ["SmolLM2", *MODELS]
 def profiles_of(server, model, *flags, **variables):
     async def probe(url):
         root = httpx.URL(url)
-        transport = SocketTransport(root, connect_seconds=5, on_restart=lambda: None, authority_file=None)
+        transport = SocketTransport(root, connect_seconds=5, on_restart=lambda: None, tls=None)
         upstream = Upstream(root, transport, ServeSettings(upstream=url).call_limits)
         try:
             backend = await registry.connect(upstream, registry.AUTO, ServerOptions(), Caller(probing=True))

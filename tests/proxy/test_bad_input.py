@@ -12,7 +12,7 @@ def refusal(proxy, server, path, status=400, **content):
     assert response.status_code == status, response.text
     assert not {call.path for call in server.received} - {"/tokenize"}
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    assert error.keys() - {"clause", "remedy"} == {"message", "type", "param", "code"}
     return error
 
 

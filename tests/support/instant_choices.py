@@ -22,7 +22,7 @@ class InstantChoices:
         request = Request(scope, receive)
         body = json.loads(await request.body())
         self.keys.add(request.headers.get("authorization"))
-        response = self.before and await self.before(body)
+        response = _aside(body) or (self.before and await self.before(body))
         if not response and not scope["path"].endswith("/v1/choices"):
             response = refusal(404)
         await (response or self._answer(body))(scope, receive, send)
@@ -45,15 +45,25 @@ class InstantChoices:
         return reply(options, probabilities, logprobs, self.model)
 
 
+def _aside(body):
+    """For a client that asks whether this is a proxy, or what the model expects in place of the options."""
+    if not body:
+        return JSONResponse({"error": {"message": "required", "code": "invalid_value", "param": "options"}}, 400)
+    if "top_logprobs" in body:
+        return reply(["a"], [1], [-9], top_logprobs=[{"id": 1, "token": " the", "logprob": -0.5}])
+    return None
+
+
 def refusal(status, headers=None):
     return JSONResponse({"error": {"message": "away", "code": None, "param": None}}, status, headers)
 
 
-def reply(options, probabilities, logprobs, model="instant"):
-    fixed = {"healed_logprob": 0.0, "greedy": False, "tokens": []}
+def reply(options, probabilities, logprobs, model="instant", **further):
+    fixed = {"healed_logprob": 0.0, "greedy": False, "tokens": [], "uncounted": 0.0}
     listed = [
-        {"index": index, "text": text, "probability": probabilities[index], "logprob": logprobs[index], **fixed}
+        {"index": index, "text": text, "probability": probabilities[index], **fixed}
+        | dict.fromkeys(("logprob", "counted_logprob"), logprobs[index])
         for index, text in enumerate(options)
     ]
     best = probabilities.index(max(probabilities))
-    return JSONResponse({"model": model, "best": best, "healed": "", "options": listed})
+    return JSONResponse({"model": model, "best": best, "healed": "", "options": listed, **further})

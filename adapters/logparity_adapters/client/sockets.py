@@ -3,6 +3,8 @@
 httpx's own pool searches all its connections for each request, which costs several times the rest of a relay.
 """
 
+import os
+import socket
 import ssl
 from collections.abc import Callable
 from functools import lru_cache
@@ -30,40 +32,73 @@ def base_url(url: str) -> httpx.URL:
     return httpx.URL(str(parsed.with_path(parsed.path.rstrip("/").removesuffix("/v1"))))
 
 
-def _tls(authority_file: str | None) -> ssl.SSLContext:
+def trusting(authority_file: str | None) -> ssl.SSLContext:
+    """Without a file, the system's authorities."""
     try:
         return ssl.create_default_context(cafile=authority_file)
     except OSError as error:
         raise SetupError(f"--upstream-ca is not a readable PEM file: {error.strerror}.") from None
 
 
+def _cause(error: BaseException) -> str:
+    """In the system's words, which name no address, since a proxy's callers read them too."""
+    error = getattr(error, "certificate_error", None) or getattr(error, "os_error", error)
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate was refused: {error.verify_message}"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed: {error.reason}"
+    if isinstance(error, socket.gaierror):
+        return "its host name is unknown"
+    if isinstance(error, TimeoutError):
+        return "connecting timed out"
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return "it closed the connection"
+    if isinstance(error, OSError):  # one without a number stands for several addresses that all failed
+        return os.strerror(error.errno).lower() if error.errno else "no address of it took the connection"
+    return type(error).__name__
+
+
 def _unconnected(error: Exception) -> Exception:
     if not is_out_of_files(error):
-        return httpx.ConnectError(type(error).__name__)
+        return httpx.ConnectError(_cause(error))
     lack = overloaded("it is out of file descriptors (ulimit -n)")
     lack.is_transient = True
     return lack
+
+
+async def _watch(restarts: RestartWatch) -> None:
+    try:
+        await restarts.post()
+    except ssl.SSLCertVerificationError as error:
+        raise httpx.ConnectError(f"{_cause(error)}; check --upstream-ca") from error
+    except OSError as error:
+        raise _unconnected(error) from error
 
 
 class SocketTransport(httpx.AsyncBaseTransport):
     """`ConnectError` means that no byte of the request has left, so that sending it again is safe."""
 
     def __init__(
-        self, root: httpx.URL, *, connect_seconds: float, on_restart: Callable[[], None], authority_file: str | None
+        self,
+        root: httpx.URL,
+        *,
+        connect_seconds: float,
+        tls: ssl.SSLContext | None,
+        on_restart: Callable[[], None] | None = None,
+        http_proxy: str | None = None,
     ) -> None:
         origin = URL(str(root)).origin()
         self._locate = lru_cache(64)(lambda target: URL(f"{origin}{target.decode()}", encoded=True))
-        self._tls = _tls(authority_file) if authority_file or origin.scheme == "https" else None
+        self._tls = tls if origin.scheme == "https" else None
+        self._http_proxy = http_proxy
         self._timeout = aiohttp.ClientTimeout(sock_connect=connect_seconds)
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
         address = (str(origin.raw_host), int(origin.port or 0))
-        self._restarts = RestartWatch(
-            address, self._tls if origin.scheme == "https" else None, connect_seconds, on_restart
-        )
+        self._restarts = RestartWatch(address, self._tls, connect_seconds, on_restart) if on_restart else None
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        if self._restarts.is_absent:
-            await self._watch_restarts()
+        if self._restarts and self._restarts.is_absent:
+            await _watch(self._restarts)
         headers = {name.decode(): value.decode() for name, value in request.headers.raw}
         session, url = self._session(closing="connection" in headers), self._locate(request.url.raw_path)
         assert isinstance(request.stream, httpx.ByteStream)
@@ -74,26 +109,19 @@ class SocketTransport(httpx.AsyncBaseTransport):
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise _unconnected(error) from error
         except aiohttp.ClientError as error:
-            raise httpx.ReadError(type(error).__name__) from error
-        self._restarts.saw_reply = True
+            raise httpx.ReadError(_cause(error)) from error
+        if self._restarts:
+            self._restarts.saw_reply = True
         # A short reply comes whole with its headers.
         is_whole = reply.content.is_eof() and reply.content.exception() is None
         stream = httpx.ByteStream(reply.content.read_nowait()) if is_whole else _Body(reply)
         return httpx.Response(reply.status, headers=reply.raw_headers, stream=stream)
 
     async def aclose(self) -> None:
-        self._restarts.close()
+        if self._restarts:
+            self._restarts.close()
         for session in self._sessions.values():
             await session.close()
-
-    async def _watch_restarts(self) -> None:
-        try:
-            await self._restarts.post()
-        except ssl.SSLCertVerificationError as error:
-            problem = f"its certificate was refused: {error.verify_message}; check --upstream-ca"
-            raise httpx.ConnectError(problem) from error
-        except OSError as error:
-            raise _unconnected(error) from error
 
     def _session(self, *, closing: bool) -> aiohttp.ClientSession:
         """aiohttp would reuse a connection that it had asked to close, unless the reply said so too."""
@@ -109,6 +137,7 @@ class SocketTransport(httpx.AsyncBaseTransport):
                 connector=connector,
                 cookie_jar=aiohttp.DummyCookieJar(),
                 timeout=self._timeout,
+                proxy=self._http_proxy,
                 read_bufsize=2**14,  # what a slow reader has not taken stays in the kernel
                 auto_decompress=False,  # a compressed reply would slip past the size limit
                 headers={"accept-encoding": "identity"},
@@ -127,7 +156,7 @@ class _Body(httpx.AsyncByteStream):
         try:
             part = await self._reply.content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise httpx.ReadError(type(error).__name__) from error
+            raise httpx.ReadError(_cause(error)) from error
         if not part:
             raise StopAsyncIteration
         return part

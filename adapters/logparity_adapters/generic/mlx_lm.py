@@ -204,7 +204,7 @@ class MlxLmDriver(DialectDriver):
         if "text" in choice:  # the proxy holds a chat's message against its tokens
             spelled = iter(self.vocabulary.join(entry.id for entry in entries).decode(errors="replace"))
             if not all(letter in spelled for letter in "".join(choice["text"].replace("\ufffd", "").split())):
-                raise UpstreamFault("The upstream's text is not what its tokens spell (clause C2).")
+                raise UpstreamFault("The upstream's text is not what its tokens spell.", clause=Clause.C2)
 
     async def score(
         self, tokens: Sequence[int], positions: Sequence[int], alternatives: int, caller: Caller

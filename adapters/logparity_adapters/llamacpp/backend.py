@@ -117,9 +117,7 @@ class Llamacpp(ServerBackend):
     async def probe(self, info: ModelInfo, caller: Caller) -> Model:
         props = await self.upstream.get(f"/props?{urlencode({'model': info.name})}", caller)
         if not info.listing.get("meta"):
-            raise SetupError(
-                "llama.cpp does not state the vocabulary's size. Point --upstream at a server of one model."
-            )
+            raise SetupError("llama.cpp does not state the vocabulary's size.", "Give the URL of a server of one model")
         with expected_shape():
             size, settings = info.listing["meta"]["n_vocab"], props["default_generation_settings"]
             self._relay.note_props(props)

@@ -22,6 +22,7 @@ from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_adapters.tokenizing.tokenizer import DefaultTokens
 from logparity_contract.backend import Chunks, Detail, Job
 from logparity_contract.caller import Caller
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Chunk, Entry, Json
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.offload import offload, size_of_entries
@@ -130,7 +131,7 @@ class LlamacppDriver(ServerDriver):
             if [entry.id for entry in entries[: len(sent)]] != sent:
                 raise UpstreamFault("The upstream's stream lost a token, and a second run went another way.")
             if len(entries) != reply["tokens_predicted"]:
-                raise UpstreamFault("The upstream's reply lacks some of the tokens that it counted (clause V5).")
+                raise UpstreamFault("The upstream's reply lacks some of the tokens that it counted.", clause=Clause.V5)
             last = _last_chunk(reply, entries[len(sent) :])
         yield last
 

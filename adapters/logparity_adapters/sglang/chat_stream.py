@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from logparity_adapters.common.next_tokens import entry_in
 from logparity_adapters.common.openai_replies import finish_reason
 from logparity_contract.backend import Job
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.sampling import steers_picks
@@ -38,7 +39,7 @@ class StreamReader:
 
     def rest(self, ids: Sequence[int]) -> list[Entry]:
         if list(ids[: len(self._sent)]) != self._sent or len(ids) != len(self._sent) + len(self._waiting):
-            raise UpstreamFault("The upstream's stream listed other tokens than it generated (clause V5).")
+            raise UpstreamFault("The upstream's stream listed other tokens than it generated.", clause=Clause.V5)
         return list(map(self._entry, ids[len(self._sent) :], self._waiting))
 
     def _entry(self, token: int, listed: Json) -> Entry:

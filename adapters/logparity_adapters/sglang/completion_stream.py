@@ -14,6 +14,7 @@ from logparity_adapters.common.next_tokens import entry_in
 from logparity_adapters.common.openai_replies import finish_reason
 from logparity_adapters.common.witness import TextWitness
 from logparity_contract.backend import Job
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Entry, Json, clean_value
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.sampling import SAMPLING_FIELDS, steers_picks
@@ -63,7 +64,7 @@ class CompletionReader:
     def read(self, _event: Json, choice: Json) -> Chunk:
         finish, ids = finish_reason(choice), choice.pop("token_ids")
         if self._prompt is not None and choice.pop("prompt_token_ids") != self._prompt:
-            raise UpstreamFault("The upstream read another prompt than it was given (clause C6).")
+            raise UpstreamFault("The upstream read another prompt than it was given.", clause=Clause.C6)
         self._prompt, self.last_token = None, ids[-1] if ids else self.last_token
         self._witness.check(ids, choice["text"])
         if self._alternatives is None:
@@ -76,7 +77,7 @@ class CompletionReader:
             self._entry(self._ids.popleft(), *self._rows.popleft()) for _ in range(min(len(self._ids), len(self._rows)))
         ]
         if finish and (self._ids or self._rows):
-            raise UpstreamFault("The upstream's stream listed other tokens than it generated (clause V5).")
+            raise UpstreamFault("The upstream's stream listed other tokens than it generated.", clause=Clause.V5)
         return Chunk(entries, finish=finish)
 
     def _entry(self, token: int, spelled: str, logprob: float | None, top: Json) -> Entry:

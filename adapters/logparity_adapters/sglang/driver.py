@@ -198,7 +198,7 @@ class SglangDriver(TokenizingDriver, ServerDriver):
         given = last.reply_fields.pop("sglext")
         read, (written,) = given["input_ids"], given["output_ids"]
         if last.prompt_ids is not None and read != list(last.prompt_ids):
-            raise UpstreamFault("The upstream read another prompt than its /tokenize gives (clause C6).")
+            raise UpstreamFault("The upstream read another prompt than its /tokenize gives.", clause=Clause.C6)
         last.entries += reader.rest(written)
         is_matched = isinstance(last.choice_fields.get("matched_stop"), int)
         last.end_token = is_matched or self._is_end(job, written[-1], last.finish)
@@ -318,7 +318,9 @@ async def read_input(upstream: Upstream, gate: Gate, body: Json, caller: Caller)
             with expected_shape():
                 if not gate.enforced or replies.has_own_scores(reply["meta_info"]):
                     return dict(reply["meta_info"])
-    raise UpstreamFault("This SGLang keeps mixing the prompt's scores with other clients' (clause V6). Upgrade it.")
+    raise UpstreamFault(
+        "This SGLang keeps mixing the prompt's scores with other clients'.", clause=Clause.V6, remedy="Upgrade it"
+    )
 
 
 @asynccontextmanager

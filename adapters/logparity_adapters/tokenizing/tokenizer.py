@@ -1,7 +1,6 @@
 """A tokenizer that is known to agree with its server."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,7 +15,7 @@ from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, Drift, InvalidRequest, NoTokenizer, Unsupported
-from logparity_contract.offload import all_of, in_thread, offload
+from logparity_contract.offload import all_of, in_thread, offload, thread_pool
 from logparity_contract.prompt import Prompt
 
 # A server's ids for a text, with its default special tokens.
@@ -28,7 +27,7 @@ _MEMORY_PER_BYTE = 310  # while a text is split, if each byte is a word
 _ID_BYTES = 40
 _CALLS_AT_ONCE = 16
 _MESSAGE_SIZE = 1000  # rendering one takes about as long as parsing this much JSON
-_WORKERS = ThreadPoolExecutor(4, "logparity-tokenizer")
+_THREADS = 4
 _PLAIN_SAMPLE = "The quick brown fox jumps over extraordinarily lazy dogs"
 # Where two readings of one vocabulary tend to part: spaces, digits, case, marks and scripts.
 _HARD_SAMPLES = (
@@ -105,7 +104,7 @@ class Tokenizer:
         """Every failure is a `NoTokenizer`."""
         found = await files.find_tokenizer(sources)
         try:
-            return await in_thread(_WORKERS, cls._read, found)
+            return await in_thread(thread_pool(_THREADS, "logparity-tokenizer"), cls._read, found)
         except Exception as error:  # a wrong file can fail in any way, and `tokenizers` raises plain Exception
             raise files.unreadable(found, error) from error
 
@@ -289,7 +288,9 @@ class Tokenizer:
             return [self.codec.ids(text) for text in texts]
         sizes = [len(text.encode()) for text in texts]
         async with caller.memory.using(_MEMORY_PER_BYTE * max(sizes) + _ID_BYTES * sum(sizes)):
-            return await in_thread(_WORKERS, lambda: [self.codec.ids(text) for text in texts])
+            return await in_thread(
+                thread_pool(_THREADS, "logparity-tokenizer"), lambda: [self.codec.ids(text) for text in texts]
+            )
 
     async def _split_on_server(self, texts: Sequence[str], encode: ServerEncode, caller: Caller) -> list[list[int]]:
         async def split(text: str) -> list[int]:

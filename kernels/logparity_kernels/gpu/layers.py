@@ -65,7 +65,7 @@ def rotate_and_store(
     shape = {"HEADS": heads, "KEY_HEADS": key_heads, "HALF": width // 2}
     shape |= {f"PADDED_{name}": triton.next_power_of_2(size) for name, size in shape.items()}
     arguments = rotation.table, positions, slots, queries, keys, values, *norms
-    launch(rotate_row, (count,), aligned(projected), *arguments, **shape, num_warps=4)
+    launch(rotate_row, (count,), aligned(projected), *arguments, **shape, num_warps=8)
     return queries
 
 

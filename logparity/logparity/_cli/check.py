@@ -1,31 +1,28 @@
 """`logparity check`."""
 
-import asyncio
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import httpx
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from logparity._client.engine_reference import EngineReference
+from logparity._client import checking
+from logparity._client.clients import Client
+from logparity._errors import LogparityError
+from logparity._reports.progress import say
 from logparity_conformance import runner
 from logparity_conformance.cases import CASES, named, select
-from logparity_conformance.cases.case import Case
-from logparity_conformance.expectations import read_expectations
-from logparity_conformance.reference import Reference
 from logparity_conformance.reports.json_file import as_json
 from logparity_conformance.reports.junit import as_junit
 from logparity_conformance.reports.markdown import as_markdown
 from logparity_conformance.reports.page import as_html
 from logparity_conformance.reports.terminal import print_cases, print_report
-from logparity_conformance.results import Outcome, Report, Run
+from logparity_conformance.results import Outcome, Report
 from logparity_conformance.verdicts import UsageError, printable
-from logparity_conformance.wire import KEY_VARIABLE, Target
+from logparity_conformance.wire import KEY_VARIABLE
 
 
 def _option(flag: str, metavar: str, description: str, **details: Any) -> Any:
@@ -33,7 +30,9 @@ def _option(flag: str, metavar: str, description: str, **details: Any) -> Any:
 
 
 def check(
+    context: typer.Context,
     urls: Annotated[list[str] | None, typer.Argument(metavar="URL...", help="Servers, with or without /v1.")] = None,
+    engine: Annotated[str | None, _option("--engine", "MODEL", "Check this model on the bundled engine.")] = None,
     model: Annotated[
         list[str] | None, _option("--model", "NAME", "Needed if a server lists several. Once, or once for each URL.")
     ] = None,
@@ -51,7 +50,7 @@ def check(
     only: Annotated[
         list[str] | None, _option("--only", "ID", "Run this case or clause alone. May be repeated.")
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on logparity's own choices too.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail also where a server differs by design.")] = False,
     expect: Annotated[Path | None, _option("--expect", "FILE", "Ids of known failures, one a line.")] = None,
     json: Annotated[Path | None, _option("--json", "FILE", "Write the report as JSON.")] = None,
     junit: Annotated[Path | None, _option("--junit", "FILE", "Write the report as JUnit XML.")] = None,
@@ -61,28 +60,36 @@ def check(
     timeout: Annotated[float, _option("--timeout", "SECONDS", "For each request.", min=0.001, max=86400)] = 120,
     list_cases: Annotated[bool, typer.Option("--list", help="List the cases, and send nothing.")] = False,
 ) -> None:
-    """Find out whether a server's logprobs can be trusted. Exits 0 if so, 1 if not, 2 if it could not check."""
     console = Console(highlight=False)
     try:
         names = [name.strip() for given in only or () for name in given.split(",")]
         if list_cases:
             print_cases(console, [case for name in names for case in named(name)] or CASES)
             return
-        cases = select(names, with_reference=reference is not None)
-        targets = _targets(urls or [], model or [], api_key or [], timeout)
-        trusted: Target | str | None = reference
-        if reference is not None and "://" in reference:
-            trusted = Target.at(reference, reference_model, reference_api_key, timeout)
-        elif reference_model:
-            raise UsageError("--reference-model goes with --reference URL.")
-        known = read_expectations(expect) if expect else frozenset()
         outputs = _outputs({as_json: json, as_junit: junit, as_html: html, as_markdown: markdown}, expect)
-
-        report = Report(asyncio.run(_run(targets, cases, trusted, seed)), seed, strict, known)
+        most = runner.allowance(select(names, with_reference=reference is not None))
+        servers: list[Client | str] = list(urls or ())
+        if engine:
+            servers.append(context.with_resource(Client._on_engine(engine, {"device": "cpu"})))
+        if servers:
+            say(f"Checking with at most {most.requests} requests and {most.tokens} generated tokens for each server.")
+        report = checking.check(
+            *servers,
+            model=model,
+            api_key=api_key,
+            reference=reference,
+            reference_model=reference_model,
+            reference_api_key=reference_api_key,
+            only=names,
+            strict=strict,
+            expect=expect,
+            seed=seed,
+            timeout=timeout,
+        )._report
         for path, render in outputs.items():
             path.write_text(render(report), encoding="utf-8")
         print_report(console, report)
-    except (UsageError, OSError) as error:
+    except (UsageError, LogparityError, OSError) as error:
         typer.echo(f"logparity: {printable(str(error))}", err=True)
         raise typer.Exit(Outcome.COULD_NOT_CHECK.exit_status) from None
     except Exception:
@@ -90,21 +97,6 @@ def check(
         typer.echo("\n".join(map(printable, traceback.format_exc().split("\n"))), err=True)
         raise typer.Exit(Outcome.COULD_NOT_CHECK.exit_status) from None
     raise typer.Exit(report.outcome.exit_status)
-
-
-def _targets(urls: list[str], models: list[str], keys: list[str], timeout: float) -> list[Target]:
-    if not urls:
-        raise UsageError("Give a server's URL, as in: logparity check http://localhost:8000")
-
-    def for_each(flag: str, given: list[str]) -> list[str]:
-        if len(given) not in (0, 1, len(urls)):
-            raise UsageError(
-                f"{flag} is given {len(given)} times for {len(urls)} URLs; give it once, or once for each."
-            )
-        return given if len(given) == len(urls) else (given or [""]) * len(urls)
-
-    settings = zip(urls, for_each("--model", models), for_each("--api-key", keys), strict=True)
-    return [Target.at(url, model, key, timeout) for url, model, key in settings]
 
 
 Render = Callable[[Report], str]
@@ -122,34 +114,3 @@ def _outputs(asked: dict[Render, Path | None], expect: Path | None) -> dict[Path
             raise UsageError(f"{path} is named twice; each report needs a file of its own.")
         outputs[path] = render
     return outputs
-
-
-async def _run(targets: list[Target], cases: Sequence[Case], trusted: Target | str | None, seed: int) -> list[Run]:
-    status, most = Console(stderr=True), runner.allowance(cases)
-    status.print(
-        f"Checking with at most {most.requests} requests and {most.tokens} generated tokens for each server.",
-        highlight=False,
-        soft_wrap=True,
-    )
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
-    runs: list[Run] = []
-    with Progress(*columns, console=status, transient=True, disable=not status.is_terminal) as progress:
-        task = progress.add_task("loading the reference", total=len(targets) * len(cases))
-        reference: Reference | None = None
-        async with httpx.AsyncClient() as references_http:
-            if isinstance(trusted, Target):
-                reference = await runner.connect_reference(trusted, references_http, len(targets))
-            elif trusted is not None:
-                reference = await EngineReference.load(trusted)
-            for target in targets:
-                progress.update(task, description=target.url, completed=len(runs) * len(cases))
-
-                def on_case(case: Case, url: str = target.url) -> None:
-                    progress.update(task, description=f"{url} {case.id}", advance=1)
-
-                # A client of its own, so that no cookie travels from one server to the next.
-                async with httpx.AsyncClient() as http:
-                    runs.append(
-                        await runner.check(target, cases, http, seed=seed, reference=reference, on_case=on_case)
-                    )
-    return runs

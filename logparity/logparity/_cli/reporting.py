@@ -1,4 +1,4 @@
-"""What `choose`, `score` and `compare` share: options, the progress bar, the reports and the exit status."""
+"""How `choose`, `score` and `compare` end: with their reports, or with an error and its exit status."""
 
 import os
 import sys
@@ -7,29 +7,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 import orjson
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
-from logparity._files.reading import CommandError
+from logparity._errors import CommandError, LogparityError
 from logparity._reports.text import visible
-from logparity._results import LogparityError
 from logparity_contract.entries import Json
 
 _FAILED, _INTERRUPTED = 2, 130
 _STANDARD_OUTPUT = Path("-")
-
-JsonFile = Annotated[
-    Path | None, typer.Option("--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
-]
-HtmlFile = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the result as one web page.")]
-Window = Annotated[
-    int | None, typer.Option(metavar="N", min=2, help="Tokens read at once. Default: the context, less one.")
-]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="The file's encoding, if it is not UTF-8.")]
 
 
 @contextmanager
@@ -48,18 +36,6 @@ def failing_plainly(when_interrupted: str = "") -> Iterator[None]:
         # Python's own status for a crash is 1, which here means that a limit was passed, or that a row was bad.
         typer.echo("\n".join(map(visible, traceback.format_exc().split("\n"))), err=True)
         raise typer.Exit(_FAILED) from None
-
-
-@contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function that takes how much is done, and of how much."""
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task(label, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
 @dataclass(frozen=True, slots=True)

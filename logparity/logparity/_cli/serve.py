@@ -50,9 +50,12 @@ _GROUPS = {
 }
 
 
-def serve(**options: Any) -> None:
-    """Serve the OpenAI API with exact logprobs, in front of a server or from the bundled engine."""
+def serve(engine: str | None, **options: Any) -> None:
     try:
+        if engine:
+            if options["model"] or options["backend"]:
+                raise SetupError("--engine names the model itself, so leave out --model and --backend.")
+            options |= {"model": engine, "backend": "engine"}
         settings = ServeSettings.load(**options)
         with _listen(settings.host, settings.port) as listener:
             raise typer.Exit(serve_on(settings, listener))
@@ -85,6 +88,12 @@ def _option(name: str, group: str) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
 
 
+_ENGINE = typer.Option(
+    metavar="MODEL", help="Run this model; short for --backend engine --model MODEL.", rich_help_panel="Bundled engine"
+)
 _OPTIONS = [_option(name, group) for group, names in _GROUPS.items() for name in names]
+_OPTIONS.append(
+    inspect.Parameter("engine", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, _ENGINE])
+)
 serve.__signature__ = inspect.Signature(_OPTIONS)  # type: ignore[attr-defined]
 serve.__annotations__ = {option.name: option.annotation for option in _OPTIONS}

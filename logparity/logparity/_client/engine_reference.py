@@ -37,7 +37,9 @@ class EngineReference:
             (info,) = await backend.list_models(Caller())
             return cls(name, await backend.probe(info, Caller()))
         except SetupError as error:
-            raise UsageError(error.message.replace("--model", "--reference")) from None
+            raise UsageError(
+                f"{error.problem} Check --reference." if error.param == "model" else error.message
+            ) from None
 
     async def chat_ids(self, messages: list[Json]) -> list[int]:
         with _as_finding():

@@ -17,10 +17,12 @@ from xopen import xopen
 from logparity._datasets.extras import parquet
 from logparity._datasets.fields import as_text
 from logparity._datasets.journal import records_in
-from logparity._datasets.records import encoded, with_lists
+from logparity._datasets.records import encoded
 from logparity._datasets.replacing import create_like, real
 from logparity._datasets.resuming import opens_like_results
-from logparity._files.reading import CommandError, is_packed, suffix_of
+from logparity._datasets.task import RowTask
+from logparity._errors import CommandError
+from logparity._files.reading import is_packed, suffix_of
 from logparity_contract.entries import Json
 
 OutputFormat = Literal["jsonl", "csv", "parquet"]
@@ -32,9 +34,9 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?([eE][+-]?\d+)?")
 
 @contextmanager
 def exporting(
-    output: Path | None, given: OutputFormat | None, labels: list[str] | None, say: Callable[[str], None]
+    output: Path | None, given: OutputFormat | None, task: RowTask, say: Callable[[str], None]
 ) -> Iterator[Path | None]:
-    """Yields the journal to write. `labels` are the task's, if every row has the same."""
+    """Yields the journal to write."""
     form = given or _FORMATS.get(suffix_of(output) if output else "", "jsonl")
     if output is not None and output.exists() and not output.is_file():
         raise CommandError(f"Cannot write {output}: it is not a file. For standard output, leave out --output.")
@@ -48,7 +50,7 @@ def exporting(
     if output is None:
         with tempfile.TemporaryDirectory(prefix="logparity-") as folder:
             yield (journal := Path(folder, "journal"))
-            _export(lambda: records_in(journal), Path(folder, "export"), form, labels)
+            _export(lambda: records_in(journal), Path(folder, "export"), form, task)
             with Path(folder, "export").open("rb") as export:
                 shutil.copyfileobj(export, sys.stdout.buffer)
         return
@@ -59,13 +61,13 @@ def exporting(
         )
     if not journal.exists():
         create_like(journal, output)
-    before, is_edited = _stamp(output), not _is_an_export(output, journal, form, labels)
+    before, is_edited = _stamp(output), not _is_an_export(output, journal, form, task)
     stored = _stamp(journal)
     yield journal
     if not is_edited and _stamp(output) == before:
         unfinished = real(output).with_name(f".unfinished-{output.name}")
         create_like(unfinished, output)
-        _export(lambda: records_in(journal), unfinished, form, labels)
+        _export(lambda: records_in(journal), unfinished, form, task)
         unfinished.replace(real(output))
     elif is_edited and _stamp(journal) == stored:
         say(f"{output} has been changed since it was written, so it is left as it is.")
@@ -81,14 +83,14 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
     return about and (about.st_size, about.st_ino, about.st_mtime_ns if about.st_size else 0)
 
 
-def _is_an_export(output: Path, journal: Path, form: OutputFormat, labels: list[str] | None) -> bool:
+def _is_an_export(output: Path, journal: Path, form: OutputFormat, task: RowTask) -> bool:
     """Whether it holds nothing but the journal's first rows, as they were written when the journal ended there."""
     if not output.exists() or not output.stat().st_size:
         return True
     with tempfile.TemporaryDirectory(prefix="logparity-") as folder:
         try:
             rows, again = _count_rows(output, form), Path(folder, output.name)
-            _export(lambda: itertools.islice(records_in(journal), rows), again, form, labels)
+            _export(lambda: itertools.islice(records_in(journal), rows), again, form, task)
             if form == "parquet":
                 return bool(parquet().are_equal(output, again))
             with xopen(output, "rb", threads=0) as one, xopen(again, "rb", threads=0) as other:
@@ -113,34 +115,30 @@ def _is_a_journal(output: Path | None) -> bool:
         return bool(start := file.read(20)) and opens_like_results(start)
 
 
-def _export(records: Callable[[], Iterable[Json]], path: Path, form: OutputFormat, labels: list[str] | None) -> None:
+def _export(records: Callable[[], Iterable[Json]], path: Path, form: OutputFormat, task: RowTask) -> None:
     if form == "parquet":
-        parquet().write_parquet(records, path)
+        parquet().write_parquet(records, path, task)
     elif form == "csv":
-        _write_csv(lambda: (_cells(record, labels) for record in records()), path, labels)
+        _write_csv(records, path, task)
     else:
         with xopen(path, "wb", threads=0) as target:
             target.writelines(map(encoded, records()))
 
 
-def _write_csv(rows: Callable[[], Iterable[Json]], path: Path, labels: list[str] | None) -> None:
-    used = dict.fromkeys(name for row in rows() for name in row)
-    scores = ["labels", "probabilities", "logprobs"]
-    if labels is not None:
-        scores = [f"{key}.{label}" for key in scores[1:] for label in labels]
-    fields = [name for name in used if name.startswith("row.")]
-    columns = ["version", "task", "input", "line", *fields, "answer", "choice", *scores]
-    columns += ["healed", "model", "inexact", "kept_characters", "error"]
+def _write_csv(records: Callable[[], Iterable[Json]], path: Path, task: RowTask) -> None:
+    fields = dict.fromkeys(f"row.{name}" for record in records() for name in record["row"] or ())
+    columns = ["version", "task", "input", "line", *fields, *task.csv_columns]
+    rows = (_cells(task.in_columns(record)) | _cells(record) for record in records())
     with xopen(path, "wt", threads=0, newline="") as file:
         # All text is quoted, so that a spreadsheet which splits at semicolons finds no formula inside it.
         writer = csv.DictWriter(file, columns, quoting=csv.QUOTE_NONNUMERIC, extrasaction="ignore")
         writer.writeheader()
-        writer.writerows({name: _harmless(value) for name, value in row.items()} for row in rows())
+        writer.writerows({name: _harmless(value) for name, value in row.items()} for row in rows)
 
 
-def _cells(record: Json, labels: list[str] | None) -> Json:
+def _cells(record: Json) -> Json:
     cells: Json = {}
-    for key, value in (with_lists(record) if labels is None else record).items():
+    for key, value in record.items():
         if isinstance(value, dict):
             cells |= {f"{key}.{name}": item for name, item in value.items()}
         elif value is not None:

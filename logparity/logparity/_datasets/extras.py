@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from logparity._files.reading import CommandError
+from logparity._errors import CommandError
 
 
 def parquet() -> ModuleType:

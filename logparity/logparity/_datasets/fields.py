@@ -17,6 +17,10 @@ class Misfit(BadRow):
     """The task does not fit the row. If it fits no row, the fault is the task's."""
 
 
+class TooCostly(Misfit):
+    pass
+
+
 class MissingField(Misfit):
     def __init__(self, name: str) -> None:
         super().__init__(f"it has no field {name!r}")

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from logparity._files.reading import CommandError, Row
+from logparity._errors import CommandError
+from logparity._files.reading import Row
 
 # Those that cannot be sent are listed too, so that each is a bad row and none is passed over in silence.
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".avif"}

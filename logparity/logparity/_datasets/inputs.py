@@ -13,8 +13,9 @@ from pathlib import Path
 
 from logparity._datasets.extras import parquet
 from logparity._datasets.folders import has_pictures, picture_rows
+from logparity._errors import CommandError
 from logparity._files.dialects import EmptyFile, Header, TextFormat
-from logparity._files.reading import CommandError, Row
+from logparity._files.reading import Row
 from logparity._files.tables import TextRows
 
 STANDARD_INPUT = "-"
@@ -92,7 +93,11 @@ def _is_same(path: Path, name: str) -> bool:
 
 
 @contextmanager
-def open_inputs(names: Sequence[str], header: Header, given: TextFormat) -> Iterator[Inputs]:
+def open_inputs(names: list[str] | tuple[Row, ...], header: Header, given: TextFormat) -> Iterator[Inputs]:
+    """Of files, or of rows that are in memory."""
+    if isinstance(names, tuple):
+        yield Inputs([Input(0, "the data", names, None)])
+        return
     with tempfile.TemporaryDirectory(prefix="logparity-") as folder:
         files = []
         for number, name in enumerate(names):

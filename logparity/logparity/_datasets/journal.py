@@ -19,16 +19,16 @@ from logparity._datasets.inputs import Input, Inputs
 from logparity._datasets.pictures import Pictures
 from logparity._datasets.records import encoded, record_of
 from logparity._datasets.replacing import create_like, real
-from logparity._datasets.resuming import Pending, Redo, pair, read_stored, whole_lines
-from logparity._files.reading import CommandError, Row
-from logparity._labelling.run import has_other_pictures, is_outdated
-from logparity._labelling.task import Task
+from logparity._datasets.resuming import Pending, pair, read_stored, whole_lines
+from logparity._datasets.task import Redo, RowTask
+from logparity._errors import CommandError
+from logparity._files.reading import Row
 from logparity_contract.entries import Json
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    task: Task
+    task: RowTask
     inputs: Inputs
     rows: Callable[[], Iterator[tuple[Input, Row]]]  # this worker's share of them
     pictures: Callable[[Input], Pictures]
@@ -42,16 +42,12 @@ class Work:
         return (replace(item, result=None) if self.reasons_to_redo(item, redo) else item for item in items)
 
     def reasons_to_redo(self, item: Pending, among: Redo) -> Redo:
-        row, result, found = item.row.fields, item.result, Redo.NOTHING
-        if row is None or result is None or item.row.problem:
-            return found
+        row, result = item.row.fields, item.result
+        if row is None or result is None or item.row.problem or not among:
+            return Redo.NOTHING
         if "error" in result:
             return among & Redo.ERRORS
-        if Redo.OUTDATED in among and is_outdated(row, result, self.task):
-            found |= Redo.OUTDATED
-        if Redo.OTHER_PICTURES in among and has_other_pictures(row, result, self.task, self.pictures(item.file)):
-            found |= Redo.OTHER_PICTURES
-        return found
+        return self.task.faults_of_stored(row, result, self.pictures(item.file), among)
 
 
 class Journal:
@@ -65,7 +61,7 @@ class Journal:
     def write(self, record: Json) -> None:
         model = record.get("model", self._model)
         if self._model not in (None, model):
-            raise CommandError(f"The earlier rows were labelled by {self._model!r}, and now {model!r} is served.")
+            raise CommandError(f"The earlier rows are from {self._model!r}, and now {model!r} is served.")
         self._model = model
         self._file.write(encoded(record))
         self._file.flush()

@@ -1,37 +1,27 @@
 """Rows from Arrow and Parquet, and results to them. It needs the `parquet` extra."""
 
-import base64
-import datetime
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import pyarrow
 import pyarrow.parquet
 
 from logparity._datasets.fields import as_text
-from logparity._datasets.records import with_lists
-from logparity._files.reading import CommandError, Row, json_number
+from logparity._datasets.records import encoded
+from logparity._datasets.task import RowTask
+from logparity._errors import CommandError
+from logparity._files.objects import plain
+from logparity._files.reading import Row
 from logparity_contract.entries import Json
 
 _BATCH, _ROW_GROUP = 256, 8192  # rows
 _BUFFER = 2**20  # bytes for each column, so that a large row group is not held whole
-_TEXTS, _NUMBERS = pyarrow.list_(pyarrow.string()), pyarrow.list_(pyarrow.float64())
+_BATCH_BYTES = 4 * 2**20  # fewer rows where they are long, as with the alternatives of every token
+_TYPES = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64()}
 _UNFIT = (pyarrow.ArrowException, OverflowError, TypeError)
 
-RESULT_COLUMNS = [
-    ("answer", pyarrow.string()),
-    ("choice", pyarrow.string()),
-    ("labels", _TEXTS),
-    ("probabilities", _NUMBERS),
-    ("logprobs", _NUMBERS),
-    ("healed", pyarrow.string()),
-    ("model", pyarrow.string()),
-    ("inexact", _TEXTS),
-    ("kept_characters", pyarrow.int64()),
-    ("error", pyarrow.string()),
-]
 TASK_COLUMNS = [("version", pyarrow.int64()), ("task", pyarrow.string())]
 _PLACE_COLUMNS = [("input", pyarrow.string()), ("line", pyarrow.int64())]
 
@@ -43,7 +33,11 @@ class ParquetRows:
     def __iter__(self) -> Iterator[Row]:
         try:
             with pyarrow.parquet.ParquetFile(self._path, buffer_size=_BUFFER, pre_buffer=False) as file:
-                batches = file.iter_batches(_BATCH, use_threads=False)
+                groups = map(file.metadata.row_group, range(file.num_row_groups))
+                row_bytes = max(
+                    (group.total_byte_size / group.num_rows for group in groups if group.num_rows), default=1
+                )
+                batches = file.iter_batches(min(_BATCH, 1 + int(_BATCH_BYTES / max(1, row_bytes))), use_threads=False)
                 for number, fields in enumerate(itertools.chain.from_iterable(map(fields_of, batches)), 1):
                     yield Row(number, fields)
         except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:
@@ -60,35 +54,28 @@ def fields_of(batch: Any) -> list[Json]:
         column.cast(pyarrow.string()) if pyarrow.types.is_temporal(column.type) else column for column in batch.columns
     ]
     values = [column.to_pylist(maps_as_pydicts="strict") for column in columns]
-    return [dict(zip(names, map(_plain, row), strict=True)) for row in zip(*values, strict=True)]
+    return [dict(zip(names, map(plain, row), strict=True)) for row in zip(*values, strict=True)]
 
 
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return json_number(value)
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+def result_columns(task: RowTask) -> list[tuple[str, Any]]:
+    def arrow_type(kind: Any) -> Any:
+        return _TYPES[kind] if kind in _TYPES else pyarrow.list_(arrow_type(*get_args(kind)))
+
+    return [(name, arrow_type(kind)) for name, kind in task.columns.items()]
 
 
-def write_parquet(records: Callable[[], Iterable[Json]], path: Path) -> None:
+def write_parquet(records: Callable[[], Iterable[Json]], path: Path, task: RowTask) -> None:
     types = _field_types(records)
     row = pyarrow.struct([(name, kind or pyarrow.string()) for name, kind in types.items()])
     schema = pyarrow.schema(
-        [*TASK_COLUMNS, *_PLACE_COLUMNS, ("row", row if types else pyarrow.null()), *RESULT_COLUMNS]
+        [*TASK_COLUMNS, *_PLACE_COLUMNS, ("row", row if types else pyarrow.null()), *result_columns(task)]
     )
     mixed = [name for name, kind in types.items() if kind is None]
 
     def fitted(record: Json) -> Json:
         fields = record["row"] or {}
         texts = {name: as_text(fields[name]) for name in mixed if fields.get(name) is not None}
-        return with_lists(record) | {"row": fields | texts or None}
+        return task.in_columns(record) | {"row": fields | texts or None}
 
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         for batch in _batched(records()):
@@ -143,5 +130,13 @@ def _columns(records: Iterable[Json]) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _batched(items: Iterable[Json]) -> Iterator[list[Json]]:
-    rest = iter(items)
-    return iter(lambda: list(itertools.islice(rest, _ROW_GROUP)), [])
+    batch: list[Json] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += len(encoded(item))
+        if len(batch) == _ROW_GROUP or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

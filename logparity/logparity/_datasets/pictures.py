@@ -91,7 +91,7 @@ def _data_url(name: str, file: bytes) -> str:
 
 def _with_urls(body: Json, urls: dict[str, str]) -> Json:
     def filled(message: Json) -> Json:
-        if isinstance(message["content"], str):
+        if not isinstance(message["content"], list):
             return message
         *images, text = message["content"]
         names = [part["image_url"]["url"] for part in images]

@@ -2,15 +2,15 @@
 
 import msgspec
 
+from logparity._datasets.task import RowTask
 from logparity._files.reading import Row
-from logparity._labelling.task import Task
 from logparity_contract.entries import Json
 
 FORMAT_VERSION = 1
 _HEAD_KEYS = ("version", "task", "input", "line", "row", "answer")
 
 
-def record_of(task: Task, input_name: str | None, row: Row, result: Json) -> Json:
+def record_of(task: RowTask, input_name: str | None, row: Row, result: Json) -> Json:
     """`input_name` is None where there is only one."""
     answer = None if row.fields is None else task.known_answer(row.fields)
     return {
@@ -30,11 +30,3 @@ def result_in(record: Json) -> Json:
 
 def encoded(record: Json) -> bytes:
     return msgspec.json.encode(record) + b"\n"  # orjson has no integers past 64 bits
-
-
-def with_lists(record: Json) -> Json:
-    """For a table, whose columns cannot depend on a row's labels."""
-    if "error" in record:
-        return record
-    lists = {key: list(record[key].values()) for key in ("probabilities", "logprobs")}
-    return record | lists | {"labels": list(record["probabilities"])}

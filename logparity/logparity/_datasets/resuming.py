@@ -6,7 +6,6 @@ an error, or if its line was misread. Any other means that the input has changed
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from enum import Flag, auto
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +14,14 @@ import msgspec
 from logparity._datasets.fields import BadRow
 from logparity._datasets.inputs import Input, Inputs
 from logparity._datasets.records import FORMAT_VERSION, result_in
-from logparity._files.reading import CommandError, Row
-from logparity._labelling.task import Task
+from logparity._datasets.task import RowTask
+from logparity._errors import CommandError
+from logparity._files.reading import Row
 from logparity_contract.entries import Json
 
 _OPENING = b'{"version":'
 FRESH = "Name another --output, or delete that file to start again."
 _MARKS = str.maketrans("", "", '"\\,')
-
-
-class Redo(Flag):
-    """The stored results that do not stand."""
-
-    NOTHING = 0
-    ERRORS = auto()
-    OUTDATED = auto()
-    OTHER_PICTURES = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +41,7 @@ def opens_like_results(start: bytes) -> bool:
     return _OPENING.startswith(start.removeprefix(b"\xef\xbb\xbf")[: len(_OPENING)])
 
 
-def whole_lines(path: Path, task: Task) -> Iterator[bytes]:
+def whole_lines(path: Path, task: RowTask) -> Iterator[bytes]:
     """Without a last one that an interruption cut short. Other JSON may open alike, and lack a line break too."""
     head = f'{{"version":{FORMAT_VERSION},"task":"{task.digest}",'.encode()
     openings = (head + b'"line":', head + b'"input":')
@@ -61,7 +52,7 @@ def whole_lines(path: Path, task: Task) -> Iterator[bytes]:
                 yield line
 
 
-def read_stored(path: Path, task: Task) -> Iterator[Stored]:
+def read_stored(path: Path, task: RowTask) -> Iterator[Stored]:
     for number, line in enumerate(whole_lines(path, task), 1):
         if not line.strip():
             continue
@@ -77,17 +68,19 @@ def read_stored(path: Path, task: Task) -> Iterator[Stored]:
             raise CommandError(f"{path} was made when {task.outdated[digest]}, so its results are wrong. {FRESH}")
         if digest != task.digest:
             raise CommandError(f"{path} was made with another template, options or settings. {FRESH}")
-        if not _is_whole(record):
+        if not _is_whole(record, task):
             raise CommandError(f"{where} is not a result of this command. {FRESH}")
         yield Stored(where, record)
 
 
-def _is_whole(record: Json) -> bool:
-    has_result = "error" in record or record.keys() >= {"choice", "probabilities", "logprobs", "model"}
+def _is_whole(record: Json, task: RowTask) -> bool:
+    has_result = "error" in record or record.keys() >= task.result_keys
     return has_result and isinstance(record.get("line"), int) and isinstance(record.get("row", 0), dict | None)
 
 
-def pair(rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: Inputs, task: Task) -> Iterator[Pending]:
+def pair(
+    rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: Inputs, task: RowTask
+) -> Iterator[Pending]:
     """Each row, with its stored result if it has one."""
     waiting = next(stored, None)
     numbers: dict[str | None, int] = {file.name: file.number for file in inputs.files}
@@ -105,6 +98,8 @@ def pair(rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: In
                 break
             was_misread = here == there and (row.is_remark or _was_misread(record["row"], row.fields))
             if "error" not in record and not (was_misread or inputs.leaves_out(*there)):
+                if here == there and row.problem:
+                    raise CommandError(f"{file.place(row)} has a result, and cannot be read now: {row.problem}.")
                 raise _changed(waiting)
             waiting = next(stored, None)
         yield Pending(file, row, {"error": row.problem} if row.problem else result)
@@ -115,14 +110,14 @@ def pair(rows: Iterable[tuple[Input, Row]], stored: Iterator[Stored], inputs: In
         waiting = next(stored, None)
 
 
-def _asks_the_same(record: Json, row: Row, task: Task) -> bool:
+def _asks_the_same(record: Json, row: Row, task: RowTask) -> bool:
     """A field that the task does not read, such as the known answer, may have been corrected."""
     if record["row"] == row.fields:
         return True
     if record["row"] is None or row.fields is None or "error" in record:
         return False
     try:
-        return task.questions(record["row"]) == task.questions(row.fields)
+        return task.asked(record["row"]) == task.asked(row.fields)
     except BadRow:
         return False
 

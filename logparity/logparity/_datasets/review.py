@@ -1,20 +1,19 @@
 """Looks at an earlier run's results before a run goes on from them: whose they are, and which are to be asked again."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from logparity._datasets.journal import Work
-from logparity._datasets.resuming import FRESH, Pending, Redo
+from logparity._datasets.resuming import FRESH, Pending
+from logparity._datasets.task import Redo
 from logparity._datasets.witnesses import Spread, Witness, other_model
-from logparity._files.reading import CommandError
-from logparity._labelling.run import has_tags
+from logparity._errors import CommandError, LogparityError
 from logparity._reports.text import counted
+from logparity._requests import background
 from logparity._requests.in_order import in_order
-from logparity._results import LogparityError
 from logparity_contract.entries import Json
 
 Ask = Callable[[Pending], Awaitable[Json]]
@@ -27,7 +26,7 @@ class Review:
     work: Work
     named_model: str | None
     concurrency: int
-    asking: Callable[[bool], AbstractAsyncContextManager[Ask]]  # takes whether failures are waited out
+    asking: Callable[[bool], Ask]  # takes whether failures are waited out
     say: Callable[[str], None]
     witnesses: list[Witness[Pending]] = field(default_factory=list)
 
@@ -43,16 +42,15 @@ class Review:
                     continue
                 model = model or item.result["model"]
                 reasons = self.work.reasons_to_redo(item, Redo.OUTDATED | Redo.OTHER_PICTURES)
-                stale.update(reasons if stored == path else ())
-                was_misread = Redo.OUTDATED in reasons and has_tags(item.row.fields or {})
-                if not (was_misread or Redo.OTHER_PICTURES in reasons):
+                stale.update(reasons & ~Redo.MISREAD if stored == path else ())
+                if not reasons & (Redo.MISREAD | Redo.OTHER_PICTURES):
                     spread.add(Witness(item.file.place(item.row), item, item.result))
         if model is not None and self.named_model not in (None, model):
-            raise CommandError(f"{path} was labelled by {model!r}, not by {self.named_model!r}. {FRESH}")
+            raise CommandError(f"{path} was {self.work.task.verb} by {model!r}, not by {self.named_model!r}. {FRESH}")
         self.witnesses = spread.witnesses()
 
         try:
-            has_recovered = asyncio.run(self._ask_again(path, model, is_patient=not is_finished))
+            has_recovered = background.run(self._ask_again(path, model, is_patient=not is_finished))
         except LogparityError as error:
             if not is_finished:
                 raise
@@ -69,17 +67,17 @@ class Review:
 
     async def _ask_again(self, path: Path, model: str | None, *, is_patient: bool) -> bool:
         """Whether a row that failed would now end otherwise, as after the server was given a longer context."""
-        async with self.asking(is_patient) as ask:
-            if sign := await other_model(self.witnesses, ask):
-                raise CommandError(f"{path} was labelled by {model!r}, and {sign}. {FRESH}")
+        ask = self.asking(is_patient)
+        if sign := await other_model(self.work.task, self.witnesses, ask):
+            raise CommandError(f"{path} was {self.work.task.verb} by {model!r}, and {sign}. {FRESH}")
 
-            async def has_changed(item: Pending) -> bool:
-                return await ask(item) != item.result
+        async def has_changed(item: Pending) -> bool:
+            return await ask(item) != item.result
 
-            async with aclosing(in_order(self._failed(path), has_changed, self.concurrency)) as outcomes:
-                async for is_other in outcomes:
-                    if is_other:
-                        return True
+        async with aclosing(in_order(self._failed(path), has_changed, self.concurrency)) as outcomes:
+            async for is_other in outcomes:
+                if is_other:
+                    return True
         return False
 
     def _failed(self, path: Path) -> Iterator[Pending]:

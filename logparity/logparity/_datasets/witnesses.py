@@ -6,12 +6,11 @@ A name says nothing: a server keeps it from one checkpoint to the next.
 import asyncio
 import math
 import statistics
-import uuid
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from logparity._labelling.task import Task
+from logparity._datasets.task import RowTask
 from logparity_contract.entries import Json
 
 Row = TypeVar("Row")
@@ -50,12 +49,9 @@ class Spread(Generic[Row]):
         return self._kept + [one for one in self._last if one is not self._kept[-1]]
 
 
-def for_checks(task: Task) -> Task:
-    """Each request differs from every earlier one, so that no gateway answers it from a cache."""
-    return replace(task, request=lambda row, shown: task.request(row, shown) | {"user": f"check-{uuid.uuid4().hex}"})
-
-
-async def other_model(witnesses: Sequence[Witness[Row]], ask: Callable[[Row], Awaitable[Json]]) -> str | None:
+async def other_model(
+    task: RowTask, witnesses: Sequence[Witness[Row]], ask: Callable[[Row], Awaitable[Json]]
+) -> str | None:
     """What shows that another model answers, if anything does."""
     answers = await asyncio.gather(*(ask(witness.row) for witness in witnesses), return_exceptions=True)
     gaps: list[tuple[float, str]] = []
@@ -68,7 +64,7 @@ async def other_model(witnesses: Sequence[Witness[Row]], ask: Callable[[Row], Aw
             continue
         if now["model"] != witness.result["model"]:
             return f"{now['model']!r} is served now"
-        gaps.append((_gap(witness.result["logprobs"], now["logprobs"]), witness.place))
+        gaps.append((_gap(task.fingerprint(witness.result), task.fingerprint(now)), witness.place))
     if not gaps:
         return None
     largest, place = max(gaps)
@@ -78,7 +74,7 @@ async def other_model(witnesses: Sequence[Witness[Row]], ask: Callable[[Row], Aw
     return f"what is served under that name now gives other values, as for {place}"
 
 
-def _gap(before: dict[str, float], now: dict[str, float]) -> float:
+def _gap(before: Mapping[str, float], now: Mapping[str, float]) -> float:
     if before.keys() != now.keys():
         return math.inf
     return statistics.fmean(

@@ -1,18 +1,20 @@
 """Finds how a CSV is laid out, and splits it into records.
 
-The header is the first line that names the fields which are asked for. CleverCSV detects the dialect, among those in
-which that line does so. Its word on quotes counts only for a file that RFC 4180 cannot read.
+The header is the first line that names the fields which are asked for. Where it does so with several delimiters,
+CleverCSV picks one. Quoting is never guessed, since a wrong guess would change the text in silence.
 """
 
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from logparity._files.reading import NOT_PLAIN_TEXT, NOT_UTF8, UNDECODED, CommandError, folded, suffix_of
+from logparity._errors import CommandError
+from logparity._files.reading import NOT_PLAIN_TEXT, NOT_UTF8, UNDECODED, folded, suffix_of
 
 Quoting = Literal["double", "backslash", "none"]
 
@@ -31,6 +33,13 @@ class TextFormat:
     encoding: str | None = None
     delimiter: str | None = None
     quoting: Quoting | None = None
+    columns: Sequence[str] = ()  # the names for a CSV that has no header
+
+    def __post_init__(self) -> None:
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\\ \r\n'):
+            raise CommandError("--delimiter is `tab`, or one character other than a quote, a backslash or a space.")
+        if not all(self.columns) or len(set(map(folded, self.columns))) < len(self.columns):
+            raise CommandError("--columns needs a name for each column, and none twice.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +48,7 @@ class Header:
 
     required: Sequence[str]
     optional: Sequence[str] = ()
+    can_be_named: bool = True  # whether the command has --columns
 
     def matches(self, cells: Iterable[str]) -> bool:
         names = set(map(folded, cells)) - {""}
@@ -72,38 +82,57 @@ class EmptyFile(CommandError):
     pass
 
 
-def find_layout(lines: Callable[[], Iterator[str]], name: str, header: Header, given: TextFormat) -> Layout:
-    """`lines` reads the file from its start."""
+def find_layout(lines: Iterator[str], name: str, header: Header, given: TextFormat) -> Layout:
     csv.field_size_limit(_LONGEST_FIELD)
-    opening = list(itertools.islice(lines(), _HEADER_SEARCH))
+    opening = list(itertools.islice(lines, _HEADER_SEARCH))
+    if given.columns:
+        return _without_header(opening, name, list(given.columns), given)
     for number, line in enumerate(opening, 1):
         if len(line) > _LONGEST_FIELD:
             break
         fitting = [delimiter for delimiter in given.delimiter or _DELIMITERS if header.matches(_names(line, delimiter))]
         if not fitting:
             continue
-        delimiter = given.delimiter or _delimiter(fitting, line, opening[number:], name)
+        used = [delimiter for delimiter in fitting if delimiter in line]
+        delimiter = given.delimiter or _delimiter(used, line, opening[number:], name)
         names = _names(line, delimiter)
         if repeated := next((one for one in names if one and names.count(one) > 1), None):
             raise CommandError(f"{name}, line {number}: the header has {repeated!r} twice.")
         if UNDECODED.search(line):
             raise CommandError(f"{name}, line {number}: {NOT_UTF8}.")
-        layout = Layout(number, names, delimiter, given.quoting or "double")
-        return layout if given.quoting else _with_its_quoting(layout, lines)
+        return Layout(number, names, delimiter, given.quoting or "double")
     raise _no_header(opening, name, header)
+
+
+def _without_header(opening: list[str], name: str, names: list[str], given: TextFormat) -> Layout:
+    filled = [line[:_LONGEST_FIELD] for line in opening if line.strip()]
+    if not filled:
+        raise EmptyFile(f"{name} is empty.")
+    if given.delimiter or len(names) == 1:
+        return Layout(0, names, given.delimiter or _NO_DELIMITER, given.quoting or "double")
+    cells = {one: next(csv.reader(filled, delimiter=one, skipinitialspace=True)) for one in _DELIMITERS}
+    if not (fitting := [delimiter for delimiter in _DELIMITERS if len(cells[delimiter]) == len(names)]):
+        raise CommandError(f"{name} does not have {len(names)} columns. It starts with {filled[0].strip()[:80]!r}.")
+    return Layout(0, names, _delimiter(fitting, filled[0], filled[1:], name), given.quoting or "double")
 
 
 def _names(line: str, delimiter: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
-def _delimiter(fitting: list[str], header: str, below: list[str], name: str) -> str:
-    if used := [delimiter for delimiter in fitting if delimiter in header]:
-        detected, _ = _detect([header, *below], used)
-        return detected or max(used, key=header.count)
-    # A single column's commas need no quotes. But if every line has one, the header may be short of a name.
-    is_in_doubt = suffix_of(Path(name)) != ".tsv" and all("," in line for line in below if line.strip())
-    return "," if is_in_doubt else _NO_DELIMITER
+def _delimiter(fitting: list[str], first: str, below: list[str], name: str) -> str:
+    if len(fitting) == 1:
+        return fitting[0]
+    if not fitting:  # A single column's commas need no quotes. But if every line has one, the header may lack a name.
+        has_more = suffix_of(Path(name)) != ".tsv" and all("," in line for line in below if line.strip())
+        return "," if has_more else _NO_DELIMITER
+    with suppress(ImportError):  # it is not installed where it has no wheel
+        from clevercsv.detect import Detector
+
+        sample = NOT_PLAIN_TEXT.sub("?", "".join([first, *below])[:_SAMPLE])  # it fails on those
+        if (dialect := Detector().detect(sample, delimiters=fitting)) and dialect.delimiter in fitting:
+            return str(dialect.delimiter)
+    raise CommandError(f"{name} could be split at {' or '.join(map(repr, fitting))}. Say which with --delimiter.")
 
 
 def _no_header(opening: list[str], name: str, header: Header) -> CommandError:
@@ -112,35 +141,9 @@ def _no_header(opening: list[str], name: str, header: Header) -> CommandError:
         return EmptyFile(f"{name} is empty.")
     fields = ", ".join(map(repr, header.required)) or " or ".join(map(repr, header.optional))
     problem = f"{name} has no header with {fields}. It starts with {first[:80]!r}"
-    return CommandError(f"{problem}, and {NOT_UTF8}." if NOT_PLAIN_TEXT.search(first) else f"{problem}.")
-
-
-def _with_its_quoting(layout: Layout, lines: Callable[[], Iterator[str]]) -> Layout:
-    broken = next((record for record in records(lines(), layout) if record.error), None)
-    if broken is None:
-        return layout
-    _, quoting = _detect([layout.delimiter.join(layout.names) + "\n", *broken.lines], [layout.delimiter])
-    # With commas, text cannot do without quotes, so one that is left open means a damaged file.
-    if quoting == "double" or (quoting == "none" and layout.delimiter != "\t"):
-        return layout
-    other = replace(layout, quoting=quoting)
-    is_even = all(len(record.cells) == len(layout.names) or record.is_blank for record in records(lines(), other))
-    return other if is_even else layout
-
-
-def _detect(lines: list[str], delimiters: list[str]) -> tuple[str | None, Quoting]:
-    try:
-        from clevercsv.detect import Detector  # the proxy never needs it
-    except ImportError:  # it is not installed where it has no wheel
-        return None, "double"
-
-    sample = NOT_PLAIN_TEXT.sub("?", "".join(lines)[:_SAMPLE])  # it fails on those
-    dialect = Detector().detect(sample, delimiters=delimiters)
-    if dialect is None or dialect.delimiter not in delimiters:
-        return None, "double"
-    if dialect.quotechar != '"':
-        return dialect.delimiter, "none"
-    return dialect.delimiter, "backslash" if dialect.escapechar == "\\" else "double"
+    if NOT_PLAIN_TEXT.search(first):
+        return CommandError(f"{problem}, and {NOT_UTF8}.")
+    return CommandError(f"{problem}.{' If it has no header, name its columns with --columns.' * header.can_be_named}")
 
 
 def records(lines: Iterator[str], layout: Layout) -> Iterator[Record]:

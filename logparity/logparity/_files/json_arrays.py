@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 
-from logparity._files.reading import CommandError, has_too_many_values
+from logparity._errors import CommandError
+from logparity._files.reading import has_too_many_values
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _DECODER = json.JSONDecoder()

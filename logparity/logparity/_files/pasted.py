@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from logparity._files.reading import CommandError
+from logparity._errors import CommandError
 
 _FENCE = re.compile(r"\s*(```+|~~~+)\s*([\w.+-]*)\s*")
 _RULE = re.compile(r":?-{3,}:?|:-+:?|-+:")

@@ -14,6 +14,8 @@ from typing import Any, TextIO, cast
 import msgspec
 from xopen import xopen
 
+from logparity._errors import CommandError
+
 UNDECODED = re.compile("[\udc80-\udcff]")
 NOT_PLAIN_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL is most often of UTF-16 without its mark
 NOT_UTF8 = "it is not UTF-8; name the file's encoding, such as --encoding cp1252"
@@ -22,10 +24,6 @@ _NOT_TEXT = {b"PK\x03\x04": "a spreadsheet or a ZIP archive", b"\xd0\xcf\x11\xe0
 MOST_VALUES = 2**22  # in one row
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
 _SPACING = re.compile(r"[\s_-]+")
-
-
-class CommandError(Exception):
-    """A fault of the whole run, which the user must put right."""
 
 
 @dataclass(frozen=True, slots=True)

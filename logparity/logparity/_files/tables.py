@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from logparity._errors import CommandError
 from logparity._files.dialects import Header, Layout, Record, TextFormat, find_layout, records
 from logparity._files.json_arrays import items_of
 from logparity._files.pasted import count_below, fence_before_json, is_fence, is_rule
 from logparity._files.reading import (
     NOT_UTF8,
     UNDECODED,
-    CommandError,
     Row,
     bounded_lines,
     is_named_json,
@@ -25,6 +25,7 @@ from logparity._files.reading import (
 _LONGEST_LINE, _PIECE = 2**26, 2**16  # characters
 _OPENING_LINES, _LONGEST_REMARK = 20, 3
 _SENTENCE = re.compile(r"[^\W\d]\S* \S+ .*\s*")
+_OTHER_QUOTING = 'give --quoting none if quotes are plain text, or --quoting backslash if they are written \\"'
 _STANDS_APART = "it stands apart below the table, like a remark; if it is a row, delete the blank line above it"
 
 
@@ -52,7 +53,7 @@ class TextRows:
         is_json, lines = self._peek()
         if is_json:
             return json_rows(lines)
-        self._layout = self._layout or find_layout(lambda: self._peek()[1], self._name, self._header, self._given)
+        self._layout = self._layout or find_layout(self._peek()[1], self._name, self._header, self._given)
         return self._table_rows(lines, self._layout, any(map(is_fence, opening[: self._layout.header_line])))
 
     def leaves_out(self, line: int) -> bool:
@@ -112,13 +113,11 @@ class TextRows:
             f"rows that span several lines, the first from line {first_span}": spanning,
         }
         self.notes = [f"{what}: {count:,}" for what, count in counts.items() if count]
-        if layout.quoting != (self._given.quoting or "double"):
-            self.notes.append(f"read with --quoting {layout.quoting}")
 
     def _check_span(self, record: Record, layout: Layout) -> None:
         opening = f"{self._name}, line {record.line}: a quote opens here"
         if record.error:
-            raise CommandError(f"{opening} and does not close. If quotes are plain text, give --quoting none.")
+            raise CommandError(f"{opening} and does not close; {_OTHER_QUOTING}.")
         if not self._given.quoting and _look_like_rows(record.lines, layout):
             raise CommandError(
                 f"{opening} and closes on line {record.line + len(record.lines) - 1}, but each of those lines could "
@@ -153,11 +152,11 @@ def _look_like_rows(lines: list[str], layout: Layout) -> bool:
 def _row(record: Record, layout: Layout) -> Row:
     cells, names = record.cells, layout.names
     if record.error:
-        problem = f"its quotes are wrong: {record.error}; if quotes are plain text, give --quoting none"
+        problem = f"its quotes are wrong: {record.error}; {_OTHER_QUOTING}"
     elif any(map(UNDECODED.search, cells)):
         problem = NOT_UTF8
     elif len(names) > 1 and [cell.strip().lstrip("\ufeff").strip('"') for cell in cells] == names:
-        problem = "it repeats the header, as when files are joined"
+        problem = "it repeats the header, as when files are joined" if layout.header_line else "it is a header"
     elif any(cells[len(names) :]) or any(
         cell for name, cell in zip(names, cells, strict=False) if not name and names.index(name)
     ):

@@ -1,7 +1,5 @@
 """Labelling a data set.
 
-A `job` takes each row of its `inputs` through a `task`, which flags (`template`) or a `task_file` (`sandbox`) describe.
-`survey` finds the faults of the whole run first. `run` asks the proxy (`asking`, `pacing`) and makes a result of the
-replies. Results go to the `journal` in input order, which `resuming` holds against the input, and from there to
-`exports`. `tally` counts them. A row may name `pictures`, and `folders` of them are inputs too.
+A `task` says what is asked about each row, as `flags` or a `task_file` (`sandbox`) describe it, and `survey` holds it
+against the rows. `run` makes a result of the replies, and `tally` counts those. `labelling` offers all that to a job.
 """

@@ -15,7 +15,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from logparity._datasets.fields import Misfit
+from logparity._datasets.fields import TooCostly
 
 LONGEST_VALUE = 2**24  # characters
 MOST_STEPS, MOST_SECONDS = 1_000_000, 5
@@ -24,10 +24,6 @@ _ITEM = 16  # the weight of a place in a list
 _LONGEST_NUMBER = 2**14  # bits
 _STEP, _MADE = "_step", "_made"
 _SPECS = re.compile(r"%(?:\([^)]*\))?[-+ #*.\d]*|\{[^{}]*\}")  # of both kinds of format
-
-
-class TooCostly(Misfit):
-    pass
 
 
 class Budget:

@@ -1,87 +1,47 @@
-"""The task that flags describe, with `{field}` placeholders. Unlike `str.format` they read no attributes.
+"""The task that flags or arguments describe, with `{field}` placeholders."""
 
-In the prompt, a plain name in braces must be a field. All other braces, there or in an option, are a field if the input
-has one of that name, and otherwise stay text, as JSON and `\\boxed{A}` need.
-"""
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
 
-import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-
-from logparity._client.clients import Normalize
-from logparity._datasets.fields import BadRow, Fields, as_text, is_empty, value_of
-from logparity._datasets.filled import from_row, joined
+from logparity._datasets.fields import Fields, value_of
+from logparity._datasets.filled import rows_messages
 from logparity._datasets.pictures import with_images
+from logparity._datasets.task import digest_of
+from logparity._datasets.template import Template, header_for, stray_braces
+from logparity._errors import CommandError
 from logparity._files.dialects import Header
-from logparity._files.reading import CommandError, folded
-from logparity._labelling.task import Candidate, Shown, Task, digest_of
+from logparity._files.reading import folded
+from logparity._labelling.task import Candidate, Normalize, Shown, Task
 from logparity_contract.entries import Json
-
-_PLAIN_NAME = r"[^\W\d][\w .-]*"
-_ANY_NAME = r'[^{}"\n][^{}\n]*'
-
-
-def _placeholders(name: str) -> re.Pattern[str]:
-    return re.compile(r"\{\{|\}\}|\{(" + name + r")\}")
-
-
-def _names_in(text: str, name: str) -> list[str]:
-    return list(dict.fromkeys(match[1] for match in _placeholders(name).finditer(text) if match[1]))
-
-
-def braced_names(text: str) -> list[str]:
-    return _names_in(text, _ANY_NAME)
-
-
-class _Template:
-    def __init__(self, text: str, fields: Sequence[str]) -> None:
-        self.text = text
-        self.fields = [name for name in braced_names(text) if name in fields]
-        self._pattern = _placeholders("|".join(map(re.escape, self.fields)))
-
-    def fill(self, row: Fields) -> str:
-        if not self.fields:
-            return self.text
-        parts: list[str] = []
-        done = 0
-        for match in self._pattern.finditer(self.text):
-            parts += [self.text[done : match.start()], from_row(_filling(row, match[1])) if match[1] else match[0][0]]
-            done = match.end()
-        return joined([*parts, self.text[done:]])
-
-
-def _filling(row: Fields, name: str) -> str:
-    value = value_of(row, name)
-    if is_empty(value):
-        raise BadRow(f"its field {name!r} is empty")
-    return as_text(value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
     prompt: str
-    options: list[str]
-    chat: bool
-    system: str | None
-    terminator: str | None
-    normalize: Normalize
-    baseline_prompt: str | None
+    options: list[str]  # or the labels of `wordings`
+    chat: bool = False
+    system: str | None = None
+    terminator: str | None = None
+    normalize: Normalize = "none"
+    baseline_prompt: str | None = None
     images: list[str] | None = None
+    wordings: list[list[str]] | None = None
+    messages: str | None = None  # the field with a conversation, which the prompt follows if there is one
 
     def __post_init__(self) -> None:
         if repeated := next((option for option in self.options if self.options.count(option) > 1), None):
             raise CommandError(f"The option {repeated!r} is listed twice.")
+        if self.messages and self.images and not self.prompt:
+            raise CommandError("--image needs a prompt to go with.")
 
     @property
     def header(self) -> Header:
-        texts = (self.prompt, *self.options, self.system or "", self.baseline_prompt or "", *(self.images or ()))
-        names = dict.fromkeys(name for text in texts for name in braced_names(text))
-        required = _names_in("\n".join([self.prompt, *(self.images or ())]), _PLAIN_NAME)
-        return Header(required, [name for name in names if name not in required])
+        others = [*chain(*self.wordings or [self.options]), self.system or "", self.baseline_prompt or ""]
+        header = header_for([self.prompt, *(self.images or ())], others)
+        return replace(header, required=[*header.required, self.messages]) if self.messages else header
 
     def warnings(self, present: set[str]) -> list[str]:
-        stray = [name for name in self.header.optional if folded(name) not in present]
-        return [f"{{{name}}} names no field of the input, so it stays as it is written." for name in stray]
+        return stray_braces(self.header, present)
 
     def task(self, present: set[str]) -> Task:
         """`present` are the folded names of the input's fields."""
@@ -95,19 +55,27 @@ class Flags:
         return self._task([])
 
     def _task(self, fields: list[str]) -> Task:
-        prompt, options = _Template(self.prompt, fields), [_Template(option, fields) for option in self.options]
-        system, baseline = _Template(self.system or "", fields), _Template(self.baseline_prompt or "", fields)
-        images = [_Template(image, fields) for image in self.images or ()]
+        prompt = Template(self.prompt, fields)
+        wordings = [[Template(text, fields) for text in texts] for texts in self.wordings or zip(self.options)]
+        options = list(chain(*wordings))
+        system, baseline = Template(self.system or "", fields), Template(self.baseline_prompt or "", fields)
+        images = [Template(image, fields) for image in self.images or ()]
 
         def candidates(row: Fields) -> list[Candidate]:
+            if self.wordings:
+                labelled = zip(self.options, wordings, strict=True)
+                return [Candidate(label, [text.fill(row) for text in texts]) for label, texts in labelled]
             return [Candidate(str(text), [text]) for text in (option.fill(row) for option in options)]
 
         def request(row: Fields, _: list[Shown]) -> Json:
             body: Json = {"prompt": prompt.fill(row)}
-            if self.chat or self.system is not None or images:
-                opening = [] if self.system is None else [{"role": "system", "content": system.fill(row)}]
-                content = with_images(body["prompt"], [image.fill(row) for image in images])
-                body = {"messages": [*opening, {"role": "user", "content": content}]}
+            if self.chat or self.system is not None or images or self.messages:
+                opening: list[Json] = [] if self.system is None else [{"role": "system", "content": system.fill(row)}]
+                messages = opening + (rows_messages(value_of(row, self.messages)) if self.messages else [])
+                if self.prompt or not self.messages:
+                    content = with_images(body["prompt"], [image.fill(row) for image in images])
+                    messages.append({"role": "user", "content": content})
+                body = {"messages": messages}
             if self.baseline_prompt is not None:
                 body["baseline_prompt"] = baseline.fill(row)
             if self.terminator is not None:
@@ -124,10 +92,12 @@ class Flags:
             description.append(further)
         return Task(
             digest=digest_of(description),
+            text=self.prompt or f"The messages in {self.messages!r}",
             fields=fields,
             candidates=candidates,
             request=request,
-            fixed_labels=None if any(option.fields for option in options) else self.options,
+            fixed_labels=self.options if self.wordings or not any(option.fields for option in options) else None,
             has_images=bool(images),
+            has_rows_messages=bool(self.messages),
             outdated=outdated,
         )

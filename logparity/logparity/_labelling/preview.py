@@ -2,13 +2,12 @@
 
 import re
 
-from logparity._datasets.fields import BadRow
+from logparity._datasets.fields import Fields
 from logparity._datasets.pictures import Pictures, images_in
-from logparity._files.reading import Row
+from logparity._errors import LogparityError
 from logparity._labelling.task import Task
 from logparity._reports.text import counted, quoted, visible
 from logparity._requests.asking import Asker
-from logparity._results import LogparityError
 from logparity_contract import paths
 from logparity_contract.entries import Json
 
@@ -17,14 +16,9 @@ _LONGEST_NAME = 200
 _IMAGE_TOKENS = re.compile(r"(<[^<>\s]+>|\[[A-Z]+\])\1{7,}")
 
 
-async def preview(row: Row, task: Task, asker: Asker, pictures: Pictures) -> list[str]:
-    try:
-        if row.fields is None or row.problem:
-            raise BadRow(row.problem)
-        question, *turned = task.questions(row.fields)
-        (body,), _ = pictures.attached([question.body])
-    except BadRow as problem:
-        return [visible(f"A bad row: {problem}")]
+async def preview(row: Fields, task: Task, asker: Asker, pictures: Pictures) -> list[str]:
+    question, *turned = task.questions(row)
+    (body,), _ = pictures.attached([question.body])
     text, remarks = await _as_read(body, task, asker)
     options = (quoted(option + body.get("terminator", "")) for option in body["options"])
     lines = [*map(visible, text.split("\n")), "", f"{_SLOT} is each of: {', '.join(options)}"]
@@ -33,7 +27,7 @@ async def preview(row: Row, task: Task, asker: Asker, pictures: Pictures) -> lis
         lines.append(f"They stand for: {', '.join(map(quoted, question.labels))}")
     if turned:
         lines.append(f"It is also asked in {counted(len(turned), 'other order')}.")
-    if (answer := task.known_answer(row.fields)) is not None:
+    if (answer := task.known_answer(row)) is not None:
         lines.append(f"The known answer is {quoted(answer)}.")
     return lines + list(map(visible, remarks))
 
@@ -62,12 +56,12 @@ async def _as_read(body: Json, task: Task, asker: Asker) -> tuple[str, list[str]
     return text, [f"It has {split['count']:,} tokens and the context holds {split['max_model_len']:,}, so {fate}."]
 
 
-def _as_text(content: str | list[Json]) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)
+def _as_text(content: str | list[Json] | None) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content or ())
 
 
 def _with_slot(messages: list[Json]) -> list[Json]:
     *earlier, last = messages
     if last["role"] == "assistant":
-        return [*earlier, last | {"content": last["content"] + _SLOT}]
+        return [*earlier, last | {"content": (last["content"] or "") + _SLOT}]
     return [*messages, {"role": "assistant", "content": _SLOT}]

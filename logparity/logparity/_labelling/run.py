@@ -9,9 +9,10 @@ from typing import Any
 
 from logparity._datasets.fields import BadRow, Fields, Misfit, as_text, key_of, value_of
 from logparity._datasets.pictures import Pictures
+from logparity._errors import LogparityError, misconfigured
 from logparity._labelling.task import Question, Task
 from logparity._requests.asking import Asker
-from logparity._results import Choices, LogparityError, Option, read_choices
+from logparity._results import Choices, Option, read_choices, without_longer
 from logparity_contract import paths
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json, log_of_sum
@@ -48,7 +49,7 @@ async def _label(row: Fields, task: Task, asker: Asker, pictures: Pictures) -> J
     except LogparityError as error:
         raise _as_the_rows_fault(error, task) or error from None
     except (LookupError, TypeError):
-        raise LogparityError("The reply is not logparity's. Is the URL the proxy's?") from None
+        raise misconfigured(f"The reply of {asker.connection.address.name} is not this release's.") from None
     result = _combined(questions, replies) | ({"pictures": files} if files else {})
     return result | _counted(replies) if _needs_counting(row, questions[0]) else result
 
@@ -116,7 +117,7 @@ def _replaced(row: Fields, path: Sequence[str], text: str) -> Fields:
 
 def _as_the_rows_fault(error: LogparityError, task: Task) -> BadRow | None:
     param = error.param or ""
-    if f"(clause {Clause.S3})" in error.message or (param == "literal" and f"(clause {Clause.S8})" in error.message):
+    if error.clause == Clause.S3 or (param == "literal" and error.clause == Clause.S8):
         return BadRow(error.message)
     if param.startswith("options"):
         return BadRow(error.message) if error.status == 400 and task.fixed_labels is None else None
@@ -125,9 +126,13 @@ def _as_the_rows_fault(error: LogparityError, task: Task) -> BadRow | None:
     if error.status == 413 or error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
         return _TooLong(error.message)
     if error.status == 400 and param == "prompt":
-        return (_TooLong if "scores at most" in error.message else BadRow)(error.message)
-    # Servers name no field when they cannot fetch or decode an image.
-    if error.status == 400 and task.has_images and error.code != ErrorCode.UNSUPPORTED_BY_BACKEND:
+        return (_TooLong if error.clause == Clause.S1 else BadRow)(error.message)
+    # Servers name no field when they cannot fetch or decode an image, or when a template refuses a conversation.
+    if (
+        error.status == 400
+        and (task.has_images or task.has_rows_messages)
+        and error.code != ErrorCode.UNSUPPORTED_BY_BACKEND
+    ):
         return BadRow(error.message)
     return None
 
@@ -142,7 +147,7 @@ def _combined(questions: list[Question], replies: list[Choices]) -> Json:
             probabilities[label] += option.probability / len(replies)
             wordings[label].append(option)
         for label, options in wordings.items():
-            logprobs[label] += [option.logprob for option in _without_longer(options)]
+            logprobs[label] += [option.logprob for option in without_longer(options)]
     inexact = list(dict.fromkeys(clause for reply in replies for clause in reply.inexact))
     return {
         "choice": max(probabilities, key=probabilities.__getitem__),
@@ -156,13 +161,3 @@ def _combined(questions: list[Question], replies: list[Choices]) -> Json:
 
 def _averaged(logprobs: list[float], orders: int) -> float:
     return logprobs[0] if len(logprobs) == orders == 1 else log_of_sum(logprobs) - math.log(orders)
-
-
-def _without_longer(wordings: list[Option]) -> list[Option]:
-    """`good job` is part of `good` already."""
-    kept: list[tuple[list[int], Option]] = []
-    for option in sorted(wordings, key=lambda option: len(option.tokens)):
-        ids = [token.id for token in option.tokens]
-        if not any(shorter and ids[: len(shorter)] == shorter for shorter, _ in kept):
-            kept.append((ids, option))
-    return [option for _, option in kept]

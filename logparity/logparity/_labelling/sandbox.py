@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.exceptions import SecurityError
 
-from logparity._datasets.fields import BadRow, Fields, Misfit, MissingField, is_empty, key_of
+from logparity._datasets.fields import BadRow, Fields, Misfit, MissingField, TooCostly, is_empty, key_of
 from logparity._datasets.filled import Filled, from_row, joined
-from logparity._files.reading import CommandError
-from logparity._labelling.bounds import BoundedEnvironment, Budget, TooCostly, check_size
-from logparity._labelling.flags import braced_names
+from logparity._datasets.template import braced_names
+from logparity._errors import CommandError
+from logparity._labelling.bounds import BoundedEnvironment, Budget, check_size
 from logparity._labelling.task import Shown
 
 _TAG = re.compile(r'<[^<>"\\\n]+>|\[/?[A-Z_]+\]')  # as the names of control tokens are

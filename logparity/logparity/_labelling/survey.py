@@ -1,97 +1,68 @@
-"""Looks at the input before any request, so that a fault of the whole run costs none."""
+"""Makes a labelling task from its description and the rows, and checks their pictures and known answers."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from logparity._datasets.fields import BadRow, Fields, Misfit, MissingField, value_of
-from logparity._datasets.pictures import BadPicture, Pictures
-from logparity._files.reading import CommandError, folded
-from logparity._labelling.bounds import TooCostly
+from logparity._datasets.fields import BadRow, Fields, Misfit, value_of
+from logparity._datasets.pictures import BadPicture
+from logparity._datasets.survey import LISTED_FIELDS, check_fit, fields_present
+from logparity._datasets.task import PlacedRows, Survey
+from logparity._errors import CommandError
+from logparity._files.dialects import Header
+from logparity._files.reading import folded
 from logparity._labelling.flags import Flags
+from logparity._labelling.labelling import Labelling
 from logparity._labelling.run import text_to_shorten
 from logparity._labelling.task import KnownAnswer, Task
 from logparity._labelling.task_file import TaskFile
 
-Description = Flags | TaskFile
-PlacedRows = Iterable[tuple[str, Fields | None]]  # each with its place, for messages; None if it cannot be read
-
-_LISTED_FIELDS = 12
-_COSTLY_ROWS = 3
-
 
 @dataclass(frozen=True, slots=True)
-class Survey:
-    task: Task
-    rows: int
-    warnings: list[str]
+class LabellingPlan:
+    description: Flags | TaskFile
+    answer: str | None = None  # a field, which takes the place of a task file's answer
+    answer_index: str | None = None
+    first_index: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.answer and self.answer_index:
+            raise CommandError("Give --answer or --answer-index, not both.")
+
+    @property
+    def header(self) -> Header:
+        return self.description.header
+
+    def survey(self, rows: PlacedRows) -> Survey:
+        present, count = fields_present(self.header, rows)
+        labelling = self.task(present)
+        task = labelling.task
+        check_fit(partial(_try, task), rows, set(map(folded, task.fields)) - present)
+        if (answer := task.answer) is not None:
+            if answer.is_index and self.first_index is None:
+                _check_first_index(task, rows)
+            _check_answers(task, rows)
+        if task.has_images:
+            _check_pictures(task, rows)
+        return Survey(labelling, count, self.description.warnings(present))
+
+    def task(self, present: set[str]) -> Labelling:
+        task = self.description.task(present)
+        if field := self.answer or self.answer_index:
+            task = replace(task, answer=KnownAnswer(partial(value_of, name=field), bool(self.answer_index)))
+        if self.first_index is not None:
+            if task.answer is None or not task.answer.is_index:
+                raise CommandError("--first-index needs --answer-index, or a task's `answer_index`.")
+            task = replace(task, answer=replace(task.answer, first_index=self.first_index))
+        return Labelling(task)
 
 
-def answer_in(field: str, *, is_index: bool) -> KnownAnswer:
-    return KnownAnswer(partial(value_of, name=field), is_index)
+def _try(task: Task, row: Fields) -> None:
+    task.questions(row)
+    if task.shortening:
+        text_to_shorten(row, task.shortening.path)
 
 
-def survey(
-    description: Description, rows: PlacedRows, answer: KnownAnswer | None = None, first_index: int | None = None
-) -> Survey:
-    """It goes through `rows` twice. `answer` takes the place of a task file's."""
-    wanted = set(map(folded, [*description.header.required, *description.header.optional]))
-    present: set[str] = set()
-    count, is_any_read = 0, False
-    for _, fields in rows:
-        count += 1
-        is_any_read |= fields is not None
-        if fields and present != wanted:
-            present |= wanted.intersection(map(folded, fields))
-    task = description.task(present if is_any_read else wanted)
-    if answer:
-        task = replace(task, answer=answer)
-    _check_fit(task, rows, set(map(folded, task.fields)) - present)
-    warnings = description.warnings(present) if is_any_read else []
-    task = counting_from(task, first_index)
-    if first_index is None and task.answer and task.answer.is_index:
-        _check_first_index(task, rows)
-    if task.answer:
-        _check_answers(task, rows)
-    return Survey(task, count, warnings)
-
-
-def counting_from(task: Task, first_index: int | None) -> Task:
-    if first_index is None:
-        return task
-    if task.answer is None or not task.answer.is_index:
-        raise CommandError("--first-index needs --answer-index, or a task's `answer_index`.")
-    return replace(task, answer=replace(task.answer, first_index=first_index))
-
-
-def _check_fit(task: Task, rows: PlacedRows, absent: set[str]) -> None:
-    """A field that no row has may still be in order, if the template only tests for it."""
-    has_fitted, first_misfit, too_costly = False, None, 0
-    for place, fields in rows:
-        if fields is None:
-            continue
-        try:
-            task.questions(fields)
-            if task.shortening:
-                text_to_shorten(fields, task.shortening.path)
-            has_fitted = True
-        except Misfit as misfit:
-            if isinstance(misfit, MissingField) and folded(misfit.name) in absent:
-                known = ", ".join(map(repr, list(fields)[:_LISTED_FIELDS])) or "none"
-                raise CommandError(f"No row has the field {misfit.name!r}. Those of {place} are {known}.") from None
-            first_misfit = first_misfit or f"{place}: {misfit}"
-            too_costly += isinstance(misfit, TooCostly)
-            if too_costly == _COSTLY_ROWS and not has_fitted:  # each may take seconds
-                raise CommandError(f"The task fits none of the first rows. {first_misfit}.") from None
-        except BadRow:
-            continue
-        if has_fitted and not absent:
-            return
-    if first_misfit and not has_fitted:
-        raise CommandError(f"The task fits no row. {first_misfit}.")
-
-
-def check_pictures(task: Task, rows: Iterable[tuple[str, Fields | None, Pictures]]) -> None:
+def _check_pictures(task: Task, rows: PlacedRows) -> None:
     """If those of no row can be sent, the fault is the run's."""
     first_fault = None
     for place, fields, pictures in rows:
@@ -110,7 +81,7 @@ def check_pictures(task: Task, rows: Iterable[tuple[str, Fields | None, Pictures
 def _check_first_index(task: Task, rows: PlacedRows) -> None:
     """Indexes from 1 would each name the wrong option, and only the last would name none."""
     past_the_end, has_any = None, False
-    for place, fields in rows:
+    for place, fields, _ in rows:
         answer = None if fields is None else task.known_answer(fields)
         if fields is None or answer is None:
             continue
@@ -130,7 +101,7 @@ def _check_first_index(task: Task, rows: PlacedRows) -> None:
 def _check_answers(task: Task, rows: PlacedRows) -> None:
     assert task.answer is not None
     first_fault = None
-    for place, fields in rows:
+    for place, fields, _ in rows:
         if fields is None:
             continue
         try:
@@ -149,6 +120,6 @@ def _check_answers(task: Task, rows: PlacedRows) -> None:
                 if task.answer.is_index
                 else "For an index, use --answer-index"
             )
-            first_fault = first_fault or f"{place}: {answer!r} is not among {labels[:_LISTED_FIELDS]}. {advice}"
+            first_fault = first_fault or f"{place}: {answer!r} is not among {labels[:LISTED_FIELDS]}. {advice}"
     if first_fault:
         raise CommandError(f"No row's known answer names one of its labels. {first_fault}.")

@@ -1,16 +1,28 @@
-"""Counts results as they go by, in memory that does not grow with them."""
+"""The summary of a labelling run: its accuracy, its calibration and its worst mistakes."""
 
+import bisect
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from operator import itemgetter
 
+from logparity._datasets.fields import BadRow, as_text
+from logparity._datasets.pictures import Pictures
+from logparity._datasets.task import Tally
+from logparity._errors import LogparityError
+from logparity._files.reading import folded
 from logparity._labelling.task import Task
 from logparity._measuring.intervals import independent_share
-from logparity._reports.labels import LITTLE_MASS
+from logparity._reports.labels import EXPECTED_TOKENS, LITTLE_MASS, low_mass_warning
+from logparity._requests.asking import Asker
+from logparity_contract import paths
 from logparity_contract.entries import Json
 
 SUMMARY_VERSION = 1
 _BINS = 10
+_ROWS_BEFORE_A_WARNING = 50
+_WORST_ROWS, _SHOWN_CHARACTERS = 10, 200
 
 
 @dataclass(slots=True)
@@ -30,9 +42,12 @@ class Counts:
     low_mass: int = 0
 
 
-class Tally:
+class LabelTally(Tally):
     def __init__(self, task: Task) -> None:
-        self.counts = Counts()
+        self.counts, self.rows = Counts(), 0
+        self._first_of_low_mass: Json | None = None
+        self._expected: Json | None = None
+        self._worst: list[Json] = []
         self._task = task
         self._model: str | None = None
         self._mass = 0.0
@@ -42,8 +57,18 @@ class Tally:
         self._bins = [_Bin() for _ in range(_BINS)]
 
     @property
-    def rows(self) -> int:
-        return self.counts.labelled + self.counts.bad
+    def starts_badly(self) -> bool:
+        return self.counts.labelled == _ROWS_BEFORE_A_WARNING and self.counts.low_mass > self.counts.labelled / 2
+
+    async def warning(self, asker: Asker, pictures: Pictures) -> str | None:
+        if (record := self._first_of_low_mass) is None:
+            return None
+        with suppress(LogparityError, BadRow):
+            (body,), _ = pictures.attached([self._task.questions(record["row"])[0].body])
+            reply = await asker.ask_once(paths.CHOICES, body | {"top_logprobs": EXPECTED_TOKENS})
+            tokens = [{"token": one["token"], "logprob": one["logprob"]} for one in reply.get("top_logprobs", ())]
+            self._expected = _place(record) | {"tokens": tokens} if tokens else None
+        return low_mass_warning(self.summary())
 
     @property
     def mean_mass(self) -> float | None:
@@ -51,6 +76,7 @@ class Tally:
 
     def add(self, record: Json, *, is_resumed: bool) -> None:
         counts = self.counts
+        self.rows += 1
         counts.resumed += is_resumed
         if "error" in record:
             counts.bad += 1
@@ -59,7 +85,9 @@ class Tally:
         self._model = record["model"]
         self._mass += mass
         counts.labelled += 1
-        counts.low_mass += mass < LITTLE_MASS
+        if mass < LITTLE_MASS:
+            counts.low_mass += 1
+            self._first_of_low_mass = self._first_of_low_mass or record
         counts.shortened += "kept_characters" in record
         counts.inexact += "inexact" in record
         answer = record.get("answer")
@@ -79,11 +107,26 @@ class Tally:
         found.rows += 1
         found.correct += choice == answer
         found.probability += probability
+        if choice != answer:
+            self._note_mistake(record, answer)
+
+    def _note_mistake(self, record: Json, answer: str) -> None:
+        """The worst are those that gave the right answer the least probability."""
+        chance = record["probabilities"][answer]
+        if len(self._worst) == _WORST_ROWS and chance >= self._worst[-1]["answer_probability"]:
+            return
+        read = set(map(folded, self._task.fields))
+        text = " | ".join(as_text(value) for name, value in record["row"].items() if folded(name) in read)
+        mistake = {"text": text[:_SHOWN_CHARACTERS], "answer": answer, "choice": record["choice"]}
+        worst = _place(record) | mistake | {"answer_probability": chance}
+        bisect.insort(self._worst, worst, key=itemgetter("answer_probability"))
+        del self._worst[_WORST_ROWS:]
 
     def summary(self) -> Json:
         head = {"version": SUMMARY_VERSION, "task": self._task.digest, "model": self._model, "rows": self.rows}
         answers = self._answers() if self._task.answer else None
-        return head | asdict(self.counts) | {"mean_mass": self.mean_mass, "answers": answers}
+        findings = {"mean_mass": self.mean_mass, "expected": self._expected, "answers": answers}
+        return head | asdict(self.counts) | findings | {"prompt": self._task.text, "worst_rows": self._worst}
 
     def _answers(self) -> Json:
         judged, correct = self._confusion.total(), sum(found.correct for found in self._bins)
@@ -122,3 +165,7 @@ class Tally:
             return self._task.fixed_labels
         places = range(1 + max(map(max, self._confusion), default=-1))
         return [self._task.markers[place] if self._task.markers else f"#{place}" for place in places]
+
+
+def _place(record: Json) -> Json:
+    return {"input": record.get("input"), "line": record["line"]}

@@ -1,15 +1,14 @@
 """What is asked about each row, whether flags or a task file say it."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-import orjson
-
 from logparity._datasets.fields import BadRow, Fields, Misfit, as_text, is_empty
 from logparity._datasets.filled import Filled, joined, with_literal
 from logparity_contract.entries import Json
+
+Normalize = Literal["none", "tokens", "bytes", "unconditional"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +53,13 @@ class Shortening:
 @dataclass(frozen=True, kw_only=True)
 class Task:
     digest: str  # of all that bears on a result
+    text: str  # its prompt or file, for a summary
     fields: Sequence[str]  # those of a row's that it may read
     candidates: Callable[[Fields], list[Candidate]]
     request: Callable[[Fields, list[Shown]], Json]  # all of it but the options
     fixed_labels: list[str] | None  # None if they come from the row
     has_images: bool = False
+    has_rows_messages: bool = False
     markers: Sequence[str] = ()  # scored in place of the options' own text
     separator: str = ""
     rotates: bool = False
@@ -109,7 +110,3 @@ class Task:
             return text
         alike = {label for label in labels if label.strip().casefold() in (text.casefold(), whole)}
         return alike.pop() if len(alike) == 1 else text
-
-
-def digest_of(description: Any) -> str:
-    return hashlib.sha256(orjson.dumps(description, option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]

@@ -1,17 +1,19 @@
 """The task that a file describes."""
 
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Self
 
 from logparity._datasets.fields import BadRow, Fields, Misfit, as_text, is_empty
-from logparity._datasets.filled import from_row
+from logparity._datasets.filled import from_row, rows_messages
 from logparity._datasets.pictures import with_images
+from logparity._datasets.task import digest_of
+from logparity._errors import CommandError
 from logparity._files.dialects import Header
-from logparity._files.reading import SAVE_AS_UTF8, CommandError, folded, read_text
+from logparity._files.reading import SAVE_AS_UTF8, folded, read_text
 from logparity._labelling.sandbox import Jinja
-from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task, digest_of
+from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task
 from logparity._labelling.task_schema import LONGEST_TASK, parse_task
 from logparity_contract.entries import Json
 
@@ -38,14 +40,22 @@ class TaskFile:
                 for label, wordings in (schema.labels or {}).items()
             }
             self._options_from = _compiled(schema.options_from, "options_from", is_expression=True)
+            self._messages_from = _compiled(schema.messages_from, "messages_from", is_expression=True)
             self._answer = _compiled(schema.answer or schema.answer_index, "answer", is_expression=True)
         except CommandError as error:
             raise CommandError(f"{name}: {error}") from None
-        self._prompts = [template for template in (self._prompt, *self._messages, *chain(*self._images)) if template]
+        self._prompts = [
+            template
+            for template in (self._prompt, self._messages_from, *self._messages, *chain(*self._images))
+            if template
+        ]
         if not self._fields() and not any("row" in template.variables for template in self._prompts):
             raise CommandError(f"{name} uses no {{{{ field }}}}, so every row would get the same prompt.")
         if schema.rotate and not any("options" in template.variables for template in self._prompts):
             raise CommandError(f"{name}: `rotate` turns `options`, so the prompt must list them from there.")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.text, self.name)  # compiled templates cannot be sent to a worker
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -69,6 +79,7 @@ class TaskFile:
         description = schema.model_dump(exclude_defaults=True, exclude={"answer", "answer_index"})
         return Task(
             digest=digest_of([description, list(self._wordings)]),
+            text=self.text.rstrip(),
             fields=self._fields(),
             candidates=self._candidates,
             request=self._request,
@@ -76,6 +87,7 @@ class TaskFile:
             if has_fixed_options
             else [*self._wordings] or None,
             has_images=any(self._images),
+            has_rows_messages=bool(self._messages_from),
             markers=schema.markers,
             separator=schema.separator,
             rotates=schema.rotate,
@@ -108,6 +120,9 @@ class TaskFile:
             {"role": message.role, "content": with_images(text.text(row, shown), [one.text(row) for one in images])}
             for message, text, images in zip(schema.messages or (), self._messages, self._images, strict=True)
         ]
+        if self._messages_from:  # after the task's own instructions, and before the rest of its messages
+            place = len(list(takewhile(lambda message: message["role"] in ("system", "developer"), messages)))
+            messages[place:place] = rows_messages(self._messages_from.value(row))
         body = {
             "prompt": self._prompt and self._prompt.text(row, shown),
             "messages": messages or None,

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
-from logparity._client.clients import Normalize
-from logparity._files.reading import CommandError
+from logparity._errors import CommandError
+from logparity._labelling.task import Normalize
 
 LONGEST_TASK = 1_000_000  # characters
 
@@ -36,6 +36,7 @@ class TaskSchema(_Section):
     version: Literal["1"] = "1"
     prompt: Text | None = None
     messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    messages_from: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] | None = None
     options: Annotated[list[Text], Field(min_length=1)] | None = None
     labels: Annotated[dict[Text, Wordings], Field(min_length=1)] | None = None
@@ -55,10 +56,11 @@ class TaskSchema(_Section):
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         kinds_of_options = sum(given is not None for given in (self.options, self.labels, self.options_from))
+        is_chat = bool(self.messages or self.messages_from)
         faults = {
-            "give either `prompt` or `messages`": (self.prompt is None) == (self.messages is None),
+            "give either `prompt` or `messages`": (self.prompt is not None) == is_chat,
             "give one of `options`, `labels` and `options_from`": kinds_of_options != 1,
-            "`chat_template_kwargs` needs `messages`": self.chat_template_kwargs is not None and not self.messages,
+            "`chat_template_kwargs` needs `messages`": self.chat_template_kwargs is not None and not is_chat,
             "`baseline_prompt` goes together with `normalize: unconditional`": (
                 (self.normalize == "unconditional") != (self.baseline_prompt is not None)
             ),

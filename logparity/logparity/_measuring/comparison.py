@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from logparity._files.reading import CommandError
+from logparity._errors import CommandError, LogparityError, at, misconfigured
 from logparity._measuring.breakdown import Breakdown
 from logparity._measuring.differences import Differences, Pair, bounded_exp, pair_up
 from logparity._measuring.mismatches import find_mismatch, find_other_split, other_vocabulary, place_of
@@ -13,7 +12,6 @@ from logparity._measuring.prompts import Prompt
 from logparity._measuring.side import Scored, Side
 from logparity._measuring.windows import Windows
 from logparity._requests.in_order import in_order
-from logparity._results import LogparityError
 from logparity_contract.entries import Json
 from logparity_contract.offload import all_of
 from logparity_contract.prompt import shared_length
@@ -44,9 +42,9 @@ class _Reading:
     repeats: list[list[Pair]] = field(default_factory=list)  # each side against itself
 
 
-class Comparison:
-    def __init__(self, a: Side, b: Side, method: Method, path: Path) -> None:
-        self._a, self._b, self._method, self._path = a, b, method, path
+class PromptComparison:
+    def __init__(self, a: Side, b: Side, method: Method, source: str) -> None:
+        self._a, self._b, self._method, self._source = a, b, method, source
         self._between = Differences()
         self._noise = (Differences(), Differences())
         self._breakdown = Breakdown(a)
@@ -65,7 +63,7 @@ class Comparison:
             try:
                 return await self._read(prompt, repeats=number % spacing == 0)
             except LogparityError as error:
-                raise CommandError(f"{self._path}, line {prompt.line}: {error.message}") from None
+                raise at(f"{self._source}, line {prompt.line}", error) from None
 
         on_progress(0, count)
         async with aclosing(in_order(enumerate(prompts), read, self._method.concurrency)) as readings:
@@ -73,7 +71,7 @@ class Comparison:
                 self._add(reading)
                 on_progress(self._between.prompts + self._skipped, count)
         if not self._between.prompts:
-            raise CommandError(f"{self._path} has no token to score: a text needs two. Try --generate.")
+            raise CommandError(f"{self._source} has no token to score: a text needs two. Try --generate.")
         if not self._has_chat:
             await self._try_templates()
         return self._describe()
@@ -83,7 +81,7 @@ class Comparison:
         with suppress(LogparityError):
             ids_a, ids_b = await self._a.tokenize(prompt.given), await self._b.tokenize(prompt.given)
             if mismatch := find_other_split(self._a, self._b, ids_a, ids_b):
-                message += f" In {self._path}, line {prompt.line}, {place_of(mismatch)}."
+                message += f" In {self._source}, line {prompt.line}, {place_of(mismatch)}."
         return message + " Bits per byte, from `logparity score`, can still be compared."
 
     async def _read(self, prompt: Prompt, *, repeats: bool) -> _Reading:
@@ -97,7 +95,7 @@ class Comparison:
         if is_generated:
             first, room = len(ids), a.context_length - len(ids)
             if room < 1:
-                raise LogparityError(f"it has {len(ids)} tokens, which leaves A no room for a reply.")
+                raise misconfigured(f"it has {len(ids)} tokens, which leaves A no room for a reply.")
             ids += await a.reply(ids, min(method.max_tokens, room))
         elif prompt.is_answered and (earlier := prompt.given["messages"][:-1]):
             first = max(1, shared_length(ids, await a.tokenize(prompt.given | {"messages": earlier})))

@@ -1,14 +1,14 @@
 """Reads a file of prompts: JSONL, CSV with a `prompt` column, or plain text with one on each line."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from logparity._errors import CommandError
 from logparity._files.dialects import Header, TextFormat
 from logparity._files.reading import (
     NOT_PLAIN_TEXT,
     NOT_UTF8,
-    CommandError,
     Row,
     bounded_lines,
     filled_lines,
@@ -41,20 +41,24 @@ class Prompt:
 
 
 def read_prompts(path: Path, encoding: str | None) -> Iterator[Prompt]:
+    return prompts_in(_rows(path, encoding), str(path))
+
+
+def prompts_in(rows: Iterable[Row], source: str) -> Iterator[Prompt]:
     """A bad row stops the run, since leaving it out would change the figures."""
-    for row in _rows(path, encoding):
+    for row in rows:
         try:
             if row.fields is None or row.problem:
                 raise ValueError(row.problem)
             given = _given(row.fields)
         except ValueError as error:
-            raise CommandError(f"{path}, line {row.line}: {error}.") from None
+            raise CommandError(f"{source}, line {row.line}: {error}.") from None
         yield Prompt(row.line, given)
 
 
 def _rows(path: Path, encoding: str | None) -> Iterator[Row]:
     if suffix_of(path) in (".csv", ".tsv"):
-        yield from TextRows(path, str(path), Header(["prompt"]), TextFormat(encoding))
+        yield from TextRows(path, str(path), Header(["prompt"], can_be_named=False), TextFormat(encoding))
         return
     with open_text(path, encoding) as file:
         is_json, lines = peek_at_json(bounded_lines(file, path, MAX_TEXT_CHARACTERS), path)

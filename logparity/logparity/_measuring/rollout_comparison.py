@@ -3,10 +3,9 @@
 import statistics
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
-from pathlib import Path
 from typing import NamedTuple
 
-from logparity._files.reading import CommandError
+from logparity._errors import CommandError, LogparityError, at
 from logparity._measuring import intervals
 from logparity._measuring.breakdown import Breakdown
 from logparity._measuring.differences import with_intervals
@@ -18,7 +17,6 @@ from logparity._measuring.samplers import Settings, log_ratio
 from logparity._measuring.side import Scored, Side
 from logparity._measuring.spool import Spool
 from logparity._requests.in_order import in_order
-from logparity._results import LogparityError
 from logparity_contract.entries import Json
 
 FORMAT_VERSION = 1
@@ -30,9 +28,9 @@ class Reported(NamedTuple):
 
 
 class RolloutComparison:
-    def __init__(self, side: Side, path: Path, kept: Spool[Reported], *, alternatives: int, concurrency: int) -> None:
+    def __init__(self, side: Side, source: str, kept: Spool[Reported], *, alternatives: int, concurrency: int) -> None:
         self._kept = kept
-        self._side, self._path = side, path
+        self._side, self._source = side, source
         self._alternatives, self._concurrency = alternatives, concurrency
         self._of_tokens, self._of_rollouts = Ratios(), Ratios()
         self._diagnosis = Diagnosis(side.vocabulary.size)
@@ -48,7 +46,7 @@ class RolloutComparison:
                 self._add(rollout, scored)
                 on_progress(self._rollouts + self._skipped, count)
         if not self._rollouts:
-            raise CommandError(f"{self._path} has no sampled token with a logprob.")
+            raise CommandError(f"{self._source} has no sampled token with a logprob.")
         diagnosis, settings = self._diagnosis.describe()
         kl = intervals.positive_mean(self._kl, self._tokens)
         return {
@@ -81,7 +79,7 @@ class RolloutComparison:
         try:
             return rollout, await self._side.score(rollout.ids, rollout.first, self._alternatives)
         except LogparityError as error:
-            raise CommandError(f"{self._path}, line {rollout.line}: {error.message}") from None
+            raise at(f"{self._source}, line {rollout.line}", error) from None
 
     def _add(self, rollout: Rollout, scored: list[Scored]) -> None:
         group, log_ratios = self._rollouts % GROUPS, []
@@ -89,7 +87,7 @@ class RolloutComparison:
         self._missing -= rollout.masked
         self._unknown_masks.update(rollout.unknown_masks)
         pairs = zip(scored, rollout.values, strict=True)
-        self._kept.add([Reported(token, value) for token, value in pairs if value is not None])
+        self._kept.extend([Reported(token, value) for token, value in pairs if value is not None])
         for position, (token, value) in enumerate(zip(scored, rollout.values, strict=True), rollout.first):
             if value is None:
                 self._missing += 1

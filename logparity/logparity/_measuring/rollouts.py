@@ -1,12 +1,13 @@
 """Reads a JSONL file of rollouts: token ids, with the logprobs that a sampler reported for them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from logparity._files.reading import CommandError, bounded_lines, folded, json_rows, open_text, peek_at_json
+from logparity._errors import CommandError
+from logparity._files.reading import Row, bounded_lines, folded, json_rows, open_text, peek_at_json
 from logparity_contract.entries import Json
 from logparity_contract.requests import is_id_list
 
@@ -38,14 +39,18 @@ class Rollout:
 def read_rollouts(path: Path, encoding: str | None) -> Iterator[Rollout]:
     with open_text(path, encoding) as file:
         _, lines = peek_at_json(bounded_lines(file, path, _LONGEST_LINE), path)
-        for row in json_rows(lines):
-            try:
-                if row.fields is None or row.problem:
-                    raise ValueError(row.problem)
-                found = [_rollout(row.line, fields) for fields in _each_choice(row.fields)]
-            except ValueError as error:
-                raise CommandError(f"{path}, line {row.line}: {error}.") from None
-            yield from found
+        yield from rollouts_in(json_rows(lines), str(path))
+
+
+def rollouts_in(rows: Iterable[Row], source: str) -> Iterator[Rollout]:
+    for row in rows:
+        try:
+            if row.fields is None or row.problem:
+                raise ValueError(row.problem)
+            found = [_rollout(row.line, fields) for fields in _each_choice(row.fields)]
+        except ValueError as error:
+            raise CommandError(f"{source}, line {row.line}: {error}.") from None
+        yield from found
 
 
 def _each_choice(fields: Json) -> list[Json]:

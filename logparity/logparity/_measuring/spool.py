@@ -14,7 +14,7 @@ class Spool(Generic[Item]):
         self._file = file
         self._starts = [0]
 
-    def add(self, items: list[Item]) -> None:
+    def extend(self, items: list[Item]) -> None:
         self._file.seek(self._starts[-1])
         pickle.dump(items, self._file)
         self._starts.append(self._file.tell())

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 
-from logparity._files.reading import CommandError
+from logparity._errors import CommandError
 from logparity._measuring.side import Scored, Side
 from logparity_contract.prompt import shared_length
 

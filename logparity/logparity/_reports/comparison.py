@@ -1,5 +1,7 @@
 """The words for a comparison of two sides."""
 
+import math
+
 from logparity._measuring.mismatches import place_of
 from logparity._reports.report import Figures, Report, cell, plots_of
 from logparity._reports.text import counted, side_line, visible
@@ -21,6 +23,20 @@ _VERDICTS = {
 }
 _KINDS = {"tokenizer": "tokenizers", "chat_template": "chat templates"}
 
+# Each holds below its KL. The figures are those of docs/comparing.md, for SmolLM2-135M-Instruct on llama.cpp.
+_SIZES = {
+    1e-6: "nothing: float32's rounding gives as much",
+    0.001: "very small: less than quantizing a small model to 8 bits gives (0.003)",
+    0.01: "small: about what quantizing a small model to 8 bits gives (0.003)",
+    0.1: "moderate: between what quantizing a small model to 8 bits (0.003) and to 4 bits (0.2) gives",
+    0.5: "large: about what quantizing a small model to 4 bits gives (0.2)",
+    math.inf: "very large: more than quantizing a small model to 4 bits gives (0.2)",
+}
+
+
+def size_of(kl: float) -> str:
+    return f"A KL of {kl:.2g} is {next(words for below, words in _SIZES.items() if kl <= below)}."
+
 
 def comparison_report(result: Json) -> Report:
     columns = (result, result["a"]["noise"], result["b"]["noise"])
@@ -37,7 +53,7 @@ def comparison_report(result: Json) -> Report:
         warnings.append(f"{counted(result['skipped_prompts'], 'prompt')} had no token to score.")
     return Report(
         sides={"A": side_line(result["a"]), "B": side_line(result["b"])},
-        verdict=f"{_VERDICTS[result['differs']]}, on {extent}.",
+        verdict=f"{_VERDICTS[result['differs']]}, on {extent}. {size_of(result['kl'])}",
         warnings=warnings,
         headline={label: cells[0].text for label, cells in list(rows.items())[:3]},
         tables=[Figures(["", "A against B", "A's noise", "B's noise"], rows, note)],

@@ -1,54 +1,53 @@
 """What `choose` shows: one prompt's options, or the summary of a data set."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from logparity._reports.pages import render
-from logparity._reports.text import chance, counted, quoted, visible
-from logparity._results import Choices
+from logparity._reports.text import closing_lines, counted, percent, quoted, visible
 from logparity_contract.entries import Json
 
 LITTLE_MASS = 0.1  # of the model's probability, below which the options together draw a warning
 _BAR = 24
 _LARGEST_MATRIX, _LISTED_CONFUSIONS = 10, 15
-_CAUSES = "Unless the options are long, the model expects something else there: look at the prompt's end"
+EXPECTED_TOKENS = 5  # which that warning lists
+ADVICE = "Unless the options are long, reword them or look at the prompt's end"
+_WORST_IN_TERMINAL, _SHOWN_CHARACTERS = 5, 60
 
 
-def print_choices(console: Console, choices: Choices) -> None:
+def print_options(console: Console, options: Iterable[tuple[str, float, float, Iterable[str]]]) -> None:
+    """Each has its text, probability, logprob and tokens."""
     table = Table(
         "option", Column("probability", justify="right"), "", Column("logprob", justify="right"), "tokens", box=None
     )
-    for option in sorted(choices.options, key=lambda option: -option.probability):
-        tokens = " ".join(quoted(token.text) for token in option.tokens)
-        cells = (f"{option.probability:.4f}", "█" * round(_BAR * option.probability), f"{option.logprob:.3f}", tokens)
-        table.add_row(Text(visible(option.text)), *map(Text, cells))
+    for text, probability, logprob, tokens in sorted(options, key=lambda option: -option[1]):
+        cells = (percent(probability), "█" * round(_BAR * probability), f"{logprob:.3f}", " ".join(map(quoted, tokens)))
+        table.add_row(Text(visible(text)), *map(Text, cells))
     console.print(table)
-    if choices.healed:
-        console.print(Text(f"healed: {quoted(choices.healed)} is scored with each option"))
-    if choices.inexact:
-        console.print(Text(visible(f"inexact: {', '.join(choices.inexact)}")))
-    mass = sum(math.exp(option.counted_logprob) for option in choices.options)
-    if uncounted := sum(option.uncounted for option in choices.options):
-        console.print(
-            Text(
-                f"counted: {_percent(mass)}; other spellings of the terminator hold at most {_percent(uncounted)} more"
-            )
-        )
-    if mass < LITTLE_MASS:
-        warning = f"Warning: the options together hold {_percent(mass)} of the model's probability. {_CAUSES}."
-        Console(stderr=True).print(Text(warning), soft_wrap=True)
+
+
+def instead(tokens: Iterable[Json]) -> str:
+    """What the model would rather write."""
+    return ", ".join(f"{quoted(token['token'])} {percent(math.exp(token['logprob']))}" for token in tokens)
 
 
 def low_mass_warning(summary: Json) -> str:
-    return (
+    warning = (
         f"Warning: in {summary['low_mass']:,} of {counted(summary['labelled'], 'row')} the options together hold under "
-        f"{LITTLE_MASS:.0%} of the model's probability (the mean of all is {_percent(summary['mean_mass'])}). "
-        f"{_CAUSES} with --dry-run."
+        f"{LITTLE_MASS:.0%} of the model's probability (the mean of all is {percent(summary['mean_mass'])})."
     )
+    if expected := summary["expected"]:
+        where = f"In {_place(expected)}" if expected["line"] else "In one"
+        warning += f" {where} it expects {instead(expected['tokens'])}."
+    return f"{warning} {ADVICE}, with --dry-run."
+
+
+def _place(row: Json) -> str:
+    return visible(f"{row['input']}, line {row['line']}" if row["input"] else f"line {row['line']}")
 
 
 def print_summary(console: Console, summary: Json) -> None:
@@ -59,8 +58,32 @@ def print_summary(console: Console, summary: Json) -> None:
         for row in rows:
             table.add_row(*map(Text, row))
         console.print(table, "", _calibration_plot(answers), "")
-    for line in (*_warnings(summary), *_verdicts(summary)):
+    if worst := summary["worst_rows"][:_WORST_IN_TERMINAL]:
+        heads, rows = _mistakes(worst, _SHOWN_CHARACTERS)
+        table = Table(*(Column(head, overflow="fold") for head in heads), box=None)
+        for row in rows:
+            table.add_row(*map(Text, row))
+        console.print(table, "")
+    for line in summary_lines(summary):
         console.print(Text(line), soft_wrap=True)
+
+
+def summary_lines(summary: Json) -> list[str]:
+    prompt = summary["prompt"]
+    shown = quoted(prompt if len(prompt) <= 2 * _SHOWN_CHARACTERS else prompt[: 2 * _SHOWN_CHARACTERS] + "…")
+    return [*_warnings(summary), *_accuracy(summary), f"Prompt: {shown}", *closing_lines(summary, "labelled")]
+
+
+def _mistakes(worst: list[Json], characters: int | None = None) -> tuple[list[str], list[list[str]]]:
+    rows = [
+        [
+            _place(row),
+            *map(visible, (row["text"][:characters], row["choice"], row["answer"])),
+            percent(row["answer_probability"]),
+        ]
+        for row in worst
+    ]
+    return ["most wrong", "row", "chosen", "answer", "its probability"], rows
 
 
 def summary_page(summary: Json) -> Iterator[str]:
@@ -69,33 +92,29 @@ def summary_page(summary: Json) -> Iterator[str]:
     if answers:
         figures |= {
             "accuracy": f"{answers['accuracy']:.1%}",
-            "calibration error": f"{answers['calibration_error']:.3f}",
+            "calibration error": f"{answers['calibration_error']:.1%}",
         }
     return render(
         "choose.html",
         figures=figures,
-        verdicts=_verdicts(summary),
+        verdicts=_accuracy(summary) + closing_lines(summary, "labelled"),
+        prompt=summary["prompt"].split("\n"),
+        mistakes=_mistakes(summary["worst_rows"]),
         warnings=_warnings(summary),
         answers=answers,
         confusion=answers and _confusion(answers),
     )
 
 
-def _percent(share: float) -> str:
-    return chance(math.log(share)) if share else "0%"
-
-
-def _verdicts(summary: Json) -> list[str]:
+def _accuracy(summary: Json) -> list[str]:
     lines, answers = [], summary["answers"]
     if answers and answers["judged"]:
         low, high = answers["accuracy_interval"]
         lines.append(
             f"Accuracy {answers['accuracy']:.1%} ({low:.1%} to {high:.1%}): {answers['correct']:,} of "
-            f"{counted(answers['judged'], 'row')}. Calibration error {answers['calibration_error']:.3f}."
+            f"{counted(answers['judged'], 'row')}. Calibration error {answers['calibration_error']:.1%}."
         )
-    done = f"; {summary['resumed']} were done before" if summary["resumed"] else ""
-    lines += [visible(f"Model: {summary['model']}")] if summary["model"] else []
-    return [*lines, f"{summary['labelled']} rows labelled, {summary['bad']} bad, of {summary['rows']}{done}."]
+    return lines
 
 
 def _warnings(summary: Json) -> list[str]:
@@ -130,6 +149,6 @@ def _calibration_plot(answers: Json) -> Table:
     for found in answers["calibration"]:
         bar = list(("█" * round(_BAR * found["accuracy"])).ljust(_BAR))
         bar.insert(round(_BAR * found["probability"]), "│")
-        span = f"{found['from']:.1f} to {found['to']:.1f}"
+        span = f"{found['from']:.0%} to {found['to']:.0%}"
         table.add_row(span, f"{found['rows']:,}", f"{found['accuracy']:.0%}", "".join(bar))
     return table

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from logparity._reports.text import chance, counted, quoted, side_line, visible
+from logparity._reports.text import counted, percent, quoted, side_line, visible
 
 
 def render(template: str, **values: Any) -> Iterator[str]:
@@ -16,5 +16,5 @@ def render(template: str, **values: Any) -> Iterator[str]:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {helper.__name__: helper for helper in (chance, counted, quoted, side_line, visible)}
+    environment.filters |= {helper.__name__: helper for helper in (counted, percent, quoted, side_line, visible)}
     return environment.get_template(template).generate(values)

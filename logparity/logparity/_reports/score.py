@@ -3,7 +3,6 @@
 import bisect
 import codecs
 import heapq
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -13,13 +12,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from logparity._reports.pages import render
-from logparity._reports.text import chance, counted, quoted, side_line, visible
+from logparity._reports.text import closing_lines, counted, quoted, side_line, visible
 from logparity_contract.entries import Json
 
-_EDGES = (1, 3, 6, 10, 15)  # in bits, between the shades
-_LEGEND = ("under 1", "1-3", "3-6", "6-10", "10-15", "over 15")
+_EDGES = (1, 2, 4, 7, 10)  # of minus the logprob, between the shades
+_LEGEND = ("above -1", "to -2", "to -4", "to -7", "to -10", "below")
 # Both colours are set, so that they can be read on any terminal's background.
-_STYLES = ("", *(f"#000000 on {shade}" for shade in ("#fff3c4", "#ffd98a", "#ffab5e", "#f7704a")), "#ffffff on #b81d27")
+SHADES = (*((shade, "#000000") for shade in ("#fff3c4", "#ffd98a", "#ffab5e", "#f7704a")), ("#b81d27", "#ffffff"))
+_STYLES = ("", *(f"{text} on {shade}" for shade, text in SHADES))
 _MOST_SURPRISING, _RUNS_AT_ONCE = 5, 1000
 
 
@@ -31,9 +31,12 @@ class Run:
     tokens: list[Json]
 
     @property
+    def is_counted(self) -> bool:
+        return any(token["counted"] for token in self.tokens)
+
+    @property
     def shade(self) -> int:
-        bits = -sum(token["logprob"] or 0 for token in self.tokens) / math.log(2)
-        return bisect.bisect(_EDGES, bits)
+        return bisect.bisect(_EDGES, -sum(token["logprob"] or 0 for token in self.tokens if token["counted"]))
 
     @property
     def shown(self) -> str:
@@ -78,13 +81,12 @@ def print_score(console: Console, score: Json) -> None:
     console.print("\n")
     if console.color_system and not console.no_color:
         shades = [(f" {name} ", style) for name, style in zip(_LEGEND, _STYLES, strict=True)]
-        console.print(Text.assemble("surprise in bits:", *shades), end="\n\n")
+        console.print(Text.assemble("logprob:", *shades), end="\n\n")
 
     table = Table("most surprising", Column("logprob", justify="right"), "the model expected", box=None, pad_edge=False)
-    for token in heapq.nsmallest(
-        _MOST_SURPRISING, islice(score["tokens"], 1, None), key=lambda token: token["logprob"]
-    ):
-        expected = ", ".join(f"{quoted(best['token'])} {chance(best['logprob'])}" for best in token["top_logprobs"][:3])
+    counting = (token for token in score["tokens"] if token["counted"])
+    for token in heapq.nsmallest(_MOST_SURPRISING, counting, key=lambda token: token["logprob"]):
+        expected = ", ".join(f"{quoted(best['token'])} {best['logprob']:.2f}" for best in token["top_logprobs"][:3])
         table.add_row(Text(quoted(token["token"])), f"{token['logprob']:.3f}", Text(expected))
     console.print(table)
     console.print()
@@ -95,3 +97,20 @@ def print_score(console: Console, score: Json) -> None:
 def score_page(score: Json) -> Iterator[str]:
     runs = runs_of(score["tokens"])
     return render("score.html", score=score, runs=runs, figures=_figures(score), extent=_extent(score), legend=_LEGEND)
+
+
+def rows_lines(summary: Json) -> list[str]:
+    """The summary of a data set."""
+    counts = {
+        "Rows whose values were flagged as inexact": summary["inexact"],
+        "Rows with a control token's name, which was read as plain text; see --control-tokens": summary["literal"],
+    }
+    lines = [f"{what}: {count:,}." for what, count in counts.items() if count]
+    if summary["scored"]:
+        totals = ", ".join(f"{name} {value}" for name, value in _figures(summary).items())
+        lines.append(f"Over {counted(summary['scored_tokens'], 'token')}: {totals}.")
+    return lines + closing_lines(summary, "scored")
+
+
+def rows_page(summary: Json) -> Iterator[str]:
+    return render("rows.html", lines=rows_lines(summary), figures=_figures(summary) if summary["scored"] else {})

@@ -1,90 +1,115 @@
-"""Sends requests to the proxy, and waits out its passing failures.
-
-It calls aiohttp, since httpx alone would take more of the CPU than all else that a row costs.
-"""
+"""Sends JSON requests on a connection, and waits out passing failures."""
 
 import asyncio
 import email.utils
 import time
-import urllib.request
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from typing import Self
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-import aiohttp
 import httpx
 import orjson
-from yarl import URL
 
-from logparity._client.clients import IDLE_SECONDS, address_of, parse_reply, unreachable
+from logparity._errors import LogparityError, may_pass
+from logparity._requests.connection import JSON_HEADERS, Connection
 from logparity._requests.pacing import PATIENCE, Pacer
-from logparity._results import LogparityError, may_pass
+from logparity_contract import paths
 from logparity_contract.entries import Json
+from logparity_contract.errors import ApiError
 
 _PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each retry of a failure
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)
+_KEY_REMEDY = "Give it as api_key, or with --api-key"
 
 
 @dataclass(frozen=True, slots=True)
-class Endpoint:
-    root: URL
-    headers: dict[str, str] = field(repr=False)
-    model: str | None
-
-    @classmethod
-    def of(cls, url: str | None, api_key: str | None, model: str | None) -> Self:
-        root, headers = address_of(url, api_key)
-        if not all(value.isascii() and value.isprintable() for value in headers.values()):
-            raise ValueError("the API key must be one line of ASCII")
-        return cls(URL(root), {} if URL(root).user else headers, model)  # a URL's own credentials come first
-
-
 class Asker:
-    def __init__(
-        self, session: aiohttp.ClientSession, root: str, model: str | None, pacer: Pacer, *, is_patient: bool
-    ) -> None:
-        self._session, self._root, self._pacer = session, root, pacer
-        self._is_patient = is_patient
-        self._model = {} if model is None else {"model": model}
+    connection: Connection
+    pacer: Pacer | None = None  # without one, nothing is tried again
+    is_check: bool = False  # each request then differs from every earlier one, so that no gateway's cache answers it
 
-    async def ask_once(self, path: str, body: Json) -> Json:
-        status, content, _ = await self._post(path, body)
-        return parse_reply(status, content)
-
-    async def ask(self, path: str, body: Json) -> Json:
-        if not self._is_patient:
+    async def ask(self, path: str, body: Json | None = None) -> Json:
+        """A GET if there is no body."""
+        if self.pacer is None:
             return await self.ask_once(path, body)
         pauses = iter(_PAUSES)
         while True:
             try:
-                return await self._ask_when_there_is_room(path, body)
+                return await self._ask_when_there_is_room(path, body, self.pacer)
             except LogparityError as error:
                 if error.status == 429 or not may_pass(error) or (pause := next(pauses, None)) is None:
                     raise
             await asyncio.sleep(pause)
 
-    async def _ask_when_there_is_room(self, path: str, body: Json) -> Json:
+    async def reach(self) -> None:
+        """Raises if nothing answers at the address."""
+        with self._reaching():
+            async with asyncio.timeout(self.connection.address.timeout):
+                await self.connection.open()
+
+    async def ask_once(self, path: str, body: Json | None = None) -> Json:
+        return self._read(await self._send(path, body))
+
+    async def _ask_when_there_is_room(self, path: str, body: Json | None, pacer: Pacer) -> Json:
         """A 503 slows the run too, but has only a failure's few retries, since it may mean a server that is down."""
         while True:
-            async with self._pacer.turn() as cuts:
-                status, content, retry_after = await self._post(path, body)
-                if status not in (429, 503):
-                    reply = parse_reply(status, content)
-                    self._pacer.speed_up()
+            async with pacer.turn() as cuts:
+                response = await self._send(path, body)
+                if response.status_code not in (429, 503):
+                    reply = self._read(response)
+                    pacer.speed_up()
                     return reply
-                if not self._pacer.slow_down(cuts, retry_after):
-                    raise LogparityError(f"The server turns requests away for over {PATIENCE} s.", status=429)
-            if status == 503:
-                return parse_reply(status, content)
+                if not pacer.slow_down(cuts, _seconds(response.headers.get("retry-after"))):
+                    problem = f"{self.connection.address.name} turns requests away for over {PATIENCE} s."
+                    raise LogparityError(problem, status=429)
+            if response.status_code == 503:
+                return self._read(response)
 
-    async def _post(self, path: str, body: Json) -> tuple[int, bytes, float | None]:
-        content = orjson.dumps(self._model | body)
+    async def _send(self, path: str, body: Json | None) -> httpx.Response:
+        method, content = ("GET", b"") if body is None else ("POST", self._content(path, body))
+        with self._reaching():
+            async with asyncio.timeout(self.connection.address.timeout):
+                response = await self.connection.send(method, path, content, JSON_HEADERS)
+                try:
+                    await response.aread()
+                finally:
+                    await response.aclose()
+                return response
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        address = self.connection.address
         try:
-            async with self._session.post(self._root + path, data=content, allow_redirects=False) as response:
-                return response.status, await response.read(), _seconds(response.headers.get("retry-after"))
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise unreachable(error) from error
+            yield
+        except TimeoutError:
+            raise LogparityError(f"{address.name} did not answer within the timeout of {address.timeout} s.") from None
+        except (httpx.HTTPError, ApiError) as error:
+            raise LogparityError(f"{address.name} did not answer: {error}. Is it running?") from error
+
+    def _content(self, path: str, body: Json) -> bytes:
+        if model := self.connection.address.model:
+            body = {"model": model, **body}
+        if self.is_check and path in (paths.CHOICES, paths.COMPLETIONS):
+            body = {**body, "user": f"check-{uuid.uuid4().hex}"}
+        try:
+            return orjson.dumps(body)
+        except TypeError as error:  # as for half of a character
+            raise LogparityError(f"The request cannot be sent: {error}.", status=400, code="invalid_input") from None
+
+    def _read(self, response: httpx.Response) -> Json:
+        name, status = self.connection.address.name, response.status_code
+        try:
+            reply = dict(orjson.loads(response.content))
+            if response.is_success:
+                return reply
+            message = str(reply["error"]["message"])
+            fields = {field: reply["error"].get(field) for field in ("code", "param", "clause", "remedy")}
+        except (ValueError, TypeError, KeyError):
+            message, fields = f"{name} answered with HTTP {status} {response.reason_phrase}, and not as an API.", {}
+        if status == 401:
+            message = f"{name} wants a valid key (HTTP 401). {_KEY_REMEDY}."
+            fields["remedy"] = _KEY_REMEDY
+        raise LogparityError(message, status=status, **fields)
 
 
 def _seconds(retry_after: str | None) -> float | None:
@@ -94,18 +119,3 @@ def _seconds(retry_after: str | None) -> float | None:
         return float(retry_after)
     date = email.utils.parsedate_tz(retry_after)
     return date and max(0.0, email.utils.mktime_tz(date) - time.time())
-
-
-@asynccontextmanager
-async def connect(endpoint: Endpoint, pacer: Pacer, *, is_patient: bool = True) -> AsyncIterator[Asker]:
-    """It takes certificates and an HTTP proxy from the environment, as `Client` does."""
-    url, proxies = endpoint.root, urllib.request.getproxies()
-    is_direct = urllib.request.proxy_bypass(url.host_port_subcomponent or "")
-    tls = httpx.create_ssl_context() if url.scheme == "https" else True
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS, ssl=tls),
-        headers={"content-type": "application/json", **endpoint.headers},
-        proxy=None if is_direct else proxies.get(url.scheme) or proxies.get("all"),
-        timeout=_TIMEOUT,
-    ) as session:
-        yield Asker(session, str(url).rstrip("/"), endpoint.model, pacer, is_patient=is_patient)

@@ -11,6 +11,7 @@ from contextlib import aclosing, suppress
 import uvicorn
 
 from logparity._server.allocator import return_freed_memory
+from logparity._server.banner import invitation
 from logparity._server.connections import guarded_protocol
 from logparity._server.logs import configure_logs
 from logparity._server.proxy import Proxy
@@ -83,14 +84,15 @@ def run(
         gc.collect()
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-        _log.info("Ready: base_url is %s/v1", url)
+        own_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        _log.info("%s", invitation(own_url, needs_key=bool(settings.api_key or settings.upstream_api_key)))
 
     async def main() -> None:
         if lifeline is not None:
             loop = asyncio.get_running_loop()
             loop.add_reader(lifeline, lambda: stop(loop.remove_reader(lifeline)))
         async with aclosing(proxy):
-            _log.info("Listening on %s", url)
+            _log.info("Listening on %s%s", url, f", in front of {settings.upstream}" if settings.upstream else "")
             starting = asyncio.create_task(get_ready())
             await server.serve([listener])
             starting.cancel()

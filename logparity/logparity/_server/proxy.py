@@ -11,7 +11,7 @@ from logparity._server.allocator import trim_heap
 from logparity._server.banner import banner
 from logparity._server.settings import DEFAULT_ENGINE_MODEL, LOCAL_SCORER, ServeSettings, Settings
 from logparity_adapters import registry
-from logparity_adapters.client.sockets import SocketTransport, base_url
+from logparity_adapters.client.sockets import SocketTransport, base_url, trusting
 from logparity_adapters.client.upstream import Upstream
 from logparity_adapters.options import ServerOptions
 from logparity_adapters.scorer import Delegating
@@ -104,12 +104,12 @@ class Proxy:
     def _over_sockets(self, url: str | None, *, is_scorer: bool) -> Upstream | None:
         if not url:
             return None
-        root = base_url(url)
+        root, authorities = base_url(url), self._settings.upstream_ca
         transport = SocketTransport(
             root,
             connect_seconds=self._settings.connect_timeout,
             on_restart=partial(self._readiness.restarted, is_scorer=is_scorer),
-            authority_file=self._settings.upstream_ca,
+            tls=trusting(authorities) if authorities or root.scheme == "https" else None,
         )
         return Upstream(root, transport, self._settings.call_limits)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Kind
 from logparity_contract.errors import ApiError, ErrorCode, UpstreamFault, other_prompt, stray_token
 from logparity_contract.sampling import GRAMMAR_FIELDS, TOOL_FIELDS
@@ -47,7 +48,7 @@ def check_counts(last: Chunk, prompt_length: int | None, entries: int | None, co
         problem = f"The upstream dropped tokens to fit its context of {context_length}. Lower max_tokens."
         raise ApiError(400, problem, code=ErrorCode.CONTEXT_LENGTH_EXCEEDED)
     if written is not None and entries is not None and written != entries:
-        raise UpstreamFault(f"The upstream counted {written} tokens, and gave {entries} (clause V5).")
+        raise UpstreamFault(f"The upstream counted {written} tokens, and gave {entries}.", clause=Clause.V5)
 
 
 class SpellingWitness:
@@ -75,4 +76,4 @@ class SpellingWitness:
             if part.finish and self._is_telling:
                 letters = iter(self._spelled.decode(errors="replace"))
                 if not all(letter in letters for letter in self._said):
-                    raise UpstreamFault("The upstream's message is not what its tokens spell (clause C2).")
+                    raise UpstreamFault("The upstream's message is not what its tokens spell.", clause=Clause.C2)

@@ -7,6 +7,7 @@ from typing import Any
 
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Chunk, Json, merge, message_as_delta
 from logparity_contract.errors import UpstreamFault
 from logparity_contract.formats import Call, MessageStyle
@@ -99,7 +100,9 @@ class MessageWriter:
         """What cannot be read as a call is content."""
         texts = self._reader.calls
         if asks_for_tool_grammar(self._fields) and any(text.is_closed and not text.parsed for text in texts):
-            raise UpstreamFault("The model's parser cannot read a tool call that its grammar allowed (clause C3).")
+            raise UpstreamFault(
+                "The model's parser cannot read a tool call that its grammar allowed.", clause=Clause.C3
+            )
         calls = [_as_json(call) for text in texts for call in text.parsed]
         for span in self._from_first_call:
             if span.call and span.call.parsed:

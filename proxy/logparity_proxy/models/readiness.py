@@ -162,11 +162,12 @@ class Readiness:
                 raise
         except ApiError as error:
             if error.code == ErrorCode.MODEL_NOT_FOUND:
-                raise SetupError(f"{error.message} Check --model.") from error
+                raise SetupError(error.message, "Check --model", setting="model") from error
             if not error.denied:
                 raise
             if authorization:
-                raise SetupError("The upstream refused the key in --upstream-api-key.") from error
+                problem = "The upstream refused the key."
+                raise SetupError(problem, "Check --upstream-api-key", setting="upstream_api_key") from error
             _log.info("The upstream wants a key, so the first request that has one will probe it.")
 
 

@@ -12,6 +12,7 @@ from logparity_contract.entries import Json
 from logparity_contract.errors import NoTokenizer
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.capabilities import find_capabilities
+from logparity_proxy.planning.summary import in_sentences
 from logparity_proxy.routes import passthrough
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import JsonResponse
@@ -86,6 +87,7 @@ async def capabilities(request: Request) -> Response:
 
 def _describe(name: str, model: Model, policy: Policy) -> Json:
     profile = model.profile
+    clauses = find_capabilities(profile, policy)
     return {
         "id": name,
         "backend": profile.backend,
@@ -95,5 +97,6 @@ def _describe(name: str, model: Model, policy: Policy) -> Json:
         **({"variance": profile.notes.variance} if profile.notes.variance else {}),
         "context_length": profile.context_length,
         "vocabulary_size": model.vocabulary.size,
-        "clauses": {clause.value: asdict(found) for clause, found in find_capabilities(profile, policy).items()},
+        "summary": in_sentences(profile, clauses),
+        "clauses": {clause.value: asdict(found) for clause, found in clauses.items()},
     }

@@ -15,6 +15,8 @@ from logparity_contract.requests import Conversation, Shape, media_in
 from logparity_contract.vocabulary import Vocabulary
 from logparity_proxy.planning import refusals
 from logparity_proxy.routes import passthrough
+from logparity_proxy.routes.choices import literal
+from logparity_proxy.routes.choices.request import TextsRequest
 from logparity_proxy.web import pieces
 from logparity_proxy.web.context import context_of
 from logparity_proxy.web.responses import JsonResponse, written_response
@@ -30,14 +32,12 @@ _ID_BYTES, _JOIN_BYTES, _TEXT_COPIES = 50, 90, 8  # of memory, for each token an
 _LISTINGS: WeakKeyDictionary[Vocabulary, tuple[bytes, str]] = WeakKeyDictionary()
 
 
-class _TokenizeRequest(Shape):
-    model: str | None = None
-    prompt: str | None = None
+class TokenizeRequest(TextsRequest):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
-class _DetokenizeRequest(Shape):
+class DetokenizeRequest(Shape):
     model: str | None = None
     tokens: list[int]
 
@@ -47,19 +47,26 @@ async def tokenize(request: Request) -> Response:
     document, caller = await context.parse(dict), context.caller
     if "content" in document and document.keys().isdisjoint({"prompt", "messages"}):
         return await _as_llamacpp_asks(request)
-    asked = _TokenizeRequest.from_json(document)
+    asked = await offload(4 * len(context.body), TokenizeRequest.from_json, document)
     if (asked.prompt is None) == (document.get("messages") is None):
         raise InvalidRequest("prompt", "give either `prompt` or `messages`")
     model = await context.models.model(asked.model, caller)
     if not model.profile.tokens.knows_prompts:
         raise refusals.unknown_split(Clause.B3, "prompt")
 
-    if asked.prompt is not None:
-        _check_size(len(asked.prompt), "prompt")
+    _check_size(len(asked.prompt or ""), "prompt")
+    if asked.literal:
+        await offload(4 * len(context.body), asked.check_literal)
+        await caller.memory.use(_TEXT_COPIES * len(context.body))
+    texts = await literal.texts_of(asked, model, caller, len(context.body))
+
+    if texts.prompt is not None:
         prompt = await model.driver.encode(
-            asked.prompt, caller, add_special_tokens=asked.add_special_tokens is not False
+            texts.prompt, caller, add_special_tokens=asked.add_special_tokens is not False
         )
     else:
+        document.pop("literal", None)
+        document["messages"] = texts.messages
         conversation = await offload(4 * len(context.body), Conversation.from_json, document)
         _check_size(len(context.body) - _size_of_media(conversation), "messages")
         if conversation.has_media:
@@ -68,9 +75,10 @@ async def tokenize(request: Request) -> Response:
                 raise refusals.no_ids_for_media()
         prompt = await model.driver.encode_chat(conversation.model_dump(exclude_unset=True), caller)
 
-    await caller.memory.use(_ID_BYTES * len(prompt.ids))
-    spelled = pieces.array_of(prompt.ids, lambda run: list(map(model.vocabulary.spell, run)), _TOKENS_AT_ONCE)
-    reply = {"count": len(prompt.ids), "max_model_len": model.profile.context_length, "tokens": prompt.ids}
+    await caller.memory.use(_ID_BYTES * len(prompt.ids) * (3 if texts.mark else 1))
+    ids = await literal.Unmarker(texts.mark, model, caller).ids(prompt.ids) if texts.mark else prompt.ids
+    spelled = pieces.array_of(ids, lambda run: list(map(model.vocabulary.spell, run)), _TOKENS_AT_ONCE)
+    reply = {"count": len(ids), "max_model_len": model.profile.context_length, "tokens": ids}
     return written_response(pieces.write(reply | {"token_strs": spelled if asked.return_token_strs else None}))
 
 
@@ -86,7 +94,7 @@ async def _as_llamacpp_asks(request: Request) -> Response:
 
 async def detokenize(request: Request) -> Response:
     context = context_of(request)
-    asked = await context.parse(_DetokenizeRequest.from_json)
+    asked = await context.parse(DetokenizeRequest.from_json)
     _check_size(len(asked.tokens), "tokens")
     model = await context.models.model(asked.model, context.caller)
     size, vocabulary = 8 * len(asked.tokens), model.vocabulary

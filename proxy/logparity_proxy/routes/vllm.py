@@ -36,7 +36,7 @@ _SET_BY_THE_ROUTE = ("model", "prompt", "stream", "echo", "return_token_ids")
 _ENTRIES_AT_ONCE = 128
 
 
-class _Generate(Shape):
+class InferenceRequest(Shape):
     request_id: str | None = None
     model: str | None = None
     token_ids: list[int] = Field(min_length=1)
@@ -70,7 +70,7 @@ class _Generate(Shape):
 
 async def generate(request: Request) -> Response:
     context = context_of(request)
-    native = await context.parse(_Generate.from_json)
+    native = await context.parse(InferenceRequest.from_json)
     if (field := native.needs_server) is not None:
         if all(native.sampling_params.get(name) is None for name in _ASKING):
             return await passthrough.with_known_fields(request, frozenset())
@@ -92,7 +92,7 @@ async def generate(request: Request) -> Response:
 
 
 class _Writer:
-    def __init__(self, native: _Generate, prepared: pipeline.Prepared) -> None:
+    def __init__(self, native: InferenceRequest, prepared: pipeline.Prepared) -> None:
         self._native = native
         self._prepared = prepared
         self._head = {"request_id": native.request_id or os.urandom(16).hex(), "output_mode": "tokens"}

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
-from logparity_contract.entries import Entry, Json
+from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
 from logparity_contract.requests import Conversation, has_media
 from logparity_contract.vocabulary import Vocabulary
@@ -35,7 +35,9 @@ async def choices(request: Request) -> Response:
 
     shown = await prompts.with_media(conversation, model, caller) if conversation and sees_media else model
     splits = await _splits(await literal.texts_of(asked, model, caller, len(context.body)), conversation, shown, caller)
-    scored = await scoring.score_split(splits[0], shown, caller, context.policy, asked.terminator)
+    scored = await scoring.score_split(
+        splits[0], shown, caller, context.policy, asked.terminator, with_lists=asked.top_logprobs > 0
+    )
     # The baseline is a text of its own, which has none of the prompt's media.
     baseline = []
     if splits[1:]:
@@ -58,7 +60,9 @@ async def choices(request: Request) -> Response:
             "uncounted": option.uncounted,
             "greedy": option.greedy,
             "tokens": pieces.array_of(
-                option.own, lambda run: [_token(entry, model.vocabulary) for entry in run], _TOKENS_AT_ONCE
+                option.own,
+                lambda run: [_token(entry.id, entry.logprob, model.vocabulary) for entry in run],
+                _TOKENS_AT_ONCE,
             ),
         }
         for index, option in enumerate(scored)
@@ -71,6 +75,9 @@ async def choices(request: Request) -> Response:
         "options": options,
         "usage": {"prompt_tokens": sum(split.prompt_tokens for split in splits), "upstream_calls": caller.calls},
     }
+    if asked.top_logprobs:
+        best_tokens = list(scored[0].entries[0].top)[: asked.top_logprobs]
+        reply["top_logprobs"] = [_token(*pair, model.vocabulary) for pair in best_tokens]
     return written_response(pieces.write(reply | inexact_field(caller)), plan_headers("raw", repairs))
 
 
@@ -94,6 +101,6 @@ def _conversation(asked: ChoicesRequest) -> Json:
     return fields
 
 
-def _token(entry: Entry, vocabulary: Vocabulary) -> Json:
-    data = vocabulary.own_bytes(entry.id)
-    return {"id": entry.id, "token": vocabulary.spell(entry.id), "bytes": data and list(data), "logprob": entry.logprob}
+def _token(token: int, logprob: float | None, vocabulary: Vocabulary) -> Json:
+    data = vocabulary.own_bytes(token)
+    return {"id": token, "token": vocabulary.spell(token), "bytes": data and list(data), "logprob": logprob}

@@ -18,7 +18,7 @@ from logparity_contract.errors import Unsupported, quoted
 from logparity_contract.offload import offload
 from logparity_contract.requests import has_media, text_of
 from logparity_contract.vocabulary import Vocabulary
-from logparity_proxy.routes.choices.request import ChoicesRequest, Spans
+from logparity_proxy.routes.choices.request import Spans, TextsRequest
 
 _MARKS = [chr(point) for point in range(0x2440, 0x244B)]  # symbols of OCR, which no normaliser changes
 _WORD_END = re.compile(r"(?<=[^\W_])(?=[\W_])")
@@ -40,7 +40,7 @@ class Texts:
     mark: str = ""
 
 
-async def texts_of(asked: ChoicesRequest, model: Model, caller: Caller, size: int) -> Texts:
+async def texts_of(asked: TextsRequest, model: Model, caller: Caller, size: int) -> Texts:
     """`size` is that of the request."""
     texts = await offload(size, _marked, asked, model)
     if texts.mark:
@@ -52,16 +52,16 @@ async def texts_of(asked: ChoicesRequest, model: Model, caller: Caller, size: in
     return texts
 
 
-def _marked(asked: ChoicesRequest, model: Model) -> Texts:
-    endings = [option + asked.terminator for option in asked.options]
+def _marked(asked: TextsRequest, model: Model) -> Texts:
+    endings, baseline = asked.endings, asked.baseline
     if not asked.literal:
-        return Texts(asked.prompt, asked.messages, endings, asked.baseline_prompt)
+        return Texts(asked.prompt, asked.messages, endings, baseline)
     names, texts = _control_names(model), asked.texts()
     texts |= {f"options[{at}]": ending for at, ending in enumerate(endings)}
     _check_joins(asked, endings, names, model.vocabulary.longest)
     places = {key: _places_for_marks(texts[key], spans, names) for key, spans in asked.literal.items()}
     if not (count := sum(map(len, places.values()))):
-        return Texts(asked.prompt, asked.messages, endings, asked.baseline_prompt)
+        return Texts(asked.prompt, asked.messages, endings, baseline)
     whole = asked.model_dump_json()
     mark = next((mark for mark in _MARKS if mark not in whole), None)
     if mark is None or count > _MOST_NAMES:
@@ -103,10 +103,10 @@ def _places_for_marks(text: str, spans: Spans, names: re.Pattern[str]) -> list[i
     return places
 
 
-def _check_joins(asked: ChoicesRequest, endings: Sequence[str], names: re.Pattern[str], longest: int) -> None:
+def _check_joins(asked: TextsRequest, endings: Sequence[str], names: re.Pattern[str], longest: int) -> None:
     """A name that begins in the prompt and ends in an option would need a mark for that option alone."""
     last = asked.messages[-1] if asked.messages and asked.messages[-1].get("role") == "assistant" else {}
-    for text in filter(None, (asked.prompt, asked.baseline_prompt, text_of(last))):
+    for text in filter(None, (asked.prompt, asked.baseline, text_of(last))):
         tail = text[-longest:]
         for ending in endings:
             if any(name.start() < len(tail) < name.end() for name in names.finditer(tail + ending[:longest])):

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, quoted
+from logparity_contract.profile import USUAL_ALTERNATIVES
 from logparity_contract.requests import Conversation, Shape, text_of
 
 MAX_OPTIONS = 1024
@@ -15,15 +16,45 @@ Normalization = Literal["none", "tokens", "bytes", "unconditional"]
 Spans = list[tuple[int, int]]  # of characters, each from its start up to its end
 
 
-class ChoicesRequest(Shape):
+class TextsRequest(Shape):
+    """A prompt or messages, parts of which may be literal (S8)."""
+
     model: str | None = None
     prompt: str | None = None
     messages: list[Json] | None = None
+    literal: dict[str, Spans] = Field(default_factory=dict)
+
+    @property
+    def endings(self) -> list[str]:
+        """The texts that are read after it, each by itself."""
+        return []
+
+    @property
+    def baseline(self) -> str | None:
+        return None
+
+    def texts(self) -> dict[str, str]:
+        """By the names that `literal` has for them."""
+        texts = {} if self.prompt is None else {"prompt": self.prompt}
+        return texts | {f"messages[{at}]": text_of(message) for at, message in enumerate(self.messages or ())}
+
+    def check_literal(self) -> None:
+        if self.messages is not None:
+            Conversation.from_json({"messages": self.messages})
+        texts = self.texts()
+        for name, spans in self.literal.items():
+            if name not in texts:
+                raise InvalidRequest("literal", f"{quoted(name)} names no text of the request")
+            if not all(0 <= start <= end <= len(texts[name]) for start, end in spans):
+                raise InvalidRequest("literal", f"a span is not within the {len(texts[name])} characters of {name}")
+
+
+class ChoicesRequest(TextsRequest):
     options: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1, max_length=MAX_OPTIONS)
     terminator: str = ""
     normalize: Normalization = "none"
     baseline_prompt: str | None = None
-    literal: dict[str, Spans] = Field(default_factory=dict)
+    top_logprobs: Annotated[int, Field(ge=0, le=USUAL_ALTERNATIVES)] = 0
     tools: list[Json] | None = None
     chat_template_kwargs: Json | None = None
     cache_salt: str | None = None
@@ -48,22 +79,17 @@ class ChoicesRequest(Shape):
         if size > MAX_COMBINED_BYTES:
             raise InvalidRequest("options", f"with their terminators they must be at most {MAX_COMBINED_BYTES} bytes")
         if self.literal:
-            self._check_literal()
+            self.check_literal()
         return self
 
-    def texts(self) -> dict[str, str]:
-        """By the names that `literal` has for them."""
-        texts = {"prompt": self.prompt, "baseline_prompt": self.baseline_prompt}
-        texts |= {f"messages[{at}]": text_of(message) for at, message in enumerate(self.messages or ())}
-        texts |= {f"options[{at}]": option for at, option in enumerate(self.options)}
-        return {name: text for name, text in texts.items() if text is not None}
+    @property
+    def endings(self) -> list[str]:
+        return [option + self.terminator for option in self.options]
 
-    def _check_literal(self) -> None:
-        if self.messages is not None:
-            Conversation.from_json({"messages": self.messages})
-        texts = self.texts()
-        for name, spans in self.literal.items():
-            if name not in texts:
-                raise InvalidRequest("literal", f"{quoted(name)} names no text of the request")
-            if not all(0 <= start <= end <= len(texts[name]) for start, end in spans):
-                raise InvalidRequest("literal", f"a span is not within the {len(texts[name])} characters of {name}")
+    @property
+    def baseline(self) -> str | None:
+        return self.baseline_prompt
+
+    def texts(self) -> dict[str, str]:
+        baseline = {} if self.baseline_prompt is None else {"baseline_prompt": self.baseline_prompt}
+        return super().texts() | baseline | {f"options[{at}]": option for at, option in enumerate(self.options)}

@@ -58,7 +58,9 @@ def _total(entries: Sequence[Entry]) -> float:
     return math.fsum(-math.inf if entry.logprob is None else entry.logprob for entry in entries)
 
 
-async def score_split(split: Split, model: Model, caller: Caller, policy: Policy, terminator: str = "") -> list[Scored]:
+async def score_split(
+    split: Split, model: Model, caller: Caller, policy: Policy, terminator: str = "", *, with_lists: bool = False
+) -> list[Scored]:
     scoring, context = model.profile.scoring, len(split.context)
     assert scoring is not None
     own = sum(map(len, split.branches))
@@ -69,7 +71,7 @@ async def score_split(split: Split, model: Model, caller: Caller, policy: Policy
             Clause.S1, f"The backend scores at most {scoring.longest} tokens", "Shorten it", param="prompt"
         )
     caller.check_sound(context + max(map(len, split.branches)))
-    alternatives = max(1, model.profile.logprobs.usual_alternatives) if terminator else 1
+    alternatives = max(1, model.profile.logprobs.usual_alternatives) if terminator or with_lists else 1
     await caller.memory.use(cost_of_entries(own, alternatives))
     branches = await model.driver.score_branches(split.context, split.branches, alternatives, caller)
     for index, entries in enumerate(branches):

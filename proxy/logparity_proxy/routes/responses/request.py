@@ -112,8 +112,8 @@ def in_own_terms(error: ApiError) -> None:
     """Renames the field that an error blames, from chat's name to the one that the caller sent."""
     name = (error.param or "").partition("[")[0]
     if error.param and (own := _OWN_NAMES.get(name)):
-        if error.message.startswith(f"{error.param}:"):
-            error.message = own + error.message.removeprefix(error.param)
+        if isinstance(error, InvalidRequest):
+            error.message = f"{own}: {error.problem}"
         error.param = own
 
 

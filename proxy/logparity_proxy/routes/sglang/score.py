@@ -32,7 +32,7 @@ _UNLABELLED_FIELDS = frozenset({"model", "query", "items", "queries", "documents
 _ID_BYTES, _ROWS_AT_ONCE = 40, 16
 
 
-class _Score(Shape):
+class ScoreRequest(Shape):
     model: str | None = None
     query: Any = None
     items: Any
@@ -79,7 +79,7 @@ async def score(request: Request) -> Response:
     document, caller, policy = await context.parse(dict), context.caller, context.policy
     if document.get("label_token_ids") is None:
         return await passthrough.with_known_fields(request, _UNLABELLED_FIELDS)
-    asked = await offload(len(context.body), _Score.from_json, document)
+    asked = await offload(len(context.body), ScoreRequest.from_json, document)
     if foreign := next((name for name, value in (asked.model_extra or {}).items() if value), None):
         return await passthrough.as_inexact(context, paths.SCORE, foreign)
     if asked.temperature != 1 and not asked.apply_softmax:

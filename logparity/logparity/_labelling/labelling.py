@@ -1,0 +1,73 @@
+"""Labelling, as a job's task."""
+
+from logparity._datasets.fields import Fields
+from logparity._datasets.pictures import Pictures
+from logparity._datasets.task import Redo, RowTask
+from logparity._labelling.preview import preview
+from logparity._labelling.run import has_other_pictures, has_tags, is_outdated, result_of
+from logparity._labelling.tally import LabelTally
+from logparity._labelling.task import Task
+from logparity._requests.asking import Asker
+from logparity_contract.entries import Json
+
+_COLUMNS = {
+    "answer": str,
+    "choice": str,
+    "labels": list[str],
+    "probabilities": list[float],
+    "logprobs": list[float],
+    "healed": str,
+    "model": str,
+    "inexact": list[str],
+    "kept_characters": int,
+    "error": str,
+}
+
+
+class Labelling(RowTask):
+    verb = "labelled"
+    result_keys = frozenset({"choice", "probabilities", "logprobs", "model"})
+    columns = _COLUMNS
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.digest, self.outdated = task, task.digest, task.outdated
+
+    def asked(self, row: Fields) -> object:
+        return self.task.questions(row)
+
+    async def result_of(self, row: Fields, asker: Asker, pictures: Pictures) -> Json:
+        return await result_of(row, self.task, asker, pictures)
+
+    async def preview(self, row: Fields, asker: Asker, pictures: Pictures) -> list[str]:
+        return await preview(row, self.task, asker, pictures)
+
+    def fingerprint(self, result: Json) -> dict[str, float]:
+        return dict(result["logprobs"])
+
+    def tally(self) -> LabelTally:
+        return LabelTally(self.task)
+
+    def known_answer(self, row: Fields) -> str | None:
+        return self.task.known_answer(row)
+
+    def faults_of_stored(self, row: Fields, result: Json, pictures: Pictures, among: Redo) -> Redo:
+        found = Redo.NOTHING
+        if Redo.OUTDATED in among and is_outdated(row, result, self.task):
+            found |= Redo.OUTDATED | (Redo.MISREAD if has_tags(row) else Redo.NOTHING)
+        if Redo.OTHER_PICTURES in among and has_other_pictures(row, result, self.task, pictures):
+            found |= Redo.OTHER_PICTURES
+        return found
+
+    def in_columns(self, record: Json) -> Json:
+        """A table's columns cannot depend on a row's labels."""
+        if "error" in record:
+            return record
+        lists = {key: list(record[key].values()) for key in ("probabilities", "logprobs")}
+        return record | lists | {"labels": list(record["probabilities"])}
+
+    @property
+    def csv_columns(self) -> list[str]:
+        if (labels := self.task.fixed_labels) is None:
+            return list(_COLUMNS)
+        scores = [f"{key}.{label}" for key in ("probabilities", "logprobs") for label in labels]
+        return ["answer", "choice", *scores, "healed", "model", "inexact", "kept_characters", "error"]
