@@ -13,6 +13,8 @@ settings.load_profile("seeded")
 # A test that loads a model in another way is marked `model`.
 _MODEL_FIXTURES = {"oracle", "tiny", "tiny_sentencepiece", "target"}
 
+_LIVE_SUITES = ("zoo", "families", "launches", "clients", "images", "theirs", "dropin", "guides")
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that need a model or Triton")
@@ -28,13 +30,14 @@ def pytest_addoption(parser):
     parser.addoption("--images", action="store_true", help="with --live: a vision model, and prompts with pictures")
     parser.addoption("--their-tests", action="store_true", help="with --live: the server's own tests, bare and proxied")
     parser.addoption("--drop-in", action="store_true", help="with --live: the server's own fields, routes and adapters")
+    parser.addoption("--guides", action="store_true", help="with --live: the docs' code, and the installed library")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
     parser.addoption("--checkouts", metavar="FOLDER", help="clones of the repositories in tests/support/checkouts.py")
 
 
 def pytest_ignore_collect(collection_path, config):
     """These need a real server, or install other projects."""
-    is_live = collection_path.name in ("zoo", "families", "launches", "clients", "images", "theirs", "dropin")
+    is_live = collection_path.name in _LIVE_SUITES
     return (is_live and config.getoption("--live") is None) or None
 
 

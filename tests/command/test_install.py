@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support.first_lines import assert_the_first_lines_give_the_truth
 from tests.support.judge import violations
 from tests.support.serving import ROOT, client_for, free_port, in_process, in_thread
 from tests.support.simulated_sglang import SimulatedSglang
@@ -48,5 +49,6 @@ def test_it_serves_without_torch(source, environment, tiny, tmp_path, monkeypatc
     url = f"http://127.0.0.1:{port}"
     with in_thread(SimulatedSglang(tiny)) as upstream:
         command = [environment / "logparity", "serve", "--upstream", upstream, "--port", port]
+        assert_the_first_lines_give_the_truth(environment / "python", upstream, tiny, tmp_path)
         with in_process(command, f"{url}/readyz", cwd=tmp_path), client_for(url) as proxy:
             assert violations(tiny, request, proxy.post(LEGACY, json=request).text) == {}

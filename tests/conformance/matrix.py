@@ -70,12 +70,12 @@ def tally(report):
     return ", ".join(f"{counts[kind]} {word}" for kind, word in _WORDS.items() if counts[kind])
 
 
-def with_row(readme, row):
-    """The README with one server's row replaced or added."""
-    rows = {line.split(" | ")[0][2:]: line for line in _TABLE.search(readme)[0].splitlines()}
+def with_row(page, row):
+    """The checker's page with one server's row replaced or added."""
+    rows = {line.split(" | ")[0][2:]: line for line in _TABLE.search(page)[0].splitlines()}
     rows[row[0]] = f"| {' | '.join(row)} |"
     lines = [*_HEADER, *(rows[title] for title, _ in SERVERS.values() if title in rows)]
-    return _TABLE.sub(lambda _: "\n".join(lines) + "\n", readme)
+    return _TABLE.sub(lambda _: "\n".join(lines) + "\n", page)
 
 
 def measure(name):
@@ -101,10 +101,10 @@ def main():
     names = parser.parse_args().names or list(SERVERS)
     if unknown := set(names) - SERVERS.keys():
         parser.error(f"no server is called {unknown.pop()}; use {', '.join(SERVERS)}")
-    readme, problems = ROOT / "README.md", []
+    page, problems = ROOT / "docs/checker.md", []
     for name in names:
         row, found = measure(name)
-        readme.write_text(with_row(readme.read_text(), row))
+        page.write_text(with_row(page.read_text(), row))
         problems += found
     sys.exit("\n".join(problems) or None)
 

@@ -43,7 +43,7 @@ def test_an_openai_client_takes_the_same_route(client, tiny, stream):
     """The bare server would give these at the temperature."""
     asked = {"model": tiny.name, "prompt": TEXT, "max_tokens": 6, "temperature": 0.3, "logprobs": 1}
     with openai.OpenAI(**client.for_openai()) as other:
-        asked["model"] = other.models.list().data[0].id
+        asked["model"] = client.score("a").model
         reply = other.completions.create(**asked, stream=stream, extra_body={"return_token_ids": True})
         choices = [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices if choice.logprobs]
         with pytest.raises(openai.BadRequestError):
@@ -58,7 +58,7 @@ def test_clients_work_inside_a_running_loop_and_across_loops(bare, direct, tiny)
 
     async def all_ways():
         async with openai.AsyncOpenAI(**client.for_openai()) as other:
-            name = (await other.models.list()).data[0].id
+            name = (await client.score("a")).model
             chunks = await other.completions.create(model=name, prompt="a", max_tokens=2, logprobs=0, stream=True)
             assert [chunk async for chunk in chunks]
         rows = await client.score_rows([TEXT], token_ids=True)

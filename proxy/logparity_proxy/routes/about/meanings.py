@@ -49,10 +49,11 @@ def _meaning(schema: Json, description: str) -> Json:
     return schema | {"description": description}
 
 
-# Where validation has already changed a field's form.
+# Where validation has already changed a field's form, or one route gives it another meaning.
 OVERRIDES: dict[tuple[str, str], Json] = {
     (paths.COMPLETIONS, "prompt"): {"anyOf": [_TEXT, _list(_TEXT), _list(_INTEGER), _list(_list(_INTEGER))]},
     (paths.COMPLETIONS, "stop"): {"anyOf": [_TEXT, _list(_TEXT)]},
+    (paths.CHAT, "echo"): {"type": "boolean", "description": "vLLM's. With logprobs, use `prompt_logprobs` instead."},
     (paths.CHAT, "stop"): {"anyOf": [_TEXT, _list(_TEXT)]},
 }
 

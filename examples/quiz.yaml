@@ -1,0 +1,6 @@
+prompt: |-
+  Question: {{ question }}
+  Answer:
+options_from: choices
+separator: " "
+answer_index: answer
