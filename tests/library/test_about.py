@@ -46,7 +46,7 @@ def test_the_page_asks_for_the_key_and_shows_repairs_tokens_and_options(page, gu
     page.get_by_role("button", name="Use it").click()
     expect(page.locator("#summary")).to_contain_text("logprobs that are not the model's own")
 
-    page.get_by_label("Prompt").fill("The cat <b>")
+    page.locator("#prompt").fill("The cat <b>")
     page.get_by_role("button", name="Run").click()
     page.locator("#tokens button").nth(1).click()
     best = math.exp(tiny.logprobs(tiny.encode("The cat <b>"))[0].max())

@@ -133,8 +133,9 @@ def test_compare_returns_its_result(direct, proxied, tiny):
     assert logparity.compare_rollouts([rollout], direct).kl < 1e-6
 
 
-def test_check_has_a_verdict_for_a_server_and_one_for_its_repairs(bare, direct):
-    report = logparity.check(bare, direct, only="V1.temperature")
+def test_check_has_a_verdict_for_a_server_and_one_for_its_repairs(bare):
+    with logparity.Client(bare, model="tiny") as client:
+        report = logparity.check(bare, client, model="tiny", only="L3.echo")
     assert report.verdicts == {bare: "not_conformant", f"{bare} through logparity": "conformant"}
     assert (report.passed, len(report.details["servers"])) == (False, 2)
     assert "<h1>logparity check</h1>" in report.to_html()

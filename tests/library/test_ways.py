@@ -22,6 +22,7 @@ from tests.support.serving import free_port, in_thread, wait_until
 from tests.support.simulated_sglang import SimulatedSglang
 
 TEXT = "The cat sat 🦙"
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai package calls its completions
 
 
 def values(score):

@@ -172,22 +172,32 @@ def test_a_thinking_stream_flows(bench, sampling, tools):
     assert len([at for at in listing if at < thoughts[-1]]) >= 2  # entries come while the thought goes on
 
 
-def test_a_reply_with_tools_takes_at_most_two_calls_on_vllm(bench):
+def test_a_reply_with_tools_has_vllm_read_a_long_prompt_only_once(bench):
     if (bench.setup.server, bench.setup.model) != ("vllm", "thinker"):
         pytest.skip("only for vLLM's scoring")
 
-    def finished():
+    def counted():
+        """Calls, and prompt tokens that were not in the cache."""
         lines = bench.upstream.get("/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:request_success_total"))
+        names = ("request_success", "prompt_tokens", "prompt_tokens_cached")
+        calls, read, cached = (
+            sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}_total")) for name in names
+        )
+        return calls, read - cached
 
     long_talk = [assistant("Hi. " * 600), {"role": "user", "content": WEATHER}]
-    without_canary = ["--upstream", str(bench.upstream.base_url), "--canary-interval", 0]  # the server would count it
-    with proxy_in_process(*without_canary, seconds=60) as url, client_for(url) as proxy:
-        for choice, most in (("auto", 1), ("required", 2)):
-            before = finished()
-            request = bench.request(chat("Hello", *long_talk, tools=TOOLS, tool_choice=choice, max_tokens=6))
-            assert proxy.post(CHAT, json=request).status_code == 200
-            assert 1 <= finished() - before <= most
+    unchecked = ["--canary-interval", 0, "--audit-rate", 0]  # the server would count those
+    with (
+        proxy_in_process("--upstream", bench.upstream.base_url, *unchecked, seconds=60) as url,
+        client_for(url) as proxy,
+    ):
+        for choice, most_calls in (("auto", 1), ("required", 7)):
+            before = counted()
+            request = bench.request(chat(choice, *long_talk, tools=TOOLS, tool_choice=choice, max_tokens=6))
+            prompt_tokens = proxy.post(CHAT, json=request).json()["usage"]["prompt_tokens"]
+            calls, computed = (now - then for now, then in zip(counted(), before, strict=True))
+            assert 1 <= calls <= most_calls
+            assert 0 < computed <= 1.5 * prompt_tokens
 
 
 @pytest.mark.parametrize("name", CHOICES)

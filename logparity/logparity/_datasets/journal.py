@@ -53,9 +53,12 @@ class Work:
 class Journal:
     """`finished` are the records that it already ends with, and `pending` the rows after those."""
 
-    def __init__(self, file: BinaryIO, finished: Iterator[Json], pending: Iterator[Pending], model: str | None) -> None:
+    def __init__(
+        self, file: BinaryIO | None, finished: Iterator[Json], pending: Iterator[Pending], model: str | None
+    ) -> None:
+        """Without a file it writes to standard output."""
         self.finished, self.pending = finished, pending
-        self._file, self._model = file, model
+        self._file, self._is_stream, self._model = file or sys.stdout.buffer, file is None, model
         self._confirmed = self._size()
 
     def write(self, record: Json) -> None:
@@ -77,14 +80,14 @@ class Journal:
         return self._confirmed is not None
 
     def _size(self) -> int | None:
-        return None if self._file is sys.stdout.buffer else os.fstat(self._file.fileno()).st_size
+        return None if self._is_stream else os.fstat(self._file.fileno()).st_size
 
 
 @contextmanager
 def open_journal(path: Path | None, work: Work, review: Callable[[Path, Path | None], Redo]) -> Iterator[Journal]:
     """Standard output if there is no path. A file is left as it is unless it belongs to this run."""
     if path is None:
-        yield Journal(sys.stdout.buffer, iter(()), work.pending(None, Redo.NOTHING), None)
+        yield Journal(None, iter(()), work.pending(None, Redo.NOTHING), None)
         return
     rewrite = real(path).with_name(f"{real(path).name}.mending")
     with ExitStack() as files:

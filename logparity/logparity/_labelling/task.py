@@ -53,7 +53,7 @@ class Shortening:
 @dataclass(frozen=True, kw_only=True)
 class Task:
     digest: str  # of all that bears on a result
-    text: str  # its prompt or file, for a summary
+    text: str  # its prompt, for a summary
     fields: Sequence[str]  # those of a row's that it may read
     candidates: Callable[[Fields], list[Candidate]]
     request: Callable[[Fields, list[Shown]], Json]  # all of it but the options

@@ -77,9 +77,10 @@ class TaskFile:
         shorten = Shortening(schema.shorten.field.split("."), schema.shorten.keep) if schema.shorten else None
         # Known answers change no result, so they can be added to a finished run.
         description = schema.model_dump(exclude_defaults=True, exclude={"answer", "answer_index"})
+        turns = (f"{message.role}: {message.content}" for message in schema.messages or ())
         return Task(
             digest=digest_of([description, list(self._wordings)]),
-            text=self.text.rstrip(),
+            text=schema.prompt or "\n".join(turns) or f"The messages in {schema.messages_from!r}",
             fields=self._fields(),
             candidates=self._candidates,
             request=self._request,

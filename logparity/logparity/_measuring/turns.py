@@ -48,14 +48,14 @@ def _first(given: Json, count: int) -> Json:
 def _length(side: Side, turn: Sequence[int], rest: Sequence[int]) -> int:
     """How many of `rest`'s first tokens are that turn, or 0. The closing token may be another in mid-conversation."""
     is_special = side.vocabulary.is_special
-    closer = max((at for at, token in enumerate(turn) if is_special(token)), default=None)
-    if closer is None or side.text_of(turn[closer + 1 :]).strip():  # a template that closes a turn with plain text
-        shared = shared_length(turn, rest)
-        return shared if not side.text_of(turn[shared:]).strip() else 0
-    body = side.text_of(turn[:closer]).rstrip()
-    for end in reversed(range(min(closer + 1, len(rest)))):
+    last = max((at for at, token in enumerate(turn) if is_special(token)), default=None)
+    has_closer = last is not None and not side.text_of(turn[last + 1 :]).strip()
+    if not has_closer and not side.text_of(turn[(shared := shared_length(turn, rest)) :]).strip():
+        return shared
+    body = side.text_of(turn[:last] if has_closer else turn).rstrip()
+    for end in reversed(range(min(len(turn) + 1, len(rest)))):
         if is_special(rest[end]):
             written = side.text_of(rest[:end]).strip()
             if body.endswith(written) and (written or not body):
-                return end + 1
+                return end + has_closer
     return 0

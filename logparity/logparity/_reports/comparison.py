@@ -25,7 +25,7 @@ _KINDS = {"tokenizer": "tokenizers", "chat_template": "chat templates"}
 
 # Each holds below its KL. The figures are those of docs/comparing.md, for SmolLM2-135M-Instruct on llama.cpp.
 _SIZES = {
-    1e-6: "nothing: float32's rounding gives as much",
+    1e-6: "negligible: float32's rounding gives as much",
     0.001: "very small: less than quantizing a small model to 8 bits gives (0.003)",
     0.01: "small: about what quantizing a small model to 8 bits gives (0.003)",
     0.1: "moderate: between what quantizing a small model to 8 bits (0.003) and to 4 bits (0.2) gives",

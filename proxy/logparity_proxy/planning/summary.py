@@ -17,7 +17,6 @@ _FAULTS = {
 }
 _USES = {
     "logprobs": Clause.V1,
-    "logprobs with tools": Clause.C3,
     "token ids": Clause.T3,
     "scoring a prompt": Clause.L3,
     "scoring options": Clause.S1,
