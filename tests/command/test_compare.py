@@ -103,7 +103,7 @@ def test_max_kl_sets_the_status_and_text_stays_text(changed, proxied, prompts, t
     write_rows(prompts, [{"prompt": "[b]<i>\x1b[2J"}])
     result = run("compare", proxied, changed.url, "--prompts", prompts, "--max-kl", 1e-5, "--html", tmp_path / "page")
     page = (tmp_path / "page").read_text()
-    assert (result.exit_code, "above --max-kl" in result.stderr) == (1, True)
+    assert (result.exit_code, "--max-kl fails" in result.stderr) == (1, True)
     assert all(part in result.stdout for part in ("[b]<", "by position", "lower bound"))
     assert "[b]&lt;i&gt;\\x1b" in page
     assert "\x1b" not in result.stdout + page

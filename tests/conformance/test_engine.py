@@ -65,4 +65,4 @@ def test_the_reference_gives_the_values_of_transformers():
 
 def test_a_reference_that_does_not_load_is_a_usage_error(tmp_path):
     result = CliRunner().invoke(app, ["check", f"http://127.0.0.1:{free_port()}", "--reference", str(tmp_path)])
-    assert (result.exit_code, "check --reference" in result.stderr) == (2, True)
+    assert (result.exit_code, "Check --reference" in result.stderr) == (2, True)
