@@ -42,7 +42,7 @@ def test_the_manuals_overlay_puts_the_proxy_before_the_labelled_server(namespace
     (overlay / "kustomization.yaml").write_text(manual.split("```yaml\n# mine/kustomization.yaml")[1].split("```")[0])
     objects = [*users_own("llm", {"logparity/sidecar": "true"}, pod_fields), *users_own("other", {}, {})]
     (overlay / "server.yaml").write_text(yaml.safe_dump_all(objects))
-    built = output("kustomize", "build", overlay).replace("registry.example.com/", "")
+    built = output("kustomize", "build", overlay).replace("YOUR_REGISTRY/", "")
     namespace.create_secret("logparity", {"upstream-api-key": "key"})
     namespace.kubectl("apply", "--validate=strict", "-f", "-", input=built)
 
