@@ -12,7 +12,7 @@ from logparity_contract.entries import Json, log_of_sum
 class Token:
     """One token.
 
-    - `text`: with `\\xNN` escapes if the token is a piece of a character; `data` has its bytes
+    - `text`: with `\\xNN` escapes if the token is a piece of a character; `bytes` has those as numbers
     - `logprob`: None for a text's first token, which nothing predicts
     - `top_logprobs`: the most likely tokens in its place, best first, if they were asked for
     - `counted`: whether it counts in its text's `logprob`
@@ -23,7 +23,7 @@ class Token:
     logprob: float | None
     top_logprobs: tuple["Token", ...] = ()
     counted: bool = field(default=True, compare=False)
-    data: bytes | None = field(default=None, repr=False, compare=False)
+    bytes: tuple[int, ...] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +118,7 @@ def _described(token: Token) -> Json:
     others = list(map(_described, token.top_logprobs))
     return {
         "token": token.text,
-        "bytes": token.data,
+        "bytes": token.bytes,
         "logprob": token.logprob,
         "counted": token.counted,
         "top_logprobs": others,
@@ -133,7 +133,7 @@ def _token(described: Json) -> Token:
         logprob=None if value is None or math.isnan(value) else value,
         top_logprobs=tuple(map(_token, described.get("top_logprobs", ()))),
         counted=described.get("counted", True),
-        data=None if data is None else bytes(data),
+        bytes=None if data is None else tuple(data),
     )
 
 

@@ -17,7 +17,7 @@ def test_the_first_lines(source, target, upstream, oracle, tmp_path, monkeypatch
     extra = "" if upstream else "[engine]"
     folder = SERVERS / ("installed-base" if upstream else "installed-engine")  # kept, for its dependencies
     succeed(sys.executable, "-m", "venv", folder)
-    package = f"git+{ROOT.as_uri()}"
+    package = f"git+file://localhost{ROOT}"  # after a name, pip wants a host
     if source == "wheel":
         succeed(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
         package = next(tmp_path.glob("*.whl")).as_uri()

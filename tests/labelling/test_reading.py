@@ -159,11 +159,13 @@ def test_other_quoting_is_never_guessed_and_the_flag_is_named(label, quoting, co
         ('1,Good café\n2,"Bad, very\nbad"\n', "id, text"),
         ('\ufeff\n1;Good café\r\n2;"Bad, very\r\nbad"', "id,text"),
         ('Good café\n"Bad, very\nbad"\n', "text"),
+        ('1,Good café,\n2,"Bad, very\nbad",\n', "id,text"),
     ],
 )
 def test_columns_can_be_named_for_a_file_without_a_header(label, content, columns):
     assert "name its columns with --columns" in label(content).stderr
-    assert (label(content, "--columns", columns).exit_code, texts()) == (0, TEXTS)
+    result = label(content, "--columns", columns)
+    assert (result.exit_code, texts(), "header" in result.stderr) == (0, TEXTS, False)
 
 
 def test_columns_that_do_not_fit_are_named(label):

@@ -1,6 +1,7 @@
 """What the library can be asked, and how its results show themselves."""
 
 import asyncio
+import dataclasses
 import json
 import math
 from pathlib import Path
@@ -33,6 +34,13 @@ def test_a_list_gives_a_list_in_order(direct, tiny):
     assert (math.isnan(short.perplexity), direct.score([])) == (True, [])
     with pytest.raises(logparity.LogparityError, match=r"Item 1: .* no message of the assistant's"):
         direct.score([CHAT, "text"], assistant_only=True)
+
+
+def test_results_can_be_written_as_json(direct):
+    score = json.loads(json.dumps(dataclasses.asdict(direct.score("The café"))))
+    assert bytes(byte for token in score["tokens"] for byte in token["bytes"]).decode().endswith("The café")
+    choices = json.loads(json.dumps(dataclasses.asdict(direct.choose("The", [" cat", " dog"]))))
+    assert [option["text"] for option in choices["options"]] == [" cat", " dog"]
 
 
 def test_windows(direct, tiny):

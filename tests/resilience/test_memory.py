@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import orjson
 import pytest
 
-from logparity import _memory_limit
+from logparity._server import memory_limit
 from logparity._server.settings import ServeSettings
 from logparity_adapters.tokenizing.codecs import JsonCodec
 from logparity_contract.errors import ApiError, SetupError
@@ -166,8 +166,8 @@ async def test_requests_that_wait_for_each_others_memory_do_not_all_time_out():
 
 @pytest.mark.parametrize(("written", "limit"), [("1073741824\n", 2**30), ("max\n", None), (f"{2**63 - 4096}\n", None)])
 def test_the_default_is_the_containers_limit(monkeypatch, tmp_path, written, limit):
-    monkeypatch.setattr(_memory_limit, "_LIMIT_FILES", [tmp_path / "other", tmp_path / "limit"])
-    without = _memory_limit.default_limit()
+    monkeypatch.setattr(memory_limit, "_LIMIT_FILES", [tmp_path / "other", tmp_path / "limit"])
+    without = memory_limit.default_limit()
     (tmp_path / "limit").write_text(written)
     assert ServeSettings(upstream="http://a", workers=2).limits.memory_bytes == (limit or without) // 2
 

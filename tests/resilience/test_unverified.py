@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from logparity import _proxy
+from logparity._server.proxy import Proxy
 from logparity_adapters.client import restarts
 from tests.resilience.asking import GREEDY, PLAIN_CHAT, TEMPERED, holding, is_ours, is_rescored, is_right
 from tests.sidecar.probing import failure_of, metric
@@ -31,8 +31,8 @@ def failing_once(server, response, condition=lambda call: call.body):
 @pytest.fixture
 def profiles(monkeypatch):
     """Those of every probe that ends."""
-    found, probed = [], _proxy.Proxy._probed
-    monkeypatch.setattr(_proxy.Proxy, "_probed", lambda self, n, m: (found.append(m.profile), probed(self, n, m)))
+    found, probed = [], Proxy._probed
+    monkeypatch.setattr(Proxy, "_probed", lambda self, n, m: (found.append(m.profile), probed(self, n, m)))
     return found
 
 
@@ -170,13 +170,13 @@ def test_only_a_request_that_rests_on_the_unverified_fact_waits(start, end_a_rep
 
 
 def test_an_old_profiles_tokenizer_is_freed_without_the_collector(start, server, monkeypatch):
-    tokenizers, probed = [], _proxy.Proxy._probed
+    tokenizers, probed = [], Proxy._probed
 
     def note(self, name, model):
         tokenizers.append(weakref.ref(model.driver.tokenizer))
         probed(self, name, model)
 
-    monkeypatch.setattr(_proxy.Proxy, "_probed", note)
+    monkeypatch.setattr(Proxy, "_probed", note)
     gc.disable()  # as for what the real process has frozen
     try:
         proxy = start(server)

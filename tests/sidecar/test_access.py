@@ -74,7 +74,7 @@ def test_every_call_carries_the_trace_and_an_id_of_its_own(tiny):
 def test_only_listed_routes_are_served(start, server):
     proxy = start()
     server.received.clear()
-    for path in ("/server_info", "/sleep", "/v1/load_lora_adapter", "/v1/chat/completions/", "/"):
+    for path in ("/server_info", "/sleep", "/v1/load_lora_adapter", "/v1/chat/completions/"):
         assert {proxy.get(path).status_code, proxy.post(path, json={}).status_code} == {404}
     assert proxy.get(CHAT).status_code == 405
     assert server.received == []

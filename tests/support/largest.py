@@ -46,12 +46,12 @@ ROUTES = {
         ],
     ),
     paths.SCORE: (
-        score._Score,
+        score.ScoreRequest,
         [{"query": "a", "items": _TEXTS * 4, "label_token_ids": list(range(300, 320))}],
     ),
-    paths.INFERENCE: (vllm._Generate, [{"token_ids": [5], "sampling_params": _SAMPLING}]),
-    paths.TOKENIZE: (tokenizer._TokenizeRequest, [{"prompt": "a", "return_token_strs": True}]),
-    paths.DETOKENIZE: (tokenizer._DetokenizeRequest, [{"tokens": [5]}]),
+    paths.INFERENCE: (vllm.InferenceRequest, [{"token_ids": [5], "sampling_params": _SAMPLING}]),
+    paths.TOKENIZE: (tokenizer.TokenizeRequest, [{"prompt": "a", "return_token_strs": True}]),
+    paths.DETOKENIZE: (tokenizer.DetokenizeRequest, [{"tokens": [5]}]),
     paths.EMBEDDINGS: (embeddings._EmbeddingsRequest, [{"input": "a"}]),
 }
 # These hold the fields of a completion.

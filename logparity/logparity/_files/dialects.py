@@ -111,7 +111,8 @@ def _without_header(opening: list[str], name: str, names: list[str], given: Text
     if given.delimiter or len(names) == 1:
         return Layout(0, names, given.delimiter or _NO_DELIMITER, given.quoting or "double")
     cells = {one: next(csv.reader(filled, delimiter=one, skipinitialspace=True)) for one in _DELIMITERS}
-    if not (fitting := [delimiter for delimiter in _DELIMITERS if len(cells[delimiter]) == len(names)]):
+    fitting = [one for one in _DELIMITERS if len(cells[one]) >= len(names) and not any(cells[one][len(names) :])]
+    if not fitting:
         raise CommandError(f"{name} does not have {len(names)} columns. It starts with {filled[0].strip()[:80]!r}.")
     return Layout(0, names, _delimiter(fitting, filled[0], filled[1:], name), given.quoting or "double")
 

@@ -107,7 +107,7 @@ class TextRows:
             else:
                 yield _row(record, layout)
         counts = {
-            "lines left out above the header": layout.header_line - 1,
+            "lines left out above the header": max(layout.header_line - 1, 0),
             "lines left out below the table": below,
             "blank rows left out": blank,
             f"rows that span several lines, the first from line {first_span}": spanning,
@@ -151,6 +151,7 @@ def _look_like_rows(lines: list[str], layout: Layout) -> bool:
 
 def _row(record: Record, layout: Layout) -> Row:
     cells, names = record.cells, layout.names
+    naming = "the header" if layout.header_line else "--columns"
     if record.error:
         problem = f"its quotes are wrong: {record.error}; {_OTHER_QUOTING}"
     elif any(map(UNDECODED.search, cells)):
@@ -160,9 +161,9 @@ def _row(record: Record, layout: Layout) -> Row:
     elif any(cells[len(names) :]) or any(
         cell for name, cell in zip(names, cells, strict=False) if not name and names.index(name)
     ):
-        problem = f"it has more fields than the header; quote text that holds {layout.delimiter!r}"
+        problem = f"it has more fields than {naming}; quote text that holds {layout.delimiter!r}"
     elif any(names[len(cells) :]):
-        problem = "it has fewer fields than the header"
+        problem = f"it has fewer fields than {naming}"
     else:
         return Row(record.line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
     return Row(record.line, problem=problem)
