@@ -49,6 +49,11 @@ def cpu_seconds(pid: int) -> float:
     return own + sum(cpu_seconds(int(child)) for child in children)
 
 
+def export(commit: str, folder: str) -> None:
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
 @contextmanager
 def upstream(pause: float = 0, source: str | None = None) -> Iterator[str]:
     """`source` is a folder with another commit of logparity, whose probes are then answered too."""

@@ -14,13 +14,21 @@ from itertools import count, islice
 
 import httpx
 
-from bench.against_release import LOADS, export
-from bench.gateways import cpu_seconds, gateway, upstream
+from bench.gateways import cpu_seconds, export, gateway, upstream
 from bench.proxy_speed import PACE, SMALL, paced_cost
-from tests.sidecar.probing import assert_right
+from tests.sidecar.probing import RELAYED, STREAM, assert_right
+from tests.support.replaying import LONG_REQUEST
 from tests.support.wire import CHAT
 
 ROUNDS, SECONDS = 7, 4
+LOADS = {
+    "relayed": RELAYED | {"max_tokens": 16},
+    "relayed, streamed": RELAYED | STREAM | {"max_tokens": 16},
+    "16 x top-5": SMALL,
+    "16 x top-5, streamed": SMALL | STREAM,
+    "256 x top-20": LONG_REQUEST,
+    "256 x top-5, in bursts": SMALL | STREAM | {"max_tokens": 256},
+}
 PACED = "a token x top-5, paced"
 Proxy = tuple[httpx.Client, int]  # with its process id
 

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.against_release import export
+from bench.gateways import export
 from tests.support.oracle import Oracle
 from tests.support.serving import client_for, proxy_in_process
 from tests.support.wire import CHAT, reply_of
