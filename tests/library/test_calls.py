@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import json
 import math
 from pathlib import Path
@@ -60,14 +61,19 @@ def test_only_the_assistants_tokens_count(direct, tiny):
 
 
 def test_a_labels_wordings_add_up(direct, tiny):
-    food, meal, other = (one.logprob for one in true_options(tiny, "The cat ", ["food", "meal", "is"], "")[1])
-    choices = direct.choose("The cat ", {"eats": ["food", "meal"], "other": "is"}, top_logprobs=3)
-    eats = numpy.logaddexp(food, meal)
+    letters = list("abcdefgh")
+    true = dict(zip(letters, (one.logprob for one in true_options(tiny, "The cat ", letters, "")[1]), strict=True))
+    # The two nearest in value, since a far smaller one would vanish in the sum.
+    pair = list(min(itertools.combinations(letters, 2), key=lambda two: abs(true[two[0]] - true[two[1]])))
+    third = next(letter for letter in letters if letter not in pair)
+    choices = direct.choose("The cat ", {"eats": pair, "other": third}, top_logprobs=3)
+    first, second, other = (one.logprob for one in true_options(tiny, "The cat ", [*pair, third], "")[1])
+    eats = numpy.logaddexp(first, second)
     assert [one.logprob for one in choices.options] == pytest.approx([eats, other], abs=1e-3)
     assert math.log(choices.probabilities["eats"] / choices.probabilities["other"]) == pytest.approx(
         eats - other, abs=1e-3
     )
-    assert [one.text for one in choices.options[0].wordings] == ["food", "meal"]
+    assert [one.text for one in choices.options[0].wordings] == pair
     context = tiny.encode("The cat ")[: -1 if choices.healed else None]
     assert [token.id for token in choices.top_logprobs] == tiny.logprobs(context)[-1].topk(3).indices.tolist()
     with pytest.raises(TypeError, match="needs a wording"):
