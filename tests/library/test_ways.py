@@ -86,7 +86,7 @@ def test_threads_share_a_client_and_a_copy_is_another(direct):
 FORKING = """
 import multiprocessing, sys, logparity
 client, text = logparity.Client(sys.argv[1]), "word " * 30_000
-def count(_): return len(client.tokenize(text))
+def count(_): return len(client.tokenize(text)), round(client.score("The cat").logprob, 2)  # a thread, and a socket
 before = count(0)
 with multiprocessing.get_context("fork").Pool(2) as pool:
     assert pool.map(count, range(2)) == [before] * 2 == [count(0)] * 2
