@@ -6,6 +6,7 @@ One server runs at a time, so F32's answers are kept, and given again while the 
 import json
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -16,6 +17,7 @@ from logparity._measuring.prompts import DEFAULT_PROMPTS
 from tests.command.running import document, write_rows
 from tests.live.targets import launched
 from tests.support.serving import SERVERS, in_thread, proxy_in_thread
+from tests.support.wire import CHAT, reply_of
 
 pytestmark = pytest.mark.server("llamacpp")
 TEXTS = [json.loads(line)["prompt"] for line in DEFAULT_PROMPTS.read_text().splitlines()]
@@ -100,3 +102,25 @@ def test_100_tokens_tell_q8_from_f32(oracle, tmp_path, sets):
             assert {result["differs"] for result in results} == {precision != "F32"}
             # llama.cpp joins two line breaks before a digit, where transformers does not.
             assert {result["tokens"] for result in results} <= {99, 100}
+
+
+def test_a_stream_that_ends_inside_a_character_survives_the_noise():
+    """The server streams no such token, and with four bits a second run of the same seed often goes another way."""
+    message = {"role": "user", "content": '今天下午下了很大的雨，所以我们留在家里喝茶、看书。 {"id": 4821,'}
+    asked = {"messages": [message], "temperature": 0.7, "max_tokens": 4, "logprobs": True, "return_token_ids": True}
+    asked |= {"stream": True, "stream_options": {"include_usage": True}}
+    flags = ("-np", "4", "-ctk", "f16", "-ctv", "f16")
+    with (
+        launched("llamacpp", flags, variables={"QUANT": "Q4_0"}) as url,
+        proxy_in_thread(url) as proxy,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        responses = list(pool.map(lambda seed: proxy.post(CHAT, json=asked | {"seed": seed}), range(100)))
+    for response in responses:
+        reply = reply_of(asked, response.text)
+        (choice,) = reply["choices"]
+        entries = choice["logprobs"]["content"]
+        spelled = bytes(byte for entry in entries for byte in entry["bytes"] or ())
+        assert spelled.decode(errors="replace") == choice["message"]["content"]
+        assert len(entries) == reply["usage"]["completion_tokens"] <= 4
+        assert len(entries) == 4 or choice["finish_reason"] == "stop"

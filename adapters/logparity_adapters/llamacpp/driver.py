@@ -128,12 +128,20 @@ class LlamacppDriver(ServerDriver):
         with expected_shape():
             size = size_of_entries(len(reply["tokens"]), job.alternatives)
             entries = await offload(size, replies.whole_entries, reply, self.vocabulary, job.alternatives)
-            if [entry.id for entry in entries[: len(sent)]] != sent:
-                raise UpstreamFault("The upstream's stream lost a token, and a second run went another way.")
             if len(entries) != reply["tokens_predicted"]:
                 raise UpstreamFault("The upstream's reply lacks some of the tokens that it counted.", clause=Clause.V5)
             last = _last_chunk(reply, entries[len(sent) :])
-        yield last
+        if [entry.id for entry in entries[: len(sent)]] == sent:
+            yield last
+            return
+        # The server's noise has sent the second run another way, so the reply goes on from what has left.
+        if self.launch.has_grammar(body):  # it would begin again
+            problem = "The upstream's stream lost a token under a grammar, and a second run went another way."
+            raise UpstreamFault(problem, clause=Clause.V5, remedy="Send it again, or without `stream`")
+        rest = fields | {"max_tokens": fields["max_tokens"] - len(sent), "seed": fields["seed"] + _SEED_STRIDE}
+        async with aclosing(self._run([*ids, *sent], rest, job, caller)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def _stream(self, body: Json, job: Job, caller: Caller) -> Chunks:
         """Ends without a finish if the ids of some tokens cannot be told from the text."""

@@ -85,6 +85,10 @@ class Launch:
         """With the launch's fields where the request's are empty. An empty schema is a grammar all the same."""
         return self.defaults | {name: value for name, value in body.items() if value not in (None, "", [])}
 
+    def has_grammar(self, body: Json) -> bool:
+        """On the token route: the body's, or the launch's."""
+        return _has_grammar(self.said_in(body), on_chat_route=False)
+
     def check_grammar(self, fields: Mapping[str, Any], *, on_chat_route: bool) -> None:
         """The server ends when a grammar allows only tokens that something else forbids."""
         if fields.get("min_tokens") and _has_grammar(fields, on_chat_route=on_chat_route):
