@@ -27,6 +27,7 @@ class Clause(StrEnum):
     C5 = "C5"  # prompt_logprobs
     C6 = "C6"  # the prompt that messages become
     C7 = "C7"  # the message is what the entries spell
+    C8 = "C8"  # field_probabilities
 
     L1 = "L1"  # the shape of completion logprobs
     L2 = "L2"  # an entry for every token
@@ -60,6 +61,14 @@ class Clause(StrEnum):
     S6 = "S6"  # SGLang's /v1/score
     S7 = "S7"  # the spellings of a terminator
     S8 = "S8"  # text without control tokens
+    S9 = "S9"  # a thought before the options
+
+    D1 = "D1"  # the routes for decisions
+    D2 = "D2"  # a question's prompt
+    D3 = "D3"  # its orders
+    D4 = "D4"  # its answer
+    D5 = "D5"  # calibration
+    D6 = "D6"  # limits and errors
 
 
 class Repair(StrEnum):

@@ -249,3 +249,10 @@ def log_of_sum(logprobs: Iterable[float]) -> float:
     values = list(logprobs)
     peak = max(values)
     return peak + math.log(math.fsum(math.exp(value - peak) for value in values))
+
+
+def softmax(scores: Sequence[float]) -> list[float]:
+    peak = max(scores)
+    weights = [math.exp(score - peak) for score in scores]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]

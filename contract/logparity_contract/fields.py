@@ -18,7 +18,7 @@ _VALUE_FIELDS = frozenset(
     {"logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "prompt_logprob_token_ids", "n_probs"}
     | {"return_logprob", "top_logprobs_num", "token_ids_logprob", "token_ids_logprob_rows", "return_entropy"}
     | {"return_sampling_mask", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"}
-    | {"details", "decoder_input_details", "top_n_tokens"}
+    | {"details", "decoder_input_details", "top_n_tokens", "field_probabilities"}
 )
 
 

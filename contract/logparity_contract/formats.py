@@ -11,6 +11,7 @@ from logparity_contract.entries import Json, Kind
 from logparity_contract.sampling import forces_call
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn it on
 ANY_SPACE = r"\s*"
 _LONGEST_DELIMITER = 256  # characters
 

@@ -6,6 +6,10 @@ COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
 RESPONSES = "/v1/responses"
 MODELS = "/v1/models"
+DECISIONS = "/v1/decisions"
+
+# TypeSafe's
+SYSTEM_ONE = "/v1/systemone"
 
 # llama.cpp's, which have shapes of their own. Elsewhere they are OpenAI's.
 SHORT_COMPLETIONS = "/completions"

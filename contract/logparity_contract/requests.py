@@ -71,7 +71,7 @@ class GenerationRequest(Shape):
     _OWN_FIELDS: ClassVar[frozenset[str]] = frozenset(
         {"model", "n", "stream", "stream_options", "prompt", "echo", "logprobs", "top_logprobs", "prompt_logprobs"}
         | {"return_token_ids", "return_tokens_as_token_ids", "logit_bias", "max_completion_tokens", "best_of"}
-        | {"logprobs_mode", "logprobs_timing", "logprob_token_ids"}
+        | {"logprobs_mode", "logprobs_timing", "logprob_token_ids", "field_probabilities"}
     )
 
     model: str | None = None
@@ -104,6 +104,7 @@ class GenerationRequest(Shape):
     logprobs_timing: Timing | None = None
     logprob_token_ids: list[int] = Field(default_factory=list, max_length=MAX_CHOSEN_IDS)
     prompt_logprobs: Alternatives | None = None
+    field_probabilities: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
@@ -165,7 +166,8 @@ class GenerationRequest(Shape):
 
     @property
     def asks_for_tokens(self) -> bool:
-        return self.alternatives is not None or self.prompt_logprobs is not None or self.return_token_ids
+        asks_for_values = self.alternatives is not None or self.prompt_logprobs is not None
+        return asks_for_values or self.return_token_ids or self.field_probabilities
 
     @property
     def sequences(self) -> int:
@@ -284,6 +286,9 @@ class ChatRequest(Conversation, GenerationRequest):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens", "is more than max_completion_tokens")
+        has_schema = self.tools or (self.response_format or {}).get("type") == "json_schema"
+        if self.field_probabilities and (self.continue_final_message or not has_schema):
+            raise InvalidRequest("field_probabilities", "needs a whole reply under a `json_schema`, or `tools`")
         return self
 
     @property
@@ -318,6 +323,8 @@ class CompletionRequest(GenerationRequest):
     def _bounded(self) -> Self:
         if self.sequences > MAX_SEQUENCES:
             raise InvalidRequest("prompt", f"prompts times n must be at most {MAX_SEQUENCES}")
+        if self.field_probabilities:
+            raise InvalidRequest("field_probabilities", "is only for chat")
         return self
 
     @property

@@ -29,12 +29,14 @@ from logparity_proxy.routes.about.openapi import openapi
 from logparity_proxy.routes.choices.handler import choices
 from logparity_proxy.routes.completions.batch import batch
 from logparity_proxy.routes.completions.handler import chat, legacy
+from logparity_proxy.routes.decisions.openai import decisions
+from logparity_proxy.routes.decisions.systemone import systemone, systemone_error
 from logparity_proxy.routes.responses.handler import responses
 from logparity_proxy.routes.sglang import handler as sglang
 from logparity_proxy.routes.sglang.score import score
 from logparity_proxy.routes.sglang.selecting import SentPrompts
 from logparity_proxy.web.admission import Admission
-from logparity_proxy.web.context import SCOPE_KEY, OpenRoute, RequestContext
+from logparity_proxy.web.context import SCOPE_KEY, ForeignRoute, OpenRoute, RequestContext
 from logparity_proxy.web.headers import PassHeaders
 from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.middleware import Admit, Authenticate, Observe, ReportErrors
@@ -80,6 +82,8 @@ def _own_routes() -> list[Route]:
         Route(paths.CHAT, chat, methods=["POST"]),
         Route(paths.COMPLETIONS, legacy, methods=["POST"]),
         Route(paths.CHOICES, choices, methods=["POST"]),
+        Route(paths.DECISIONS, decisions, methods=["POST"]),
+        ForeignRoute(paths.SYSTEM_ONE, systemone, systemone_error),
         Route(paths.EMBEDDINGS, embeddings.embeddings, methods=["POST"]),
         Route(paths.RESPONSES, responses, methods=["POST"]),
         Route(paths.GENERATE, sglang.generate, methods=["POST"]),

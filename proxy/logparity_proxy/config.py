@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from logparity_contract.calibration import Calibration
 from logparity_contract.requests import Timing
 from logparity_contract.sampling import Mode
 
@@ -57,6 +58,7 @@ class Config:
     pass_through: tuple[str, ...]
     is_embedded: bool  # as middleware, around an app that answers its other routes itself
     checkpoints: Path | None = None  # the folder from which the engine may load new weights
+    calibrations: tuple[Calibration, ...] = ()  # of decisions
 
 
 def without_key(text: str, authorization: str | None) -> str:

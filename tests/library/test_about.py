@@ -82,7 +82,8 @@ def test_openapi_is_valid_and_each_example_is_answered_as_it_says(guarded):
         without_key = guarded.request(method, path, json=body.get("example"))
         assert without_key.status_code == (401 if operation["security"] else 200), path
         if operation["security"]:
-            jsonschema.validate(without_key.json(), document["components"]["schemas"]["Error"])
+            failure = operation["responses"]["default"]["content"]["application/json"]["schema"]
+            jsonschema.validate(without_key.json(), failure | {"components": document["components"]})
         reply = guarded.request(method, path, json=body.get("example"), headers={"authorization": "Bearer secret"})
         ((kind, content),) = operation["responses"]["200"]["content"].items()
         assert (reply.status_code, reply.headers["content-type"].partition(";")[0]) == (200, kind), reply.text

@@ -1,6 +1,7 @@
 """Tiny random vision models through the proxy. Every value is held against one whole pass of transformers."""
 
 import io
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +14,8 @@ from logparity_contract.errors import SetupError
 from logparity_engine import data_urls
 from logparity_engine.processing import load_processor
 from tests.sidecar.probing import metric
-from tests.support.choices import assert_right
+from tests.support.choices import assert_right, true_options
+from tests.support.decisions import REFUND, askings
 from tests.support.judge import violations
 from tests.support.pictures import SeeingOracle, asking, drawn, url_of
 from tests.support.serving import proxy_in_thread, wait_until
@@ -216,3 +218,14 @@ def test_a_model_that_can_be_batched_for_text_reads_images_only_if_asked(tmp_pat
     transformers.LlamaConfig().save_pretrained(tmp_path / "text")
     with pytest.raises(SetupError, match="leave out --images"):
         load_processor(str(tmp_path / "text"), is_wanted=True)
+
+
+@pytest.mark.parametrize("url", [RED, BLUE], ids=["red", "blue"])
+def test_a_decision_is_about_its_picture(seeing, proxy, url):
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "It is red"}]
+    reply = proxy.post("/v1/decisions", json={"input": [{"role": "user", "content": parts}], "questions": [REFUND]})
+    ((text, labels, _),) = askings("It is red", REFUND)
+    request = {"messages": asking(text, url)}
+    yes, no = (math.exp(one.logprob) for one in true_options(seeing.look(request), seeing.render(request), labels)[1])
+    (answer,) = reply.json()["answers"]
+    assert (answer["probability"], answer["label_mass"]) == pytest.approx((yes / (yes + no), yes + no), rel=1e-3, abs=0)

@@ -54,7 +54,7 @@ def test_every_field_of_every_route_at_its_largest_stays_within_a_gibibyte(token
         for name, path, body in largest.every_field(random.Random(0), (100_000, 1_500_000, 12_000_000)):
             outcomes[status := extremes.send(url, path, body, seconds=1).status] += 1
             wait_until(lambda: metric(proxy, "requests_in_flight") == 0, 120)
-            assert status in (None, 200, 400, 404, 413), name
+            assert status in (None, 200, 400, 404, 413) or (status, path) == (422, "/v1/systemone"), name
             assert extremes.peak_megabytes(process) < extremes.GIB, name
         assert is_right(proxy.post(LEGACY, json=TEMPERED))
         print(dict(outcomes), f"peak {extremes.peak_megabytes(process):.0f} MB")

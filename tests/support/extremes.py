@@ -123,7 +123,8 @@ def send(url, path, body, seconds):
         with client_for(url) as client, client.stream("POST", path, content=body, timeout=seconds) as response:
             result.status = response.status_code
             if result.status != 200:
-                result.error = orjson.loads(response.read())["error"]
+                refusal = orjson.loads(response.read())
+                result.error = refusal["detail" if path == "/v1/systemone" else "error"]
                 return result
             for _ in response.iter_bytes():
                 if leaving.is_set() or response.num_bytes_downloaded > _ENOUGH:

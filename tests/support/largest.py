@@ -9,6 +9,8 @@ from logparity_contract import paths
 from logparity_contract.requests import ChatRequest, CompletionRequest
 from logparity_proxy.routes import embeddings, tokenizer, vllm
 from logparity_proxy.routes.choices.request import ChoicesRequest
+from logparity_proxy.routes.decisions.openai import DecisionsRequest
+from logparity_proxy.routes.decisions.systemone import SystemOneRequest
 from logparity_proxy.routes.responses.request import ResponsesRequest
 from logparity_proxy.routes.sglang import score
 from logparity_proxy.routes.sglang.request import GenerateRequest
@@ -17,6 +19,8 @@ _TURN = [{"role": "user", "content": "Hi"}]
 _TEXTS = [f"{number:04}" for number in range(1024)]
 _CHAT = {"messages": _TURN, "n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 1}
 _SAMPLING = {"n": 128, "logprobs": 20, "max_tokens": 1}
+_QUESTION = {"type": "choice", "instructions": "a", "choices": [{"value": text} for text in _TEXTS[:16]]}
+_CRITERIA = {"type": "choice", "criteria": dict.fromkeys(_TEXTS[:255])}
 _NATIVE = {"return_logprob": True, "top_logprobs_num": 20}
 
 # For each route its fields, and requests with as many choices, prompts, options or items as it takes.
@@ -34,6 +38,8 @@ ROUTES = {
             {"messages": _TURN, "options": _TEXTS, "literal": {"messages[0]": [[0, 1]]}},
         ],
     ),
+    paths.DECISIONS: (DecisionsRequest, [{"input": "a", "questions": [_QUESTION] * 400}]),
+    paths.SYSTEM_ONE: (SystemOneRequest, [{"state": "a", "questions": dict.fromkeys(_TEXTS[:400], _CRITERIA)}]),
     paths.RESPONSES: (
         ResponsesRequest,
         [{"input": "Hi", "top_logprobs": 20, "max_output_tokens": 500, "stream": True}],

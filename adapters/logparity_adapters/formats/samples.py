@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from logparity_adapters.formats.conversation import Renderer
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest
-from logparity_contract.formats import REASONING_FIELDS
+from logparity_contract.formats import REASONING_FIELDS, THINKING_SWITCHES
 
 QUESTION, THOUGHT, ANSWER = "\u16ee", "\u16f0", "\u16ef"  # runes that no template holds
 NAME, CALL_ID = "find_on_map", "call12345"  # some templates want an id of nine letters or digits
@@ -21,8 +21,8 @@ PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PRO
 TOOLS = [{"type": "function", "function": {"name": NAME, "description": "Finds it", "parameters": PARAMETERS}}]
 CALL = {"id": CALL_ID, "type": "function", "function": {"name": NAME, "arguments": json.dumps(ARGUMENTS)}}
 THOUGHT_FIELDS = (*REASONING_FIELDS, "thinking")
-THINKING_ON = {"chat_template_kwargs": {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}}
-_OFF = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
+THINKING_ON = {"chat_template_kwargs": dict.fromkeys(THINKING_SWITCHES, True) | {"reasoning_effort": "high"}}
+_OFF = {"chat_template_kwargs": dict.fromkeys(THINKING_SWITCHES, False)}
 
 
 def conversation(reply: Json | None = None, **fields: object) -> Json:

@@ -119,6 +119,22 @@ def choices(prepared: Prepared, *, in_slices: bool = False) -> list[Chunks]:
     ]
 
 
+def reader_for(prepared: Prepared, prompt: Prompt | None, prompt_ids: Sequence[int]) -> Reader:
+    """On the server's chat route there is no `prompt`."""
+    plan, fields, model = prepared.plan, prepared.plan.fields, prepared.model
+    if prompt is None:
+        found = model.profile.format
+        own = found.regions_for(fields)
+    elif plan.style is not None:
+        found, own = plan.style.format, tuple(model.driver.regions(plan.style, prompt, fields))
+    else:
+        found, own = _PLAIN_TEXT, ()
+    begun = begun_text(fields) if own else ""
+    tail = model.vocabulary.join(prompt_ids[-_PROMPT_TAIL - len(begun.encode()) :] if own else ())
+    speller = Speller(model.vocabulary, prompt.unfinished if prompt else b"")
+    return Reader(speller, own, found.start(tail.decode(errors="replace"), begun), functions_of(fields))
+
+
 class _Choice:
     """One of a prompt's `n` choices. On the server's chat route there is no `prompt`: the server makes it."""
 
@@ -131,6 +147,7 @@ class _Choice:
         self._caller = prepared.caller
         self._watch, self._have_weights_changed = prepared.watch, prepared.have_weights_changed
         self._prompt = prompt
+        self._reader = partial(reader_for, prepared, prompt)
         self._scores = scores
         job = make_job(self._request, self._plan, self._model.profile, prompt, place, number)
         self._job = replace(job, prompt_alternatives=None) if scores.apart else job
@@ -228,20 +245,6 @@ class _Choice:
             entries = None if self._plan.detail is Detail.TEXT else transcript.generated + last.unlisted
             check_counts(last, None if self._request.has_media else known_length, entries, profile.context_length)
         last.usage = {"prompt_tokens": prompt_length, "completion_tokens": transcript.generated} | last.usage
-
-    def _reader(self, prompt_ids: Sequence[int]) -> Reader:
-        plan, fields, model = self._plan, self._plan.fields, self._model
-        if self._prompt is None:
-            found = model.profile.format
-            own = found.regions_for(fields)
-        elif plan.style is not None:
-            found, own = plan.style.format, tuple(model.driver.regions(plan.style, self._prompt, fields))
-        else:
-            found, own = _PLAIN_TEXT, ()
-        begun = begun_text(fields) if own else ""
-        tail = model.vocabulary.join(prompt_ids[-_PROMPT_TAIL - len(begun.encode()) :] if own else ())
-        speller = Speller(model.vocabulary, self._prompt.unfinished if self._prompt else b"")
-        return Reader(speller, own, found.start(tail.decode(errors="replace"), begun), functions_of(fields))
 
     async def _write_message(self) -> Chunks:
         """Finds the reasoning and tool calls in text from the token route."""

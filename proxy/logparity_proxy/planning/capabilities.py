@@ -120,7 +120,12 @@ def find_capabilities(profile: Profile, policy: Policy) -> dict[Clause, Capabili
         clause: _capability(clause, sample, limits.get(clause), profile, policy) for clause, sample in _NEEDS.items()
     }
     scored = (Clause.S1, Clause.S2, Clause.S3, Clause.S4, Clause.S5, Clause.S6, Clause.S7, Clause.S8)
-    return found | dict.fromkeys(scored, _choices(profile, policy))
+    decided = (Clause.D1, Clause.D2, Clause.D3, Clause.D4, Clause.D5, Clause.D6)
+    choices = _choices(profile, policy)
+    found |= dict.fromkeys((Clause.C8, *scored, Clause.S9, *decided), choices)
+    if choices.status != "refused" and profile.format.thought is None:
+        found[Clause.S9] = replace(choices, limit="this model's template shows no thoughts")
+    return found
 
 
 def _try(sample: Json, profile: Profile, policy: Policy) -> tuple[tuple[Repair, ...], tuple[Unsupported, ...]]:

@@ -47,7 +47,8 @@ def check_request(request: GenerationRequest, profile: Profile) -> None:
         raise Unsupported(
             Clause.F5, "An echo in chat has no entries", "Use prompt_logprobs, or /v1/completions", param="echo"
         )
-    if extra.get("include_reasoning") is False and (request.alternatives is not None or request.return_token_ids):
+    needs_tokens = request.alternatives is not None or request.return_token_ids or request.field_probabilities
+    if extra.get("include_reasoning") is False and needs_tokens:
         remedy = "Leave out include_reasoning, or ask for no logprobs or ids"
         raise Unsupported(Clause.C3, "Entries would reveal the withheld reasoning", remedy, param="include_reasoning")
 

@@ -1,6 +1,7 @@
 """What the proxy says of itself and of the models behind it."""
 
 import importlib.metadata
+import time
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -55,7 +56,14 @@ async def list_models(request: Request) -> Response:
     listings += [
         info.listing | {"id": name} for name in aliases if (info := context.models.known(name, context.caller))
     ]
-    return JsonResponse({"object": "list", "data": listings})
+    return JsonResponse({"object": "list", "data": listings, "models": list(map(_for_typesafe, listings))})
+
+
+def _for_typesafe(listing: Json) -> Json:
+    """Its clients need a date, and the only one that a server gives is `created`."""
+    created = listing.get("created")
+    day = time.gmtime(created if isinstance(created, int) and 0 <= created < 2**35 else 0)
+    return {"name": listing.get("id"), "description": "", "release_date": time.strftime("%Y-%m-%d", day)}
 
 
 async def one_model(request: Request) -> Response:

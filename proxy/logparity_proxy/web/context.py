@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
@@ -33,6 +34,14 @@ class OpenRoute(Route):
     """Needs no key and no slot, and is not recorded: an orchestrator's probes must be answered under overload."""
 
 
+class ForeignRoute(Route):
+    """Of an API whose clients expect errors in another shape than OpenAI's."""
+
+    def __init__(self, path: str, endpoint: Callable[..., object], as_response: Callable[[ApiError], Response]) -> None:
+        super().__init__(path, endpoint, methods=["POST"])
+        self.as_response = as_response
+
+
 class RequestContext:
     # Set on admission. The body is read by then, since an upload must not hold a slot.
     body: bytes
@@ -45,6 +54,7 @@ class RequestContext:
         self.id = given_id if _REQUEST_ID.fullmatch(given_id) else os.urandom(12).hex()
         self.policy = policy = config.policy
         self.keys = config.keys
+        self.calibrations = config.calibrations
         self.caller = Caller(
             headers.get("authorization") or _bearer_of(headers),
             accepts_inexact=policy.marks_inexact,

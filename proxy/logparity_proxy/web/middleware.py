@@ -23,7 +23,7 @@ from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.models.weights import WeightUpdates, updates_weights
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.cancellation import Cancellation, client_left
-from logparity_proxy.web.context import SCOPE_KEY, RequestContext
+from logparity_proxy.web.context import SCOPE_KEY, ForeignRoute, RequestContext
 from logparity_proxy.web.memory import Share
 from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.passing import PassedRoute
@@ -93,7 +93,8 @@ class ReportErrors:
         if error.code == ErrorCode.CLIENT_LEFT:
             return
         if context.status is None:
-            await error_response(error)(scope, receive, send)
+            as_response = context.route.as_response if isinstance(context.route, ForeignRoute) else error_response
+            await as_response(error)(scope, receive, send)
         elif context.encode_error is not None:
             await send({"type": "http.response.body", "body": context.encode_error(error)})
 

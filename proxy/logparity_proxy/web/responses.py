@@ -72,8 +72,8 @@ def written_response(data: bytes | bytearray | Iterator[bytes], headers: Mapping
     return _InPieces(slices, {"content-length": str(len(data)), **(headers or {})})
 
 
-def error_response(error: ApiError) -> Response:
-    return JsonResponse(error.body(), error.status, _ERROR_HEADERS.get(error.status))
+def error_response(error: ApiError, body: Any = None) -> Response:
+    return JsonResponse(body or error.body(), error.status, _ERROR_HEADERS.get(error.status))
 
 
 def plan_headers(mode: str, repairs: tuple[str, ...]) -> dict[str, str]:

@@ -15,6 +15,8 @@ from logparity_contract.errors import ErrorCode
 from logparity_contract.requests import ChatRequest, CompletionRequest
 from logparity_proxy.routes.about.meanings import FIELDS, OVERRIDES, REPLIES
 from logparity_proxy.routes.choices.request import ChoicesRequest
+from logparity_proxy.routes.decisions.openai import DecisionsRequest
+from logparity_proxy.routes.decisions.systemone import SystemOneRequest
 from logparity_proxy.routes.responses.request import ResponsesRequest
 from logparity_proxy.routes.sglang.request import GenerateRequest
 from logparity_proxy.routes.sglang.score import ScoreRequest
@@ -53,6 +55,18 @@ _ROUTES = (
         "The probability of each of a list of options, of any length.",
         ChoicesRequest,
         {"prompt": _TEXT, "options": [" Paris", " London"]},
+    ),
+    _Route(
+        paths.DECISIONS,
+        "OpenAI's Decisions API: probabilities for typed questions about one input.",
+        DecisionsRequest,
+        {"input": "It is cold.", "questions": [{"type": "predicate", "instructions": "Is it a complaint?"}]},
+    ),
+    _Route(
+        paths.SYSTEM_ONE,
+        "The same in TypeSafe's shape, with that API's errors.",
+        SystemOneRequest,
+        {"state": "It is cold.", "questions": {"sad": {"type": "noul", "instructions": "Is it a complaint?"}}},
     ),
     _Route(
         paths.RESPONSES,
@@ -121,7 +135,14 @@ def document() -> Json:
         "servers": [{"url": "."}],
         "paths": {route.path: {"post" if route.body else "get": _operation(route)} for route in _ROUTES},
         "components": {
-            "schemas": {"Error": {"type": "object", "properties": {"error": error}, "required": ["error"]}},
+            "schemas": {
+                "Error": {"type": "object", "properties": {"error": error}, "required": ["error"]},
+                "TypeSafeError": {
+                    "type": "object",
+                    "properties": {"detail": {"type": ["array", "object"]}},
+                    "required": ["detail"],
+                },
+            },
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
@@ -129,7 +150,8 @@ def document() -> Json:
 
 def _operation(route: _Route) -> Json:
     description, schema = REPLIES[route.path]
-    failure = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    error = "TypeSafeError" if route.path == paths.SYSTEM_ONE else "Error"
+    failure = {"application/json": {"schema": {"$ref": f"#/components/schemas/{error}"}}}
     operation: Json = {
         "summary": route.summary,
         "security": [{"key": []}, {}] if route.needs_key else [],

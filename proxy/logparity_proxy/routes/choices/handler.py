@@ -1,18 +1,16 @@
 """`POST /v1/choices`: the whole distribution over a set of options."""
 
+import math
+import statistics
+from collections.abc import Sequence
+
 from starlette.requests import Request
 from starlette.responses import Response
 
-from logparity_contract.backend import Model
-from logparity_contract.caller import Caller
-from logparity_contract.entries import Json
-from logparity_contract.errors import InvalidRequest
-from logparity_contract.requests import Conversation, has_media
+from logparity_contract.entries import Json, log_of_sum
 from logparity_contract.vocabulary import Vocabulary
-from logparity_proxy.generation import prompts
-from logparity_proxy.planning import unverified
-from logparity_proxy.planning.planner import plan_choices
-from logparity_proxy.routes.choices import healing, literal, scoring
+from logparity_proxy.planning import budget
+from logparity_proxy.routes.choices.asking import Asking, Outcome, Scorer
 from logparity_proxy.routes.choices.request import ChoicesRequest
 from logparity_proxy.routes.closing import inexact_field
 from logparity_proxy.web import pieces
@@ -25,80 +23,64 @@ _TOKENS_AT_ONCE = 32  # of each of up to 1,024 options
 async def choices(request: Request) -> Response:
     context = context_of(request)
     asked, caller = await context.parse(ChoicesRequest.from_json), context.caller
-    watch = await context.models.watch(asked.model, caller)
-    model = await unverified.model_for_scoring(watch, caller)
-    if asked.cache_salt is not None:
-        caller.take_identity({"cache_salt": asked.cache_salt})
-    conversation = None if asked.messages is None else _conversation(asked)
-    sees_media = conversation is not None and has_media(conversation["messages"])
-    repairs = plan_choices(model.profile, context.policy, caller, has_media=sees_media)
+    scorer = await Scorer.named(asked.model, asked.cache_salt, context)
+    repairs = scorer.repairs(sees_media=asked.has_media)
+    asking = await Asking.of(asked, scorer, len(context.body))
+    budget.check_totals(*asking.cost, context.policy)
+    first, *_ = outcomes = await asking.outcomes()
+    await scorer.watch.verify_if_needed(caller)
+    asking.offer_for_audit(first)
 
-    shown = await prompts.with_media(conversation, model, caller) if conversation and sees_media else model
-    splits = await _splits(await literal.texts_of(asked, model, caller, len(context.body)), conversation, shown, caller)
-    scored = await scoring.score_split(
-        splits[0], shown, caller, context.policy, asked.terminator, with_lists=asked.top_logprobs > 0
-    )
-    # The baseline is a text of its own, which has none of the prompt's media.
-    baseline = []
-    if splits[1:]:
-        baseline = await scoring.score_split(splits[1], model, caller, context.policy, asked.terminator)
-    await watch.verify_if_needed(caller)
-    probabilities = scoring.probabilities(asked, splits[0], scored, baseline)
-    if context.sample is not None and not sees_media:  # an audit has only the ids
-        best = scored[probabilities.index(max(probabilities))]
-        context.sample.watch, context.sample.was_scored, context.sample.tokens = watch, True, list(splits[0].context)
-        context.sample.extend([*best.healed, *best.own])
-
-    options = [
-        {
-            "index": index,
-            "text": asked.options[index],
-            "probability": probabilities[index],
-            "logprob": option.logprob,
-            "healed_logprob": option.healed_logprob,
-            "counted_logprob": option.counted_logprob,
-            "uncounted": option.uncounted,
-            "greedy": option.greedy,
-            "tokens": pieces.array_of(
-                option.own,
-                lambda run: [_token(entry.id, entry.logprob, model.vocabulary) for entry in run],
-                _TOKENS_AT_ONCE,
-            ),
-        }
-        for index, option in enumerate(scored)
-    ]
-    reply = {
+    vocabulary = scorer.model.vocabulary
+    options = [_option(index, text, outcomes, vocabulary) for index, text in enumerate(asked.options)]
+    prompt_tokens = len(asking.thinker.prompt) if asking.thinker else asking.split.prompt_tokens
+    prompt_tokens += asking.baseline.prompt_tokens if asking.baseline else 0
+    reply: Json = {
         "object": "choices",
         "model": asked.model or caller.model,
-        "best": probabilities.index(max(probabilities)),
-        "healed": splits[0].healed.decode(errors="replace"),
+        "best": max(options, key=lambda option: option["probability"])["index"],
+        "healed": first.split.healed.decode(errors="replace"),
         "options": options,
-        "usage": {"prompt_tokens": sum(split.prompt_tokens for split in splits), "upstream_calls": caller.calls},
+        "usage": {"prompt_tokens": prompt_tokens, "upstream_calls": caller.calls},
     }
     if asked.top_logprobs:
-        best_tokens = list(scored[0].entries[0].top)[: asked.top_logprobs]
-        reply["top_logprobs"] = [_token(*pair, model.vocabulary) for pair in best_tokens]
+        best_tokens = list(first.scored[0].entries[0].top)[: asked.top_logprobs]
+        reply["top_logprobs"] = [_token(*pair, vocabulary) for pair in best_tokens]
+    if thoughts := _thoughts(outcomes):
+        reply |= {"reasoning": thoughts[0]["reasoning"], "reasoning_cut": any(one["cut"] for one in thoughts)}
+        reply["thoughts"] = thoughts
+        reply["usage"]["reasoning_tokens"] = sum(len(one["token_ids"]) for one in thoughts)
     return written_response(pieces.write(reply | inexact_field(caller)), plan_headers("raw", repairs))
 
 
-async def _splits(texts: literal.Texts, conversation: Json | None, model: Model, caller: Caller) -> list[healing.Split]:
-    """The options after the prompt, and then after the baseline prompt if there is one."""
-    if conversation is None:
-        splits = [await healing.split_text(texts.prompt or "", texts.endings, model, caller, texts.mark)]
-    else:
-        marked = conversation | {"messages": texts.messages}
-        splits = [await healing.split_chat(marked, texts.endings, model, caller, texts.mark)]
-    if texts.baseline is not None:
-        splits.append(await healing.split_text(texts.baseline, texts.endings, model, caller, texts.mark))
-    return splits
+def _option(index: int, text: str, outcomes: Sequence[Outcome], vocabulary: Vocabulary) -> Json:
+    """After several thoughts, the chance of an option is the mean of its chances."""
+    first, *_ = scored = [outcome.scored[index] for outcome in outcomes]
+    return {
+        "index": index,
+        "text": text,
+        "probability": statistics.fmean(outcome.probabilities[index] for outcome in outcomes),
+        "logprob": _log_of_mean([option.logprob for option in scored]),
+        "healed_logprob": first.healed_logprob,
+        "counted_logprob": _log_of_mean([option.counted_logprob for option in scored]),
+        "uncounted": statistics.fmean(option.uncounted for option in scored),
+        "greedy": first.greedy,
+        "tokens": pieces.array_of(
+            first.own, lambda run: [_token(entry.id, entry.logprob, vocabulary) for entry in run], _TOKENS_AT_ONCE
+        ),
+    }
 
 
-def _conversation(asked: ChoicesRequest) -> Json:
-    fields = asked.model_dump(include={"messages", "tools", "chat_template_kwargs"}, exclude_none=True)
-    last = Conversation.from_json(fields).messages[-1]
-    if last["role"] == "assistant" and has_media([last]):
-        raise InvalidRequest("messages", "the options continue a final assistant message, so it must be only text")
-    return fields
+def _log_of_mean(logprobs: Sequence[float]) -> float:
+    return log_of_sum(logprobs) - math.log(len(logprobs))
+
+
+def _thoughts(outcomes: Sequence[Outcome]) -> list[Json]:
+    return [
+        {"reasoning": one.text, "cut": one.is_cut, "token_ids": one.ids, "probabilities": outcome.probabilities}
+        for outcome in outcomes
+        if (one := outcome.thought) is not None
+    ]
 
 
 def _token(token: int, logprob: float | None, vocabulary: Vocabulary) -> Json:

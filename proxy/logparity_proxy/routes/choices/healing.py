@@ -24,7 +24,7 @@ from logparity_proxy.routes.choices.literal import Unmarker
 from logparity_proxy.routes.choices.request import MAX_COMBINED_BYTES
 
 _ID_BYTES, _COPY_BYTES = 40, 16  # for each token of the prompt and each option
-_OPTION_BYTES = 200  # for each character of an option, which becomes part of an entry
+OPTION_BYTES = 200  # for each character of an option, which becomes part of an entry
 _TAIL = 256
 _ANCHOR = 4  # tokens of the tail that an option must leave as they are
 _WORD_START = re.compile(r"(?<=\S)\s(?=\w)")
@@ -89,10 +89,7 @@ async def split_chat(fields: Json, endings: Sequence[str], model: Model, caller:
 
 async def _tokenize_chat(fields: Json, endings: Sequence[str], model: Model, caller: Caller) -> _Tokenized:
     *earlier, last = messages = fields["messages"]
-    _check_known(model, endings, "messages")
-    await prompts.check_messages(messages, model, caller)
-    if "chat_template_kwargs" in fields.keys() & model.profile.routes.ignored_fields:
-        raise refusals.not_honoured("chat_template_kwargs")
+    await check_conversation(fields, endings, model, caller)
     if last["role"] != "assistant":
         earlier, last = messages, {"role": "assistant"}
     begun = text_of(last)
@@ -122,7 +119,7 @@ async def _tokenize_chat(fields: Json, endings: Sequence[str], model: Model, cal
         return _Tokenized(text, prompt.ids, await continued(prompt, endings, model, caller))
 
     # The server's ids are not those of the text that they spell, so it renders each option.
-    _check_combined(text, endings)
+    check_combined(text, endings)
     await caller.memory.use(_ID_BYTES * len(marked.ids) * len(endings))
     wholes = [(await rendered(ending)).ids for ending in endings]
     ids = (await rendered("")).ids if begun else marked.ids[: shared_length(marked.ids, (await rendered("a")).ids)]
@@ -138,7 +135,7 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
     text, ids = prompt.text, list(prompt.ids[: len(prompt.ids) - prompt.closing])
     if len(ids) > model.profile.context_length:
         prompts.check_fit(ids, 0, model, "prompt")
-    await caller.memory.use(_COPY_BYTES * len(ids) * len(endings) + _OPTION_BYTES * sum(map(len, endings)))
+    await caller.memory.use(_COPY_BYTES * len(ids) * len(endings) + OPTION_BYTES * sum(map(len, endings)))
     wholes: dict[str, list[int]] = {}
     cuts = [
         found.start() for found in _WORD_START.finditer(text, max(0, len(text) - 8 * _TAIL), max(0, len(text) - _TAIL))
@@ -151,7 +148,7 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
             if same >= _ANCHOR and tokens[: junk + _ANCHOR] == tail[: junk + _ANCHOR]:
                 wholes[ending] = await offload(len(ids), add, ids[: len(ids) - same], tokens[junk:])
     if rest := [ending for ending in endings if ending not in wholes]:
-        _check_combined(text, rest)
+        check_combined(text, rest)
         for ending, tokens in zip(
             rest, await model.driver.split([text + ending for ending in rest], caller), strict=True
         ):
@@ -161,9 +158,11 @@ async def continued(prompt: Prompt, endings: Sequence[str], model: Model, caller
 
 async def _split(tokenized: _Tokenized, mark: str, model: Model, caller: Caller, param: str) -> Split:
     text, ids, wholes = tokenized
+    copies = _COPY_BYTES * len(ids) * len(wholes)
     if mark:
-        _check_combined(text, [""] * len(wholes))
-        await caller.memory.use(_COPY_BYTES * sum(map(len, wholes)))
+        check_combined(text, [""] * len(wholes))
+        await caller.memory.use(further := _COPY_BYTES * sum(map(len, wholes)))
+        copies += further
         unmarker = Unmarker(mark, model, caller)
         text, ids = text.replace(mark, ""), await unmarker.ids(ids)
         wholes = [await unmarker.ids(whole) for whole in wholes]
@@ -172,16 +171,25 @@ async def _split(tokenized: _Tokenized, mark: str, model: Model, caller: Caller,
     split = await offload(size, lambda: Split.of(text, list(ids), list(map(list, wholes)), start, model.vocabulary))
     prompts.check_fit([*split.context, *max(split.branches, key=len)], 0, model, param)
     model.vocabulary.check([token for branch in split.branches for token in branch], "options")
+    caller.memory.free(copies)  # a request for decisions keeps thousands of splits
+    await caller.memory.use(_ID_BYTES * len(split.context))
     return split
+
+
+async def check_conversation(fields: Json, endings: Sequence[str], model: Model, caller: Caller) -> None:
+    _check_known(model, endings, "messages")
+    await prompts.check_messages(fields["messages"], model, caller)
+    for name in {"chat_template_kwargs", "reasoning_effort"} & fields.keys() & model.profile.routes.ignored_fields:
+        raise refusals.not_honoured(name)
 
 
 def _check_known(model: Model, endings: Sequence[str], param: str) -> None:
     if not model.profile.tokens.knows_prompts:
         raise refusals.unknown_split(Clause.S2, param)
     prompts.check_text_length(max(map(len, endings)), model, "options")
-    _check_combined("", endings)
+    check_combined("", endings)
 
 
-def _check_combined(text: str, endings: Sequence[str]) -> None:
+def check_combined(text: str, endings: Sequence[str]) -> None:
     if len(text.encode()) * len(endings) + sum(map(len, endings)) > MAX_COMBINED_BYTES:
         raise InvalidRequest("options", f"together with the prompt they must be at most {MAX_COMBINED_BYTES} bytes")

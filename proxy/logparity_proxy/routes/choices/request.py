@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 from logparity_contract.entries import Json
 from logparity_contract.errors import InvalidRequest, quoted
 from logparity_contract.profile import USUAL_ALTERNATIVES
-from logparity_contract.requests import Conversation, Shape, text_of
+from logparity_contract.requests import Conversation, Shape, has_media, text_of
+from logparity_contract.thinking import MayThink
 
 MAX_OPTIONS = 1024
 # Of the options with their terminators, and of the prompt too wherever it must be tokenized with each of them.
@@ -57,6 +58,8 @@ class ChoicesRequest(TextsRequest):
     top_logprobs: Annotated[int, Field(ge=0, le=USUAL_ALTERNATIVES)] = 0
     tools: list[Json] | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+    think: MayThink = None
     cache_salt: str | None = None
     user: str | None = None
 
@@ -67,7 +70,7 @@ class ChoicesRequest(TextsRequest):
             raise InvalidRequest(name, "is not a field of this route")
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequest("prompt", "give either `prompt` or `messages`")
-        for name in ("tools", "chat_template_kwargs"):
+        for name in ("tools", "chat_template_kwargs", "reasoning_effort", "think"):
             if getattr(self, name) is not None and self.messages is None:
                 raise InvalidRequest(name, "needs `messages`")
         if (self.normalize == "unconditional") != (self.baseline_prompt is not None):
@@ -78,9 +81,12 @@ class ChoicesRequest(TextsRequest):
         size = sum(len(option.encode()) for option in self.options) + len(self.options) * len(self.terminator.encode())
         if size > MAX_COMBINED_BYTES:
             raise InvalidRequest("options", f"with their terminators they must be at most {MAX_COMBINED_BYTES} bytes")
-        if self.literal:
-            self.check_literal()
+        self.check_literal()
         return self
+
+    @property
+    def has_media(self) -> bool:
+        return has_media(self.messages or [])
 
     @property
     def endings(self) -> list[str]:

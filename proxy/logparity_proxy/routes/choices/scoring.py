@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
-from logparity_contract.entries import Entry, check_entries
+from logparity_contract.entries import Entry, check_entries, softmax
 from logparity_contract.errors import Unsupported
 from logparity_contract.offload import all_of, offload, size_of_entries
 from logparity_contract.vocabulary import Vocabulary
@@ -58,14 +59,27 @@ def _total(entries: Sequence[Entry]) -> float:
     return math.fsum(-math.inf if entry.logprob is None else entry.logprob for entry in entries)
 
 
+class Cost(NamedTuple):
+    calls: int
+    tokens: int
+
+
+def cost_of(split: Split, model: Model, *, longer_by: int = 0) -> Cost:
+    """For the budgets. Options that differ only in their last token are read in one pass."""
+    scoring, own = model.profile.scoring, sum(map(len, split.branches))
+    assert scoring is not None
+    stems = {tuple(branch[:-1]) for branch in split.branches} | {()}
+    calls = max(1, sum(map(len, stems))) if scoring.steps else 1
+    return Cost(calls, (len(split.context) + longer_by) * (1 if scoring.reuses_prefix else len(stems)) + own)
+
+
 async def score_split(
     split: Split, model: Model, caller: Caller, policy: Policy, terminator: str = "", *, with_lists: bool = False
 ) -> list[Scored]:
     scoring, context = model.profile.scoring, len(split.context)
     assert scoring is not None
     own = sum(map(len, split.branches))
-    passes = 1 if scoring.reuses_prefix else sum(len(branch) > 1 for branch in split.branches) + 1
-    budget.check_totals(own - len(split.branches) if scoring.steps else 1, context * passes + own, policy)
+    budget.check_totals(*cost_of(split, model), policy)
     if scoring.longest is not None and context + max(map(len, split.branches)) > scoring.longest:
         raise Unsupported(
             Clause.S1, f"The backend scores at most {scoring.longest} tokens", "Shorten it", param="prompt"
@@ -118,11 +132,7 @@ def _without_overlaps(scored: Sequence[Scored], vocabulary: Vocabulary) -> list[
 def probabilities(
     request: ChoicesRequest, split: Split, scored: Sequence[Scored], baseline: Sequence[Scored]
 ) -> list[float]:
-    scores = _normalized(request, split, scored, baseline)
-    peak = max(scores)
-    weights = [math.exp(score - peak) for score in scores]
-    total = math.fsum(weights)
-    return [weight / total for weight in weights]
+    return softmax(_normalized(request, split, scored, baseline))
 
 
 def _normalized(

@@ -31,7 +31,7 @@ async def batch(request: Request) -> Response:
     for asked in conversations:
         pipeline.apply_ids_default(asked, context.policy)
     first, *others = every = [await pipeline.prepare(asked, context) for asked in conversations]
-    writer = await ReplyWriter.open(first)
+    writer = await ReplyWriter.open(first, context.policy)
     for prepared in others:
         writer.add_conversation(prepared)
     repairs = dict.fromkeys(repair for prepared in every for repair in prepared.plan.repairs)
@@ -40,7 +40,7 @@ async def batch(request: Request) -> Response:
 
 def _listed(document: Json) -> list[Any]:
     asks_of_prompt = document.get("prompt_logprobs") is not None
-    if name := "prompt_logprobs" if asks_of_prompt else first_set(document, ("n", "stream")):
+    if name := "prompt_logprobs" if asks_of_prompt else first_set(document, ("n", "stream", "field_probabilities")):
         raise InvalidRequest(name, "is not for a batch of conversations")
     listed = document.get("messages")
     if not (isinstance(listed, list) and 1 <= len(listed) <= MAX_CHOICES):

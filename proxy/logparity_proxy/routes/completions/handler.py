@@ -53,8 +53,8 @@ def _limit_beyond_context(document: Json, context: RequestContext) -> str | None
 async def _rebuild(asked: GenerationRequest, context: RequestContext) -> Response:
     pipeline.apply_ids_default(asked, context.policy)
     prepared = await pipeline.prepare(asked, context)
-    headers = plan_headers(prepared.plan.mode, prepared.plan.repairs)
-    writer = await ReplyWriter.open(prepared)
+    writer = await ReplyWriter.open(prepared, context.policy)
+    headers = plan_headers(prepared.plan.mode, writer.repairs)
     if asked.stream:
         return await EventStream.open(writer.events(), headers | {TIMING_HEADER: prepared.plan.timing})
     return written_response(await writer.whole(), headers)

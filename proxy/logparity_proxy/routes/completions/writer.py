@@ -9,22 +9,27 @@ from dataclasses import replace
 from logparity_contract.entries import Chunk, Json, add_fields
 from logparity_contract.offload import LARGE, SMALL, offload, size_of_entries, take_turn
 from logparity_contract.requests import ChatRequest, CompletionRequest
+from logparity_proxy.config import Policy
 from logparity_proxy.generation import pipeline
 from logparity_proxy.generation.fanout import collect, interleave
 from logparity_proxy.routes.closing import closing_fields
 from logparity_proxy.routes.completions.rendering import ChatRenderer, ChoiceRenderer, CompletionRenderer
 from logparity_proxy.routes.completions.usage import Usage
+from logparity_proxy.routes.fields.scoring import FieldScorer
 from logparity_proxy.web import pieces
 
 _CHOICE_TOKENS = 16  # setting up a choice takes about as long as placing so many
 
 
 class ReplyWriter:
-    def __init__(self, prepared: pipeline.Prepared, offsets: Sequence[list[int]]) -> None:
+    def __init__(self, prepared: pipeline.Prepared, offsets: Sequence[list[int]], fields: FieldScorer | None) -> None:
         request, caller = prepared.request, prepared.caller
+        self.repairs = tuple(dict.fromkeys(prepared.plan.repairs + fields.repairs)) if fields else prepared.plan.repairs
         self._request = request
         self._caller = caller
         self._choices = pipeline.choices(prepared)
+        if fields is not None:
+            self._choices = list(map(fields.added_to, self._choices))
         self._renderers = _renderers(prepared, offsets)
         self._usage = Usage(request.n)
         self._ends_with_usage = (
@@ -46,12 +51,13 @@ class ReplyWriter:
         }
 
     @classmethod
-    async def open(cls, prepared: pipeline.Prepared) -> "ReplyWriter":
+    async def open(cls, prepared: pipeline.Prepared, policy: Policy) -> "ReplyWriter":
         request, prompts, vocabulary = prepared.request, prepared.prompts, prepared.model.vocabulary
         shows_offsets = request.echo and request.alternatives is not None
+        fields = await FieldScorer.of(prepared, policy) if request.field_probabilities else None
 
         def build() -> "ReplyWriter":
-            return cls(prepared, [prompt.offsets(vocabulary) if shows_offsets else [] for prompt in prompts])
+            return cls(prepared, [prompt.offsets(vocabulary) if shows_offsets else [] for prompt in prompts], fields)
 
         tokens = sum(len(prompt.ids) for prompt in prompts) if request.prompt_alternatives is not None else 0
         return await offload(size_of_entries(tokens + _CHOICE_TOKENS * request.sequences), build)

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from logparity_contract import paths
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
-from logparity_contract.errors import ApiError, ErrorCode, Unsupported, UpstreamFault
+from logparity_contract.errors import ApiError, ErrorCode, InvalidRequest, Unsupported, UpstreamFault
 from logparity_contract.events import encode_event
 from logparity_contract.offload import offload, size_of_entries
 from logparity_contract.sampling import BOOKKEEPING_FIELDS
@@ -71,6 +71,8 @@ class _NamedEventStream(EventStream):
 async def responses(request: Request) -> Response:
     context = context_of(request)
     head = await context.parse(ResponsesHead.from_json)
+    if (head.model_extra or {}).get("field_probabilities"):
+        raise InvalidRequest("field_probabilities", "is only for chat")
     has_server = request.app.state.forward is not None
     if head.looks_up and not context.models.backend_for(context.caller).may_store_responses:
         raise _no_store(head.looks_up)
