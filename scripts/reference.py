@@ -17,8 +17,9 @@ from logparity_proxy.routes.about.openapi import document
 DOCS = Path(__file__).parents[1] / "docs"
 _NOTICE = "<!-- Made from the code by scripts/reference. -->"
 _ORDER = (
-    *("Client", "AsyncClient", "compare", "compare_rollouts", "check"),
-    *("Choices", "Option", "Score", "Token", "Rows", "Comparison", "CheckReport", "LogparityError", "Middleware"),
+    *("Client", "AsyncClient", "calibrate", "compare", "compare_rollouts", "check"),
+    *("Choices", "Option", "Decision", "Score", "Token", "Rows", "Comparison", "CheckReport"),
+    *("LogparityError", "Middleware"),
 )
 
 

@@ -8,12 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from logparity._client.calibrating import calibrate
     from logparity._client.checking import CheckReport, check
     from logparity._client.clients import AsyncClient, Client
     from logparity._client.comparing import Comparison, compare, compare_rollouts
     from logparity._client.rows import Rows
     from logparity._errors import LogparityError
-    from logparity._results import Choices, Option, Score, Token
+    from logparity._results import Choices, Decision, Option, Score, Token
     from logparity._server.middleware import Middleware
 
 __all__ = [
@@ -22,12 +23,14 @@ __all__ = [
     "Choices",
     "Client",
     "Comparison",
+    "Decision",
     "LogparityError",
     "Middleware",
     "Option",
     "Rows",
     "Score",
     "Token",
+    "calibrate",
     "check",
     "compare",
     "compare_rollouts",
@@ -35,12 +38,13 @@ __all__ = [
 
 # Each is imported when it is first used, so that `logparity --help` starts at once.
 _HOMES = {
+    "_client.calibrating": ("calibrate",),
     "_client.checking": ("CheckReport", "check"),
     "_client.clients": ("AsyncClient", "Client"),
     "_client.comparing": ("Comparison", "compare", "compare_rollouts"),
     "_client.rows": ("Rows",),
     "_errors": ("LogparityError",),
-    "_results": ("Choices", "Option", "Score", "Token"),
+    "_results": ("Choices", "Decision", "Option", "Score", "Token"),
     "_server.middleware": ("Middleware",),
 }
 

@@ -1,4 +1,4 @@
-"""What `choose` and `score` return, and how it is read from a reply."""
+"""What `choose`, `decide` and `score` return, and how it is read from a reply."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from logparity._reports import notebook
 from logparity_contract.entries import Json, log_of_sum
+from logparity_contract.questions import choice_labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,7 @@ class Choices:
     - `healed`: the end of the prompt that shares a token with the options, and was scored with them
     - `inexact`: the clauses missed, under `on_inexact="mark"`
     - `top_logprobs`: the tokens that the model expects there, if they were asked for
+    - `reasoning`, `reasoning_cut`: with `think`, the first thought, and whether any had to be closed
     """
 
     model: str
@@ -66,6 +68,8 @@ class Choices:
     healed: str
     inexact: tuple[str, ...]
     top_logprobs: tuple[Token, ...] = ()
+    reasoning: str | None = None
+    reasoning_cut: bool = False
 
     @property
     def probabilities(self) -> dict[str, float]:
@@ -79,6 +83,44 @@ class Choices:
 
     def _repr_html_(self) -> str:
         return notebook.bars(self.probabilities, self.mass, self.model, self.inexact)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """The answer to one question. A notebook shows it as bars.
+
+    - `answer`: the likeliest of True and False, of the choices, or of the levels' labels
+    - `probabilities`: of each of those
+    - `confidence`: from 0 for an even spread to 1 for certainty
+    - `score`: for levels, the expected place, counted from 0
+    - `mass`: how much of the model's probability the options hold together. If it is little, it expects other words.
+    - `flips`: the share of the orders of the choices in which another one won
+    - `calibration`: the digest of the one that was applied
+    - `reasoning`, `reasoning_cut`, `inexact`: as in `Choices`
+    """
+
+    model: str
+    name: str | None
+    answer: str | bool
+    probabilities: dict[str | bool, float]
+    confidence: float
+    score: float | None
+    mass: float
+    flips: float
+    calibration: str | None
+    reasoning: str | None
+    reasoning_cut: bool
+    inexact: tuple[str, ...]
+
+    @property
+    def probability(self) -> float:
+        """Of True, for a question of yes or no. Otherwise that of the answer."""
+        return self.probabilities[True if self.probabilities.keys() == {True, False} else self.answer]
+
+    def _repr_html_(self) -> str:
+        labels = choice_labels(list(self.probabilities))
+        chances = dict(zip(labels, self.probabilities.values(), strict=True))
+        return notebook.bars(chances, self.mass, self.model, self.inexact)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +194,36 @@ def read_choices(reply: Json) -> Choices:
         healed=reply["healed"],
         inexact=tuple(reply.get("logparity", {}).get("inexact", ())),
         top_logprobs=tuple(map(_token, reply.get("top_logprobs", ()))),
+        reasoning=reply.get("reasoning"),
+        reasoning_cut=reply.get("reasoning_cut", False),
+    )
+
+
+def read_decisions(reply: Json) -> list[Decision]:
+    inexact = tuple(reply.get("logparity", {}).get("inexact", ()))
+    return [_decision(answer, reply["model"], inexact) for answer in reply["answers"]]
+
+
+def _decision(answer: Json, model: str, inexact: tuple[str, ...]) -> Decision:
+    chances: dict[str | bool, float] = {}
+    if answer["type"] == "predicate":
+        chances = {True: answer["probability"], False: 1 - answer["probability"]}
+    for listed in answer.get("probabilities", ()):
+        key = listed.get("label", listed["value"])
+        chances[key] = chances.get(key, 0) + listed["probability"]
+    return Decision(
+        model=model,
+        name=answer["name"],
+        answer=answer.get("choice", max(chances, key=chances.__getitem__)),
+        probabilities=chances,
+        confidence=answer["confidence"] if "confidence" in answer else abs(chances[True] - chances[False]),
+        score=answer.get("score"),
+        mass=answer["label_mass"],
+        flips=answer["flips"],
+        calibration=answer["calibration"],
+        reasoning=answer.get("reasoning"),
+        reasoning_cut=answer.get("reasoning_cut", False),
+        inexact=inexact,
     )
 
 

@@ -12,6 +12,7 @@ from logparity._datasets.scoring import ScoringPlan
 from logparity._datasets.stage import Stage, prepare
 from logparity._datasets.task import Plan
 from logparity._errors import CommandError
+from logparity._labelling.calibrated import read_calibration
 from logparity._labelling.survey import LabellingPlan
 from logparity._labelling.task_file import TaskFile
 from logparity._measuring.text_score import Method
@@ -33,17 +34,19 @@ def choose(
     concurrency: int = 8,
     batch_size: int = 256,
     first_index: int | None = None,
+    calibration: str | os.PathLike[str] | None = None,
     tokenizer: str | None = None,
     **map_options: Any,
 ) -> ray.data.Dataset:
     """One result for each row of `dataset`, by the task file at `task`.
 
     Each of the `workers` keeps up to `concurrency` rows in flight. `url`, `api_key`, `model` and `tokenizer` are as for
-    `Client`, and `map_options` go to `map_batches`. `first_index` is the command's `--first-index`. A task that does
-    not fit the first rows is a `ValueError`, before any request.
+    `Client`, and `map_options` go to `map_batches`. `first_index` and `calibration` are the command's. A task that
+    does not fit the first rows is a `ValueError`, before any request.
     """
     with _as_value_error():
-        plan = LabellingPlan(TaskFile.read(Path(task)), first_index=first_index)
+        fitted = None if calibration is None else read_calibration(calibration)
+        plan = LabellingPlan(TaskFile.read(Path(task)), first_index=first_index, calibration=fitted)
         address = _address(url, api_key, model, tokenizer)
         return _stage(dataset, plan, address, workers, concurrency, batch_size, map_options)
 

@@ -37,7 +37,7 @@ def test_accuracy_confusion_and_calibration(label):
     assert [(found["rows"], found["accuracy"]) for found in answers["calibration"]] == [(2, 0.5), (4, 0.75)]
     assert answers["calibration_error"] == pytest.approx((2 * 0.15 + 4 * 0.2) / 6)
     assert all(part in result.stderr for part in ("Accuracy 66.7%", "answer \\ choice", "90% to 100%", 'such as "c"'))
-    assert "Warning" not in result.stderr
+    assert (result.stderr.count("Warning"), "no better than the baseline" in result.stderr) == (1, True)
 
     label(content, "--answer", "truth", "--json", "summary.json")
     assert (summary()["answers"], summary()["resumed"]) == (answers, 9)
@@ -61,7 +61,7 @@ def test_an_index_is_never_taken_for_an_option_of_the_same_digits(label):
 @pytest.mark.parametrize(("rows", "warnings"), [(2, 1), (80, 2)])
 def test_little_probability_draws_a_warning_and_in_a_long_run_an_early_one(label, rows, warnings):
     said = label("text\n0.5 0.9\n" + "0.5 0.01\n" * (rows - 1)).stderr
-    assert (said.count("Warning"), f"in {rows - 1} of {rows} rows" in said) == (warnings, True)
+    assert (said.count("Warning: in"), f"in {rows - 1} of {rows} rows" in said) == (warnings, True)
     assert said.count('In line 3 it expects " the" 60.7%.') == warnings
 
 

@@ -41,7 +41,7 @@ def test_a_labels_wordings_add_up(label, tiny):
     assert_result({k: math.log(v) for k, v in masses.items()}, {k: v / (x + y + z + q) for k, v in masses.items()})
 
 
-def test_rotation_is_the_mean_over_orders(label, tiny):
+def test_rotation_is_the_mean_of_the_orders_logprobs(label, tiny):
     task = """
 prompt: "{% for option in options %}{{ option.marker }}) {{ option }} {% endfor %}Answer:"
 options_from: meta.choices
@@ -50,12 +50,13 @@ separator: " "
 rotate: true
 """
     label.task(task, [{"meta": {"choices": ["cat", "food", "Paris"]}}])
-    masses, probabilities = (dict.fromkeys(["cat", "food", "Paris"], 0) for _ in range(2))
+    masses, weights = (dict.fromkeys(["cat", "food", "Paris"], start) for start in (0, 1))
     for order in (["cat", "food", "Paris"], ["food", "Paris", "cat"], ["Paris", "cat", "food"]):
         found = chances(tiny, "X) {} Y) {} Z) {} Answer:".format(*order), [" X", " Y", " Z"])
         for name, chance in zip(order, found, strict=True):
             masses[name] += chance / 3
-            probabilities[name] += chance / sum(found) / 3
+            weights[name] *= chance ** (1 / 3)
+    probabilities = {name: weight / sum(weights.values()) for name, weight in weights.items()}
     assert_result({name: math.log(mass) for name, mass in masses.items()}, probabilities)
 
 

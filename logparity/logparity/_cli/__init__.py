@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 COMMANDS = {
     "serve": "Serve the OpenAI API with exact logprobs, in front of a server or from the bundled engine.",
     "choose": "Give the probability of each option, for one prompt or for every row of a data set.",
+    "calibrate": "Fit the probabilities of `choose` to known answers, for `choose`, decisions and `serve` to apply.",
     "score": "Give each token's logprob and the perplexity, for one text or for every row of a data set.",
     "check": "Find out whether a server's logprobs can be trusted. Exits 0 if so, 1 if not, 2 if it could not check.",
     "compare": "Measure how far two servers or models differ. Exits 1 above --max-kl, 2 if it could not.",

@@ -17,6 +17,7 @@ from logparity._errors import CommandError, LogparityError
 from logparity._files.reading import SAVE_AS_UTF8, UNDECODED, read_text
 from logparity._labelling.flags import Flags
 from logparity._labelling.preview import preview
+from logparity._labelling.survey import USUAL_PRECISION
 from logparity._labelling.task import Normalize
 from logparity._reports.labels import ADVICE, EXPECTED_TOKENS, LITTLE_MASS, instead, print_options, print_summary
 from logparity._reports.progress import say
@@ -30,6 +31,7 @@ _LONGEST_PROMPT = 2**25
 _FOR_ROWS = (
     *shared.FOR_ROWS,
     *("--task", "--messages", "--image-root", "--answer", "--answer-index", "--first-index", "--json", "--html"),
+    *("--precision", "--calibration"),
 )
 _IN_A_TASK = (
     *("--option", "--prompt-file", "--chat", "--system", "--messages", "--image"),
@@ -76,6 +78,13 @@ def choose(
     first_index: Annotated[
         int | None, typer.Option(min=0, max=1, help="1 if known answers count the options from 1.")
     ] = None,
+    precision: Annotated[
+        float,
+        typer.Option(metavar="SHARE", help="Find the probability above which this share of the choices is right."),
+    ] = USUAL_PRECISION,
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Apply this file from `logparity calibrate`.")
+    ] = None,
     json: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the summary as JSON.")] = None,
     html: Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write the summary as a page.")] = None,
     encoding: shared.Encoding = None,
@@ -121,13 +130,15 @@ def choose(
             asked["images"] = ["{image}"]
         reports = Reports(json, html)
         rows = client.label(
-            shared.data_of(sources, output, reports, task, prompt_file),
+            shared.data_of(sources, output, reports, task, prompt_file, calibration),
             task=task,
             messages=messages,
             image_root=image_root,
             answer=answer,
             answer_index=answer_index,
             first_index=first_index,
+            precision=precision,
+            calibration=calibration,
             **asked,
             **shared.run_options(context),
         )

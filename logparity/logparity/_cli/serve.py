@@ -27,6 +27,7 @@ _GROUPS = {
     ),
     "Self-checks": ("canary_interval", "audit_rate"),
     "Scoring": ("scoring", "steering", "find_ranks", "scorer", "scorer_model", "allow_logprob_token_ids"),
+    "Decisions": ("calibration",),
     "Bundled engine": ("device", "dtype", "cache_tokens", "images", "checkpoints"),
     "Limits": (
         "max_memory",

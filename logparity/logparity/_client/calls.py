@@ -19,6 +19,7 @@ from logparity_contract.entries import Json
 
 Messages = Sequence[Mapping[str, Any]]
 Options = Iterable[str] | Mapping[str, str | Sequence[str]]
+Thinking = bool | Mapping[str, Any] | None
 Spans = Mapping[str, Sequence[tuple[int, int]]]
 
 
@@ -34,6 +35,8 @@ async def choose(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     literal: Spans | None = None,
     top_logprobs: int = 0,
+    think: Thinking = None,
+    reasoning_effort: str | None = None,
 ) -> Choices:
     """The probability of each option after a text, or as the answer to chat messages.
 
@@ -41,14 +44,20 @@ async def choose(
     - `terminator`: text that must follow, so that `cat` is not credited with `cats`
     - `normalize`: `"tokens"` or `"bytes"` divides by an option's length; `"unconditional"` subtracts its logprob
       after `baseline_prompt`
-    - `tools`, `chat_template_kwargs`: for the chat template
+    - `tools`, `chat_template_kwargs`, `reasoning_effort`: for the chat template
+    - `think`: have the model reason before it answers messages: True, or settings such as `{"max_tokens": 512}`
     - `literal`: spans of characters in which no control token is read, as in `{"prompt": [(8, 23)]}`
     - `top_logprobs`: also list up to 20 tokens that the model expects there
     """
     labels = wordings_of(options)
     texts = [text for wordings in labels.values() for text in wordings] if labels else plain(list(options))
     scoring = {"terminator": terminator, "normalize": normalize, "baseline_prompt": baseline_prompt}
-    template = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+    template: Json = {
+        "tools": tools,
+        "chat_template_kwargs": chat_template_kwargs,
+        "reasoning_effort": reasoning_effort,
+    }
+    template |= {"think": think}
     body = _about(prompt, options=texts, literal=literal, top_logprobs=top_logprobs or None, **scoring, **template)
     asker = Asker(self._connection())
     try:

@@ -1,21 +1,22 @@
-"""The two clients. Each method is written once, in `calls` or `rows`."""
+"""The two clients. Each method is written once, in `calls`, `deciding` or `rows`."""
 
 import functools
 import os
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
 
 import httpx
 
-from logparity._client import calls, rows
+from logparity._client import calls, deciding, rows
 from logparity._client.calls import Messages
 from logparity._client.connected import Connected
 from logparity._errors import as_public
 from logparity._requests import background
 from logparity._requests.asking import Asker
 from logparity._requests.bridges import Bridge
-from logparity._results import Score
+from logparity._results import Decision, Score
 
+Questions = Sequence[Mapping[str, Any]]
 Given = ParamSpec("Given")
 Result = TypeVar("Result")
 
@@ -69,8 +70,15 @@ class Client(Connected):
         def score(self, text: Sequence[str | Messages], **options: Any) -> list[Score]: ...
         def score(self, text: Any, **options: Any) -> Any: ...
 
+        @overload
+        def decide(self, input: str | Messages, question: str, **options: Any) -> Decision: ...
+        @overload
+        def decide(self, input: str | Messages, question: Questions, **options: Any) -> list[Decision]: ...
+        def decide(self, input: Any, question: Any, **options: Any) -> Any: ...
+
     else:
         score = _blocking(calls.score)
+        decide = _blocking(deciding.decide)
     tokenize = _blocking(calls.tokenize)
     label = rows.label
     score_rows = rows.score_rows
@@ -107,8 +115,15 @@ class AsyncClient(Connected):
         async def score(self, text: Sequence[str | Messages], **options: Any) -> list[Score]: ...
         async def score(self, text: Any, **options: Any) -> Any: ...
 
+        @overload
+        async def decide(self, input: str | Messages, question: str, **options: Any) -> Decision: ...
+        @overload
+        async def decide(self, input: str | Messages, question: Questions, **options: Any) -> list[Decision]: ...
+        async def decide(self, input: Any, question: Any, **options: Any) -> Any: ...
+
     else:
         score = _on_any_loop(calls.score)
+        decide = _on_any_loop(deciding.decide)
     tokenize = _on_any_loop(calls.tokenize)
     label = _in_thread(rows.label)
     score_rows = _in_thread(rows.score_rows)

@@ -20,8 +20,9 @@ from logparity._errors import CommandError, as_public
 from logparity._files.dialects import Quoting, TextFormat
 from logparity._files.objects import rows_in
 from logparity._files.reading import Row
+from logparity._labelling.calibrated import CalibrationSource, read_calibration
 from logparity._labelling.flags import Flags
-from logparity._labelling.survey import LabellingPlan
+from logparity._labelling.survey import USUAL_PRECISION, LabellingPlan
 from logparity._labelling.task import Normalize
 from logparity._labelling.task_file import TaskFile
 from logparity._measuring.text_score import Method
@@ -128,6 +129,8 @@ def label(
     answer: str | None = None,
     answer_index: str | None = None,
     first_index: int | None = None,
+    precision: float = USUAL_PRECISION,
+    calibration: CalibrationSource | None = None,
     **run: Unpack[RunOptions],
 ) -> Rows:
     """`choose` for every row. A row that cannot be labelled gets an `error`, and the others go on.
@@ -140,6 +143,8 @@ def label(
     - `images`: templates of paths or URLs, such as `"{photo}"`; files must lie in `image_root`, or beside a data file
     - `answer`: the field with the right label, for the summary's accuracy
     - `answer_index`: or the field with its place among the options, counted from `first_index`
+    - `precision`: the summary has the least probability above which this share of the choices is right
+    - `calibration`: a file from `calibrate`, or what that returned
     """
     asked = (prompt, options, chat, system, messages, images, terminator, normalize != "none", baseline_prompt)
     if task is not None and any(asked):
@@ -165,7 +170,9 @@ def label(
             normalize=normalize,
             baseline_prompt=baseline_prompt,
         )
-    return _run(self, LabellingPlan(description, answer, answer_index, first_index), rows, image_root, run)
+    fitted = None if calibration is None else read_calibration(calibration)
+    plan = LabellingPlan(description, answer, answer_index, first_index, fitted, precision)
+    return _run(self, plan, rows, image_root, run)
 
 
 @as_public()

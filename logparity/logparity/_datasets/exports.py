@@ -116,18 +116,21 @@ def _is_a_journal(output: Path | None) -> bool:
 
 
 def _export(records: Callable[[], Iterable[Json]], path: Path, form: OutputFormat, task: RowTask) -> None:
+    absent = set(task.optional_columns)
+    for record in records() if absent else ():
+        absent -= record.keys()
     if form == "parquet":
-        parquet().write_parquet(records, path, task)
+        parquet().write_parquet(records, path, task, absent)
     elif form == "csv":
-        _write_csv(records, path, task)
+        _write_csv(records, path, task, absent)
     else:
         with xopen(path, "wb", threads=0) as target:
             target.writelines(map(encoded, records()))
 
 
-def _write_csv(records: Callable[[], Iterable[Json]], path: Path, task: RowTask) -> None:
+def _write_csv(records: Callable[[], Iterable[Json]], path: Path, task: RowTask, absent: set[str]) -> None:
     fields = dict.fromkeys(f"row.{name}" for record in records() for name in record["row"] or ())
-    columns = ["version", "task", "input", "line", *fields, *task.csv_columns]
+    columns = ["version", "task", "input", "line", *fields, *(name for name in task.csv_columns if name not in absent)]
     rows = (_cells(task.in_columns(record)) | _cells(record) for record in records())
     with xopen(path, "wt", threads=0, newline="") as file:
         # All text is quoted, so that a spreadsheet which splits at semicolons finds no formula inside it.

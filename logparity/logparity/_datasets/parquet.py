@@ -1,7 +1,7 @@
 """Rows from Arrow and Parquet, and results to them. It needs the `parquet` extra."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -19,7 +19,7 @@ from logparity_contract.entries import Json
 _BATCH, _ROW_GROUP = 256, 8192  # rows
 _BUFFER = 2**20  # bytes for each column, so that a large row group is not held whole
 _BATCH_BYTES = 4 * 2**20  # fewer rows where they are long, as with the alternatives of every token
-_TYPES = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64()}
+_TYPES = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
 _UNFIT = (pyarrow.ArrowException, OverflowError, TypeError)
 
 TASK_COLUMNS = [("version", pyarrow.int64()), ("task", pyarrow.string())]
@@ -57,18 +57,18 @@ def fields_of(batch: Any) -> list[Json]:
     return [dict(zip(names, map(plain, row), strict=True)) for row in zip(*values, strict=True)]
 
 
-def result_columns(task: RowTask) -> list[tuple[str, Any]]:
+def result_columns(task: RowTask, absent: Collection[str]) -> list[tuple[str, Any]]:
     def arrow_type(kind: Any) -> Any:
         return _TYPES[kind] if kind in _TYPES else pyarrow.list_(arrow_type(*get_args(kind)))
 
-    return [(name, arrow_type(kind)) for name, kind in task.columns.items()]
+    return [(name, arrow_type(kind)) for name, kind in task.columns.items() if name not in absent]
 
 
-def write_parquet(records: Callable[[], Iterable[Json]], path: Path, task: RowTask) -> None:
+def write_parquet(records: Callable[[], Iterable[Json]], path: Path, task: RowTask, absent: Collection[str]) -> None:
     types = _field_types(records)
     row = pyarrow.struct([(name, kind or pyarrow.string()) for name, kind in types.items()])
     schema = pyarrow.schema(
-        [*TASK_COLUMNS, *_PLACE_COLUMNS, ("row", row if types else pyarrow.null()), *result_columns(task)]
+        [*TASK_COLUMNS, *_PLACE_COLUMNS, ("row", row if types else pyarrow.null()), *result_columns(task, absent)]
     )
     mixed = [name for name, kind in types.items() if kind is None]
 

@@ -20,7 +20,7 @@ def record_of(task: RowTask, input_name: str | None, row: Row, result: Json) -> 
         "line": row.line,
         "row": row.fields,
         **({} if answer is None else {"answer": answer}),
-        **result,
+        **task.presented(result),
     }
 
 

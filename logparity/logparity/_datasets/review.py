@@ -41,7 +41,7 @@ class Review:
                 if item.result is None or "error" in item.result:
                     continue
                 model = model or item.result["model"]
-                reasons = self.work.reasons_to_redo(item, Redo.OUTDATED | Redo.OTHER_PICTURES)
+                reasons = self.work.reasons_to_redo(item, Redo.OUTDATED | Redo.OTHER_PICTURES | Redo.OTHER_ORDERS)
                 stale.update(reasons & ~Redo.MISREAD if stored == path else ())
                 if not reasons & (Redo.MISREAD | Redo.OTHER_PICTURES):
                     spread.add(Witness(item.file.place(item.row), item, item.result))
@@ -88,6 +88,8 @@ class Review:
 def _explained(reason: Redo, rows: int) -> str:
     if reason is Redo.OTHER_PICTURES:
         return f"The pictures of {counted(rows, 'row')} have changed."
+    if reason is Redo.OTHER_ORDERS:
+        return f"An earlier release put the orders of {counted(rows, 'row')} together in a way that leaves some bias."
     return (
         f"An earlier release labelled {counted(rows, 'row')} with options that overlap, a terminator, "
         "or text like a control token, and may have miscounted those."

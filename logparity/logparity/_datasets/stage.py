@@ -64,7 +64,7 @@ class Stage:
 
     def __call__(self, table: Any) -> Any:
         records = background.run(self._records(fields_of(table)))
-        schema = pyarrow.schema([*TASK_COLUMNS, *result_columns(self._task)])
+        schema = pyarrow.schema([*TASK_COLUMNS, *result_columns(self._task, self._task.unused_columns)])
         results = pyarrow.Table.from_pylist(list(map(self._task.in_columns, records)), schema)
         return results.add_column(len(TASK_COLUMNS), "row", table.to_struct_array())
 

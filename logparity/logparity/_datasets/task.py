@@ -28,6 +28,7 @@ class Redo(Flag):
     OUTDATED = auto()
     MISREAD = auto()  # outdated in a way that has moved its logprobs too
     OTHER_PICTURES = auto()
+    OTHER_ORDERS = auto()  # they were put together in another way
 
 
 class Tally(ABC):
@@ -56,6 +57,8 @@ class RowTask(ABC):
     digest: str  # of all that bears on a result
     result_keys: frozenset[str]  # which every result has
     columns: Mapping[str, object]  # of a table's results, each with its Python type
+    optional_columns: frozenset[str] = frozenset()  # a file has one only if some result has that key
+    unused_columns: frozenset[str] = frozenset()  # of those, the ones that no result of this task has
     outdated: Mapping[str, str] = MappingProxyType({})  # why results under another digest are wrong
 
     @abstractmethod
@@ -79,6 +82,10 @@ class RowTask(ABC):
 
     def known_answer(self, row: Fields) -> str | None:
         return None
+
+    def presented(self, result: Json) -> Json:
+        """With what is worked out from it without the model. A stored result has that already, perhaps another way."""
+        return result
 
     def faults_of_stored(self, row: Fields, result: Json, pictures: Pictures, among: Redo) -> Redo:
         return Redo.NOTHING

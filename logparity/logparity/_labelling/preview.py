@@ -25,6 +25,8 @@ async def preview(row: Fields, task: Task, asker: Asker, pictures: Pictures) -> 
     lines += [visible(f"It is shown {quoted(image[:_LONGEST_NAME])}.") for image in images_in(question.body)]
     if question.labels != [option.removeprefix(task.separator) for option in body["options"]]:
         lines.append(f"They stand for: {', '.join(map(quoted, question.labels))}")
+    if task.thinks:
+        lines.append("The model writes a thought before it.")
     if turned:
         lines.append(f"It is also asked in {counted(len(turned), 'other order')}.")
     if (answer := task.known_answer(row)) is not None:
@@ -42,7 +44,7 @@ async def _as_read(body: Json, task: Task, asker: Asker) -> tuple[str, list[str]
         messages = _with_slot(body["messages"])
         text = "\n".join(f"[{message['role']}]\n{_as_text(message['content'])}" for message in messages)
         asked = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
-        asked |= {key: body[key] for key in body.keys() & {"chat_template_kwargs"}}
+        asked |= {key: body[key] for key in body.keys() & {"chat_template_kwargs", "reasoning_effort"}}
     try:
         split = await asker.ask_once(paths.TOKENIZE, asked)
         if "messages" in body:

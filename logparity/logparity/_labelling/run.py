@@ -13,7 +13,7 @@ from logparity._errors import LogparityError, misconfigured
 from logparity._labelling.task import Question, Task
 from logparity._requests.asking import Asker
 from logparity._results import Choices, Option, read_choices, without_longer
-from logparity_contract import paths
+from logparity_contract import paths, rotation
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json, log_of_sum
 from logparity_contract.errors import ErrorCode
@@ -44,13 +44,19 @@ async def _label(row: Fields, task: Task, asker: Asker, pictures: Pictures) -> J
     bodies, files = [question.body for question in questions], None
     if task.has_images:
         bodies, files = await asyncio.to_thread(pictures.attached, bodies)
+    if task.thinks:  # a thought is seldom the same twice, so models are told apart by their values without one
+        bodies = [*bodies, {name: value for name, value in bodies[0].items() if name != "think"}]
     try:
         replies = [read_choices(await asker.ask(paths.CHOICES, body)) for body in bodies]
     except LogparityError as error:
         raise _as_the_rows_fault(error, task) or error from None
     except (LookupError, TypeError):
         raise misconfigured(f"The reply of {asker.connection.address.name} is not this release's.") from None
-    result = _combined(questions, replies) | ({"pictures": files} if files else {})
+    labels, replies, unthought = task.labels(row), replies[: len(questions)], replies[len(questions) :]
+    result = _combined(labels, questions, replies, task) | ({"pictures": files} if files else {})
+    if task.thinks:
+        result |= {"reasoning": replies[0].reasoning, "reasoning_cut": any(reply.reasoning_cut for reply in replies)}
+        result["without_thought"] = _logprobs(labels, questions[:1], unthought)
     return result | _counted(replies) if _needs_counting(row, questions[0]) else result
 
 
@@ -60,6 +66,11 @@ def is_outdated(row: Fields, result: Json, task: Task) -> bool:
         return "mass" not in result and _needs_counting(row, task.questions(row)[0])
     except BadRow:
         return False
+
+
+def has_other_orders(result: Json, task: Task) -> bool:
+    """Releases that wrote no `flips` took the mean of the orders' probabilities, and asked in every order."""
+    return task.orders is not None and "flips" not in result
 
 
 def has_other_pictures(row: Fields, result: Json, task: Task, pictures: Pictures) -> bool:
@@ -137,26 +148,38 @@ def _as_the_rows_fault(error: LogparityError, task: Task) -> BadRow | None:
     return None
 
 
-def _combined(questions: list[Question], replies: list[Choices]) -> Json:
-    """A label's probability is the sum over its wordings, and the mean over the orders."""
-    probabilities = dict.fromkeys(questions[0].labels, 0.0)
-    logprobs: dict[str, list[float]] = {label: [] for label in probabilities}
+def _combined(labels: list[str], questions: list[Question], replies: list[Choices], task: Task) -> Json:
+    """A label's probability is the sum over its wordings. Its `logprobs` are those of its mean over the orders."""
+    askings = []
     for question, reply in zip(questions, replies, strict=True):
-        wordings: dict[str, list[Option]] = {label: [] for label in question.labels}
+        askings.append(dict.fromkeys(labels, 0.0))
         for label, option in zip(question.labels, reply.options, strict=True):
-            probabilities[label] += option.probability / len(replies)
-            wordings[label].append(option)
-        for label, options in wordings.items():
-            logprobs[label] += [option.logprob for option in without_longer(options)]
+            askings[-1][label] += option.probability
+    columns = [list(asking.values()) for asking in askings]
+    probabilities = dict(zip(askings[0], rotation.combined(columns), strict=True)) if askings[1:] else askings[0]
+    choice = max(questions[0].labels, key=probabilities.__getitem__)
     inexact = list(dict.fromkeys(clause for reply in replies for clause in reply.inexact))
     return {
-        "choice": max(probabilities, key=probabilities.__getitem__),
+        "choice": choice,
         "probabilities": probabilities,
-        "logprobs": {label: _averaged(values, len(replies)) for label, values in logprobs.items()},
+        "logprobs": _logprobs(labels, questions, replies),
         "healed": replies[0].healed,
         "model": replies[0].model,
         **({"inexact": inexact} if inexact else {}),
+        **({"flips": rotation.flips(columns, list(probabilities).index(choice))} if task.orders else {}),
+        **task.decision,
     }
+
+
+def _logprobs(labels: list[str], questions: list[Question], replies: list[Choices]) -> dict[str, float]:
+    logprobs: dict[str, list[float]] = {label: [] for label in labels}
+    for question, reply in zip(questions, replies, strict=True):
+        wordings: dict[str, list[Option]] = {label: [] for label in question.labels}
+        for label, option in zip(question.labels, reply.options, strict=True):
+            wordings[label].append(option)
+        for label, options in wordings.items():
+            logprobs[label] += [option.logprob for option in without_longer(options)]
+    return {label: _averaged(values, len(replies)) for label, values in logprobs.items()}
 
 
 def _averaged(logprobs: list[float], orders: int) -> float:

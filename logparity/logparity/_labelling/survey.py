@@ -15,6 +15,9 @@ from logparity._labelling.labelling import Labelling
 from logparity._labelling.run import text_to_shorten
 from logparity._labelling.task import KnownAnswer, Task
 from logparity._labelling.task_file import TaskFile
+from logparity_contract.calibration import Calibration
+
+USUAL_PRECISION = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +26,14 @@ class LabellingPlan:
     answer: str | None = None  # a field, which takes the place of a task file's answer
     answer_index: str | None = None
     first_index: int | None = None
+    calibration: Calibration | None = None
+    precision: float = USUAL_PRECISION
 
     def __post_init__(self) -> None:
         if self.answer and self.answer_index:
             raise CommandError("Give --answer or --answer-index, not both.")
+        if not 0 < self.precision <= 1:
+            raise CommandError("--precision is a share above 0 and at most 1, such as 0.95.")
 
     @property
     def header(self) -> Header:
@@ -53,7 +60,7 @@ class LabellingPlan:
             if task.answer is None or not task.answer.is_index:
                 raise CommandError("--first-index needs --answer-index, or a task's `answer_index`.")
             task = replace(task, answer=replace(task.answer, first_index=self.first_index))
-        return Labelling(task)
+        return Labelling(task, self.calibration, self.precision)
 
 
 def _try(task: Task, row: Fields) -> None:

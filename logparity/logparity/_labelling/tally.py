@@ -12,24 +12,16 @@ from logparity._datasets.pictures import Pictures
 from logparity._datasets.task import Tally
 from logparity._errors import LogparityError
 from logparity._files.reading import folded
+from logparity._labelling.judging import Judging
 from logparity._labelling.task import Task
-from logparity._measuring.intervals import independent_share
 from logparity._reports.labels import EXPECTED_TOKENS, LITTLE_MASS, low_mass_warning
 from logparity._requests.asking import Asker
 from logparity_contract import paths
 from logparity_contract.entries import Json
 
 SUMMARY_VERSION = 1
-_BINS = 10
 _ROWS_BEFORE_A_WARNING = 50
 _WORST_ROWS, _SHOWN_CHARACTERS = 10, 200
-
-
-@dataclass(slots=True)
-class _Bin:
-    rows: int = 0
-    correct: int = 0
-    probability: float = 0.0  # summed
 
 
 @dataclass(slots=True)
@@ -40,10 +32,11 @@ class Counts:
     shortened: int = 0
     inexact: int = 0
     low_mass: int = 0
+    thoughts_cut: int = 0
 
 
 class LabelTally(Tally):
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, precision: float) -> None:
         self.counts, self.rows = Counts(), 0
         self._first_of_low_mass: Json | None = None
         self._expected: Json | None = None
@@ -53,8 +46,11 @@ class LabelTally(Tally):
         self._mass = 0.0
         self._unanswered = self._unmatched = 0
         self._first_unmatched: str | None = None
-        self._confusion: Counter[tuple[int, int]] = Counter()
-        self._bins = [_Bin() for _ in range(_BINS)]
+        self._judging = Judging(precision, task.scale)
+        self._chosen: Counter[int] = Counter()  # by place
+        self._rotated = 0
+        self._flips = self._expected_values = 0.0
+        self._calibration: str | None = None
 
     @property
     def starts_badly(self) -> bool:
@@ -90,6 +86,13 @@ class LabelTally(Tally):
             self._first_of_low_mass = self._first_of_low_mass or record
         counts.shortened += "kept_characters" in record
         counts.inexact += "inexact" in record
+        counts.thoughts_cut += record.get("reasoning_cut", False)
+        self._rotated += "flips" in record
+        self._flips += record.get("flips", 0)
+        self._expected_values += record.get("expected_value", 0)
+        self._calibration = record.get("calibration")
+        labels = self._task.labels(record["row"])
+        self._chosen[labels.index(record["choice"])] += 1
         answer = record.get("answer")
         if answer is None:
             self._unanswered += 1
@@ -97,17 +100,15 @@ class LabelTally(Tally):
             self._unmatched += 1
             self._first_unmatched = self._first_unmatched or answer
         else:
-            self._judge(record, answer)
+            self._judge(record, labels, answer)
 
-    def _judge(self, record: Json, answer: str) -> None:
-        labels, choice = self._task.labels(record["row"]), record["choice"]
-        self._confusion[labels.index(answer), labels.index(choice)] += 1
-        probability = record["probabilities"][choice]
-        found = self._bins[min(_BINS - 1, int(probability * _BINS))]
-        found.rows += 1
-        found.correct += choice == answer
-        found.probability += probability
-        if choice != answer:
+    def _judge(self, record: Json, labels: list[str], answer: str) -> None:
+        # A row may have one option twice, which is one label.
+        left = dict(record["probabilities"])
+        self._judging.add(
+            [left.pop(label, 0.0) for label in labels], labels.index(answer), labels.index(record["choice"])
+        )
+        if record["choice"] != answer:
             self._note_mistake(record, answer)
 
     def _note_mistake(self, record: Json, answer: str) -> None:
@@ -125,45 +126,30 @@ class LabelTally(Tally):
     def summary(self) -> Json:
         head = {"version": SUMMARY_VERSION, "task": self._task.digest, "model": self._model, "rows": self.rows}
         answers = self._answers() if self._task.answer else None
-        findings = {"mean_mass": self.mean_mass, "expected": self._expected, "answers": answers}
+        findings = {"mean_mass": self.mean_mass, "expected": self._expected, "answers": answers} | self._habits()
         return head | asdict(self.counts) | findings | {"prompt": self._task.text, "worst_rows": self._worst}
 
     def _answers(self) -> Json:
-        judged, correct = self._confusion.total(), sum(found.correct for found in self._bins)
-        accuracy = independent_share(correct, judged) if judged else None
-        gap = sum(abs(found.correct - found.probability) for found in self._bins)
+        left_out = {"unanswered": self._unanswered, "unmatched": self._unmatched}
+        return left_out | {"first_unmatched": self._first_unmatched} | self._judging.summary(self._label_names())
+
+    def _habits(self) -> Json:
+        """What can be said without known answers."""
+        labelled, commonest = self.counts.labelled, None
+        for place, rows in self._chosen.most_common(1):
+            commonest = {"label": self._label_names()[place], "rows": rows}
         return {
-            "judged": judged,
-            "unanswered": self._unanswered,
-            "unmatched": self._unmatched,
-            "first_unmatched": self._first_unmatched,
-            "correct": correct,
-            "accuracy": accuracy and accuracy.value,
-            "accuracy_interval": accuracy and accuracy.interval,
-            "calibration_error": gap / judged if judged else None,
-            "labels": self._label_names(),
-            "confusion": [
-                {"answer": answer, "choice": choice, "rows": rows}
-                for (answer, choice), rows in sorted(self._confusion.items())
-            ],
-            "calibration": [
-                {
-                    "from": place / _BINS,
-                    "to": (place + 1) / _BINS,
-                    "rows": found.rows,
-                    "probability": found.probability / found.rows,
-                    "accuracy": found.correct / found.rows,
-                }
-                for place, found in enumerate(self._bins)
-                if found.rows
-            ],
+            "most_chosen": commonest,
+            "flips": self._flips / self._rotated if self._rotated else None,
+            "expected_value": self._expected_values / labelled if labelled and self._task.scale else None,
+            "calibration": self._calibration,
         }
 
     def _label_names(self) -> list[str]:
         """Options from the row go by their place."""
         if self._task.fixed_labels:
             return self._task.fixed_labels
-        places = range(1 + max(map(max, self._confusion), default=-1))
+        places = range(1 + max([*self._chosen, *map(max, self._judging.confusion)], default=-1))
         return [self._task.markers[place] if self._task.markers else f"#{place}" for place in places]
 
 

@@ -1,7 +1,9 @@
 """What is asked about each row, whether flags or a task file say it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from logparity._datasets.fields import BadRow, Fields, Misfit, as_text, is_empty
@@ -9,6 +11,7 @@ from logparity._datasets.filled import Filled, joined, with_literal
 from logparity_contract.entries import Json
 
 Normalize = Literal["none", "tokens", "bytes", "unconditional"]
+_NUMBER = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]+)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,21 +65,31 @@ class Task:
     has_rows_messages: bool = False
     markers: Sequence[str] = ()  # scored in place of the options' own text
     separator: str = ""
-    rotates: bool = False
+    orders: Callable[[int], list[list[int]]] | None = None  # the options' places in each asking, if they rotate
+    thinks: bool = False
+    levels: int = 0  # of a question with a rubric
+    decision: Json = field(default_factory=dict)  # the wording and the question, if it asks as decisions do
     shortening: Shortening | None = None
     answer: KnownAnswer | None = None
     outdated: Mapping[str, str] = field(default_factory=dict)  # why results under another digest are wrong
+
+    @cached_property
+    def scale(self) -> list[float] | None:
+        """The value of each label of a rubric: its own number, or else its place."""
+        labels = self.fixed_labels or []
+        if len(labels) > 1 and all(_NUMBER.fullmatch(label.strip()) for label in labels):
+            return list(map(float, labels))
+        return list(map(float, range(self.levels))) or None
 
     def labels(self, row: Fields) -> list[str]:
         return self.fixed_labels or [candidate.label for candidate in self.candidates(row)]
 
     def questions(self, row: Fields) -> list[Question]:
-        """The first has the options in their given order."""
         candidates = self.candidates(row)
         if self.markers and len(candidates) > len(self.markers):
             raise Misfit(f"it has {len(candidates)} options, and the task has {len(self.markers)} markers")
-        turns = range(len(candidates) if self.rotates else 1)
-        return [self._question(row, candidates[turn:] + candidates[:turn]) for turn in turns]
+        orders = self.orders(len(candidates)) if self.orders else [list(range(len(candidates)))]
+        return [self._question(row, [candidates[place] for place in order]) for order in orders]
 
     def _question(self, row: Fields, candidates: list[Candidate]) -> Question:
         shown: list[Shown] = []

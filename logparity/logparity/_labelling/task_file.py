@@ -1,6 +1,8 @@
 """The task that a file describes."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Self
@@ -12,10 +14,13 @@ from logparity._datasets.task import digest_of
 from logparity._errors import CommandError
 from logparity._files.dialects import Header
 from logparity._files.reading import SAVE_AS_UTF8, folded, read_text
+from logparity._labelling.decision_task import Decision
 from logparity._labelling.sandbox import Jinja
 from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task
 from logparity._labelling.task_schema import LONGEST_TASK, parse_task
 from logparity_contract.entries import Json
+from logparity_contract.questions import WORDING
+from logparity_contract.rotation import rotations
 
 
 class TaskFile:
@@ -41,14 +46,13 @@ class TaskFile:
             }
             self._options_from = _compiled(schema.options_from, "options_from", is_expression=True)
             self._messages_from = _compiled(schema.messages_from, "messages_from", is_expression=True)
+            self._decision = Decision(schema) if schema.question else None
             self._answer = _compiled(schema.answer or schema.answer_index, "answer", is_expression=True)
         except CommandError as error:
             raise CommandError(f"{name}: {error}") from None
-        self._prompts = [
-            template
-            for template in (self._prompt, self._messages_from, *self._messages, *chain(*self._images))
-            if template
-        ]
+        templates = [self._prompt, self._messages_from, *self._messages, *chain(*self._images)]
+        templates += [self._decision.input, *self._decision.images] if self._decision else []
+        self._prompts = [template for template in templates if template]
         if not self._fields() and not any("row" in template.variables for template in self._prompts):
             raise CommandError(f"{name} uses no {{{{ field }}}}, so every row would get the same prompt.")
         if schema.rotate and not any("options" in template.variables for template in self._prompts):
@@ -78,7 +82,7 @@ class TaskFile:
         # Known answers change no result, so they can be added to a finished run.
         description = schema.model_dump(exclude_defaults=True, exclude={"answer", "answer_index"})
         turns = (f"{message.role}: {message.content}" for message in schema.messages or ())
-        return Task(
+        task = Task(
             digest=digest_of([description, list(self._wordings)]),
             text=schema.prompt or "\n".join(turns) or f"The messages in {schema.messages_from!r}",
             fields=self._fields(),
@@ -91,9 +95,26 @@ class TaskFile:
             has_rows_messages=bool(self._messages_from),
             markers=schema.markers,
             separator=schema.separator,
-            rotates=schema.rotate,
+            orders=partial(rotations, most=schema.orders) if schema.rotate else None,
+            thinks=schema.think is not None,
             shortening=shorten,
             answer=KnownAnswer(self._answer.value, is_index=bool(schema.answer_index)) if self._answer else None,
+        )
+        return task if self._decision is None else self._as_decision(task, self._decision)
+
+    def _as_decision(self, task: Task, decision: Decision) -> Task:
+        question = decision.question
+        return replace(
+            task,
+            digest=digest_of([task.digest, question.labels, WORDING]),
+            text=str(question.content([self._schema.input or ""], decision.orders(len(question.options))[0])),
+            candidates=decision.candidates,
+            fixed_labels=question.labels,
+            has_images=bool(decision.images),
+            markers=question.markers,
+            orders=decision.orders if question.type == "choice" else None,
+            levels=len(question.options) if question.type == "score" else 0,
+            decision={"wording": WORDING, "question": question.digest(decision.method)},
         )
 
     def _fields(self) -> list[str]:
@@ -126,7 +147,9 @@ class TaskFile:
             messages[place:place] = rows_messages(self._messages_from.value(row))
         body = {
             "prompt": self._prompt and self._prompt.text(row, shown),
-            "messages": messages or None,
+            "messages": self._decision.messages(row, shown) if self._decision else messages or None,
+            "think": schema.think and schema.think.model_dump(exclude_defaults=True),
+            "reasoning_effort": schema.reasoning_effort,
             "chat_template_kwargs": schema.chat_template_kwargs,
             "terminator": schema.terminator,
             "normalize": schema.normalize,

@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, V
 
 from logparity._errors import CommandError
 from logparity._labelling.task import Normalize
+from logparity_contract.questions import MAX_CHOICES, MAX_LEVELS
+from logparity_contract.thinking import MayThink
 
 LONGEST_TASK = 1_000_000  # characters
 
@@ -15,6 +17,19 @@ Text = Annotated[str, Field(min_length=1)]
 Wordings = Annotated[
     list[Text], BeforeValidator(lambda given: [given] if isinstance(given, str) else given), Field(min_length=1)
 ]
+_OF_A_QUESTION = frozenset({"input", "images", "question", "choices", "levels", "orders"})
+_OF_BOTH = frozenset({"version", "think", "reasoning_effort", "shorten", "answer", "answer_index"})
+
+
+def _with_descriptions(given: Any) -> Any:
+    if not (isinstance(given, list) and all(isinstance(label, str) for label in given)):
+        return given
+    if len(set(given)) < len(given):
+        raise ValueError("has one twice")
+    return dict.fromkeys(given, "")
+
+
+Described = Annotated[dict[Text, str], BeforeValidator(_with_descriptions)]
 
 
 class _Section(BaseModel):
@@ -38,6 +53,14 @@ class TaskSchema(_Section):
     messages: Annotated[list[Message], Field(min_length=1)] | None = None
     messages_from: Text | None = None
     chat_template_kwargs: dict[str, JsonValue] | None = None
+    reasoning_effort: Text | None = None
+    think: MayThink = None
+    input: Text | None = None
+    images: Wordings | None = None
+    question: Text | None = None
+    choices: Annotated[Described, Field(min_length=2, max_length=MAX_CHOICES)] | None = None
+    levels: Annotated[Described, Field(min_length=2, max_length=MAX_LEVELS)] | None = None
+    orders: Annotated[int, Field(ge=1)] | None = None
     options: Annotated[list[Text], Field(min_length=1)] | None = None
     labels: Annotated[dict[Text, Wordings], Field(min_length=1)] | None = None
     options_from: Text | None = None
@@ -55,16 +78,37 @@ class TaskSchema(_Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        faults = self._faults_of_prompt() if self.question is None else self._faults_of_question()
+        faults["give `answer` or `answer_index`, not both"] = self.answer and self.answer_index
+        if fault := next((fault for fault, is_there in faults.items() if is_there), None):
+            raise ValueError(fault)
+        return self
+
+    def _faults_of_question(self) -> dict[str, object]:
+        foreign = min(self.model_fields_set - _OF_A_QUESTION - _OF_BOTH, default=None)
+        return {
+            f"`{foreign}` cannot go with `question`, whose prompt is fixed": foreign,
+            "`question` needs `input`, the template of the text that it is about": self.input is None,
+            "`question` is the same for every row; put the row's fields in `input`": "{{" in (self.question or ""),
+            "give `choices` or `levels`, not both": self.choices and self.levels,
+            "`orders` needs `choices`": self.orders and not self.choices,
+        }
+
+    def _faults_of_prompt(self) -> dict[str, object]:
+        foreign = min(self.model_fields_set & _OF_A_QUESTION, default=None)
         kinds_of_options = sum(given is not None for given in (self.options, self.labels, self.options_from))
         is_chat = bool(self.messages or self.messages_from)
-        faults = {
+        return {
+            "`images` is not a key of such a task; a user's message under `messages` can have `images`": self.images,
+            f"`{foreign}` needs `question`": foreign not in (None, "orders"),
+            "`orders` needs `rotate: true`": self.orders and not self.rotate,
+            "`think` and `reasoning_effort` need `messages`": (self.think or self.reasoning_effort) and not is_chat,
             "give either `prompt` or `messages`": (self.prompt is not None) == is_chat,
             "give one of `options`, `labels` and `options_from`": kinds_of_options != 1,
             "`chat_template_kwargs` needs `messages`": self.chat_template_kwargs is not None and not is_chat,
             "`baseline_prompt` goes together with `normalize: unconditional`": (
                 (self.normalize == "unconditional") != (self.baseline_prompt is not None)
             ),
-            "give `answer` or `answer_index`, not both": self.answer and self.answer_index,
             "only a message of the `user` can have `images`": (
                 any(message.images and message.role != "user" for message in self.messages or ())
             ),
@@ -74,9 +118,6 @@ class TaskSchema(_Section):
                 self.markers and any(len(wordings) > 1 for wordings in (self.labels or {}).values())
             ),
         }
-        if fault := next((fault for fault, is_there in faults.items() if is_there), None):
-            raise ValueError(fault)
-        return self
 
 
 class _Loader(yaml.SafeLoader):

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from logparity._reports.judged import coverage, doubts, verdicts
 from logparity._reports.pages import render
 from logparity._reports.text import closing_lines, counted, percent, quoted, visible
 from logparity_contract.entries import Json
@@ -53,11 +54,7 @@ def _place(row: Json) -> str:
 def print_summary(console: Console, summary: Json) -> None:
     answers = summary["answers"]
     if answers and answers["judged"]:
-        heads, rows = _confusion(answers)
-        table = Table(*(Column(Text(head), justify="right") for head in heads), box=None)
-        for row in rows:
-            table.add_row(*map(Text, row))
-        console.print(table, "", _calibration_plot(answers), "")
+        console.print(_table(*_confusion(answers)), "", _calibration_plot(answers), "", _table(*coverage(answers)), "")
     if worst := summary["worst_rows"][:_WORST_IN_TERMINAL]:
         heads, rows = _mistakes(worst, _SHOWN_CHARACTERS)
         table = Table(*(Column(head, overflow="fold") for head in heads), box=None)
@@ -68,10 +65,17 @@ def print_summary(console: Console, summary: Json) -> None:
         console.print(Text(line), soft_wrap=True)
 
 
+def _table(heads: list[str], rows: list[list[str]]) -> Table:
+    table = Table(*(Column(Text(head), justify="right") for head in heads), box=None)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table
+
+
 def summary_lines(summary: Json) -> list[str]:
     prompt = summary["prompt"]
     shown = quoted(prompt if len(prompt) <= 2 * _SHOWN_CHARACTERS else prompt[: 2 * _SHOWN_CHARACTERS] + "…")
-    return [*_warnings(summary), *_accuracy(summary), f"Prompt: {shown}", *closing_lines(summary, "labelled")]
+    return [*_warnings(summary), *verdicts(summary), f"Prompt: {shown}", *closing_lines(summary, "labelled")]
 
 
 def _mistakes(worst: list[Json], characters: int | None = None) -> tuple[list[str], list[list[str]]]:
@@ -92,29 +96,20 @@ def summary_page(summary: Json) -> Iterator[str]:
     if answers:
         figures |= {
             "accuracy": f"{answers['accuracy']:.1%}",
+            "baseline": f"{answers['baseline']['accuracy']:.1%}",
             "calibration error": f"{answers['calibration_error']:.1%}",
         }
     return render(
         "choose.html",
         figures=figures,
-        verdicts=_accuracy(summary) + closing_lines(summary, "labelled"),
+        verdicts=verdicts(summary) + closing_lines(summary, "labelled"),
         prompt=summary["prompt"].split("\n"),
         mistakes=_mistakes(summary["worst_rows"]),
         warnings=_warnings(summary),
         answers=answers,
         confusion=answers and _confusion(answers),
+        coverage=answers and coverage(answers),
     )
-
-
-def _accuracy(summary: Json) -> list[str]:
-    lines, answers = [], summary["answers"]
-    if answers and answers["judged"]:
-        low, high = answers["accuracy_interval"]
-        lines.append(
-            f"Accuracy {answers['accuracy']:.1%} ({low:.1%} to {high:.1%}): {answers['correct']:,} of "
-            f"{counted(answers['judged'], 'row')}. Calibration error {answers['calibration_error']:.1%}."
-        )
-    return lines
 
 
 def _warnings(summary: Json) -> list[str]:
@@ -123,11 +118,12 @@ def _warnings(summary: Json) -> list[str]:
     counts = {
         "Rows shortened to fit the context": summary["shortened"],
         "Rows whose values the proxy flagged as inexact": summary["inexact"],
+        "Rows in which a thought was cut short": summary["thoughts_cut"],
         "Rows left out of the accuracy for want of a known answer": answers["unanswered"],
         f"Rows left out of the accuracy since their answer is no label, such as {example}": answers["unmatched"],
     }
     lines = [f"{what}: {count:,}." for what, count in counts.items() if count]
-    return [*lines, low_mass_warning(summary)] if summary["low_mass"] else lines
+    return [*lines, *([low_mass_warning(summary)] if summary["low_mass"] else []), *doubts(summary)]
 
 
 def _confusion(answers: Json) -> tuple[list[str], list[list[str]]]:

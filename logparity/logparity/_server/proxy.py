@@ -83,6 +83,7 @@ class Proxy:
             pass_through=tuple(settings.pass_through or ()),
             is_embedded=is_embedded,
             checkpoints=settings.checkpoints if isinstance(settings, ServeSettings) else None,
+            calibrations=settings.calibrations,
         )
         forward = self._upstream.forward if self._upstream else None
         self.updates = WeightUpdates()

@@ -11,8 +11,10 @@ from logparity_adapters import registry
 from logparity_adapters.client.upstream import CallLimits
 from logparity_adapters.options import EngineOptions
 from logparity_contract import paths
+from logparity_contract.calibration import Calibration
 from logparity_contract.errors import SetupError, quoted
 from logparity_contract.headers import fits_header
+from logparity_contract.questions import WORDING
 from logparity_contract.requests import Timing
 from logparity_contract.sampling import Mode
 from logparity_proxy.config import Checks, Keys, Limits, Policy
@@ -71,6 +73,9 @@ class Settings(BaseModel):
     scorer_model: str | None = _setting(None, "The scorer's model, if the served name does not lead to it.", "NAME")
     allow_logprob_token_ids: bool = _setting(
         False, "Faster choices on vLLM. Its V1 runner then corrupts other requests."
+    )
+    calibration: list[str] | None = _setting(
+        None, "From `logparity calibrate`, for the question that it names. May be repeated.", "FILE"
     )
 
     preset: Literal["rl"] | None = _setting(None, "Other defaults, for trainers; an option that is given wins.")
@@ -137,7 +142,7 @@ class Settings(BaseModel):
     def _with_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
         return _RL_PRESET | given if given.get("preset") == "rl" else given
 
-    @field_validator("alias", "pass_through", mode="before")
+    @field_validator("alias", "pass_through", "calibration", mode="before")
     @classmethod
     def _as_list(cls, given: Any) -> Any:
         """A variable holds several, with commas between them."""
@@ -156,6 +161,21 @@ class Settings(BaseModel):
             if aliases.setdefault(name, model) != model:
                 raise SetupError(f"--alias gives {quoted(name)} two models.")
         return aliases
+
+    @property
+    def calibrations(self) -> tuple[Calibration, ...]:
+        found: dict[tuple[str, str], Calibration] = {}
+        for name in self.calibration or ():
+            try:
+                calibration = Calibration.read(Path(name))
+            except ValueError as error:
+                raise SetupError(f"--calibration: {error}") from None
+            if calibration.wording != WORDING:
+                problem = f"--calibration: {name} was not fitted on wording {WORDING} of decisions."
+                raise SetupError(problem, "Label with a task file that has a `question`, and calibrate that")
+            if found.setdefault((calibration.model, calibration.question), calibration) != calibration:
+                raise SetupError(f"--calibration: {name} is the second for its model and question.")
+        return tuple(found.values())
 
     @property
     def passes_weights(self) -> bool:
@@ -250,7 +270,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _names_and_routes_fit(self) -> Self:
-        aliases = self.aliases
+        aliases, _ = self.aliases, self.calibrations
         if chained := next((model for model in aliases.values() if aliases.get(model, model) != model), None):
             raise SetupError(f"--alias uses {quoted(chained)} both as a name and as a model.")
         for pattern in self.pass_through or ():
