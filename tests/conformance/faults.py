@@ -52,6 +52,10 @@ def dropped_from_streams(case, is_dropped):
     on_result(case, "chunks", lambda groups, _, r: [[x for x in group if not is_dropped(x, r)] for group in groups])
 
 
+def all_for_the_first(is_swayed, shares, options, request):
+    return {name: float(name == options[0]) for name in options} if is_swayed(request) else shares
+
+
 def first_list_everywhere(steps):
     return [replace(step, top=steps[0].top) for step in steps]
 
@@ -212,6 +216,13 @@ on_request(
 on_result("B3.tokenize", "tokenize", lambda reply, _: {"tokens": reply["tokens"][1:]})
 on_result("S3.sum", "choices", with_options(lambda option: {"logprob": option["logprob"] - 3}))
 on_result("S5.softmax", "choices", with_options(lambda option: {"probability": np.exp(option["logprob"])}))
+for _case, _is_swayed in {
+    "D1.shapes": lambda request: "input" in request,
+    "D2.alone": lambda request: len(request["questions"]) > 1,
+    "D3.order": lambda request: True,
+}.items():
+    on_result(_case, "shares", partial(all_for_the_first, _is_swayed))
+on_result("D4.formulas", "answer", lambda answer, *_: answer | {"confidence": max(answer["probabilities"].values())})
 on_request("F1.top-logprobs-alone", "chat", lambda r: r if r.get("logprobs") else without(r, "top_logprobs"))
 on_result("F4.shape", "respond", lambda answer, *_: answer if answer[0] == 200 else (answer[0], answer[1]["error"]))
 on_result("F4.stream", "respond", error_as_event)

@@ -61,6 +61,8 @@ class Server(Sampler):
             "/v1/completions": self.complete,
             "/v1/responses": self.responses,
             "/v1/choices": self.choices,
+            "/v1/decisions": self.decisions,
+            "/v1/systemone": self.systemone,
             "/tokenize": self.tokenize,
             "/detokenize": lambda request: {"prompt": toy.decode(request["tokens"])},
             "/vocabulary": self.vocabulary,
@@ -105,6 +107,24 @@ class Server(Sampler):
         sums = np.array([sum(step.value for step in steps[len(context) :]) for steps in scored])
         shares = np.exp(toy.log_softmax(sums))
         return {"options": [{"logprob": s, "probability": p} for s, p in zip(sums, shares, strict=True)]}
+
+    def shares(self, options, request):
+        """Of a question's options, by their names."""
+        return {name: rank / (len(options) * (len(options) + 1) / 2) for rank, name in enumerate(sorted(options), 1)}
+
+    def decisions(self, request):
+        shares = self.shares([choice["value"] for choice in request["questions"][0]["choices"]], request)
+        return {"answers": [{"probabilities": [{"value": name, "probability": p} for name, p in shares.items()]}]}
+
+    def systemone(self, request):
+        return {"answers": {name: self.answer(question, request) for name, question in request["questions"].items()}}
+
+    def answer(self, question, request):
+        shares = self.shares(list(question["criteria"]), request)
+        if question["type"] == "choice":
+            return {"probabilities": shares, "confidence": (len(shares) * max(shares.values()) - 1) / (len(shares) - 1)}
+        levels = {str(level): shares[name] for level, name in enumerate(question["criteria"])}
+        return {"probabilities": levels, "score": sum(int(level) * share for level, share in levels.items())}
 
     def chat(self, request):
         if not (self.chats and isinstance(request["messages"], list)):

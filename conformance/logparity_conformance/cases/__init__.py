@@ -8,6 +8,7 @@ from logparity_conformance.cases import (
     bias,
     chat,
     completions,
+    decisions,
     echo,
     extensions,
     fidelity,
@@ -25,7 +26,7 @@ from logparity_conformance.clauses import CLAUSES
 from logparity_conformance.verdicts import UsageError, quoted
 
 _ON_VALUES = (values, identity, alternatives, streams, independence)
-_ON_REPLIES = (tokens, chat, structured, reading, completions, echo, responses, bias, extensions, fidelity)
+_ON_REPLIES = (tokens, chat, structured, reading, completions, echo, responses, bias, extensions, decisions, fidelity)
 
 CASES = sorted(
     (item for module in (*_ON_VALUES, *_ON_REPLIES) for item in vars(module).values() if isinstance(item, Case)),
