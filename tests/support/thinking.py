@@ -12,6 +12,8 @@ from tests.support.wire import CHAT, reply_of
 
 SNOW = [{"role": "user", "content": "Is snow cold?"}]
 _LISTED = 20
+_LOST_HEADER = b" json"  # vLLM's grammar allows it after `final`, and its parser then drops the answer
+_ONLY_ENTRIES = {"field_probabilities": False, "stream": False}
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,11 @@ _ALLOWED = {"/city": CITIES, "/more/cold": [True, False], "/more/size": ["big", 
 FIELDS = {
     "a schema": {"messages": [{"role": "user", "content": "Hello"}], "response_format": _FORMAT},
     "a call": _WEATHER,
-    "a forced call": _WEATHER | {"tool_choice": {"type": "function", "function": {"name": "get_weather"}}},
+    "a forced call": _WEATHER
+    | {
+        "tools": [{"type": "function", "function": _TOOL | {"strict": True}}],
+        "tool_choice": {"type": "function", "function": {"name": "get_weather"}},
+    },
 }
 
 
@@ -158,12 +164,17 @@ def true_field(oracle, prompt, ids, start, spellings):
     return values
 
 
-def check_fields(bench, name, stream):
+def check_fields(bench, name, stream, against_space):
     oracle = bench.oracle
     asked = FIELDS[name] | {"field_probabilities": True, "return_token_ids": True, "temperature": 0, "max_tokens": 120}
     asked |= {"stream": stream}
+    if (
+        name == "a schema"
+    ):  # a tiny model fills one that it has not learnt with white space, as far as a grammar lets it
+        unwanted = (token for token, piece in enumerate(oracle.pieces) if piece.isspace() or piece == _LOST_HEADER)
+        asked["logit_bias"] = dict.fromkeys(map(str, unwanted), against_space)
     response = bench.proxy.post(CHAT, json=asked)
-    assert response.status_code == 200, response.text
+    assert response.status_code == 200, (response.text, bench.proxy.post(CHAT, json=asked | _ONLY_ENTRIES).text)
     reply = reply_of(asked, response.text)
     (choice,) = reply["choices"]
     last = (

@@ -38,4 +38,4 @@ def test_thinking_cannot_be_asked_for_and_turned_off(bench):
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
 @pytest.mark.parametrize("name", thinking.FIELDS)
 def test_fields_have_their_true_probabilities(bench, name, stream):
-    thinking.check_fields(bench, name, stream)
+    thinking.check_fields(bench, name, stream, against_space=-8)  # a thought needs its line breaks
