@@ -136,6 +136,7 @@ def test_an_output_of_a_task_file_is_resumed_in_every_format(tmp_path, monkeypat
     read = pyarrow.parquet.read_table if name.endswith(".parquet") else Path.read_bytes
     assert read(Path(name)) == read(stored / name)
     summary, now = (json.loads(Path(file).read_text()) for file in ("summary.json", "now.json"))
+    assert changed(summary.pop("answers"), now["answers"]) == {}
     assert changed(summary, now | {"resumed": 0}) == {}
 
 
