@@ -233,3 +233,9 @@ def test_a_task_that_thinks_tells_models_apart_without_its_thoughts(label, serve
 )
 def test_a_task_with_keys_that_do_not_agree_is_refused(label, task, cause):
     assert cause in label.task(task, [{"text": "x"}]).output
+
+
+def test_a_known_answer_of_yes_or_no_is_read_as_people_write_it(label):
+    rows = [{"text": "x", "known": known} for known in (True, "TRUE", "Yes", 1.0, "no", 0, "maybe")]
+    label.task('input: "{{ text }}"\nquestion: So?\nanswer: known', rows)
+    assert [record["answer"] for record in written()] == [*["true"] * 4, "false", "false", "maybe"]

@@ -194,6 +194,13 @@ def test_from_labelled_rows_to_a_calibrated_proxy(proxy, server_url, tmp_path):
         client.decide("cat 0", question, choices=_CHOICES)
 
 
+def test_a_calibration_holds_under_the_alias_that_it_was_fitted_through(server_url, tmp_path):
+    (task := tmp_path / "task.yaml").write_text(_TASK)
+    with logparity.Client(server_url, model="judge", alias=["judge=tiny"]) as client:
+        fitted = logparity.calibrate(client.label(_ROWS, task=task, progress=False))
+        assert client.decide("cat", "Which team should answer?", choices=_CHOICES, calibration=fitted).calibration
+
+
 def test_the_library_gives_each_type_its_answer(proxy, tmp_path):
     refund, _, mood = answers(proxy, REFUND, TEAM, MOOD)
     levels = {level["label"]: level.get("description", "") for level in MOOD["levels"]}

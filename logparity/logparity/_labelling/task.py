@@ -67,6 +67,7 @@ class Task:
     separator: str = ""
     orders: Callable[[int], list[list[int]]] | None = None  # the options' places in each asking, if they rotate
     thinks: bool = False
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # for known answers, in lower case
     levels: int = 0  # of a question with a rubric
     decision: Json = field(default_factory=dict)  # the wording and the question, if it asks as decisions do
     shortening: Shortening | None = None
@@ -122,4 +123,4 @@ class Task:
         if text in labels:
             return text
         alike = {label for label in labels if label.strip().casefold() in (text.casefold(), whole)}
-        return alike.pop() if len(alike) == 1 else text
+        return alike.pop() if len(alike) == 1 else self.synonyms.get(whole.casefold(), text)

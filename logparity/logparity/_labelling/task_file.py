@@ -19,8 +19,10 @@ from logparity._labelling.sandbox import Jinja
 from logparity._labelling.task import Candidate, KnownAnswer, Shortening, Shown, Task
 from logparity._labelling.task_schema import LONGEST_TASK, parse_task
 from logparity_contract.entries import Json
-from logparity_contract.questions import WORDING
+from logparity_contract.questions import NO, WORDING, YES
 from logparity_contract.rotation import rotations
+
+_YES_OR_NO = {"yes": YES, "1": YES, "no": NO, "0": NO}
 
 
 class TaskFile:
@@ -113,6 +115,7 @@ class TaskFile:
             has_images=bool(decision.images),
             markers=question.markers,
             orders=decision.orders if question.type == "choice" else None,
+            synonyms=_YES_OR_NO if question.type == "predicate" else {},
             levels=len(question.options) if question.type == "score" else 0,
             decision={"wording": WORDING, "question": question.digest(decision.method)},
         )

@@ -1,6 +1,6 @@
 """One prompt with its options: first tokenized and priced, and then scored. Choices and decisions both ask so."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from logparity_contract.backend import Model
@@ -52,7 +52,7 @@ class Outcome:
 class Asking:
     asked: ChoicesRequest
     scorer: Scorer
-    shown: Model  # with the conversation's media
+    shown: Model | None  # with the conversation's media; None while it is set aside
     split: healing.Split  # with an empty thought, where there will be one
     baseline: healing.Split | None
     thinker: Thinker | None
@@ -79,12 +79,18 @@ class Asking:
     @property
     def cost(self) -> scoring.Cost:
         if self.thinker is None:
-            return scoring.cost_of(self.split, self.shown)
+            return scoring.cost_of(self.split, self.scorer.model)
         samples, room = self.thinker.think.samples, self.thinker.room(self.split)
-        calls, tokens = scoring.cost_of(self.split, self.shown, longer_by=room)
+        calls, tokens = scoring.cost_of(self.split, self.scorer.model, longer_by=room)
         return scoring.Cost(samples * (calls + 1), samples * (tokens + len(self.split.context) + room))
 
+    def set_aside(self) -> "Asking":
+        """For one of many that wait. A picture that has been read can take a hundred times the room of its file."""
+        return replace(self, shown=None, thinker=None) if self.asked.has_media else self
+
     async def outcomes(self) -> list[Outcome]:
+        if self.shown is None:
+            return await (await self.of(self.asked, self.scorer, len(self.scorer.context.body))).outcomes()
         asked, (context, watch, model) = self.asked, self.scorer
         caller, policy = context.caller, context.policy
         splits: list[tuple[healing.Split, Thought | None]] = [(self.split, None)]

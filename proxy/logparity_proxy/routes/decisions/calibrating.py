@@ -11,11 +11,11 @@ from logparity_contract.questions import WORDING, Method, Question
 def calibrations_for(
     questions: Sequence[Question],
     method: Method,
-    model: str,
+    names: Sequence[str],
     given: Sequence[Calibration] | None,
     served: Sequence[Calibration],
 ) -> list[Calibration | None]:
-    """A request's own take the place of those that the proxy was started with."""
+    """A request's own take the place of those that the proxy was started with. `names` are the model's."""
     offered = served if given is None else given
     if not offered:
         return [None] * len(questions)
@@ -25,14 +25,16 @@ def calibrations_for(
             raise _unfit(f"Calibration {place} was not fitted on wording {WORDING} of decisions")
         if calibration.question not in digests:
             raise _unfit(f"Calibration {place} was fitted on another question, or with other `orders` or `think`")
-    return [_only_one(question, digest, model, offered) for question, digest in zip(questions, digests, strict=True)]
+    return [_only_one(question, digest, names, offered) for question, digest in zip(questions, digests, strict=True)]
 
 
-def _only_one(question: Question, digest: str, model: str, offered: Sequence[Calibration]) -> Calibration | None:
+def _only_one(
+    question: Question, digest: str, names: Sequence[str], offered: Sequence[Calibration]
+) -> Calibration | None:
     if not (meant := [calibration for calibration in offered if calibration.question == digest]):
         return None
-    if not (fitting := [calibration for calibration in meant if calibration.model == model]):
-        raise _unfit(f"A question's calibration was fitted on {quoted(meant[0].model)}, not on {quoted(model)}")
+    if not (fitting := [calibration for calibration in meant if calibration.model in names]):
+        raise _unfit(f"A question's calibration was fitted on {quoted(meant[0].model)}, not on {quoted(names[0])}")
     if len(fitting) > 1:
         raise _unfit("A question has two calibrations")
     if not fitting[0].fits(question.labels):

@@ -108,10 +108,8 @@ async def decide(
     sees_media = not all(isinstance(part, str) for part in parts)
     try:
         repairs = scorer.repairs(sees_media=sees_media, clause=Clause.D1, param="questions")
-        given, served = asked.calibrations, context.calibrations
-        calibrations = await offload(
-            len(context.body), calibrations_for, questions, method, caller.model, given, served
-        )
+        given, served, names = asked.calibrations, context.calibrations, (caller.model, asked.model or "")
+        calibrations = await offload(len(context.body), calibrations_for, questions, method, names, given, served)
         await _check_least_cost(subject, questions, orders, method, scorer)
         first, *others = askings = await _priced(subject, questions, orders, method, scorer)
         # The first goes alone, so that the others find the input in the server's cache.
@@ -177,8 +175,9 @@ async def _priced(
             await context.caller.memory.use(_TEXT_BYTES * length)
             fields = {"messages": [message], "options": question.markers, "literal": {"messages[0]": [(0, length)]}}
             fields |= {"think": method.think, "reasoning_effort": method.reasoning_effort}
-            askings.append(await Asking.of(ChoicesRequest.from_json(fields), scorer, length))
-            cost = askings[-1].cost
+            asking = await Asking.of(ChoicesRequest.from_json(fields), scorer, length)
+            askings.append(asking.set_aside())
+            cost = asking.cost
             calls, tokens = calls + cost.calls, tokens + cost.tokens
             budget.check_totals(context.caller.calls + calls, tokens, context.policy)
             await take_turn()
