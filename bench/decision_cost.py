@@ -30,7 +30,8 @@ def _computed(server: httpx.Client) -> float:
     time.sleep(0.5)  # a server counts a request just after it has answered
     families = text_string_to_metric_families(server.get("/metrics").text)
     samples = [(sample.name.partition(":")[2], sample.value) for family in families for sample in family.samples]
-    return sum(value * ((name == "prompt_tokens_total") - (name in _CACHED)) for name, value in samples)
+    read = sum(value for name, value in samples if name == "prompt_tokens_total")
+    return read - sum(value for name, value in samples if name in _CACHED)
 
 
 @contextmanager
