@@ -22,6 +22,8 @@ def spelling(setup):
 
 @pytest.mark.parametrize("name", thinking.THOUGHTS)
 def test_options_are_scored_after_the_sampled_thought(spelling, bench, name):
+    if (bench.setup.model, name) == ("mistral", "with an effort"):
+        pytest.skip("its template reads no effort")
     thinking.check_thinking(bench, spelling, name, switched(bench.family, True) if bench.family.switches else {})
 
 
