@@ -70,6 +70,15 @@ class Clause(StrEnum):
     D5 = "D5"  # calibration
     D6 = "D6"  # limits and errors
 
+    J1 = "J1"  # the turns of a trajectory
+    J2 = "J2"  # the model reads what it wrote
+    J3 = "J3"  # segments
+    J4 = "J4"  # retries and branches
+    J5 = "J5"  # samples
+    J6 = "J6"  # nothing is lost
+    J7 = "J7"  # keys
+    J8 = "J8"  # Anthropic's messages
+
 
 class Repair(StrEnum):
     """As the repairs header names them (F3)."""

@@ -130,6 +130,7 @@ class Chunk:
     end_token: bool = False  # whether the last entry is a token that ends generation
     unlisted: int = 0  # how many tokens ended the text without an entry, where the job needs none for them
     overrun: int = 0  # how many of the bytes that the entries spell lie past the end of the text
+    stopped_by: str | int | None = None  # the stop string or token that has ended the text, where that is known
     is_stopped: bool = False  # whether the proxy has ended the choice, and the server's message goes on
     kind: Kind | None = None  # of the entries, once they are sliced
     prompt_ids: Sequence[int] | None = None
@@ -154,6 +155,7 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
         finish=last.finish,
         end_token=last.end_token,
         overrun=last.overrun,
+        stopped_by=last.stopped_by,
         prompt_ids=first.prompt_ids,
         prompt_entries=first.prompt_entries,
         usage=last.usage,

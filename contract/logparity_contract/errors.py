@@ -29,6 +29,11 @@ class ErrorCode(StrEnum):
     # The backend cannot serve it
     UNSUPPORTED_BY_BACKEND = auto()
 
+    # A trajectory cannot take it
+    TRAJECTORY_NOT_FOUND = auto()
+    TRAJECTORY_CONFLICT = auto()
+    TRAJECTORY_STORE_FULL = auto()
+
     # The upstream failed
     UPSTREAM_ERROR = auto()
     UPSTREAM_UNREACHABLE = auto()

@@ -62,6 +62,7 @@ NATIVE = (
 HOME = "/"
 OPENAPI = "/openapi.json"
 CHOICES = "/v1/choices"
+TRAJECTORIES = "/trajectories"
 VOCABULARY = "/vocabulary"
 CAPABILITIES = "/capabilities"
 HEALTH = "/healthz"
@@ -71,3 +72,8 @@ OWN_METRICS = "/logparity/metrics"  # also where /metrics is the server's
 
 # The contract holds on these, and orchestrators rely on them, so no option hands one to the server.
 RESERVED = (CHAT, COMPLETIONS, RESPONSES, CHOICES, GENERATE, SCORE, INFERENCE, HEALTH, READINESS, OWN_METRICS)
+# With the header of a trajectory, these are either its turns or refused.
+GENERATING = frozenset(
+    {CHAT, RESPONSES, MESSAGES[0], "/chat/completions", "/responses", COMPLETIONS, SHORT_COMPLETIONS, CHAT_BATCH}
+    | {INVOCATIONS, INFERENCE, GENERATE, "/completion", "/infill", "/api/chat", "/api/generate", "/cohere/v2/chat"}
+)

@@ -95,6 +95,7 @@ class ChatRoute:
     stops_mislead_parser: bool = False  # in a stream, by the text that is held back for them
     parses_cuts: bool = False  # whether a cut reply's message depends on how it was asked for; a seed must repeat it
     scores_prompt: Fact = None
+    takes_ids: bool = False  # whether it reads `input_ids` in place of the prompt that the messages make
     leaves_tools_free: Fact = None  # whether no grammar binds tools that are neither forced nor strict
     ignored_fields: frozenset[str] = frozenset()  # besides those that every route ignores
 
@@ -148,6 +149,8 @@ class Routes:
     streams_entries: Fact = None  # on the token route
     chat: ChatRoute | None = None
     plain_chat: PlainChat | None = None
+    # The same after any ids, for trajectories. The proxy reads the reply, whatever the server's parser would do.
+    chat_after_ids: PlainChat | None = None
     generate: Generate | None = None
     takes_media: Fact = None  # where that is unknown, the server has the last word
     forces_calls: Fact = None  # likewise

@@ -1,5 +1,6 @@
 """What each token id stands for, and how it is spelled in a reply (T1, T2)."""
 
+import hashlib
 import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
@@ -135,6 +136,11 @@ class Vocabulary:
     def longest(self) -> int:
         """The most bytes that one token holds."""
         return max(len(piece) for piece in self._pieces if piece is not None)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Differs where an id stands for other bytes."""
+        return hashlib.blake2b(b"\xff\0".join(piece or b"" for piece in self._pieces), digest_size=8).digest()
 
     def _piece(self, token: int) -> bytes | None:
         return self._pieces[token] if 0 <= token < len(self._pieces) else None

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from logparity._client.clients import AsyncClient, Client
     from logparity._client.comparing import Comparison, compare, compare_rollouts
     from logparity._client.rows import Rows
+    from logparity._client.trainers import for_prime_rl, for_trl, for_verl
+    from logparity._client.trajectories import Trajectory
     from logparity._errors import LogparityError
     from logparity._results import Choices, Decision, Option, Score, Token
     from logparity._server.middleware import Middleware
@@ -30,10 +32,14 @@ __all__ = [
     "Rows",
     "Score",
     "Token",
+    "Trajectory",
     "calibrate",
     "check",
     "compare",
     "compare_rollouts",
+    "for_prime_rl",
+    "for_trl",
+    "for_verl",
 ]
 
 # Each is imported when it is first used, so that `logparity --help` starts at once.
@@ -43,6 +49,8 @@ _HOMES = {
     "_client.clients": ("AsyncClient", "Client"),
     "_client.comparing": ("Comparison", "compare", "compare_rollouts"),
     "_client.rows": ("Rows",),
+    "_client.trainers": ("for_prime_rl", "for_trl", "for_verl"),
+    "_client.trajectories": ("Trajectory",),
     "_errors": ("LogparityError",),
     "_results": ("Choices", "Decision", "Option", "Score", "Token"),
     "_server.middleware": ("Middleware",),

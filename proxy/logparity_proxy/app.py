@@ -31,12 +31,15 @@ from logparity_proxy.routes.completions.batch import batch
 from logparity_proxy.routes.completions.handler import chat, legacy
 from logparity_proxy.routes.decisions.openai import decisions
 from logparity_proxy.routes.decisions.systemone import systemone, systemone_error
+from logparity_proxy.routes.messages.rendering import messages_error
 from logparity_proxy.routes.responses.handler import responses
 from logparity_proxy.routes.sglang import handler as sglang
 from logparity_proxy.routes.sglang.score import score
 from logparity_proxy.routes.sglang.selecting import SentPrompts
+from logparity_proxy.routes.trajectories import agents, trainers
+from logparity_proxy.trajectories.store import Store
 from logparity_proxy.web.admission import Admission
-from logparity_proxy.web.context import SCOPE_KEY, ForeignRoute, OpenRoute, RequestContext
+from logparity_proxy.web.context import SCOPE_KEY, ForeignRoute, OpenRoute, RequestContext, TrainerRoute
 from logparity_proxy.web.headers import PassHeaders
 from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.middleware import Admit, Authenticate, Observe, ReportErrors
@@ -51,8 +54,9 @@ def create_app(
     metrics: Metrics,
     forward: Forward | None,
     updates: WeightUpdates,
+    store: Store | None,
 ) -> Starlette:
-    """`forward` is None where there is no server."""
+    """`forward` is None where there is no server, and `store` where no trajectories are kept."""
     middleware = [
         Middleware(Observe, config=config, updates=updates, metrics=metrics),
         Middleware(PassHeaders, keys=config.keys, forward=forward),
@@ -61,7 +65,7 @@ def create_app(
         Middleware(Admit, limits=config.limits, admission=admission, readiness=readiness, auditor=auditor),
     ]
     routes = _own_routes() if config.is_embedded else _own_routes() + _servers_routes()
-    routes = [route for route in routes if route.path not in config.pass_through]
+    routes = [route for route in routes if route.path not in config.pass_through] + _trajectory_routes()
     if config.checkpoints is not None:
         routes.append(Route(paths.UPDATE_WEIGHTS, partial(weights.update, config.checkpoints), methods=["POST"]))
     if config.pass_through:
@@ -73,6 +77,7 @@ def create_app(
     app.state.metrics = metrics
     app.state.updates = updates
     app.state.forward = forward
+    app.state.store = store
     app.state.sent_prompts = SentPrompts()
     return app
 
@@ -100,6 +105,30 @@ def _own_routes() -> list[Route]:
         OpenRoute(paths.HEALTH, status.health),
         OpenRoute(paths.READINESS, status.readiness),
         OpenRoute(paths.OWN_METRICS, status.metrics),
+    ]
+
+
+def _trajectory_routes() -> list[Route]:
+    one = paths.TRAJECTORIES + "/{id}"
+    messages, count = paths.MESSAGES
+    return [
+        Route(one + paths.CHAT, agents.chat, methods=["POST"]),
+        Route(one + paths.RESPONSES, agents.responses, methods=["POST"]),
+        # Anthropic's clients add /v1 to a base URL, whether or not it ends so.
+        *(ForeignRoute(base + messages, agents.messages, messages_error) for base in (one, one + "/v1")),
+        *(ForeignRoute(base + count, agents.count_tokens, messages_error) for base in (one, one + "/v1")),
+        Route(one + "/chat/completions", agents.chat, methods=["POST"]),
+        Route(one + "/responses", agents.responses, methods=["POST"]),
+        Route(one + paths.MODELS, status.list_models),
+        Route(one + paths.MODELS + "/{name:path}", status.one_model),
+        Route(one + paths.EMBEDDINGS, embeddings.embeddings, methods=["POST"]),
+        TrainerRoute(paths.TRAJECTORIES, trainers.listing),
+        TrainerRoute(one, trainers.start, methods=["PUT"]),
+        TrainerRoute(one, trainers.delete, methods=["DELETE"]),
+        TrainerRoute(one + "/samples", trainers.samples),
+        TrainerRoute(one + "/finish", trainers.finish, methods=["POST"]),
+        TrainerRoute(one + "/verify", trainers.verify, methods=["POST"]),
+        Route(one + "/{rest:path}", agents.unrecorded, methods=["POST"]),
     ]
 
 

@@ -1,7 +1,9 @@
 """What the operator has decided."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from logparity_contract.calibration import Calibration
 from logparity_contract.requests import Timing
@@ -9,6 +11,9 @@ from logparity_contract.sampling import Mode
 
 _TELLING_LENGTH = 8
 _STRUCK = "[key]"
+
+# What a trajectory's next prompt follows where the two differ, as when the template drops earlier thoughts.
+History = Literal["template", "sampled"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,10 +49,21 @@ class Checks:
 class Keys:
     own: str | None = None  # what callers must show; their requests then carry the upstream's
     upstream: str | None = None
+    trainer: str | None = None  # serves as `own` does, and alone reads trajectories and changes weights
 
     @property
     def upstream_authorization(self) -> str | None:
         return f"Bearer {self.upstream}" if self.upstream else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Keeping:
+    """Of trajectories."""
+
+    file: Path
+    history: History = "template"
+    max_bytes: float = math.inf
+    expiry_seconds: float = 7 * 86_400
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

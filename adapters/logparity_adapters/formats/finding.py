@@ -14,8 +14,10 @@ from logparity_adapters.formats.json_calls import TAG, Syntax, find_syntax, regi
 from logparity_adapters.formats.samples import ANSWER, ARGUMENTS, NAME, THOUGHT, Samples
 from logparity_adapters.tokenizing.template import ChatTemplate
 from logparity_contract.entries import Json, Kind
-from logparity_contract.formats import Region, ReplyFormat, Thought, literal, pattern
+from logparity_contract.formats import MessageStyle, Region, ReplyFormat, Thought, literal, pattern
+from logparity_contract.profile import PlainChat
 from logparity_contract.prompt import shared_length
+from logparity_contract.sampling import TOOL_FIELDS
 from logparity_contract.vocabulary import Vocabulary
 
 
@@ -46,6 +48,22 @@ class Findings:
         written = [self.calls.sample if self.calls else self.call_sample, self.format.answer_opening or ""]
         text = "".join([*written, thought.opening, thought.closing] if thought else written)
         return frozenset(token for token in vocabulary.special if vocabulary.literal(token).decode() in text)
+
+    def style(self, vocabulary: Vocabulary) -> MessageStyle:
+        """Of the messages that we write without a server's parser."""
+        return MessageStyle(format=self.format, special_tokens=self.special_tokens(vocabulary), trims_before_calls=True)
+
+    def chat_after_ids(self, route: PlainChat, vocabulary: Vocabulary) -> PlainChat | None:
+        """Chat on that token route, as far as the format is known well enough to read its replies."""
+        if self.hides_thought:
+            return None
+        style = self.style(vocabulary)
+        return replace(
+            route,
+            foreign_fields=route.foreign_fields | (set() if self.calls else TOOL_FIELDS),
+            continues_only=False,
+            style=replace(style, reasoning_field=route.style.reasoning_field) if route.style else style,
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

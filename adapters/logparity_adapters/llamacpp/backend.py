@@ -15,7 +15,7 @@ from logparity_adapters.common import probes
 from logparity_adapters.common.server import ServerBackend
 from logparity_adapters.formats.finding import Evidence, probe_format
 from logparity_adapters.llamacpp import parameters
-from logparity_adapters.llamacpp.chat_probe import has_reasoning_budget, probe_plain_chat
+from logparity_adapters.llamacpp.chat_probe import chat_after_ids, has_reasoning_budget, probe_plain_chat
 from logparity_adapters.llamacpp.driver import LlamacppDriver
 from logparity_adapters.llamacpp.launch import own_samplers, read_launch
 from logparity_adapters.llamacpp.relay import LlamacppRelay, ignored_fields
@@ -172,7 +172,7 @@ class Llamacpp(ServerBackend):
             ),
             # Whether it shifts its context shows only once a reply has filled it.
             tokens=Tokens(gives_ids=True, knows_prompts=True, caps_replies=True),
-            routes=_routes(props, plain_chat),
+            routes=_routes(props, plain_chat, chat_after_ids(driver, found)),
             format=found.with_guesses,
             blanks=Blanks(
                 reply={"system_fingerprint": props.get("build_info")},
@@ -223,12 +223,13 @@ async def _template_fits(driver: LlamacppDriver, caller: Caller) -> bool:
     return False
 
 
-def _routes(props: Json, plain_chat: PlainChat | None) -> Routes:
+def _routes(props: Json, plain_chat: PlainChat | None, after_ids: PlainChat | None) -> Routes:
     return Routes(
         completes=True,
         streams_entries=True,
         chat=_CHAT_ROUTE,
         plain_chat=plain_chat,
+        chat_after_ids=after_ids,
         takes_media=any(props.get("modalities", {}).values()),
         ignored_fields=ignored_fields(props),
         unfollowed_fields=parameters.UNFOLLOWED_FIELDS,

@@ -59,6 +59,13 @@ async def probe_plain_chat(driver: LlamacppDriver, template: str, found: Finding
     return PlainChat(fields=None, foreign_fields=CHAT_ROUTE_FIELDS, style=style)
 
 
+def chat_after_ids(driver: LlamacppDriver, found: Findings) -> PlainChat | None:
+    """The token route knows no reasoning budget, and would hold a call to the launch's grammar."""
+    if driver.launch.has_budget is not False or driver.launch.grammar:
+        return None
+    return found.chat_after_ids(PlainChat(fields=None, foreign_fields=CHAT_ROUTE_FIELDS), driver.vocabulary)
+
+
 class _Probe:
     def __init__(self, driver: LlamacppDriver, caller: Caller) -> None:
         self._driver = driver

@@ -160,6 +160,7 @@ def _profile(runner: Runner, found: Format | None, plain_chat: PlainChat | None)
             completes=True,
             streams_entries=True,
             plain_chat=plain_chat,
+            chat_after_ids=plain_chat,
             takes_media=runner.sees,
             ignored_fields=_IGNORED_FIELDS if found and found.reads_effort else _IGNORED_FIELDS | {"reasoning_effort"},
             chat_only_fields=TOOL_FIELDS | {"messages", "reasoning_effort"},

@@ -10,7 +10,6 @@ from logparity_adapters.formats.calls import region_for
 from logparity_adapters.formats.conversation import Renderer
 from logparity_adapters.formats.finding import CallFormat, Evidence, Findings, call_format, find_format
 from logparity_adapters.tokenizing.tokenizer import Tokenizer
-from logparity_contract.formats import MessageStyle
 from logparity_contract.profile import Demand, Obstacle, PlainChat
 from logparity_contract.vocabulary import Vocabulary
 
@@ -67,9 +66,7 @@ def _plain_calls() -> CallFormat:
 
 
 def describe(found: Format, name: str, vocabulary: Vocabulary) -> PlainChat:
-    style = MessageStyle(
-        format=found.findings.format, special_tokens=found.findings.special_tokens(vocabulary), trims_before_calls=True
-    )
+    style = found.findings.style(vocabulary)
     return PlainChat(fields=None, style=style, binds_replies=True, obstacles=_obstacles(found, name))
 
 

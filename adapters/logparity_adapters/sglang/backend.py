@@ -294,6 +294,7 @@ def _routes(chat: ChatFindings, release: tuple[int, ...], settings: Json) -> Rou
         streams_entries=True,
         chat=chat.route,
         plain_chat=chat.plain_chat,
+        chat_after_ids=chat.after_ids,
         takes_media=settings.get("has_audio_understanding") or settings.get("has_image_understanding"),
         forces_calls=bool(settings.get("tool_call_parser")),
         ignored_fields=_ignored_fields(release, settings) | GENERATE_FIELDS,

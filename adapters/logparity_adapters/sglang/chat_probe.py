@@ -7,7 +7,7 @@ from logparity_adapters.client.reading import expected_shape
 from logparity_adapters.common import probes
 from logparity_adapters.sglang.chat_stream import ASK_FOR_IDS
 from logparity_adapters.sglang.driver import SglangDriver
-from logparity_adapters.sglang.parameters import PLAIN_CHAT_FIELDS
+from logparity_adapters.sglang.parameters import PLAIN_CHAT_FIELDS, TOOL_CHAT_FIELDS
 from logparity_contract import paths
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
@@ -26,6 +26,7 @@ class ChatFindings:
     plain_chat: PlainChat | None
     format: ReplyFormat
     blanks: Blanks = _BLANKS
+    after_ids: PlainChat | None = None
 
 
 async def probe_chat(
@@ -68,16 +69,21 @@ async def probe_chat(
         gives_values=gives_ids,
         streams_entries=has_parser and names_tokens and ends_with_ids and driver.tokenizes_chat,
         keeps_stop_entries=True,
+        takes_ids=driver.chat_takes_ids,
     )
+    after_ids = None
+    if driver.tokenizes_chat and not _has_built_in_template(settings):
+        after_ids = shown.chat_after_ids(PlainChat(fields=TOOL_CHAT_FIELDS), driver.vocabulary)
     if _needs_chat_route(driver, settings, found) or len((await driver.encode_chat(fields, caller)).ids) != count:
         may_misread = settings.get("reasoning_parser") and found.thought and driver.tokenizes_chat
-        return ChatFindings(driver, route, _continuing_chat(shown.format) if may_misread else None, found, blanks)
+        continuing = _continuing_chat(shown.format) if may_misread else None
+        return ChatFindings(driver, route, continuing, found, blanks, after_ids)
     plain_chat = PlainChat(
         fields=PLAIN_CHAT_FIELDS,
         simple_only=not driver.tokenizes_chat,
         drops_first_space=driver.vocabulary.dummy_space and await _drops_first_space(driver, short, caller),
     )
-    return ChatFindings(driver, route, plain_chat, found, blanks)
+    return ChatFindings(driver, route, plain_chat, found, blanks, after_ids)
 
 
 def _continuing_chat(found: ReplyFormat) -> PlainChat:
@@ -111,13 +117,18 @@ async def _drops_first_space(driver: SglangDriver, fields: Json, caller: Caller)
 
 
 def _needs_chat_route(driver: SglangDriver, settings: Json, found: ReplyFormat) -> bool:
-    template = settings.get("chat_template")
     if settings.get("reasoning_parser"):  # it splits the text
         return True
     closing = found.thought.closing if found.thought else ""
     if any(driver.vocabulary.spell(token) in closing for token in driver.vocabulary.special):  # it may write them out
         return True
-    if template and not str(template).endswith(".jinja"):  # a built-in one brings stop strings of its own
+    if _has_built_in_template(settings):
         return True
-    we_can_render = not template and driver.tokenizer.template is not None
+    we_can_render = not settings.get("chat_template") and driver.tokenizer.template is not None
     return not (driver.tokenizes_chat or we_can_render)
+
+
+def _has_built_in_template(settings: Json) -> bool:
+    """Such a one brings stop strings of its own."""
+    template = settings.get("chat_template")
+    return bool(template) and not str(template).endswith(".jinja")

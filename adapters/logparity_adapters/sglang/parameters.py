@@ -18,10 +18,13 @@ _SAMPLING_NAMES = {
     "seed": "sampling_seed",
 }
 _TEMPLATE_FIELDS = frozenset({"messages", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"})
+_PROMPT_FIELDS = _TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort"}
 _TRANSLATED = _SAMPLING_NAMES.keys() | ENDING_FIELDS | BOOKKEEPING_FIELDS | {"response_format", "add_special_tokens"}
 
 # What a chat request may hold and still mean the same on `/generate`.
 PLAIN_CHAT_FIELDS = frozenset(_TRANSLATED | IDENTITY_FIELDS | _TEMPLATE_FIELDS) - {"add_special_tokens"}
+# And where the proxy reads the calls itself.
+TOOL_CHAT_FIELDS = PLAIN_CHAT_FIELDS | _PROMPT_FIELDS | {"parallel_tool_calls"}
 # Only `/generate` has these, and would act on them past our checks; some end the server.
 GENERATE_FIELDS = frozenset(
     {"text", "input_embeds", "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num"}
@@ -43,13 +46,12 @@ def generate_body(fields: Mapping[str, Any], *, seeds: bool) -> Json:
         sampling.pop("sampling_seed", None)
     if "response_format" in fields:
         sampling |= _grammar(fields["response_format"])
-    unknown = {name: value for name, value in fields.items() if name not in _TRANSLATED | _TEMPLATE_FIELDS}
+    unknown = {name: value for name, value in fields.items() if name not in _TRANSLATED | _PROMPT_FIELDS}
     return unknown | {"sampling_params": sampling}
 
 
 def template_fields(fields: Mapping[str, Any]) -> Json:
-    names = _TEMPLATE_FIELDS | {"tools", "tool_choice", "reasoning_effort"}
-    return {name: value for name, value in fields.items() if name in names}
+    return {name: value for name, value in fields.items() if name in _PROMPT_FIELDS}
 
 
 def _grammar(response_format: Json) -> Json:

@@ -162,6 +162,7 @@ class Vllm(ServerBackend):
             routes=_routes(
                 await _leaves_tools_free(driver, found, caller) if applies_bias and continues else None,
                 continuing_chat(found) if misreads_continued else None,
+                found.chat_after_ids(continuing_chat(found), driver.vocabulary),
                 device,
                 takes_min_p=takes_min_p,
             ),
@@ -219,9 +220,17 @@ class Vllm(ServerBackend):
             return ""
 
 
-def _routes(leaves_tools_free: Fact, continuing: PlainChat | None, device: Device, *, takes_min_p: bool) -> Routes:
+def _routes(
+    leaves_tools_free: Fact,
+    continuing: PlainChat | None,
+    after_ids: PlainChat | None,
+    device: Device,
+    *,
+    takes_min_p: bool,
+) -> Routes:
     return Routes(
         plain_chat=continuing,
+        chat_after_ids=after_ids,
         completes=True,
         streams_entries=True,
         chat=ChatRoute(

@@ -78,7 +78,7 @@ def continuing_chat(found: Findings) -> PlainChat:
     fields = PLAIN_CHAT_FIELDS | TEMPLATE_FIELDS | ENDING_FIELDS | IDENTITY_FIELDS | NEUTRAL_SAMPLING.keys()
     style = MessageStyle(format=found.format, reasoning_field="reasoning")
     return PlainChat(
-        fields=frozenset({*fields, "logit_bias", "min_tokens"}),
+        fields=frozenset({*fields, "logit_bias", "min_tokens", "parallel_tool_calls"}),
         foreign_fields=frozenset() if found.calls else frozenset({"tools"}),
         continues_only=True,
         has_chat_defaults=True,

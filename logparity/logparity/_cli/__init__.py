@@ -11,6 +11,7 @@ COMMANDS = {
     "choose": "Give the probability of each option, for one prompt or for every row of a data set.",
     "calibrate": "Fit the probabilities of `choose` to known answers, for `choose`, decisions and `serve` to apply.",
     "score": "Give each token's logprob and the perplexity, for one text or for every row of a data set.",
+    "export": "Write the training samples of the trajectories that `serve` has kept, as JSONL or Parquet.",
     "check": "Find out whether a server's logprobs can be trusted. Exits 0 if so, 1 if not, 2 if it could not check.",
     "compare": "Measure how far two servers or models differ. Exits 1 above --max-kl, 2 if it could not.",
 }

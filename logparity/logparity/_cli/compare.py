@@ -34,7 +34,7 @@ def compare(
         typer.Option(metavar="FILE", help="JSONL with `prompt` or `messages`, or lines of text. Default: 16 texts."),
     ] = None,
     rollouts: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="JSONL with a sampler's ids and logprobs, in place of A.")
+        Path | None, typer.Option(metavar="FILE", help="A sampler's ids and logprobs, or an export, in place of A.")
     ] = None,
     encoding: Encoding = None,
     generate: Annotated[bool, typer.Option("--generate", help="Score A's reply to a text, in place of it.")] = False,

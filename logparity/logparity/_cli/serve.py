@@ -28,6 +28,7 @@ _GROUPS = {
     "Self-checks": ("canary_interval", "audit_rate"),
     "Scoring": ("scoring", "steering", "find_ranks", "scorer", "scorer_model", "allow_logprob_token_ids"),
     "Decisions": ("calibration",),
+    "Trajectories": ("trajectories", "trajectory_history", "trajectory_max_size", "trajectory_expiry", "trainer_key"),
     "Bundled engine": ("device", "dtype", "cache_tokens", "images", "checkpoints"),
     "Limits": (
         "max_memory",

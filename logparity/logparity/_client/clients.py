@@ -1,4 +1,4 @@
-"""The two clients. Each method is written once, in `calls`, `deciding` or `rows`."""
+"""The two clients. Each method is written once, in `calls`, `deciding`, `rows` or `trajectories`."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
 
 import httpx
 
-from logparity._client import calls, deciding, rows
+from logparity._client import calls, deciding, rows, trajectories
 from logparity._client.calls import Messages
 from logparity._client.connected import Connected
 from logparity._errors import as_public
@@ -82,6 +82,12 @@ class Client(Connected):
     tokenize = _blocking(calls.tokenize)
     label = rows.label
     score_rows = rows.score_rows
+    start_trajectory = _blocking(trajectories.start_trajectory)
+    finish_trajectory = _blocking(trajectories.finish_trajectory)
+    read_trajectory = _blocking(trajectories.read_trajectory)
+    verify_trajectory = _blocking(trajectories.verify_trajectory)
+    delete_trajectory = _blocking(trajectories.delete_trajectory)
+    list_trajectories = _blocking(trajectories.list_trajectories)
 
     def for_openai(self) -> dict[str, Any]:
         """Arguments that send an OpenAI client the same way: `openai.OpenAI(**client.for_openai())`."""
@@ -127,6 +133,12 @@ class AsyncClient(Connected):
     tokenize = _on_any_loop(calls.tokenize)
     label = _in_thread(rows.label)
     score_rows = _in_thread(rows.score_rows)
+    start_trajectory = _on_any_loop(trajectories.start_trajectory)
+    finish_trajectory = _on_any_loop(trajectories.finish_trajectory)
+    read_trajectory = _on_any_loop(trajectories.read_trajectory)
+    verify_trajectory = _on_any_loop(trajectories.verify_trajectory)
+    delete_trajectory = _on_any_loop(trajectories.delete_trajectory)
+    list_trajectories = _on_any_loop(trajectories.list_trajectories)
 
     def for_openai(self) -> dict[str, Any]:
         """For `openai.AsyncOpenAI`."""

@@ -12,13 +12,14 @@ from logparity._client.calls import patient_asker
 from logparity._client.clients import Client
 from logparity._client.connected import Connected
 from logparity._client.rows import Data
+from logparity._datasets import extras
 from logparity._errors import CommandError, as_public
 from logparity._files.objects import rows_in
 from logparity._files.reading import Row
 from logparity._measuring.comparison import Method, PromptComparison
 from logparity._measuring.prompts import DEFAULT_PROMPTS, prompts_in, read_prompts
 from logparity._measuring.rollout_comparison import Reported, RolloutComparison
-from logparity._measuring.rollouts import read_rollouts, rollouts_in
+from logparity._measuring.rollouts import Rollout, read_rollouts, rollouts_in
 from logparity._measuring.side import Side
 from logparity._measuring.spool import spooling
 from logparity._measuring.windows import Windows
@@ -130,10 +131,11 @@ def compare_rollouts(
 ) -> Comparison:
     """Holds the logprobs that a sampler reported against a model's own, and says what they mean.
 
-    - `rollouts`: dictionaries with `prompt_token_ids`, `token_ids` and `logprobs`, or a JSONL file of them
+    - `rollouts`: dictionaries with `prompt_token_ids`, `token_ids` and `logprobs`, or a trajectory's samples; or a
+      JSONL or Parquet file of either
     """
     _check_counts(alternatives, concurrency)
-    source, read, count = _source(rollouts, encoding, read_rollouts, rollouts_in)
+    source, read, count = _source(rollouts, encoding, _rollouts_in_file, rollouts_in)
 
     async def measure(on_progress: Callable[[int, int], None]) -> Json:
         side = await _meet(client, concurrency)
@@ -142,6 +144,12 @@ def compare_rollouts(
 
     with client_for(b) as client, spooling(Reported) as kept, progress_bar("rollouts", is_wanted=progress) as shown:
         return Comparison(background.run(measure(shown)))
+
+
+def _rollouts_in_file(path: Path, encoding: str | None) -> Iterator[Rollout]:
+    if path.suffix.lower() == ".parquet":
+        return rollouts_in(extras.parquet().ParquetRows(path, str(path)), str(path))
+    return read_rollouts(path, encoding)
 
 
 def is_url(side: str) -> bool:

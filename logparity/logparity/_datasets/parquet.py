@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
+import orjson
 import pyarrow
 import pyarrow.parquet
 
@@ -19,6 +20,7 @@ from logparity_contract.entries import Json
 _BATCH, _ROW_GROUP = 256, 8192  # rows
 _BUFFER = 2**20  # bytes for each column, so that a large row group is not held whole
 _BATCH_BYTES = 4 * 2**20  # fewer rows where they are long, as with the alternatives of every token
+_GROUP_TOKENS = 2**20
 _TYPES = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
 _UNFIT = (pyarrow.ArrowException, OverflowError, TypeError)
 
@@ -140,3 +142,24 @@ def _batched(items: Iterable[Json]) -> Iterator[list[Json]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def write_samples(samples: Iterable[Json], path: Path) -> None:
+    """A trajectory's `metadata` has no fixed shape, so it is written as JSON."""
+    number, text, real = pyarrow.int64(), pyarrow.string(), pyarrow.float64()
+    turn = {"turn": number, "start": number, "end": number, "finish_reason": text, "weight_version": text}
+    lists = {"token_ids": pyarrow.int32(), "mask": pyarrow.int8(), "logprobs": real, "temperatures": real}
+    lists |= {"weight_versions": text, "turns": pyarrow.struct(turn)}
+    schema = pyarrow.schema(
+        {"version": number, "trajectory": text, "sample": number, "segment": number, "reason": text}
+        | {"complete": pyarrow.bool_(), "reward": real, "metadata": text, "mode": text, "model": text}
+        | {name: pyarrow.list_(item) for name, item in lists.items()}
+    )
+    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        group, tokens = [], 0
+        for sample in samples:
+            group.append(sample | {"metadata": orjson.dumps(sample["metadata"]).decode()})
+            if (tokens := tokens + len(sample["mask"])) >= _GROUP_TOKENS:
+                writer.write_table(pyarrow.Table.from_pylist(group, schema))
+                group, tokens = [], 0
+        writer.write_table(pyarrow.Table.from_pylist(group, schema))

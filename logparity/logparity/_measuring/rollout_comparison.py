@@ -3,6 +3,8 @@
 import statistics
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from logparity._errors import CommandError, LogparityError, at
@@ -20,6 +22,7 @@ from logparity._requests.in_order import in_order
 from logparity_contract.entries import Json
 
 FORMAT_VERSION = 1
+_SHOWN_SAMPLES = 20
 
 
 class Reported(NamedTuple):
@@ -38,6 +41,7 @@ class RolloutComparison:
         self._tokens, self._kl = [0] * GROUPS, [0.0] * GROUPS
         self._rollouts = self._skipped = self._missing = self._masked = 0
         self._unknown_masks: set[str] = set()
+        self._shown: list[Json] = []
 
     async def run(self, rollouts: Iterable[Rollout], count: int, on_progress: Callable[[int, int], None]) -> Json:
         on_progress(0, count)
@@ -64,6 +68,7 @@ class RolloutComparison:
             "masked_tokens": self._masked,
             "unknown_masks": sorted(self._unknown_masks),
             "alternatives": self._alternatives,
+            "trajectory": self._shown,
             "b": self._side.describe(),
             **self._breakdown.describe(),
         }
@@ -81,7 +86,24 @@ class RolloutComparison:
         except LogparityError as error:
             raise at(f"{self._source}, line {rollout.line}", error) from None
 
+    def _show(self, rollout: Rollout) -> None:
+        """The samples of the file's first trajectory, each as runs of text that is trained or not."""
+        first = self._shown[0] if self._shown else rollout.about
+        if (
+            not rollout.about
+            or rollout.about["trajectory"] != first["trajectory"]
+            or len(self._shown) >= _SHOWN_SAMPLES
+        ):
+            return
+        mask = [False] * rollout.first + [value is not None for value in rollout.values]
+        runs = [
+            {"trained": is_trained, "text": self._side.text_of([token for token, _ in run])}
+            for is_trained, run in groupby(zip(rollout.ids, mask, strict=True), key=itemgetter(1))
+        ]
+        self._shown.append(rollout.about | {"runs": runs})
+
     def _add(self, rollout: Rollout, scored: list[Scored]) -> None:
+        self._show(rollout)
         group, log_ratios = self._rollouts % GROUPS, []
         self._masked += rollout.masked
         self._missing -= rollout.masked

@@ -12,6 +12,7 @@ from logparity_contract.entries import Json
 from logparity_contract.requests import is_id_list
 
 _LONGEST_LINE = 2**25
+_SAMPLE_VERSION = 1
 _ROUNDING = 1e-3  # by which a logprob may lie above 0
 _LOWEST = -1e30  # so that sums stay finite
 # Our name first, then those of trainers and servers.
@@ -20,6 +21,7 @@ _TOKENS = ("token_ids", "completion_token_ids", "completion_ids", "output_ids", 
 _VALUES = ("logprobs", "token_logprobs", "rollout_log_probs")
 # A 0 in one of these is a token that was not sampled, such as a tool's output; in the others it is padding.
 _MASKS = ("loss_mask", "loss_masks", "response_mask", "completion_mask", "action_mask", "env_mask", "tool_mask", "mask")
+_OF_A_SAMPLE = ("trajectory", "sample", "reason", "reward", "complete")
 _PADDING_MASKS = ("attention_mask", "prompt_mask")
 
 
@@ -30,6 +32,7 @@ class Rollout:
     values: list[float | None]  # for the sampled ones
     masked: int  # how many of those have none because of a mask
     unknown_masks: list[str]
+    about: Json  # of a trajectory's sample, what the page says of it
 
     @property
     def first(self) -> int:
@@ -47,7 +50,7 @@ def rollouts_in(rows: Iterable[Row], source: str) -> Iterator[Rollout]:
         try:
             if row.fields is None or row.problem:
                 raise ValueError(row.problem)
-            found = [_rollout(row.line, fields) for fields in _each_choice(row.fields)]
+            found = [_rollout(row.line, _with_prompt_apart(fields)) for fields in _each_choice(row.fields)]
         except ValueError as error:
             raise CommandError(f"{source}, line {row.line}: {error}.") from None
         yield from found
@@ -59,6 +62,19 @@ def _each_choice(fields: Json) -> list[Json]:
     if not (choices and isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices)):
         return [fields]
     return [fields | {name: value for name, value in choice.items() if value is not None} for choice in choices]
+
+
+def _with_prompt_apart(fields: Json) -> Json:
+    """A trajectory's sample has one list of ids, whose prompt ends where its mask first has a 1."""
+    if "trajectory" not in fields or not set(map(folded, _PROMPT)).isdisjoint(map(folded, fields)):
+        return fields
+    if fields.get("version", _SAMPLE_VERSION) != _SAMPLE_VERSION:
+        raise ValueError(f"it has another `version` than {_SAMPLE_VERSION}, which this release reads")
+    ids, (_, mask), (name, values) = _ids(fields, ("token_ids",)), _field(fields, ("mask",)), _field(fields, _VALUES)
+    if not (isinstance(mask, list) and isinstance(values, list) and len(ids) == len(mask) == len(values)):
+        raise ValueError(f"its `token_ids`, `mask` and `{name}` are not lists of one length")
+    first = mask.index(1) if 1 in mask else len(mask)
+    return fields | {_PROMPT[0]: ids[:first], "token_ids": ids[first:], name: values[first:]}
 
 
 def _rollout(line: int, fields: Json) -> Rollout:
@@ -84,6 +100,7 @@ def _rollout(line: int, fields: Json) -> Rollout:
         [_value(values[at], f"{name}[{at}]") if is_sampled[at] else None for at in places],
         masked=sum(not is_sampled[at] for at in places),
         unknown_masks=[key for key in fields if "mask" in folded(key) and folded(key) not in known],
+        about={name: fields.get(name) for name in _OF_A_SAMPLE} if "trajectory" in fields else {},
     )
 
 

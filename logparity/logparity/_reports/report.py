@@ -1,6 +1,6 @@
 """A comparison as plain text and numbers, which the terminal and the page lay out each in its own way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.bar import Bar
@@ -57,6 +57,7 @@ class Report:
     plots: list[Plot]
     worst: list[Json]
     names: tuple[str, str]  # of those who gave the worst tokens' `a` and `b`
+    trajectory: Sequence[Json] = ()  # the samples of one, for the page alone
 
 
 def cell(figures: Json | None, name: str, form: str) -> Cell:

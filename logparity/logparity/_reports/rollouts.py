@@ -70,6 +70,7 @@ def rollouts_report(result: Json) -> Report:
         plots=plots_of(result, "the file's"),
         worst=result["worst_tokens"],
         names=("file", "B"),
+        trajectory=result.get("trajectory", ()),
     )
 
 

@@ -50,6 +50,10 @@ class Asker:
     async def ask_once(self, path: str, body: Json | None = None) -> Json:
         return self._read(await self._send(path, body))
 
+    async def call(self, method: str, path: str, body: Json | None = None) -> Json:
+        """Once, on a route that concerns no model."""
+        return self._read(await self._exchange(method, path, b"" if body is None else _encoded(body)))
+
     async def _ask_when_there_is_room(self, path: str, body: Json | None, pacer: Pacer) -> Json:
         """A 503 slows the run too, but has only a failure's few retries, since it may mean a server that is down."""
         while True:
@@ -67,6 +71,9 @@ class Asker:
 
     async def _send(self, path: str, body: Json | None) -> httpx.Response:
         method, content = ("GET", b"") if body is None else ("POST", self._content(path, body))
+        return await self._exchange(method, path, content)
+
+    async def _exchange(self, method: str, path: str, content: bytes) -> httpx.Response:
         with self._reaching():
             async with asyncio.timeout(self.connection.address.timeout):
                 response = await self.connection.send(method, path, content, JSON_HEADERS)
@@ -91,10 +98,7 @@ class Asker:
             body = {"model": model, **body}
         if self.is_check and path in (paths.CHOICES, paths.COMPLETIONS):
             body = {**body, "user": f"check-{uuid.uuid4().hex}"}
-        try:
-            return orjson.dumps(body)
-        except TypeError as error:  # as for half of a character
-            raise LogparityError(f"The request cannot be sent: {error}.", status=400, code="invalid_input") from None
+        return _encoded(body)
 
     def _read(self, response: httpx.Response) -> Json:
         name, status = self.connection.address.name, response.status_code
@@ -110,6 +114,13 @@ class Asker:
             message = f"{name} wants a valid key (HTTP 401). {_KEY_REMEDY}."
             fields["remedy"] = _KEY_REMEDY
         raise LogparityError(message, status=status, **fields)
+
+
+def _encoded(body: Json) -> bytes:
+    try:
+        return orjson.dumps(body)
+    except TypeError as error:  # as for half of a character
+        raise LogparityError(f"The request cannot be sent: {error}.", status=400, code="invalid_input") from None
 
 
 def _seconds(retry_after: str | None) -> float | None:

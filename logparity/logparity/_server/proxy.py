@@ -26,6 +26,7 @@ from logparity_proxy.models.audit import Auditor
 from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.models.source import Source
 from logparity_proxy.models.weights import WeightUpdates
+from logparity_proxy.trajectories.store import Store
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.context import find_route
 from logparity_proxy.web.metrics import Metrics
@@ -87,7 +88,11 @@ class Proxy:
         )
         forward = self._upstream.forward if self._upstream else None
         self.updates = WeightUpdates()
-        self.app = create_app(config, self._readiness, self.admission, self._auditor, metrics, forward, self.updates)
+        keeping = settings.keeping if isinstance(settings, ServeSettings) else None
+        self._store = Store.for_serving(keeping) if keeping else None
+        self.app = create_app(
+            config, self._readiness, self.admission, self._auditor, metrics, forward, self.updates, self._store
+        )
 
     async def start(self, *, keep_trying: bool = False, once: bool = False) -> None:
         await self._readiness.start(keep_trying=keep_trying, once=once)
@@ -97,6 +102,8 @@ class Proxy:
         await self._auditor.aclose()
         for upstream in filter(None, (self._upstream, self._scorer)):
             await upstream.aclose()
+        if self._store is not None:
+            await asyncio.to_thread(self._store.close)
 
     def has_route(self, scope: Scope) -> bool:
         route, _ = find_route(self.app, scope)

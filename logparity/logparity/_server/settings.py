@@ -17,13 +17,13 @@ from logparity_contract.headers import fits_header
 from logparity_contract.questions import WORDING
 from logparity_contract.requests import Timing
 from logparity_contract.sampling import Mode
-from logparity_proxy.config import Checks, Keys, Limits, Policy
+from logparity_proxy.config import Checks, History, Keeping, Keys, Limits, Policy
 from logparity_proxy.models.weights import UPDATING_PATHS, updates_weights
 from logparity_proxy.web.passing import is_plain, matcher
 
 DEFAULT_ENGINE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOCAL_SCORER = "local"
-_POLICY = Policy()
+_POLICY, _KEEPING = Policy(), Keeping(file=Path())
 _MIB = 2**20
 _LEAST_MEMORY = 256 * _MIB
 _SHARE_BESIDE_A_MODEL = 4  # the engine, or the app around the middleware, has the rest
@@ -125,8 +125,9 @@ class Settings(BaseModel):
         """What is not given, or None, comes from its variable, or else is the default."""
         found = {name: os.environ.get(variable_of(name), "") for name in cls.model_fields}
         # A secret that expands to nothing must not leave the proxy open.
-        if given.get("api_key") is None and os.environ.get(variable_of("api_key")) == "":
-            raise SetupError("LOGPARITY_API_KEY is empty. Give it a key, or unset it.")
+        for name in cls.model_fields.keys() & {"api_key", "trainer_key"}:
+            if given.get(name) is None and os.environ.get(variable_of(name)) == "":
+                raise SetupError(f"{variable_of(name)} is empty. Give it a key, or unset it.")
         # Kubernetes sets LOGPARITY_PORT=tcp://... in every pod beside a Service named logparity.
         values = {name: value for name, value in found.items() if value and not value.startswith("tcp://")}
         try:
@@ -263,8 +264,8 @@ class Settings(BaseModel):
             )
         if self.max_memory is not None and self._memory_of_one_process < _LEAST_MEMORY:
             raise SetupError("--max-memory must be at least 256MiB for each worker.")
-        for name in ("api_key", "upstream_api_key"):
-            if (key := getattr(self, name)) is not None and not (key and key == key.strip() and fits_header(key)):
+        for name in ("api_key", "upstream_api_key", "trainer_key"):
+            if (key := getattr(self, name, None)) is not None and not (key and key == key.strip() and fits_header(key)):
                 raise SetupError(f"{flag_of(name)} is empty, or holds a line break or another character unfit for it.")
         return self
 
@@ -299,6 +300,34 @@ class ServeSettings(Settings):
     checkpoints: Path | None = _setting(
         None, "Let POST /update_weights_from_disk load new weights into the engine from inside this folder.", "FOLDER"
     )
+    trajectories: Path | None = _setting(
+        None, "Keep agents' turns at /trajectories/ID/v1 in this SQLite file, as training samples.", "FILE"
+    )
+    trajectory_history: History = _setting(
+        _KEEPING.history, "Where the template drops earlier thoughts: follow it, or keep all that was sampled."
+    )
+    trajectory_max_size: ByteSize = _setting(
+        "10GiB", "Of that file. Past it, turns are refused.", "SIZE", validate_default=True
+    )
+    trajectory_expiry: Seconds = _setting(
+        _KEEPING.expiry_seconds, "How long a trajectory stays once it has been read.", "SECONDS"
+    )
+    trainer_key: str | None = _setting(None, "Only this key reads trajectories and changes weights.", "KEY", repr=False)
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(own=self.api_key, upstream=self.upstream_api_key, trainer=self.trainer_key)
+
+    @property
+    def keeping(self) -> Keeping | None:
+        if self.trajectories is None:
+            return None
+        return Keeping(
+            file=self.trajectories,
+            history=self.trajectory_history,
+            max_bytes=self.trajectory_max_size,
+            expiry_seconds=self.trajectory_expiry,
+        )
 
     @property
     def has_upstream(self) -> bool:
@@ -320,6 +349,14 @@ class ServeSettings(Settings):
             raise SetupError("--checkpoints is for the bundled engine. A server's own routes need --pass-through.")
         if self.checkpoints is not None and not self.checkpoints.is_dir():
             raise SetupError(f"--checkpoints is {quoted(str(self.checkpoints))}, which is no folder.")
+        return self
+
+    @model_validator(mode="after")
+    def _trainer_has_a_key_of_its_own(self) -> Self:
+        if self.trajectories and self.api_key and not self.trainer_key:
+            raise SetupError("--trajectories with --api-key needs --trainer-key, so that no agent can set its reward.")
+        if self.trainer_key and self.trainer_key in (self.api_key, None if self.api_key else self.upstream_api_key):
+            raise SetupError("--trainer-key is a key that agents have too. Give it another.")
         return self
 
     @model_validator(mode="after")

@@ -13,6 +13,7 @@ from logparity_contract.entries import Chunk, check_entries, merge, message_as_d
 from logparity_contract.errors import Unsupported, UpstreamFault
 from logparity_contract.formats import ReplyFormat
 from logparity_contract.offload import offload, size_of_entries
+from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
 from logparity_contract.requests import ChatRequest, GenerationRequest, begun_text, functions_of
 from logparity_proxy.config import Policy
@@ -65,13 +66,25 @@ class Admitted(Protocol):
     sample: Sample | None
 
 
-async def prepare(request: GenerationRequest, admitted: Admitted) -> Prepared:
+class Prompter(Protocol):
+    """Makes a chat's prompt in another way than from its messages alone."""
+
+    def routes(self, profile: Profile) -> Profile:
+        """The profile, with the routes that the request may take."""
+
+    async def prompt(self, plan: Plan, model: Model) -> tuple[Plan, list[Prompt]]:
+        """The list is empty on the server's chat route."""
+
+
+async def prepare(request: GenerationRequest, admitted: Admitted, prompter: Prompter | None = None) -> Prepared:
     models, policy, caller = admitted.models, admitted.policy, admitted.caller
     watch = await models.watch(request.model, caller)
     prompts.check_listed_ids(request, watch.model)
     bias = {} if request.logit_bias is None else await prompts.read_bias(request.logit_bias, watch.model, caller)
 
-    plan_for = partial(make_plan, request, bias, policy=policy)
+    def plan_for(profile: Profile) -> Plan:
+        return make_plan(request, bias, prompter.routes(profile) if prompter else profile, policy)
+
     model, plan = await unverified.plan_safely(watch, plan_for, caller, models.source.observer)
     for miss in plan.misses:
         caller.miss(miss)
@@ -81,7 +94,10 @@ async def prepare(request: GenerationRequest, admitted: Admitted) -> Prepared:
 
     if plan.sends_media_with_ids:
         model = await prompts.with_media(plan.fields, model, caller)
-    encoded = await prompts.read_prompts(request, plan, model, caller)
+    if prompter is None:
+        encoded = await prompts.read_prompts(request, plan, model, caller)
+    else:
+        plan, encoded = await prompter.prompt(plan, model)
     if not encoded and (room := await prompts.room_after(request, plan, model, caller)) is not None:
         plan = plan._replace(fields={**plan.fields, "max_tokens": min(room, plan.fields.get("max_tokens", room))})
     caller.spare_calls = budget.check(request, plan, encoded, model.profile, policy)
@@ -214,6 +230,7 @@ class _Choice:
         self._count(chunk, len(prompt_ids), transcript)
         if transcript.cut_short and (name := self._model.profile.blanks.matched_field):
             chunk.choice_fields = chunk.choice_fields | {name: transcript.matched}
+        chunk.stopped_by = transcript.matched
         chunk.is_stopped = transcript.cut_short and self._prompt is None
         if parses_cuts(self._model.profile, self._prompt) and chunk.is_cut and self._plan.detail is not Detail.TEXT:
             chunk = await self._mend_cut(chunk, prompt_ids)

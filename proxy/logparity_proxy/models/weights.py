@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from logparity_contract import paths
 from logparity_contract.caller import Updates
 
 _UPDATING = re.compile(
@@ -21,7 +22,8 @@ UPDATING_PATHS = (
 
 
 def updates_weights(method: str, path: str) -> bool:
-    return method not in ("GET", "HEAD", "OPTIONS") and _UPDATING.search(path) is not None
+    is_named_by_user = path.startswith(paths.TRAJECTORIES + "/")
+    return method not in ("GET", "HEAD", "OPTIONS") and not is_named_by_user and _UPDATING.search(path) is not None
 
 
 class WeightUpdates(Updates):

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
+from logparity_contract.clauses import Clause
 from logparity_contract.entries import Alternatives, Entry
+from logparity_contract.errors import Unsupported
 from logparity_contract.offload import all_of, offload, size_of_entries
 
 _LENGTHS = (1000, 10_000)
@@ -20,6 +22,17 @@ _UNSEEN_SHARE = 1e-5  # of a tempered sum, which is then the error in nats
 def calls_at_once(model: Model) -> int:
     """A server that scores in steps has a prefix cached only for the call that follows."""
     return 1 if model.profile.scoring and model.profile.scoring.steps else _AT_ONCE
+
+
+async def tempered(
+    values: Sequence[float], model: Model, prefix: Sequence[int], raw: Alternatives, temperature: float, caller: Caller
+) -> list[float]:
+    """Dividing logits scales each token's distance from the best one, so only that one's new value is lacking."""
+    best = await tempered_best(model, prefix, raw, temperature, caller) if raw else None
+    if best is None:
+        problem = "The backend hid the most likely token"
+        raise Unsupported(Clause.V7, problem, "Ask for raw values", param="logprobs_mode")
+    return [min(0.0, best + (value - raw.logprobs[0]) / temperature) for value in values]
 
 
 async def tempered_best(

@@ -53,14 +53,8 @@ class Refiner:
         entry.top = await self._chosen(entry, prefix) if self._wanted.chosen else raw[: self._wanted.alternatives]
         if temperature is None or entry.logprob is None:
             return
-        # Dividing logits scales each token's distance from the best one, so only that one's new value is lacking.
-        best = await lists.tempered_best(self._model, prefix, raw, temperature, self._caller) if raw else None
-        if best is None:
-            problem = "The backend hid the most likely token"
-            raise Unsupported(Clause.V7, problem, "Ask for raw values", param="logprobs_mode")
-        values = [
-            min(0.0, best + (value - raw.logprobs[0]) / temperature) for value in (entry.logprob, *entry.top.logprobs)
-        ]
+        wanted = (entry.logprob, *entry.top.logprobs)
+        values = await lists.tempered(wanted, self._model, prefix, raw, temperature, self._caller)
         entry.logprob, entry.top = values[0], Alternatives(entry.top.ids, values[1:])
 
     async def _chosen(self, entry: Entry, prefix: Sequence[int]) -> Alternatives:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from typing import TypeVar
+from urllib.parse import quote
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
+from logparity_contract import paths
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError
@@ -26,12 +28,18 @@ T = TypeVar("T")
 
 SCOPE_KEY = "logparity.context"
 
+TRAJECTORY_HEADER = "x-logparity-trajectory"
+
 _KEY_HEADERS = ("x-api-key", "api-key")  # where Anthropic's and Azure's clients put the key
 _REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
 
 class OpenRoute(Route):
     """Needs no key and no slot, and is not recorded: an orchestrator's probes must be answered under overload."""
+
+
+class TrainerRoute(Route):
+    """Needs the trainer's key, where there is one."""
 
 
 class ForeignRoute(Route):
@@ -64,6 +72,10 @@ class RequestContext:
             updates=updates,
         )
 
+        self.is_trainer = False  # whether the caller has shown that key
+
+        if (trajectory := headers.get(TRAJECTORY_HEADER)) is not None and scope["path"] in paths.GENERATING:
+            scope["path"] = f"{paths.TRAJECTORIES}/{quote(trajectory, safe=':@=+') or '%20'}{scope['path']}"
         # Middleware runs before the router, and must know where the request is going.
         self.route, self.matched = find_route(scope["app"], scope)
         self.is_open = isinstance(self.route, OpenRoute)
@@ -76,8 +88,9 @@ class RequestContext:
         self.encode_error: Callable[[ApiError], bytes] | None = None  # for a stream that has begun
 
     def without_own_key(self, headers: dict[str, str]) -> dict[str, str]:
-        own = self.keys.own
-        return headers if own is None else {name: value for name, value in headers.items() if own not in value.split()}
+        for key in filter(None, (self.keys.own, self.keys.trainer)):
+            headers = {name: value for name, value in headers.items() if key not in value.split()}
+        return headers
 
     async def parse(self, read: Callable[[Json], T]) -> T:
         """What `read` makes of the body's JSON."""

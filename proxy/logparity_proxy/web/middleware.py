@@ -23,7 +23,7 @@ from logparity_proxy.models.readiness import Readiness
 from logparity_proxy.models.weights import WeightUpdates, updates_weights
 from logparity_proxy.web.admission import Admission
 from logparity_proxy.web.cancellation import Cancellation, client_left
-from logparity_proxy.web.context import SCOPE_KEY, ForeignRoute, RequestContext
+from logparity_proxy.web.context import SCOPE_KEY, ForeignRoute, RequestContext, TrainerRoute
 from logparity_proxy.web.memory import Share
 from logparity_proxy.web.metrics import Metrics
 from logparity_proxy.web.passing import PassedRoute
@@ -107,7 +107,11 @@ class ReportErrors:
         if error.is_suspicious:
             self.readiness.suspect(error, context.caller)
         # The caller's key was right, and the upstream's words may quote ours.
-        if error.denied and self.keys.own is not None and error.code != ErrorCode.INVALID_API_KEY:
+        if (
+            error.denied
+            and (self.keys.own is not None or context.is_trainer)
+            and error.code != ErrorCode.INVALID_API_KEY
+        ):
             return UpstreamFault("The upstream refused the key in --upstream-api-key.")
         if self.keys.upstream is not None:
             error.message = without_key(error.message, self.keys.upstream)
@@ -129,19 +133,27 @@ class Authenticate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context: RequestContext = scope[SCOPE_KEY]
         if context.is_guarded:
-            if not self._accepts(context.caller.authorization or ""):
-                raise ApiError(401, "The API key is missing or wrong.", code=ErrorCode.INVALID_API_KEY)
-            if self.keys.own is not None:
+            self._check(context, scope)
+            if context.is_trainer or self.keys.own is not None:
                 context.caller.authorization = self.keys.upstream_authorization
         await self.app(scope, receive, send)
 
-    def _accepts(self, authorization: str) -> bool:
-        if not fits_header(authorization):
-            return False
-        if self.keys.own is None:
-            return True
-        scheme, _, key = authorization.partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.encode(), self.keys.own.encode())
+    def _check(self, context: RequestContext, scope: Scope) -> None:
+        keys, shown = self.keys, context.caller.authorization or ""
+        context.is_trainer = keys.trainer is not None and _has_key(shown, keys.trainer)
+        if context.is_trainer:
+            return
+        if not fits_header(shown) or (keys.own is not None and not _has_key(shown, keys.own)):
+            raise ApiError(401, "The API key is missing or wrong.", code=ErrorCode.INVALID_API_KEY)
+        if keys.trainer is None:
+            return
+        if isinstance(context.route, TrainerRoute) or updates_weights(scope["method"], scope["path"]):
+            raise ApiError(403, "This route needs the key in --trainer-key.", code=ErrorCode.INVALID_API_KEY)
+
+
+def _has_key(authorization: str, key: str) -> bool:
+    scheme, _, shown = authorization.partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(shown.encode(), key.encode())
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,8 +53,11 @@ def _limit_beyond_context(document: Json, context: RequestContext) -> str | None
 async def _rebuild(asked: GenerationRequest, context: RequestContext) -> Response:
     pipeline.apply_ids_default(asked, context.policy)
     prepared = await pipeline.prepare(asked, context)
-    writer = await ReplyWriter.open(prepared, context.policy)
+    return await write_reply(prepared, await ReplyWriter.open(prepared, context.policy))
+
+
+async def write_reply(prepared: pipeline.Prepared, writer: ReplyWriter) -> Response:
     headers = plan_headers(prepared.plan.mode, writer.repairs)
-    if asked.stream:
+    if prepared.request.stream:
         return await EventStream.open(writer.events(), headers | {TIMING_HEADER: prepared.plan.timing})
     return written_response(await writer.whole(), headers)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
+from logparity_contract.backend import Chunks
 from logparity_contract.entries import Chunk, Json, add_fields
 from logparity_contract.offload import LARGE, SMALL, offload, size_of_entries, take_turn
 from logparity_contract.requests import ChatRequest, CompletionRequest
@@ -22,14 +23,18 @@ _CHOICE_TOKENS = 16  # setting up a choice takes about as long as placing so man
 
 
 class ReplyWriter:
-    def __init__(self, prepared: pipeline.Prepared, offsets: Sequence[list[int]], fields: FieldScorer | None) -> None:
+    def __init__(
+        self,
+        prepared: pipeline.Prepared,
+        choices: list[Chunks],
+        offsets: Sequence[list[int]],
+        fields: FieldScorer | None,
+    ) -> None:
         request, caller = prepared.request, prepared.caller
         self.repairs = tuple(dict.fromkeys(prepared.plan.repairs + fields.repairs)) if fields else prepared.plan.repairs
         self._request = request
         self._caller = caller
-        self._choices = pipeline.choices(prepared)
-        if fields is not None:
-            self._choices = list(map(fields.added_to, self._choices))
+        self._choices = choices if fields is None else list(map(fields.added_to, choices))
         self._renderers = _renderers(prepared, offsets)
         self._usage = Usage(request.n)
         self._ends_with_usage = (
@@ -51,13 +56,16 @@ class ReplyWriter:
         }
 
     @classmethod
-    async def open(cls, prepared: pipeline.Prepared, policy: Policy) -> "ReplyWriter":
+    async def open(
+        cls, prepared: pipeline.Prepared, policy: Policy, choices: list[Chunks] | None = None
+    ) -> "ReplyWriter":
         request, prompts, vocabulary = prepared.request, prepared.prompts, prepared.model.vocabulary
         shows_offsets = request.echo and request.alternatives is not None
         fields = await FieldScorer.of(prepared, policy) if request.field_probabilities else None
 
         def build() -> "ReplyWriter":
-            return cls(prepared, [prompt.offsets(vocabulary) if shows_offsets else [] for prompt in prompts], fields)
+            offsets = [prompt.offsets(vocabulary) if shows_offsets else [] for prompt in prompts]
+            return cls(prepared, choices or pipeline.choices(prepared), offsets, fields)
 
         tokens = sum(len(prompt.ids) for prompt in prompts) if request.prompt_alternatives is not None else 0
         return await offload(size_of_entries(tokens + _CHOICE_TOKENS * request.sequences), build)

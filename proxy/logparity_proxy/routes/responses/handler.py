@@ -10,11 +10,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from logparity_contract import paths
+from logparity_contract.backend import Chunks
 from logparity_contract.caller import Caller
 from logparity_contract.clauses import Clause
 from logparity_contract.errors import ApiError, ErrorCode, InvalidRequest, Unsupported, UpstreamFault
 from logparity_contract.events import encode_event
 from logparity_contract.offload import offload, size_of_entries
+from logparity_contract.requests import ChatRequest
 from logparity_contract.sampling import BOOKKEEPING_FIELDS
 from logparity_proxy.config import without_key
 from logparity_proxy.generation import pipeline
@@ -117,13 +119,19 @@ async def _write(asked: ResponsesRequest, context: RequestContext) -> Response:
     if chat.logprobs:
         pipeline.apply_ids_default(chat, context.policy)
     prepared = await pipeline.prepare(chat, context)
+    (choice,) = pipeline.choices(prepared, in_slices=True)
+    return await write_response(asked, chat, prepared, choice)
+
+
+async def write_response(
+    asked: ResponsesRequest, chat: ChatRequest, prepared: pipeline.Prepared, choice: Chunks
+) -> Response:
     vocabulary, caller = prepared.model.vocabulary, prepared.caller
     renderer = ResponseRenderer(asked, chat, vocabulary, chat.model or caller.model)
     headers = plan_headers(prepared.plan.mode, prepared.plan.repairs)
     if chat.stream:
-        return await _NamedEventStream.open(_events(prepared, renderer), headers | {TIMING_HEADER: "with-text"})
+        return await _NamedEventStream.open(_events(prepared, choice, renderer), headers | {TIMING_HEADER: "with-text"})
 
-    (choice,) = pipeline.choices(prepared, in_slices=True)
     async with aclosing(choice):
         chunks = [chunk async for chunk in choice]
 
@@ -136,10 +144,9 @@ async def _write(asked: ResponsesRequest, context: RequestContext) -> Response:
     return written_response(pieces.write(renderer.response()), headers)
 
 
-async def _events(prepared: pipeline.Prepared, renderer: ResponseRenderer) -> Batches:
+async def _events(prepared: pipeline.Prepared, choice: Chunks, renderer: ResponseRenderer) -> Batches:
     """An item's last events repeat its entries, so all are kept, and none may trail its text."""
     caller = prepared.caller
-    (choice,) = pipeline.choices(prepared, in_slices=True)
     async with aclosing(choice):
         async for chunk in choice:
             await caller.memory.use(cost_of_entries(len(chunk.entries), prepared.request.listed))

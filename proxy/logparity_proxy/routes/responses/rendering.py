@@ -14,6 +14,7 @@ from logparity_contract.entries import Chunk, Entry, Json, Kind
 from logparity_contract.formats import REASONING_FIELDS
 from logparity_contract.requests import ChatRequest
 from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.reading.deltas import JoinedMessage
 from logparity_proxy.routes.completions.chat_entries import Form, openings_for, write_entries
 from logparity_proxy.routes.completions.rendering import ENTRIES_AT_ONCE, at_once
 from logparity_proxy.routes.responses.request import ResponsesRequest
@@ -40,13 +41,6 @@ class _Text:
     entries: list[Entry] = field(default_factory=list)
 
 
-@dataclass(slots=True)
-class _Call:
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
-
-
 class ResponseRenderer:
     def __init__(self, request: ResponsesRequest, chat: ChatRequest, vocabulary: Vocabulary, model: str) -> None:
         self._chat = chat
@@ -56,7 +50,7 @@ class ResponseRenderer:
         self._events: list[Json] = []
         self._output: list[Json] = []
         self._open: _Text | None = None
-        self._calls: dict[Any, _Call] = {}
+        self._joined = JoinedMessage()
         self._call_entries: list[Entry] = []
         self._textless: list[Entry] = []  # of special tokens, which go with the next text
         self._reasoning_tokens = 0
@@ -87,19 +81,20 @@ class ResponseRenderer:
             self._call_entries += entries
         elif chunk.kind is not Kind.DELIMITER:
             self._textless += entries
-        for place, call in enumerate(message.get("tool_calls") or ()):
-            self._add_to_call(call, call.get("index", place))
+        if message.get("tool_calls"):
+            self._joined.add(chunk)
 
     def finish(self, last: Chunk, extra: Json) -> None:
         """`extra` goes at the top of the response."""
         reason = _INCOMPLETE.get(last.finish or "")
         status = "incomplete" if reason else "completed"
-        if not self._calls and (self._textless or not (self._open or self._output)):
+        calls = self._joined.calls
+        if not calls and (self._textless or not (self._open or self._output)):
             self._write(self._open.kind if self._open else _MESSAGE, "", [])
-        self._close("completed" if self._calls else status)
+        self._close("completed" if calls else status)
         self._call_entries += self._textless
-        for number, call in enumerate(self._calls.values(), 1):
-            self._write_call(call, status if number == len(self._calls) else "completed", has_entries=number == 1)
+        for number, call in enumerate(calls, 1):
+            self._write_call(call, status if number == len(calls) else "completed", has_entries=number == 1)
         self._ending = self._ids | extra | {"status": status, "usage": self._usage(last.usage)}
         self._ending |= {"incomplete_details": {"reason": reason}} if reason else {"completed_at": int(time.time())}
         self._emit(status, response=self.response())
@@ -130,29 +125,23 @@ class ResponseRenderer:
         self._add_output(_item(item, status, [part]))
         self._open = None
 
-    def _add_to_call(self, delta: Json, index: Any) -> None:
-        call = self._calls.setdefault(str(index), _Call())
-        function = given if isinstance(given := delta.get("function"), dict) else {}
-        call.id = call.id or str(delta.get("id") or "")
-        call.name += str(function.get("name") or "")
-        call.arguments += str(function.get("arguments") or "")
-
-    def _write_call(self, call: _Call, status: str, *, has_entries: bool) -> None:
+    def _write_call(self, call: Json, status: str, *, has_entries: bool) -> None:
         """Whole, since only the end of a reply shows which entries are those of its calls."""
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
         place = {"item_id": _new_id("fc"), "output_index": len(self._output)}
         item = {
             "type": "function_call",
             "id": place["item_id"],
-            "call_id": call.id or _new_id("call"),
-            "name": call.name,
+            "call_id": call["id"] or _new_id("call"),
+            "name": name,
         }
         begun = item | {"arguments": "", "status": "in_progress"}
         self._emit("output_item.added", output_index=len(self._output), item=begun)
-        self._emit("function_call_arguments.delta", **place, delta=call.arguments)
-        self._emit("function_call_arguments.done", **place, name=call.name, arguments=call.arguments)
+        self._emit("function_call_arguments.delta", **place, delta=arguments)
+        self._emit("function_call_arguments.done", **place, name=name, arguments=arguments)
         if has_entries and self._chat.logprobs:
             item["logprobs"] = self._entries(self._call_entries)
-        self._add_output(item | {"arguments": call.arguments, "status": status})
+        self._add_output(item | {"arguments": arguments, "status": status})
 
     def _add_output(self, item: Json) -> None:
         self._emit("output_item.done", output_index=len(self._output), item=item)

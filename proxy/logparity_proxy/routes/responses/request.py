@@ -69,6 +69,10 @@ class ResponsesRequest(ResponsesHead):
         found += [f"input[{at}]" for at, item in enumerate(items) if isinstance(item, dict) and _is_stored(item)]
         return found[0] if found else None
 
+    def drop_sealed_thoughts(self) -> None:
+        if isinstance(self.input, list):
+            self.input = [item for item in self.input if not (isinstance(item, dict) and _is_sealed(item))]
+
     def as_chat(self) -> ChatRequest:
         extra = self.model_extra or {}
         for name in _ONLY_IN_CHAT:
@@ -121,8 +125,12 @@ def _is_stored(item: Json) -> bool:
     content = item.get("content")
     parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
     has_file = any(part.get("type") == "input_file" or part.get("file_id") for part in parts)
-    is_sealed = item.get("type") == "reasoning" and not (content or item.get("summary"))
-    return has_file or is_sealed or (item.get("type") or "message") not in _ITEMS
+    return has_file or _is_sealed(item) or (item.get("type") or "message") not in _ITEMS
+
+
+def _is_sealed(item: Json) -> bool:
+    """Of a thought that comes back without its text."""
+    return item.get("type") == "reasoning" and not (item.get("content") or item.get("summary"))
 
 
 def _add_item(messages: list[Json], item: Json, param: str) -> None:
