@@ -66,7 +66,7 @@ def upstream(pause: float = 0, source: str | None = None) -> Iterator[str]:
 
 
 @contextmanager
-def gateway(name: str, behind: str, source: str | None = None) -> Iterator[tuple[str, int]]:
+def gateway(name: str, behind: str, source: str | None = None, *flags: object) -> Iterator[tuple[str, int]]:
     """Yields its URL and process id. logparity runs with its defaults, the access log and metrics included.
 
     `source` is a folder with another commit of logparity, to run in place of this checkout.
@@ -79,7 +79,7 @@ def gateway(name: str, behind: str, source: str | None = None) -> Iterator[tuple
         if source is not None:
             environment["PYTHONPATH"] = os.pathsep.join(map(str, Path(source).iterdir()))
         options = {"env": environment, "stdout": log, "stderr": log, "cwd": folder, "seconds": 180}
-        with in_process(on_core(GATEWAY_CORE, *command), url + ready, **options) as process:
+        with in_process(on_core(GATEWAY_CORE, *command, *flags), url + ready, **options) as process:
             yield url, process.pid
 
 

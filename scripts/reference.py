@@ -18,7 +18,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 _NOTICE = "<!-- Made from the code by scripts/reference. -->"
 _ORDER = (
     *("Client", "AsyncClient", "calibrate", "compare", "compare_rollouts", "check"),
-    *("Choices", "Option", "Decision", "Score", "Token", "Rows", "Comparison", "CheckReport"),
+    *("for_trl", "for_verl", "for_prime_rl"),
+    *("Choices", "Option", "Decision", "Score", "Token", "Rows", "Trajectory", "Comparison", "CheckReport"),
     *("LogparityError", "Middleware"),
 )
 
@@ -75,6 +76,7 @@ def http_reference() -> str:
         "# HTTP reference",
         f"{api['info']['description']} [Operations](operations.md#routes) lists those, and the [contract](contract.md) "
         "says exactly what each reply means. A running proxy has this page's content at `/openapi.json`.",
+        "The routes of [trajectories](trajectories.md#routes) have a page of their own.",
         "If there is a key, send it as `Authorization: Bearer KEY`. Other fields are OpenAI's or the server's own.",
     ]
     for path, operations in api["paths"].items():

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 # A test that loads a model in another way is marked `model`.
 _MODEL_FIXTURES = {"oracle", "tiny", "tiny_sentencepiece", "target"}
 
-_LIVE_SUITES = ("zoo", "families", "launches", "clients", "images", "theirs", "dropin", "guides")
+_LIVE_SUITES = ("zoo", "families", "launches", "clients", "images", "theirs", "dropin", "guides", "agents")
 
 
 def pytest_addoption(parser):
@@ -31,6 +31,7 @@ def pytest_addoption(parser):
     parser.addoption("--their-tests", action="store_true", help="with --live: the server's own tests, bare and proxied")
     parser.addoption("--drop-in", action="store_true", help="with --live: the server's own fields, routes and adapters")
     parser.addoption("--guides", action="store_true", help="with --live: the docs' code, and the installed library")
+    parser.addoption("--agents", action="store_true", help="with --live: agents' episodes, and their training samples")
     parser.addoption("--record", action="store_true", help="with --live: rewrite that server's captures")
     parser.addoption("--checkouts", metavar="FOLDER", help="clones of the repositories in tests/support/checkouts.py")
 

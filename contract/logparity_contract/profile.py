@@ -130,6 +130,8 @@ class PlainChat:
     has_chat_defaults: bool = False  # for sampling fields that a request leaves out
     style: MessageStyle | None = None  # where the server's parser would find reasoning or tool calls in the text
     drops_first_space: bool = False  # whether the server's chat route leaves out a SentencePiece dummy space
+    # Whether the template writes the words before a call as a thought. It may then refuse both, or get only the words.
+    words_are_thought: bool = False
     binds_replies: bool = False  # whether its grammars can demand a call, and leave room for reasoning
     obstacles: Mapping[Demand, Obstacle] = field(default_factory=dict)
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from starlette.responses import PlainTextResponse
 
 from tests.deploy.pods import Pod
 from tests.deploy.servers import Aliased
 from tests.deploy.tools import DEPLOY, attempt, certificate, output
-from tests.support.serving import in_thread
+from tests.launches.gateway import nginx_with
+from tests.support.serving import client_for, in_thread
 
 CHART = DEPLOY / "helm/logparity"
 UPSTREAM = {"url": "http://sglang:30000"}
@@ -65,6 +67,8 @@ def test_helm_lints_it():
         ({"disruptionBudget": {"maxUnavailable": 0}}, "maxUnavailable"),
         ({"tokenizer": TOKENIZER | {"name": "gpt2"}}, "not both"),
         ({"tokenizer": {"folder": "tiny"}}, "needs tokenizer.volume"),
+        ({"trajectories": {"enabled": True}}, "trajectories.ingress.host"),
+        ({"trajectories": {"enabled": True, "routing": "own"}, "apiKeySecret": {"name": "a"}}, "trainerKeySecret"),
     ],
 )
 def test_a_bad_value_is_named(values, named):
@@ -150,3 +154,45 @@ def assert_is_monitored(pod, service, namespace):
     scaled_by = namespace.get("hpa", "logparity")["spec"]["metrics"][1]["pods"]["metric"]["name"]
     with pod.client(service) as prometheus:
         assert f"# TYPE {scaled_by} gauge" in prometheus.get(endpoint["path"]).text
+
+
+TRAJECTORIES = {"enabled": True, "ingress": {"host": "agents.example"}, "trainerKeySecret": {"name": "keys"}}
+
+
+def test_each_replica_keeps_its_trajectories_on_a_volume_of_its_own(namespace):
+    values = {"upstream": UPSTREAM, "apiKeySecret": {"name": "keys"}, "trajectories": TRAJECTORIES}
+    namespace.helm("install", "logparity", CHART, "--values", "-", input=json.dumps(values))
+    manifest = namespace.helm("get", "manifest", "logparity")
+    namespace.kubectl("replace", "--dry-run=server", "--validate=strict", "-f", "-", input=manifest)
+    assert namespace.all("deployments,hpa") == []
+    spec = namespace.get("statefulset", "logparity")["spec"]
+    (container,), (claim,) = spec["template"]["spec"]["containers"], spec["volumeClaimTemplates"]
+    (mount,) = (one for one in container["volumeMounts"] if one["name"] == claim["metadata"]["name"])
+    variables = {one["name"]: one.get("value") for one in container["env"]}
+    assert variables["LOGPARITY_TRAJECTORIES"].startswith(mount["mountPath"] + "/")
+    assert (spec["replicas"], "LOGPARITY_TRAINER_KEY" in variables) == (2, True)
+    assert spec["template"]["spec"]["securityContext"]["fsGroup"] == 10001
+    assert namespace.get("service", spec["serviceName"])["spec"]["clusterIP"] == "None"
+
+
+def test_the_ingress_sends_a_trajectory_to_one_replica(tmp_path):
+    """Plain nginx gets the Ingress's paths and its key, since no controller runs here."""
+    given = json.dumps({"upstream": UPSTREAM, "trajectories": TRAJECTORIES})
+    documents = yaml.safe_load_all(output("helm", "template", CHART, "--values", "-", input=given))
+    (ingress,) = (document for document in documents if document and document["kind"] == "Ingress")
+    key = ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/upstream-hash-by"]
+    paths = [rule["path"] for rule in ingress["spec"]["rules"][0]["http"]["paths"]]
+    with in_thread(PlainTextResponse("a")) as a, in_thread(PlainTextResponse("b")) as b:
+        servers = "".join(f"server {url.removeprefix('http://')};" for url in (a, b))
+        locations = "".join(f'location ~* "^{path}" {{ proxy_pass http://pods; }}' for path in paths)
+        with (
+            nginx_with(locations, tmp_path, f"upstream pods {{ hash {key} consistent; {servers} }}") as url,
+            client_for(url) as client,
+        ):
+
+            def replicas_of(name):
+                routes = ("/v1/chat/completions", "/v1/messages", "/samples", "")
+                by_header = client.get("/v1/responses", headers={"x-logparity-trajectory": name}).text
+                return frozenset([by_header, *(client.get(f"/trajectories/{name}{route}").text for route in routes)])
+
+            assert {replicas_of(f"episode-{number}") for number in range(30)} == {frozenset("a"), frozenset("b")}

@@ -20,6 +20,8 @@ EXAMPLES = {
     "distil.py": "line 2: 5 tokens",
     "gate.py": "through logparity: conformant",
 }
+# tests/agents runs the one that trains, since it needs the engine.
+SCRIPTS = sorted(script for script in (ROOT / "examples").glob("*.py") if script.name != "train.py")
 
 
 @pytest.fixture
@@ -66,7 +68,7 @@ def test_every_block_prints_what_the_page_shows(page, folder, environment, upstr
             assert_shows(printed, block.shown or "")
 
 
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.stem)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_an_example(script, folder, upstream):
     ended = subprocess.run([sys.executable, script, upstream], cwd=folder, capture_output=True, text=True)
     assert (ended.returncode, EXAMPLES[script.name] in ended.stdout) == (0, True), ended.stdout + ended.stderr

@@ -14,8 +14,12 @@ from starlette.responses import JSONResponse, StreamingResponse
 from tests.support.serving import ROOT, SERVERS, free_port, in_process
 
 
-@contextmanager
 def nginx(upstream_port, folder):
+    return nginx_with(f"location / {{ proxy_pass http://127.0.0.1:{upstream_port}; proxy_buffering off; }}", folder)
+
+
+@contextmanager
+def nginx_with(locations, folder, upstreams=""):
     """Yields its URL."""
     subprocess.run([ROOT / "scripts/servers/serve", "nginx", "--install"], check=True)
     port, group = free_port(), grp.getgrgid(os.getgid()).gr_name
@@ -24,9 +28,9 @@ def nginx(upstream_port, folder):
         f"""daemon off; master_process off; user {getpass.getuser()} {group};
         pid {folder}/nginx.pid; events {{}}
         http {{ access_log off; {temporary} client_max_body_size 32m; client_body_buffer_size 32m;
-          server {{ listen 127.0.0.1:{port};
+          {upstreams} server {{ listen 127.0.0.1:{port};
             location = /nginx {{ return 200; }}
-            location / {{ proxy_pass http://127.0.0.1:{upstream_port}; proxy_buffering off; }} }} }}"""
+            {locations} }} }}"""
     )
     url = f"http://127.0.0.1:{port}"
     command = [SERVERS / "nginx/sbin/nginx", "-p", folder, "-c", folder / "nginx.conf", "-e", folder / "nginx.log"]

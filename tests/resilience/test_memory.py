@@ -48,8 +48,9 @@ def test_requests_at_and_past_every_limit_are_served_or_clearly_refused(tokenize
 
 @on_linux
 @pytest.mark.heavy
-def test_every_field_of_every_route_at_its_largest_stays_within_a_gibibyte(tokenizer):
-    with extremes.capped_proxy(tokenizer, "--queue-timeout", 3) as (url, process), client_for(url) as proxy:
+def test_every_field_of_every_route_at_its_largest_stays_within_a_gibibyte(tokenizer, tmp_path):
+    options = ("--queue-timeout", 3, "--trajectories", tmp_path / "runs.db")
+    with extremes.capped_proxy(tokenizer, *options) as (url, process), client_for(url) as proxy:
         outcomes = Counter()
         for name, path, body in largest.every_field(random.Random(0), (100_000, 1_500_000, 12_000_000)):
             outcomes[status := extremes.send(url, path, body, seconds=1).status] += 1

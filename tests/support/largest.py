@@ -11,10 +11,13 @@ from logparity_proxy.routes import embeddings, tokenizer, vllm
 from logparity_proxy.routes.choices.request import ChoicesRequest
 from logparity_proxy.routes.decisions.openai import DecisionsRequest
 from logparity_proxy.routes.decisions.systemone import SystemOneRequest
+from logparity_proxy.routes.messages.request import MessagesRequest
 from logparity_proxy.routes.responses.request import ResponsesRequest
 from logparity_proxy.routes.sglang import score
 from logparity_proxy.routes.sglang.request import GenerateRequest
+from logparity_proxy.routes.trajectories.trainers import FinishRequest
 
+ONE_TRAJECTORY = "/trajectories/{}"
 _TURN = [{"role": "user", "content": "Hi"}]
 _TEXTS = [f"{number:04}" for number in range(1024)]
 _CHAT = {"messages": _TURN, "n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 1}
@@ -56,6 +59,9 @@ ROUTES = {
         [{"query": "a", "items": _TEXTS * 4, "label_token_ids": list(range(300, 320))}],
     ),
     paths.INFERENCE: (vllm.InferenceRequest, [{"token_ids": [5], "sampling_params": _SAMPLING}]),
+    ONE_TRAJECTORY + paths.CHAT: (ChatRequest, [_CHAT]),
+    ONE_TRAJECTORY + paths.MESSAGES[0]: (MessagesRequest, [{"messages": _TURN, "max_tokens": 500, "stream": True}]),
+    ONE_TRAJECTORY + "/finish": (FinishRequest, [{}]),
     paths.TOKENIZE: (tokenizer.TokenizeRequest, [{"prompt": "a", "return_token_strs": True}]),
     paths.DETOKENIZE: (tokenizer.DetokenizeRequest, [{"tokens": [5]}]),
     paths.EMBEDDINGS: (embeddings._EmbeddingsRequest, [{"input": "a"}]),
@@ -117,4 +123,4 @@ def every_field(chance, sizes):
                         value = by_size[size := chance.choice(sizes)][kind][at]
                         changed = {_NESTED: request[_NESTED] | {name: value}} if holder else {name: value}
                         label = f"{path} #{number} {'.'.join((*holder, name))}: {kind.__name__} #{at} of {size}"
-                        yield label, path, orjson.dumps(request | changed)
+                        yield label, path.format(name), orjson.dumps(request | changed)

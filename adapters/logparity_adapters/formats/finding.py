@@ -35,6 +35,7 @@ class Findings:
     calls: CallFormat | None
     call_sample: str  # empty where the template writes no calls
     hides_thought: bool  # whether it writes a thought between delimiters that could not be told
+    words_are_thought: bool = False  # before a call
     with_guesses: ReplyFormat = field(default_factory=ReplyFormat)  # by which to read a server's own message
 
     @property
@@ -62,6 +63,7 @@ class Findings:
             route,
             foreign_fields=route.foreign_fields | (set() if self.calls else TOOL_FIELDS),
             continues_only=False,
+            words_are_thought=self.words_are_thought,
             style=replace(style, reasoning_field=route.style.reasoning_field) if route.style else style,
         )
 
@@ -130,6 +132,7 @@ def find_format(given: Samples, evidence: Evidence) -> Findings:
         calls=calls,
         call_sample=one,
         hides_thought=hides_thought,
+        words_are_thought=given.words_are_thought,
     )
 
 

@@ -54,6 +54,7 @@ class Samples:
     answering_with_tools: str = ""
     calling: str = ""
     calling_twice: str = ""
+    words_are_thought: bool = False  # whether the template writes the words before a call as it writes a thought
 
 
 def rendered(renderer: Renderer, fields: Json) -> str:
@@ -77,7 +78,12 @@ def fitted(renderer: Renderer) -> Renderer:
 
 
 def from_template(renderer: Renderer) -> Samples:
-    return Samples(**{name: _after_question(rendered(renderer, fields)) for name, fields in _CONVERSATIONS.items()})
+    texts = {name: _after_question(rendered(renderer, fields)) for name, fields in _CONVERSATIONS.items()}
+    as_words, as_thought = (
+        rendered(renderer, conversation({name: THOUGHT, "tool_calls": [CALL]}, tools=TOOLS))
+        for name in ("content", REASONING_FIELDS[0])
+    )
+    return Samples(**texts, words_are_thought=THOUGHT in as_words and as_words == as_thought)
 
 
 async def from_server(render: Callable[[Json], Awaitable[str | None]]) -> Samples:
@@ -87,7 +93,7 @@ async def from_server(render: Callable[[Json], Awaitable[str | None]]) -> Sample
         texts[name] = _after_question(await render(fields) or "")
         if not texts["asking"]:
             break
-    return Samples(**texts)
+    return Samples(**texts, words_are_thought=False)
 
 
 def _after_question(text: str) -> str:

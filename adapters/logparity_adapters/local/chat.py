@@ -67,7 +67,13 @@ def _plain_calls() -> CallFormat:
 
 def describe(found: Format, name: str, vocabulary: Vocabulary) -> PlainChat:
     style = found.findings.style(vocabulary)
-    return PlainChat(fields=None, style=style, binds_replies=True, obstacles=_obstacles(found, name))
+    return PlainChat(
+        fields=None,
+        style=style,
+        words_are_thought=found.findings.words_are_thought,
+        binds_replies=True,
+        obstacles=_obstacles(found, name),
+    )
 
 
 def _obstacles(found: Format, name: str) -> dict[Demand, Obstacle]:

@@ -126,7 +126,8 @@ class Vllm(ServerBackend):
         applies_bias = await probes.applies_bias(driver, caller)
         driver, continues, garbled = await probe_prompts(driver, caller)
         found = await driver.find_format(partial(probes.rendering, driver, caller=caller))
-        driver = driver if continues else replace(driver, continues_by=found.format)
+        if not continues:  # the server renders with code of its own, and not with the template
+            driver, found = replace(driver, continues_by=found.format), replace(found, words_are_thought=False)
         driver = replace(driver, garbled=garbled)
         misreads_continued = not continues or await takes_answer_for_thought(driver, found, caller)
         self._relay.reads_endings, self._relay.garbled = not misreads_continued, garbled

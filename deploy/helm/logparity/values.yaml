@@ -24,6 +24,17 @@ tokenizer:
   folder: "" # and the folder inside that volume
   hubTokenSecret: {name: "", key: hf-token}
 
+# Keeps agents' turns as training samples. Each replica gets a volume, and their number is then fixed by `replicas`.
+trajectories:
+  enabled: false
+  trainerKeySecret: {name: "", key: trainer-key} # needed with apiKeySecret
+  storageGiB: 20 # the store may take four fifths of it
+  storageClassName: ""
+  # Several replicas need something that sends all of a trajectory's requests to one of them.
+  # nginx: an Ingress for ingress-nginx, which hashes the id. own: your gateway does that.
+  routing: nginx
+  ingress: {host: "", className: nginx, tlsSecret: "", annotations: {}}
+
 workers: 1
 logFormat: json
 drainSeconds: 30
@@ -34,7 +45,7 @@ service:
   type: ClusterIP
   port: 8080
 
-replicas: 2 # only without autoscaling
+replicas: 2 # only without autoscaling, or with trajectories
 autoscaling:
   enabled: true
   minReplicas: 2

@@ -125,7 +125,20 @@ def find_capabilities(profile: Profile, policy: Policy) -> dict[Clause, Capabili
     found |= dict.fromkeys((Clause.C8, *scored, Clause.S9, *decided), choices)
     if choices.status != "refused" and profile.format.thought is None:
         found[Clause.S9] = replace(choices, limit="this model's template shows no thoughts")
-    return found
+    return found | _trajectories(profile, policy)
+
+
+def _trajectories(profile: Profile, policy: Policy) -> dict[Clause, Capability]:
+    clauses = (Clause.J1, Clause.J2, Clause.J3, Clause.J4, Clause.J5, Clause.J6, Clause.J7, Clause.J8)
+    if refusals := _try(_CHAT | {"return_token_ids": True}, profile, policy)[1]:
+        return dict.fromkeys(clauses, Capability("refused", refusals[0].message))
+    kept = Capability("repaired", "the server keeps no trajectories") if profile.notes.faults else Capability("native")
+    route, chat, limit = profile.routes.chat_after_ids, profile.routes.chat, None
+    if route is None:
+        limit = "any turn whose text would be tokenized otherwise opens a segment"
+    elif not (route.binds_replies or (chat is not None and chat.takes_ids)):
+        limit = "under a grammar, a turn whose text would be tokenized otherwise opens a segment"
+    return dict.fromkeys(clauses, kept) | {Clause.J2: replace(kept, limit=limit)}
 
 
 def _try(sample: Json, profile: Profile, policy: Policy) -> tuple[tuple[Repair, ...], tuple[Unsupported, ...]]:

@@ -10,7 +10,6 @@ import orjson
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
-from logparity_contract.errors import ApiError
 from logparity_contract.formats import REASONING_FIELDS
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
@@ -56,7 +55,11 @@ class TurnPrompter:
 
     async def prompt(self, plan: Plan, model: Model) -> tuple[Plan, list[Prompt]]:
         await prompts.check_messages(plan.fields["messages"], model, self._caller)
-        plan, prompt = await self._render(plan, model)
+        if (route := model.profile.routes.chat_after_ids) is not None and route.words_are_thought:
+            plan = plan._replace(
+                fields={**plan.fields, "messages": list(map(_with_thought_as_words, plan.fields["messages"]))}
+            )
+        prompt = await model.driver.encode_chat(plan.fields, self._caller)
         self.rendered = _up_to_last_message(prompt.text, plan.fields["messages"])
         if self.reason is None:
             continued = await self._continued(prompt, plan.fields, model)
@@ -71,17 +74,6 @@ class TurnPrompter:
             plan = plan._replace(fields={**plan.fields, "input_ids": prompt.ids})
         return plan, []
 
-    async def _render(self, plan: Plan, model: Model) -> tuple[Plan, Prompt]:
-        """Some templates refuse a call that has both a thought and words before it, though their model writes such."""
-        try:
-            return plan, await model.driver.encode_chat(plan.fields, self._caller)
-        except ApiError as error:
-            messages = list(map(_with_words_as_thought, plan.fields["messages"]))
-            if error.is_inconclusive or messages == plan.fields["messages"]:
-                raise
-        plan = plan._replace(fields={**plan.fields, "messages": messages})
-        return plan, await model.driver.encode_chat(plan.fields, self._caller)
-
     async def _continued(self, rendered: Prompt, fields: Mapping[str, Any], model: Model) -> Prompt | Reason:
         assert self._place.parent is not None
         parent, vocabulary = self._replies[self._place.parent], model.vocabulary
@@ -94,7 +86,7 @@ class TurnPrompter:
         if rest is None:
             if (reason := self._other_than_spelling(parent, rendered.text)) is not None:
                 return reason
-            if messages := splicing.with_marks(fields["messages"], parent.position):
+            if messages := splicing.with_marks(fields["messages"], parent.position, rendered.text):
                 marked = await model.driver.encode_chat({**fields, "messages": messages}, self._caller)
                 end_token = own[-1] if parent.end_token and own[-1] in model.end_tokens else None
                 rest = splicing.after_marked_turn(rendered.ids, marked.ids, end_token, model)
@@ -130,10 +122,11 @@ class StoredPrompter:
         return plan, [Prompt.from_ids(self._ids, model.vocabulary)] if plan.strategy is Strategy.TOKENS else []
 
 
-def _with_words_as_thought(message: Json) -> Json:
-    if not (message.get("tool_calls") and (thought := thought_of(message)) and (words := text_of(message))):
+def _with_thought_as_words(message: Json) -> Json:
+    if not (message.get("tool_calls") and (thought := thought_of(message))):
         return message
-    return message | {name: f"{thought}\n{words}" for name in REASONING_FIELDS if message.get(name)} | {"content": ""}
+    others = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
+    return others | {"content": f"{thought}\n{text_of(message)}".rstrip()}
 
 
 def _takes_ids(plan: Plan, profile: Profile) -> bool:
@@ -144,7 +137,8 @@ def _takes_ids(plan: Plan, profile: Profile) -> bool:
 
 def _up_to_last_message(text: str, messages: Sequence[Json]) -> tuple[int, int]:
     """What follows opens the model's turn, which a template may spell in another way once it is history."""
-    ending = text_of(messages[-1]).strip()[-_TELLING_CHARACTERS:]
+    said = (text_of(message) for message in reversed(messages) if message["role"] != "assistant")
+    ending = next(said, "").strip()[-_TELLING_CHARACTERS:]
     length = max(0, text.rfind(ending)) if ending else 0
     return length, _checksum(text[:length])
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from logparity_contract.backend import Chunks
 from logparity_contract.clauses import Clause
@@ -34,6 +35,7 @@ from logparity_proxy.trajectories.records import ID_BYTES, Reason, Reply, Status
 from logparity_proxy.trajectories.store import Asker, Intent, Store
 
 _POLL_SECONDS, _POLLS = 0.1, 6000  # a retry waits so long for an attempt that still runs
+_COPIES = 2  # of a stored trajectory, that a request holds in memory
 _REFUSED = range(400, 499)
 _KEPT_FIELDS = ("seed", "lora_path", "lora")
 _CONSTRAINTS = SamplingSetting.GRAMMAR | SamplingSetting.OTHER
@@ -47,6 +49,13 @@ class _Choice:
         self.entries: list[Entry] = []
         self.message = JoinedMessage()
         self.last = Chunk()
+
+
+class _StoredPrompt(NamedTuple):
+    reason: Reason | None
+    base: int | None
+    kept: int
+    added: bytes
 
 
 class Recording:
@@ -87,6 +96,7 @@ class Recording:
             await asyncio.sleep(_POLL_SECONDS)
         else:
             self._trajectory, self._turns = await self._store.begin(asker, replace(intent, is_retry=False))
+        await self._admitted.caller.memory.use(_COPIES * self._trajectory.size)
         self._replies = self._trajectory.replies
 
     async def choices(self, *, in_slices: bool) -> tuple[pipeline.Prepared, list[Chunks]]:
@@ -168,30 +178,37 @@ class Recording:
         return replace(chunk, entries=entries)
 
     def _as_replies(self) -> dict[int, Reply]:
-        choices = zip(self._turns, self._choices, strict=True)
-        return {turn.number: self._as_reply(choice) for turn, choice in choices if choice.prompt}
+        """The choices have one prompt, which only the first holds."""
+        begun = {turn.number: choice for turn, choice in zip(self._turns, self._choices, strict=True) if choice.prompt}
+        first = min(begun)
+        prompt = self._as_difference(begun[first].prompt)
+        same = prompt._replace(base=first, kept=len(begun[first].prompt), added=b"")
+        return {number: self._as_reply(one, prompt if number == first else same) for number, one in begun.items()}
 
-    def _as_reply(self, choice: _Choice) -> Reply:
-        parent, conversation, prompter = self._place.parent, self._conversation, self._prompter
-        caller = self._admitted.caller
-        # Also a new segment shares much with the turn before it, or the store would grow with the square of the turns.
-        base = max(self._replies, default=None) if parent is None else parent
+    def _as_difference(self, ids: Sequence[int]) -> _StoredPrompt:
+        """Also a new segment shares much with the turn before it. In full, the store would grow as a square does."""
+        base = max(self._replies, default=None) if self._place.parent is None else self._place.parent
         before = b"" if base is None else records.tokens_of(self._replies[base], self._replies)
-        prompt = records.packed(choice.prompt)
+        prompt = records.packed(ids)
         is_continued = prompt.startswith(before)
         kept = (len(before) if is_continued else shared_length(before, prompt)) // ID_BYTES
+        reason = self._prompter.reason or (None if is_continued else Reason.RETOKENIZED)
+        return _StoredPrompt(reason, base, kept, prompt[kept * ID_BYTES :])
+
+    def _as_reply(self, choice: _Choice, prompt: _StoredPrompt) -> Reply:
+        conversation, prompter, caller = self._conversation, self._prompter, self._admitted.caller
         message = _with_beginning(choice.message.whole(), conversation)
         said = message_digest(message)
         return Reply(
-            parent=parent,
-            reason=prompter.reason or (None if is_continued else Reason.RETOKENIZED),
+            parent=self._place.parent,
+            reason=prompt.reason,
             position=conversation.position,
             message=message,
             message_digest=said,
             digest=digest(conversation.prefixes[conversation.position], said),
-            base=base,
-            kept=kept,
-            added=prompt[kept * ID_BYTES :],
+            base=prompt.base,
+            kept=prompt.kept,
+            added=prompt.added,
             sampled=records.packed([entry.id for entry in choice.entries]),
             logprobs=array("d", [entry.logprob or 0.0 for entry in choice.entries]).tobytes(),
             model=caller.model,

@@ -107,6 +107,7 @@ class Trajectory:
     reward: float | None
     metadata: Json
     turns: list[Turn]
+    size: int  # in bytes, as it is stored
 
     @property
     def replies(self) -> dict[int, Reply]:

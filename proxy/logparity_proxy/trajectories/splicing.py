@@ -12,9 +12,11 @@ import orjson
 
 from logparity_contract.backend import Model
 from logparity_contract.entries import Json
+from logparity_contract.formats import REASONING_FIELDS
 from logparity_contract.prompt import shared_length
 from logparity_contract.requests import text_of
 from logparity_contract.vocabulary import Vocabulary
+from logparity_proxy.trajectories.records import thought_of
 
 # Plain letters pass through any template, and these come last among sorted arguments.
 _END_MARK, _NEXT_MARK = "zzqendqzz", "zzqnextqzz"
@@ -36,7 +38,7 @@ def after_same_text(own: Sequence[int], rendered: Sequence[int], vocabulary: Voc
     return [] if covered == len(text) else None
 
 
-def with_marks(messages: Sequence[Json], position: int) -> list[Json] | None:
+def with_marks(messages: Sequence[Json], position: int, rendered: str) -> list[Json] | None:
     """With a mark at the end of that reply, and another for the next message's text. None if they have no place."""
     if position + 1 == len(messages):
         return None
@@ -51,6 +53,10 @@ def with_marks(messages: Sequence[Json], position: int) -> list[Json] | None:
             return None
         function = last["function"] | {"arguments": f'{text[:-1]}{", " if arguments else ""}"{_END_MARK}": 0}}'}
         marked[position] = reply | {"tool_calls": [*calls, last | {"function": function}]}
+    elif (
+        not text_of(reply) and (thought := thought_of(reply)) and thought in rendered
+    ):  # an empty answer may be left out
+        marked[position] = reply | {name: thought + _END_MARK for name in REASONING_FIELDS if reply.get(name)}
     else:
         marked[position] = reply | {"content": text_of(reply) + _END_MARK}
     marked[position + 1] = messages[position + 1] | {"content": _NEXT_MARK}

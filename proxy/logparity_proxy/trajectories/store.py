@@ -19,7 +19,7 @@ from logparity_proxy.trajectories.database import Database, connect, pragma
 from logparity_proxy.trajectories.records import Reply, Status, Trajectory, Turn
 
 FORMAT_VERSION = 1
-MAX_TURNS = 10_000  # of one trajectory, since each of its requests reads them all
+MAX_TURNS, MAX_BYTES = 10_000, 32 * 2**20  # of one trajectory, since each of its requests reads all of it
 _SCHEMA = [
     """CREATE TABLE trajectories (
         key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner BLOB, mode TEXT, history TEXT NOT NULL,
@@ -114,7 +114,7 @@ class Store:
             self._check_room(db)
             if row is None:
                 row = self._add(db, asker, intent.mode, self._keeping.history, is_announced=False)
-            _check_takes(row, intent, len(earlier))
+            _check_takes(row, intent, earlier)
             if row.mode is None or row.read_at is not None:
                 claiming = "UPDATE trajectories SET mode = ?, owner = coalesce(owner, ?), read_at = NULL WHERE key = ?"
                 db.execute(claiming, (intent.mode, asker.owner, row.key))
@@ -252,13 +252,18 @@ def _may_see(asker: Asker, row: _Row) -> bool:
     return asker.key is None or row.owner == asker.owner or (row.owner is None and row.mode is None)
 
 
-def _check_takes(row: _Row, intent: Intent, turns: int) -> None:
+def _check_takes(row: _Row, intent: Intent, turns: Sequence[_TurnRow]) -> None:
     if row.finished:
         raise _conflict(f"The trajectory {row.id!r} is finished", "Use another id")
     if row.mode not in (None, intent.mode):
         raise InvalidRequest("logprobs_mode", f"is {intent.mode}, and this trajectory's earlier turns have {row.mode}")
-    if turns + intent.choices > MAX_TURNS:
-        raise _conflict(f"A trajectory has at most {MAX_TURNS} turns", "Give each episode an id of its own")
+    if len(turns) + intent.choices > MAX_TURNS or _size(turns) > MAX_BYTES:
+        problem = f"A trajectory has at most {MAX_TURNS} turns, in {MAX_BYTES // 2**20} MiB"
+        raise _conflict(problem, "Give each episode an id of its own")
+
+
+def _size(turns: Sequence[_TurnRow]) -> int:
+    return sum(len(turn[5] or b"") for turn in turns)
 
 
 def _conflict(problem: str, remedy: str) -> ApiError:
@@ -294,4 +299,5 @@ def _trajectory(row: _Row, turns: Sequence[_TurnRow]) -> Trajectory:
         reward=row.reward,
         metadata=orjson.loads(row.metadata or b"{}"),
         turns=list(map(_turn, turns)),
+        size=_size(turns),
     )

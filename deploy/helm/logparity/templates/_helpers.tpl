@@ -23,7 +23,9 @@ app.kubernetes.io/component: proxy
 automountServiceAccountToken: false
 {{- /* A Service named logparity would set LOGPARITY_PORT. */}}
 enableServiceLinks: false
-securityContext: {{ toJson .Values.podSecurityContext }}
+{{- /* A new volume belongs to root. */}}
+{{- $group := ternary (dict "fsGroup" (.Values.podSecurityContext.runAsGroup | default 10001)) (dict) .Values.trajectories.enabled }}
+securityContext: {{ merge (dict) .Values.podSecurityContext $group | toJson }}
 {{- with .Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}

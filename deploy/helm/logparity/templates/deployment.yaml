@@ -6,18 +6,35 @@
 {{- if and $tokenizer.folder (not $tokenizer.volume) }}
 {{- fail "tokenizer.folder needs tokenizer.volume." }}
 {{- end }}
+{{- $trajectories := .Values.trajectories }}
+{{- if and $trajectories.enabled .Values.apiKeySecret.name (not $trajectories.trainerKeySecret.name) }}
+{{- fail "trajectories with apiKeySecret needs trajectories.trainerKeySecret." }}
+{{- end }}
 {{- $pause := 5 }}
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ ternary "StatefulSet" "Deployment" $trajectories.enabled }}
 metadata:
   name: {{ include "logparity.name" . }}
   labels: {{- include "logparity.labels" . | nindent 4 }}
 spec:
-  {{- if not .Values.autoscaling.enabled }}
+  {{- if or $trajectories.enabled (not .Values.autoscaling.enabled) }}
   replicas: {{ .Values.replicas }}
   {{- end }}
+  {{- if $trajectories.enabled }}
+  serviceName: {{ include "logparity.name" . }}-pods
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    - metadata: {name: trajectories}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ $trajectories.storageGiB }}Gi}}
+        {{- with $trajectories.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- else }}
   strategy:
     rollingUpdate: {maxUnavailable: 0}
+  {{- end }}
   selector:
     matchLabels: {{- include "logparity.selector" . | nindent 6 }}
   template:
@@ -62,6 +79,11 @@ spec:
               "LOGPARITY_API_KEY" .Values.apiKeySecret
               "LOGPARITY_UPSTREAM_API_KEY" $upstream.apiKeySecret
               "HF_TOKEN" $tokenizer.hubTokenSecret) | indent 12 }}
+            {{- if $trajectories.enabled }}
+            - {name: LOGPARITY_TRAJECTORIES, value: /trajectories/trajectories.db}
+            - {name: LOGPARITY_TRAJECTORY_MAX_SIZE, value: {{ mul 819 $trajectories.storageGiB }}MiB}
+            {{- include "logparity.secretEnv" (dict "LOGPARITY_TRAINER_KEY" $trajectories.trainerKeySecret) | indent 12 }}
+            {{- end }}
             {{- range .Values.extraEnv }}
             - {{ toJson . }}
             {{- end }}
@@ -75,6 +97,9 @@ spec:
           lifecycle: {preStop: {sleep: {seconds: {{ $pause }}}}}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if $trajectories.enabled }}
+            - {name: trajectories, mountPath: /trajectories}
+            {{- end }}
             {{- if $tokenizer.volume }}
             - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
             {{- end }}

@@ -1,4 +1,5 @@
-{{- if .Values.autoscaling.enabled }}
+{{- /* A change in the number of replicas would move trajectories away from their history. */}}
+{{- if and .Values.autoscaling.enabled (not .Values.trajectories.enabled) }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
