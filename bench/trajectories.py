@@ -27,7 +27,7 @@ QUESTION = {"role": "user", "content": "Here is what the tool has found, line by
 LOADS = {
     "16 tokens": {"max_tokens": 16},
     "128 tokens": {"max_tokens": 128},
-    "16 tokens, streamed": {"max_tokens": 16, "stream": True},
+    "512 tokens": {"max_tokens": 512},
     "128 tokens, streamed": {"max_tokens": 128, "stream": True},
 }
 
@@ -97,6 +97,7 @@ def main(*titles: str) -> None:
     with tempfile.TemporaryDirectory() as folder, in_process(mock, f"{behind}/health", cwd=ROOT):
         store = Path(folder, "runs.db")
         flags = ("--tokenizer", save_tokenizer(folder), "--trajectories", store)
+        flags += ("--connect-timeout", 120)  # the mock is slow to accept under a thousand streams
         with gateway("logparity", behind, None, *flags) as (url, pid):
             growth(url, store)
             print(f"{'ms of CPU':<24}{'chat':>8}{'turn':>8}{'ratio':>8}")

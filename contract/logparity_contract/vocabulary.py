@@ -3,7 +3,9 @@
 import hashlib
 import math
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 from logparity_contract.errors import InvalidRequest, stray_token
 
@@ -105,6 +107,14 @@ class Vocabulary:
         """The token's bytes, or a special token's literal text; empty for padding."""
         return self._piece(token) or b""
 
+    def literals(self, tokens: Sequence[int]) -> list[bytes]:
+        """`literal` of each. Nearly always they can be looked up without a call for each."""
+        with suppress(IndexError):
+            pieces: list[Any] = list(map(self._pieces.__getitem__, tokens))
+            if all(pieces) and min(tokens, default=0) >= 0:
+                return pieces
+        return list(map(self.literal, tokens))
+
     def own_bytes(self, token: int) -> bytes | None:
         return None if token in self._special else self._piece(token)
 
@@ -129,7 +139,7 @@ class Vocabulary:
 
     def join(self, tokens: Iterable[int]) -> bytes:
         """The bytes of a prompt, with special tokens written out and a dummy space removed (T4)."""
-        data = b"".join(map(self.literal, tokens))
+        data = b"".join(self.literals(list(tokens)))
         return data.removeprefix(b" ") if self.dummy_space else data
 
     @cached_property

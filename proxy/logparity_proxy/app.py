@@ -65,7 +65,9 @@ def create_app(
         Middleware(Admit, limits=config.limits, admission=admission, readiness=readiness, auditor=auditor),
     ]
     routes = _own_routes() if config.is_embedded else _own_routes() + _servers_routes()
-    routes = [route for route in routes if route.path not in config.pass_through] + _trajectory_routes()
+    routes = [route for route in routes if route.path not in config.pass_through]
+    routes += [] if config.is_embedded else _trajectory_routes()
+    routes.append(Route(paths.TRAJECTORIES + "/{id}/v1/{rest:path}", agents.unrecorded, methods=["POST"]))
     if config.checkpoints is not None:
         routes.append(Route(paths.UPDATE_WEIGHTS, partial(weights.update, config.checkpoints), methods=["POST"]))
     if config.pass_through:
@@ -128,7 +130,6 @@ def _trajectory_routes() -> list[Route]:
         TrainerRoute(one + "/samples", trainers.samples),
         TrainerRoute(one + "/finish", trainers.finish, methods=["POST"]),
         TrainerRoute(one + "/verify", trainers.verify, methods=["POST"]),
-        Route(one + "/{rest:path}", agents.unrecorded, methods=["POST"]),
     ]
 
 

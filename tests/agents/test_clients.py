@@ -81,6 +81,7 @@ def test_anthropic(stage, stream, request):
     tools = [{"name": f["name"], "description": f["description"], "input_schema": f["parameters"]} for f in functions]
     for _ in range(2):
         asked = {"model": stage.setup.served_name, "messages": messages, "tools": tools, "max_tokens": 100}
+        asked["output_config"] = {"effort": "medium"}
         if stream:
             with client.messages.stream(**asked, extra_body={"temperature": 0}) as events:
                 reply = events.get_final_message()

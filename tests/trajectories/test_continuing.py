@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.episodes import trained
+from tests.support.episodes import read_reply, trained
 from tests.support.mock_vllm import true_value
 from tests.support.talking_vllm import END, TEMPLATE, text_of
 from tests.trajectories.agent import CALL, THOUGHT, WORD, result, user, without_thought
@@ -177,3 +177,20 @@ def test_the_agent_gets_the_entries_that_it_would_get_elsewhere(agent, server, s
     server.will_say(*says, ends=stop is None)
     (choice,) = agent.post(ASK, return_token_ids=False, stop=stop).json()["choices"]
     assert (choice["logprobs"], choice.get("token_ids")) == (None, None)
+
+
+def test_a_request_that_needs_the_servers_chat_route_says_that_its_ids_differ(agent):
+    strict = {"tools": [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]}
+    strict |= {"max_tokens": 2, "temperature": 0}
+    first, _, ids = read_reply(agent.post(ASK, **strict))
+    _, prompt, more = read_reply(agent.post([*ASK, first, user("More")], **strict))
+    agent.sampled = [ids, more]
+    assert agent.reasons() == ["start", "retokenized"]
+    assert agent.read()["samples"][1]["token_ids"] == prompt + more
+
+
+def test_another_model_does_not_read_these_ids(agent, server, monkeypatch):
+    monkeypatch.setattr(server, "models_of", lambda _: ["mock", "other"])
+    first = agent.turn(ASK, WORD)
+    agent.turn([*ASK, first, user("More")], "Good.", model="other")
+    assert (WORD in agent.prompt, agent.reasons()) == (False, ["start", "model_changed"])

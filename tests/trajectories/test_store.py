@@ -1,5 +1,6 @@
 """J6."""
 
+import json
 import os
 import signal
 import sqlite3
@@ -13,7 +14,7 @@ import pytest
 
 from logparity_contract.errors import SetupError
 from tests.support.episodes import read_reply
-from tests.support.serving import client_for, free_port, in_process, serve_command, wait_until
+from tests.support.serving import ROOT, client_for, free_port, in_process, serve_command, wait_until
 from tests.trajectories.agent import RETRY, THOUGHT, WORD, Agent, user
 
 ASK = [user("Weather?")]
@@ -173,3 +174,16 @@ def test_a_file_that_is_no_store_of_this_release_is_named_and_left_alone(own_pro
     with pytest.raises(SetupError, match=named), own_proxy():
         pass
     assert file.read_bytes() == before
+
+
+def test_a_store_of_version_1_opens_whole_and_goes_on(server, own_proxy, tmp_path):
+    stored = ROOT / "tests/compatibility/trajectories-1"
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as connection:
+        connection.executescript((stored / "store.sql").read_text())
+    before = json.loads((stored / "samples.json").read_text())
+    with own_proxy() as proxy:
+        agent = Agent(proxy, server, "one")
+        assert agent.read() == before
+        first, second, third = (turn["message"] for turn in before["turns"])
+        agent.turn([user("Hi"), first, user("More"), second, user("Again"), third, user("Last")], "D", tools=None)
+        assert agent.prompt[: len(before["samples"][1]["token_ids"])] == before["samples"][1]["token_ids"]

@@ -11,7 +11,7 @@ import msgspec
 from logparity_adapters.common.openai_replies import finish_reason, withheld
 from logparity_adapters.vllm.chat_parser import ChatEntry, ChatLogprobs
 from logparity_contract.backend import Job
-from logparity_contract.entries import Chunk, Entry, Json, measured, measured_from_columns
+from logparity_contract.entries import Chunk, Entry, Json, clean_value, measured, measured_from_columns
 
 
 def completion_chunk(choice: Json, job: Job, prompt: Sequence[int], end_tokens: Collection[int]) -> Chunk:
@@ -19,6 +19,9 @@ def completion_chunk(choice: Json, job: Job, prompt: Sequence[int], end_tokens: 
     ids = choice["token_ids"] or []
     if job.alternatives is None or not ids:
         chunk.entries = [Entry(token) for token in ids]
+    elif job.alternatives == 0:
+        listed = zip(ids, choice["logprobs"]["top_logprobs"], strict=True)
+        chunk.entries = [Entry(token, clean_value(row[f"token_id:{token}"])) for token, row in listed]
     else:
         rows = map(values_by_id, choice["logprobs"]["top_logprobs"])
         chunk.entries = [

@@ -49,7 +49,7 @@ class MessageWriter:
 
     async def advance(self, chunk: Chunk) -> Chunk | None:
         if chunk.message is None:
-            spans, _ = self._reader.read(chunk)
+            spans = self._reader.read_text(chunk)
         else:  # text without tokens
             chunk.text = chunk.message.get("content") or ""
             spans = self._reader.feed([Piece(chunk.text, [])], is_last=bool(chunk.finish), is_cut=True)

@@ -54,6 +54,7 @@ class Prepared(NamedTuple):
     names_weights: bool
     watch: Watch
     have_weights_changed: Callable[[], Awaitable[bool]]  # since the request began
+    shows_entries: bool = True  # otherwise they need not be put with a text that we have written from them
 
 
 class Admitted(Protocol):
@@ -163,6 +164,7 @@ class _Choice:
         self._caller = prepared.caller
         self._watch, self._have_weights_changed = prepared.watch, prepared.have_weights_changed
         self._prompt = prompt
+        self._needs_aligning = prepared.shows_entries or prompt is None
         self._reader = partial(reader_for, prepared, prompt)
         self._scores = scores
         job = make_job(self._request, self._plan, self._model.profile, prompt, place, number)
@@ -329,7 +331,7 @@ class _Choice:
 
         has_message = self._prompt is None or plan.style is not None
         is_sliced = plan.detail is not Detail.TEXT and (request.stream or in_slices)
-        is_compared = is_sliced or (plan.detail is not Detail.TEXT and has_message)
+        is_compared = self._needs_aligning and (is_sliced or (plan.detail is not Detail.TEXT and has_message))
         aligner = Aligner(plan, model.vocabulary, caller, self._reader, in_slices=is_sliced)
         reads_values, shows_tokens = plan.reads_values, request.asks_for_tokens
         is_verified, length = False, 0

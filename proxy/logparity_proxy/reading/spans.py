@@ -160,6 +160,13 @@ class Reader:
         pieces, past = self._speller.spell(chunk)
         return self.feed(pieces, is_last=bool(chunk.finish), is_cut=chunk.is_cut), past
 
+    def read_text(self, chunk: Chunk) -> list[Span]:
+        """As `read`, for a caller that needs no entries. Ordinary tokens then need not be read one by one."""
+        written = chunk.entries[:-1] if chunk.end_token else chunk.entries
+        if self._speller.is_inside_character or not spell_exactly(written, chunk.text, self._speller.vocabulary):
+            return self.read(chunk)[0]
+        return self.feed([Piece(chunk.text, [])] * bool(written), is_last=bool(chunk.finish), is_cut=chunk.is_cut)
+
     def feed(self, pieces: Sequence[Piece], *, is_last: bool, is_cut: bool) -> list[Span]:
         self._held += pieces
         self._text += "".join(piece.text for piece in pieces)

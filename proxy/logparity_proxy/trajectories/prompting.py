@@ -82,14 +82,14 @@ class TurnPrompter:
         own = unpacked(tokens_of(parent, self._replies))
         if rendered.ids[: len(own)] == own:
             return rendered
-        rest = splicing.after_same_text(own, rendered.ids, vocabulary)
-        if rest is None:
-            if (reason := self._other_than_spelling(parent, rendered.text)) is not None:
-                return reason
-            if messages := splicing.with_marks(fields["messages"], parent.position, rendered.text):
-                marked = await model.driver.encode_chat({**fields, "messages": messages}, self._caller)
-                end_token = own[-1] if parent.end_token and own[-1] in model.end_tokens else None
-                rest = splicing.after_marked_turn(rendered.ids, marked.ids, end_token, model)
+        if (rest := splicing.after_same_text(own, rendered.ids, vocabulary)) is not None:
+            return Prompt([*own, *rest], rendered.text)
+        if (reason := self._other_than_spelling(parent, rendered.text)) is not None:
+            return reason
+        if messages := splicing.with_marks(fields["messages"], parent.position, rendered.text):
+            marked = await model.driver.encode_chat({**fields, "messages": messages}, self._caller)
+            end_token = own[-1] if parent.end_token and own[-1] in model.end_tokens else None
+            rest = splicing.after_marked_turn(rendered.ids, marked.ids, end_token, model)
         return Reason.TEMPLATE if rest is None else Prompt.from_ids([*own, *rest], vocabulary)
 
     def _other_than_spelling(self, parent: Reply, text: str) -> Reason | None:

@@ -125,7 +125,9 @@ class Recording:
         fields = self._asked.job_fields()
         self._prompter = TurnPrompter(self._place, self._replies, trajectory.history, fields, admitted.caller)
         self._prepared = await pipeline.prepare(self._with_values(self._place.messages), admitted, self._prompter)
-        sources = pipeline.choices(self._prepared, in_slices=in_slices)
+        sources = pipeline.choices(
+            self._prepared._replace(shows_entries=self._asked.asks_for_tokens), in_slices=in_slices
+        )
         self._choices = [_Choice() for _ in sources]
         return list(map(self._recorded, sources, self._choices))
 

@@ -26,16 +26,14 @@ _TAG = re.compile(rb"<[^<>]+>|\[[/A-Z_]+\]")
 def after_same_text(own: Sequence[int], rendered: Sequence[int], vocabulary: Vocabulary) -> Sequence[int] | None:
     """The rest of the rendering, if it begins with the text of our ids, however it splits that."""
     shared = shared_length(own, rendered)
-    text = b"".join(map(vocabulary.literal, own[shared:]))
-    covered = 0
-    for at in range(shared, len(rendered)):
-        if covered == len(text):
-            return rendered[at:]
-        piece = vocabulary.literal(rendered[at])
-        if not text.startswith(piece, covered):
-            return None
-        covered += len(piece)
-    return [] if covered == len(text) else None
+    text, pieces = b"".join(vocabulary.literals(own[shared:])), vocabulary.literals(rendered[shared:])
+    if not (whole := b"".join(pieces)).startswith(text):
+        return None
+    start, length = len(pieces), len(whole)
+    while length > len(text):  # from the end, since what is new is short
+        start -= 1
+        length -= len(pieces[start])
+    return rendered[shared + start :] if length == len(text) else None
 
 
 def with_marks(messages: Sequence[Json], position: int, rendered: str) -> list[Json] | None:
@@ -88,7 +86,7 @@ def after_marked_turn(
 
 def _between_marks(ids: Sequence[int], vocabulary: Vocabulary) -> tuple[Sequence[int], Sequence[int]] | None:
     """The ids up to the end of the first mark, and those from there to the second."""
-    pieces = list(map(vocabulary.literal, ids))
+    pieces = vocabulary.literals(ids)
     text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
     first = text.find(_END_MARK.encode())
     if first < 0 or (second := text.find(_NEXT_MARK.encode(), first)) < 0:

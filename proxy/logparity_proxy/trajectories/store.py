@@ -30,6 +30,7 @@ _SCHEMA = [
         trajectory INTEGER NOT NULL REFERENCES trajectories ON DELETE CASCADE, number INTEGER NOT NULL,
         request BLOB NOT NULL, status TEXT NOT NULL, body BLOB NOT NULL, conversation BLOB NOT NULL, reply BLOB,
         PRIMARY KEY (trajectory, number))""",
+    "CREATE INDEX running ON turns (trajectory) WHERE status = 'running'",
 ]
 _OF_REQUEST = "trajectory = (SELECT key FROM trajectories WHERE id = ?) AND request = ?"
 _EXPIRING_AT_ONCE = 100
@@ -96,8 +97,8 @@ class Store:
     def for_serving(cls, keeping: Keeping) -> Self:
         """What still runs was cut by a crash. If it is another process's after all, its end sets that right."""
         store = cls(keeping)
-        cutting = "UPDATE turns SET status = ? WHERE status = ?"
-        store._database.run_soon(lambda db: db.execute(cutting, (Status.CUT, Status.RUNNING)).close())
+        cutting = "UPDATE turns SET status = 'cut' WHERE status = 'running'"
+        store._database.run_soon(lambda db: db.execute(cutting).close())
         return store
 
     def close(self) -> None:

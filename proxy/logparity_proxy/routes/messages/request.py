@@ -40,7 +40,8 @@ class MessagesRequest(Shape):
         fields = {name: extra.get(name) for name in (*_SHARED, *_OF_CHAT)}
         fields |= {"messages": messages, "stop": self.stop_sequences, **self._tool_fields()}
         fields["continue_final_message"] = messages[-1]["role"] == "assistant"
-        fields["reasoning_effort"] = self.output_config.get("effort")
+        effort = self.output_config.get("effort")
+        fields["reasoning_effort"] = "high" if effort in ("xhigh", "max") else effort
         if isinstance(shape := self.output_config.get("format") or extra.get("output_format"), dict):
             described = {"name": "reply", "schema": shape.get("schema")}
             fields["response_format"] = {"type": "json_schema", "json_schema": described}

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from logparity_contract import paths
-from logparity_contract.backend import Chunks
+from logparity_contract.backend import Chunks, Model
 from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, ErrorCode, Unsupported, quoted
@@ -23,7 +23,7 @@ from logparity_proxy.routes.responses.request import ResponsesRequest, in_own_te
 from logparity_proxy.routes.trajectories.access import as_its_owner, store_of
 from logparity_proxy.trajectories.history import digest
 from logparity_proxy.trajectories.recording import Recording
-from logparity_proxy.web.context import context_of
+from logparity_proxy.web.context import RequestContext, context_of
 from logparity_proxy.web.responses import JsonResponse
 
 Write = Callable[[pipeline.Prepared, list[Chunks]], Awaitable[Response]]
@@ -72,27 +72,31 @@ def _response_request(document: Json) -> ResponsesRequest:
 
 
 async def messages(request: Request) -> Response:
-    asked = await context_of(request).parse(_message_request)
+    asked, _ = await _message_request(context_of(request))
     return await _take_turn(request, asked, write_message)
 
 
 async def count_tokens(request: Request) -> Response:
     """Of the prompt that the template makes. A turn's may have a few more, with the thoughts that a client drops."""
     context = context_of(request)
-    asked = await context.parse(_message_request)
-    model = await context.models.model(asked.model, context.caller)
+    asked, model = await _message_request(context)
     await prompts.check_messages(asked.messages, model, context.caller)
     prompt = await model.driver.encode_chat(asked.job_fields(), context.caller)
     return JsonResponse({"input_tokens": len(prompt.ids)})
 
 
-def _message_request(document: Json) -> ChatRequest:
-    return MessagesRequest.from_json(document).as_chat()
+async def _message_request(context: RequestContext) -> tuple[ChatRequest, Model]:
+    """Agents send an effort unasked, and to Anthropic it is a hint. So a model that has no use for one takes it too."""
+    asked = await context.parse(lambda document: MessagesRequest.from_json(document).as_chat())
+    model = await context.models.model(asked.model, context.caller)
+    if asked.model_extra and "reasoning_effort" in model.profile.routes.ignored_fields:
+        asked.model_extra.pop("reasoning_effort", None)
+    return asked, model
 
 
 async def unrecorded(request: Request) -> Response:
     store_of(request)
-    problem = f"A trajectory has no route {quoted('/' + request.path_params['rest'])}"
+    problem = f"A trajectory has no route {quoted('/v1/' + request.path_params['rest'])}"
     remedy = f"Its turns go to {paths.CHAT}, {paths.RESPONSES} or {paths.MESSAGES[0]}"
     raise ApiError(404, problem, code=ErrorCode.UNKNOWN_ROUTE, clause=Clause.J1, remedy=remedy)
 
