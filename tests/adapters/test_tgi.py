@@ -11,6 +11,7 @@ import transformers
 from logparity_contract.errors import SetupError
 from tests.live.cases import chat
 from tests.support.choices import assert_right
+from tests.support.episodes import largest_gap, samples_of
 from tests.support.judge import violations
 from tests.support.oracle import Oracle
 from tests.support.serving import in_thread, proxy_in_thread
@@ -257,3 +258,16 @@ def test_a_scorer_with_another_model_ends_the_start(tiny, tiny_sentencepiece, tm
     for model, problem in [(altered(tiny, tmp_path, 3), "another model"), (tiny_sentencepiece, "vocabulary")]:
         with pytest.raises(SetupError, match=problem), tgi(tiny, proxy={"scorer": "local", "scorer_model": model}):
             pass
+
+
+def test_a_trajectory_goes_on_only_where_the_text_gives_its_ids(oracle, tmp_path):
+    """The bias has the model write `a` twice, which is one token as text."""
+    messages, biased = [], {"logit_bias": {str(oracle.token("a")): 100}, "max_tokens": 2}
+    with tgi(oracle, proxy={"trajectories": tmp_path / "runs.db", "scorer": "local"}) as (proxy, _):
+        for fields in ({"max_tokens": 3}, biased, {"max_tokens": 1}):
+            messages.append({"role": "user", "content": "What is the capital of France?"})
+            reply = proxy.post("/trajectories/one" + CHAT, json={"messages": messages, "temperature": 0} | fields)
+            messages.append({"role": "assistant", "content": reply.json()["choices"][0]["message"]["content"]})
+        found = samples_of(proxy, "one")
+    assert [turn["opens_segment"] for turn in found["turns"]] == ["start", None, "retokenized"]
+    assert largest_gap(oracle, found["samples"]) <= 1e-3

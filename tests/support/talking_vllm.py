@@ -66,7 +66,7 @@ class TalkingVllm(MockVllm):
             return mock_vllm.error(400, f"The template refused the messages: {fault}")
 
     async def _generate(self, body):
-        if not (self.script and body.get("max_tokens", 0) > 2 and "prompt" in body):
+        if not (self.script and body.get("max_tokens", 0) >= 50 and "prompt" in body):  # no probe asks for so many
             return await super()._generate(body)
         ids = self.script.popleft()
         finish = "stop" if ids[-1] == END else "length"

@@ -7,7 +7,7 @@ import pytest
 from tests.support.episodes import read_reply, trained
 from tests.support.mock_vllm import true_value
 from tests.support.talking_vllm import END, TEMPLATE, text_of
-from tests.trajectories.agent import CALL, THOUGHT, WORD, result, user, without_thought
+from tests.trajectories.agent import CALL, THOUGHT, WORD, Agent, result, user, without_thought
 from tests.zoo.scripts import TOOLS
 
 OPENING = "\n<|im_start|>assistant\n"
@@ -189,8 +189,10 @@ def test_a_request_that_needs_the_servers_chat_route_says_that_its_ids_differ(ag
     assert agent.read()["samples"][1]["token_ids"] == prompt + more
 
 
-def test_another_model_does_not_read_these_ids(agent, server, monkeypatch):
+def test_another_model_does_not_read_these_ids(own_proxy, server, monkeypatch):
     monkeypatch.setattr(server, "models_of", lambda _: ["mock", "other"])
-    first = agent.turn(ASK, WORD)
-    agent.turn([*ASK, first, user("More")], "Good.", model="other")
-    assert (WORD in agent.prompt, agent.reasons()) == (False, ["start", "model_changed"])
+    with own_proxy() as proxy:
+        agent = Agent(proxy, server, "one")
+        first = agent.turn(ASK, WORD)
+        agent.turn([*ASK, first, user("More")], "Good.", model="other")
+        assert (WORD in agent.prompt, agent.reasons()) == (False, ["start", "model_changed"])
