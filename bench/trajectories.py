@@ -97,7 +97,6 @@ def main(*titles: str) -> None:
     with tempfile.TemporaryDirectory() as folder, in_process(mock, f"{behind}/health", cwd=ROOT):
         store = Path(folder, "runs.db")
         flags = ("--tokenizer", save_tokenizer(folder), "--trajectories", store)
-        flags += ("--connect-timeout", 120)  # the mock is slow to accept under a thousand streams
         with gateway("logparity", behind, None, *flags) as (url, pid):
             growth(url, store)
             print(f"{'ms of CPU':<24}{'chat':>8}{'turn':>8}{'ratio':>8}")

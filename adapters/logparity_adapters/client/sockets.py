@@ -76,7 +76,7 @@ async def _watch(restarts: RestartWatch) -> None:
 
 
 class SocketTransport(httpx.AsyncBaseTransport):
-    """`ConnectError` means that no byte of the request has left, so that sending it again is safe."""
+    """`ConnectError` means that the request has not left whole, so that sending it again is safe."""
 
     def __init__(
         self,
@@ -109,6 +109,9 @@ class SocketTransport(httpx.AsyncBaseTransport):
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise _unconnected(error) from error
         except aiohttp.ClientError as error:
+            # A pooled connection that closed before the request was written, as happens when this process is busy.
+            if any(isinstance(cause, aiohttp.ClientConnectionResetError) for cause in (error, error.__cause__)):
+                raise httpx.ConnectError("it closed the connection") from error
             raise httpx.ReadError(_cause(error)) from error
         if self._restarts:
             self._restarts.saw_reply = True

@@ -282,7 +282,7 @@ class Upstream:
         return reply
 
     async def _send(self, request: httpx.Request, caller: Caller) -> httpx.Response:
-        """Tries again only where no byte of the request has left."""
+        """Tries again only where the server cannot have had the request."""
         pauses = iter(_CONNECT_PAUSES)
         while True:
             try:
