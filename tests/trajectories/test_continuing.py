@@ -196,3 +196,17 @@ def test_another_model_does_not_read_these_ids(own_proxy, server, monkeypatch):
         first = agent.turn(ASK, WORD)
         agent.turn([*ASK, first, user("More")], "Good.", model="other")
         assert (WORD in agent.prompt, agent.reasons()) == (False, ["start", "model_changed"])
+
+
+def test_a_thought_is_not_taken_for_the_same_words_elsewhere(agent):
+    first = agent.turn(ASK, "<think>\nWeather now\n</think>\n\n")
+    agent.turn([*ASK, first, user("More")], "Good.")
+    assert agent.reasons() == ["start", "thoughts_dropped"]
+
+
+def test_tags_that_the_model_wrote_and_its_template_refuses_end_no_episode(agent, server):
+    server.use_template("{% for m in messages if '<|odd|>' in m.content %}{{ refuse() }}{% endfor %}" + TEMPLATE)
+    first = agent.turn(ASK, "A <|odd|> call")
+    agent.turn([*ASK, first, user("More")], "Good.")
+    assert ("<|odd|>" in text_of(agent.prompt), agent.reasons()) == (True, ["start", None])
+    assert agent.post([user("My <|odd|> words")]).status_code == 400

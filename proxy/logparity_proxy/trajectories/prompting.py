@@ -1,7 +1,8 @@
 """Makes a turn's prompt: the stored ids and what follows them, or else the template's own, with the reason (J2, J3)."""
 
+import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import orjson
 from logparity_contract.backend import Model
 from logparity_contract.caller import Caller
 from logparity_contract.entries import Json
+from logparity_contract.errors import ApiError
 from logparity_contract.formats import REASONING_FIELDS
 from logparity_contract.profile import Profile
 from logparity_contract.prompt import Prompt
@@ -22,6 +24,7 @@ from logparity_proxy.trajectories import splicing
 from logparity_proxy.trajectories.history import Place, digest
 from logparity_proxy.trajectories.records import Reason, Reply, lineage, thought_of, tokens_of, unpacked
 
+_TAG = re.compile(r"<[^<>\s]+>")
 _SETTINGS = ("tools", "chat_template", "chat_template_kwargs", "reasoning_effort", "documents")
 _TELLING_CHARACTERS = 32  # of a message, by which its end is found in a rendering
 
@@ -56,10 +59,8 @@ class TurnPrompter:
     async def prompt(self, plan: Plan, model: Model) -> tuple[Plan, list[Prompt]]:
         await prompts.check_messages(plan.fields["messages"], model, self._caller)
         if (route := model.profile.routes.chat_after_ids) is not None and route.words_are_thought:
-            plan = plan._replace(
-                fields={**plan.fields, "messages": list(map(_with_thought_as_words, plan.fields["messages"]))}
-            )
-        prompt = await model.driver.encode_chat(plan.fields, self._caller)
+            plan = _with_each_message(plan, _with_thought_as_words)
+        plan, prompt = await self._render(plan, model)
         self.rendered = _up_to_last_message(prompt.text, plan.fields["messages"])
         if self.reason is None:
             continued = await self._continued(prompt, plan.fields, model)
@@ -74,6 +75,16 @@ class TurnPrompter:
             plan = plan._replace(fields={**plan.fields, "input_ids": prompt.ids})
         return plan, []
 
+    async def _render(self, plan: Plan, model: Model) -> tuple[Plan, Prompt]:
+        """A malformed call comes back as text with its tags, which some templates refuse. That must end no episode."""
+        try:
+            return plan, await model.driver.encode_chat(plan.fields, self._caller)
+        except ApiError as error:
+            plain = _with_each_message(plan, _without_tags)
+            if error.is_inconclusive or plain.fields == plan.fields:
+                raise
+        return plain, await model.driver.encode_chat(plain.fields, self._caller)
+
     async def _continued(self, rendered: Prompt, fields: Mapping[str, Any], model: Model) -> Prompt | Reason:
         assert self._place.parent is not None
         parent, vocabulary = self._replies[self._place.parent], model.vocabulary
@@ -86,7 +97,7 @@ class TurnPrompter:
             return Prompt([*own, *rest], rendered.text)
         if (reason := self._other_than_spelling(parent, rendered.text)) is not None:
             return reason
-        if messages := splicing.with_marks(fields["messages"], parent.position, rendered.text):
+        if messages := splicing.with_marks(fields["messages"], parent.position, rendered.text[parent.rendered[0] :]):
             marked = await model.driver.encode_chat({**fields, "messages": messages}, self._caller)
             end_token = own[-1] if parent.end_token and own[-1] in model.end_tokens else None
             rest = splicing.after_marked_turn(rendered.ids, marked.ids, end_token, model)
@@ -100,7 +111,7 @@ class TurnPrompter:
             return None
         end = len(text)
         for reply in lineage(self._place.parent, self._replies):
-            if (end := text.rfind(reply.thought, 0, end)) < 0:
+            if (end := text.rfind(reply.thought, min(reply.rendered[0], end), end)) < 0:
                 return Reason.THOUGHTS_DROPPED
             if reply.reason is not None:  # the segment began there
                 break
@@ -120,6 +131,15 @@ class StoredPrompter:
 
     async def prompt(self, plan: Plan, model: Model) -> tuple[Plan, list[Prompt]]:
         return plan, [Prompt.from_ids(self._ids, model.vocabulary)] if plan.strategy is Strategy.TOKENS else []
+
+
+def _with_each_message(plan: Plan, change: Callable[[Json], Json]) -> Plan:
+    return plan._replace(fields={**plan.fields, "messages": list(map(change, plan.fields["messages"]))})
+
+
+def _without_tags(message: Json) -> Json:
+    names = ("content", *REASONING_FIELDS) if message["role"] == "assistant" else ()
+    return message | {name: _TAG.sub("", message[name]) for name in names if isinstance(message.get(name), str)}
 
 
 def _with_thought_as_words(message: Json) -> Json:
