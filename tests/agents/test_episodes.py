@@ -30,9 +30,9 @@ def test_a_sampled_history_stays_one_sequence(stage):
 
 
 def test_every_sampled_token_is_trained_once(stage, request):
-    # Over 201,088 tokens at this temperature, torch's float32 softmax is itself off by up to 1.1e-3. The servers sum as
-    # it does. The engine's sum is finer, so it is held to a finer one of the same logits, and more tightly.
-    is_finer = (stage.setup.server, stage.setup.model) == ("engine", "channels")
+    # torch's log_softmax adds terms one by one, and over 201,088 tokens at this temperature it loses up to 1.1e-3. The
+    # servers call it too. The engine loses nothing there, so it is held to float32's pairwise sum, and more tightly.
+    is_finer = stage.setup.server == "engine"
     seen, gap, tokens = Counter(), 0, 0
     for seed in range(request.config.getoption("--random") or 20):
         fields = {"tools": stage.tools, "temperature": 1.3, "logprobs_mode": stage.modes[seed % len(stage.modes)]}
@@ -40,7 +40,7 @@ def test_every_sampled_token_is_trained_once(stage, request):
         found = samples_of(stage.proxy, episode.name)
         episode.check(found)
         seen += episode.seen
-        gap = max(gap, largest_gap(stage.oracle, found["samples"], sums_in_float64=is_finer))
+        gap = max(gap, largest_gap(stage.oracle, found["samples"], sums_pairwise=is_finer))
         tokens += sum(sum(sample["mask"]) for sample in found["samples"])
     print(f"\n{tokens} tokens, largest difference {gap:.1e}; {dict(seen)}")
     assert gap <= (1e-4 if is_finer else stage.setup.tolerance)

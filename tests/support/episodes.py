@@ -19,7 +19,7 @@ def trained(sample):
     return [token for token, is_trained in zip(sample["token_ids"], sample["mask"], strict=True) if is_trained]
 
 
-def largest_gap(oracle, samples, *, sums_in_float64=False):
+def largest_gap(oracle, samples, *, sums_pairwise=False):
     """From float32 transformers on the samples' own ids."""
     gaps = []
     for sample in samples:
@@ -27,7 +27,8 @@ def largest_gap(oracle, samples, *, sums_in_float64=False):
         assert len(ids) == len(sample["mask"]) == len(sample["logprobs"]) == len(sample["temperatures"])
         for row, at in zip(oracle.logits(ids)[[at - 1 for at in places]], places, strict=True):
             temperature = 1 if sample["mode"] == "raw" else sample["temperatures"][at]
-            values = ((row.double() if sums_in_float64 else row) / temperature).log_softmax(-1)
+            logits = row / temperature
+            values = logits - logits.logsumexp(-1) if sums_pairwise else logits.log_softmax(-1)
             gaps.append(abs(values[ids[at]].item() - sample["logprobs"][at]))
     return max(gaps)
 

@@ -141,6 +141,16 @@ def test_only_what_has_been_read_expires(server, own_proxy):
         assert [one["id"] for one in proxy.get("/trajectories").json()["data"]] == ["on", "rewarded", "unread"]
 
 
+def test_a_turn_may_be_the_first_to_meet_its_own_expiry(server, own_proxy):
+    with own_proxy(trajectory_expiry=0.1) as proxy:
+        agent = Agent(proxy, server, "late")
+        messages = [*ASK, agent.turn(ASK, "Fine."), user("And now?")]
+        agent.read()
+        time.sleep(1.2)  # any request in this time would have dropped it
+        agent.turn(messages, "More.")
+        assert agent.read()["problems"] == [{"turn": 0, "problem": "unknown_history"}]
+
+
 @pytest.mark.parametrize("thought", ["", THOUGHT], ids=["one segment", "a segment a turn"])
 def test_the_store_grows_with_the_tokens(agent, store, thought):
     messages, sizes = list(ASK), []

@@ -185,7 +185,11 @@ class Recording:
         first = min(begun)
         prompt = self._as_difference(begun[first].prompt)
         same = prompt._replace(base=first, kept=len(begun[first].prompt), added=b"")
-        return {number: self._as_reply(one, prompt if number == first else same) for number, one in begun.items()}
+        sampling = _sampling(self._prepared.request.job_fields(), self._asked)
+        return {
+            number: self._as_reply(choice, prompt if number == first else same, sampling)
+            for number, choice in begun.items()
+        }
 
     def _as_difference(self, ids: Sequence[int]) -> _StoredPrompt:
         """Also a new segment shares much with the turn before it. In full, the store would grow as a square does."""
@@ -197,7 +201,7 @@ class Recording:
         reason = self._prompter.reason or (None if is_continued else Reason.RETOKENIZED)
         return _StoredPrompt(reason, base, kept, prompt[kept * ID_BYTES :])
 
-    def _as_reply(self, choice: _Choice, prompt: _StoredPrompt) -> Reply:
+    def _as_reply(self, choice: _Choice, prompt: _StoredPrompt, sampling: Json) -> Reply:
         conversation, prompter, caller = self._conversation, self._prompter, self._admitted.caller
         message = _with_beginning(choice.message.whole(), conversation)
         said = message_digest(message)
@@ -217,7 +221,7 @@ class Recording:
             vocabulary=self._prepared.model.vocabulary.digest,
             settings=prompter.settings,
             rendered=prompter.rendered,
-            sampling=_sampling(self._prepared.request.job_fields(), self._asked),
+            sampling=sampling,
             weights=caller.weights,
             finish=choice.last.finish,
             inexact=[clause for clause in caller.inexact if clause is not Clause.C7],
@@ -259,8 +263,10 @@ class Recording:
             reader = partial(pipeline.reader_for, prepared, next(iter(prepared.prompts), None))
             aligner = Aligner(prepared.plan, prepared.model.vocabulary, prepared.caller, reader, in_slices=True)
             chunks = aligner.advance(whole)
+        joined = JoinedMessage()
+        joined.add(Chunk(message=message))
         for chunk in chunks:
-            yield self._as_asked(chunk, message.keys() <= {"role", "content"})
+            yield self._as_asked(chunk, joined.is_plain)
 
 
 def _check(asked: ChatRequest) -> None:

@@ -108,11 +108,12 @@ class Store:
         """The trajectory so far, and the request's turns: new ones, or those of the attempt that a retry repeats."""
 
         def work(db: Connection) -> tuple[_Row, list[_TurnRow], list[_TurnRow]]:
+            self._keep_house(db)
             row = _find(db, asker)
             earlier = _turn_rows(db, row.key) if row else []
             if row and intent.is_retry and (attempt := _last_attempt(earlier, intent.body)):
                 return row, earlier, attempt
-            self._check_room(db)
+            self._check_room()
             if row is None:
                 row = self._add(db, asker, intent.mode, self._keeping.history, is_announced=False)
             _check_takes(row, intent, earlier)
@@ -160,9 +161,10 @@ class Store:
 
     async def announce(self, asker: Asker, history: History | None) -> None:
         def work(db: Connection) -> None:
+            self._keep_house(db)
             row, wanted = _find(db, asker), history or self._keeping.history
             if row is None:
-                self._check_room(db)
+                self._check_room()
                 self._add(db, asker, None, wanted, is_announced=True)
             elif (row.announced, row.mode, row.finished, row.history) != (True, None, False, wanted):
                 raise _conflict(f"The trajectory {asker.id!r} has begun already", "Delete it, or use another id")
@@ -216,15 +218,14 @@ class Store:
         given = (asker.id, asker.owner, mode, history, is_announced)
         return _Row(db.execute(adding, given).lastrowid or 0, *given, False, None, None, None)
 
-    def _check_room(self, db: Connection) -> None:
-        self._keep_house(db)
+    def _check_room(self) -> None:
         if self._room <= 0:
             problem = f"The store of trajectories has reached its limit of {self._keeping.max_bytes} bytes"
             remedy = "Delete those that are no longer needed, or raise --trajectory-max-size"
             raise ApiError(507, problem, code=ErrorCode.TRAJECTORY_STORE_FULL, clause=Clause.J6, remedy=remedy)
 
     def _keep_house(self, db: Connection) -> None:
-        """Drops what has expired, and measures the room that is left."""
+        """Drops what has expired, so it comes before any row is read. It also measures the room that is left."""
         if self._room > 0 and time.monotonic() < self._next_housekeeping:
             return
         expired = f"SELECT key FROM trajectories WHERE read_at < ? LIMIT {_EXPIRING_AT_ONCE}"
