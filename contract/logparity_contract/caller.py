@@ -41,6 +41,8 @@ class Lifetime:
     is_over: bool = False
     # Set when the server may have been replaced. It returns once `is_over` says whether it was.
     settle: Callable[[], Awaitable[None]] | None = None
+    # For a call that got through after the server had been away. It raises if another server has answered.
+    confirm: Callable[[], Awaitable[None]] | None = None
 
 
 @dataclass(slots=True)

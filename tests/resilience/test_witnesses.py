@@ -13,7 +13,7 @@ from logparity_proxy.planning.plan import Distortion
 from logparity_proxy.repairs.witness import shows_other_weights
 from tests.resilience.asking import GREEDY, PLAIN_CHAT, TEMPERED, is_ours, is_right
 from tests.sidecar.probing import failure_of, metric
-from tests.support.mock_vllm import BEST, PIECES, MockVllm
+from tests.support.mock_vllm import BEST, PIECES, MockVllm, error
 from tests.support.serving import wait_until
 from tests.support.wire import CHAT, LEGACY
 
@@ -117,6 +117,26 @@ def test_a_gateways_error_is_followed_by_a_check(start, server):
     assert proxy.post(LEGACY, json=GREEDY).status_code == 502
     server.sheds, server.start = {}, [9]
     assert proxy.post("/tokenize", json={"prompt": "a"}).json()["tokens"] == [9, 97]
+
+
+@pytest.mark.parametrize("status", [502, 503])
+@pytest.mark.parametrize(("template", "outcome"), [("", 200), ("Answer in French.", 503)], ids=["same", "other"])
+def test_one_servers_prompt_is_never_scored_by_the_next(start, server, status, template, outcome):
+    """A call that is made again can outlast a restart behind the gateway."""
+    proxy, asked = start(server, canary_interval=2), {"messages": PLAIN_CHAT["messages"], "options": ["b", "c"]}
+
+    async def restart(call):
+        if call.path != LEGACY:
+            return None
+        server.override, server.template = None, template
+        return error(status, "no healthy upstream")
+
+    time.sleep(0.6)
+    server.override = restart
+    response = proxy.post("/v1/choices", json=asked)
+    assert (response.status_code, server.override) == (outcome, None)
+    assert response.is_success or response.json()["error"]["code"] == "upstream_restarted"
+    assert proxy.post("/v1/choices", json=asked).is_success
 
 
 WORDS = Vocabulary([b" Paris", b" is", b"<|end|>", b"\xf0\x9f", b"\xa6\x99", b"\xff", None], [2])

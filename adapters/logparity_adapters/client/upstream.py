@@ -220,15 +220,25 @@ class Upstream:
 
     async def _open(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool = True) -> _Reply:
         pauses = iter(_PROBE_PAUSES if caller.probing else _LATER_CALL_PAUSES if caller.calls or caller.insists else ())
+        was_away = False
         while True:
             if caller.lifetime is not None and caller.lifetime.settle is not None:
                 await caller.lifetime.settle()
             try:
-                return await self._open_once(path, body, caller, reuse=reuse)
+                reply = await self._open_once(path, body, caller, reuse=reuse)
+                break
             except ApiError as error:
                 if not error.is_transient or (pause := next(pauses, None)) is None:
                     raise
+                was_away |= error.status != 429
             await asyncio.sleep(pause)
+        if was_away and caller.lifetime is not None and caller.lifetime.confirm is not None:
+            try:
+                await caller.lifetime.confirm()
+            except BaseException:
+                await reply.aclose()
+                raise
+        return reply
 
     async def _open_once(self, path: str, body: bytes | None, caller: Caller, *, reuse: bool) -> _Reply:
         """A reply with status 200."""

@@ -85,7 +85,7 @@ class Watch:
     ) -> None:
         """`relist` reads the list of models again. It and `on_unfit` may close the watch."""
         self.is_closed = False
-        self.lifetime = Lifetime()
+        self.lifetime = Lifetime(confirm=self._confirm)
         self._source = source
         self._prober = prober
         self._borrows_key = prober.authorization != source.probe_authorization
@@ -132,6 +132,14 @@ class Watch:
             if self.is_closed:
                 raise upstream_restarted()
 
+    async def _confirm(self) -> None:
+        """A gateway's error may be all that shows of a restart. A prompt of the old server's must not reach the new."""
+        if self._signature is not None and not self.is_closed:
+            self._verifier.unverify()
+            await self._verifier.when_due()
+        if self.is_closed:
+            raise upstream_restarted()
+
     def unverify_signature(self) -> None:
         self._verifier.unverify()
 
@@ -162,7 +170,7 @@ class Watch:
             _log.warning("The upstream has changed (%s). Requests wait for its probe.", ", ".join(changed))
             self._source.observer.reprobed(Cause.MODEL_CHANGED)
             if TOKENIZER not in changed:  # as in a rolling update; requests under way can still end rightly
-                self.lifetime = Lifetime()
+                self.lifetime = Lifetime(confirm=self._confirm)
             self._on_unfit()
         return True
 
@@ -205,7 +213,7 @@ class Watch:
         self._is_probe_due = True
         self._distrust()
         self._checked_at = -math.inf
-        earlier, self.lifetime = self.lifetime, Lifetime()
+        earlier, self.lifetime = self.lifetime, Lifetime(confirm=self._confirm)
         if is_scorer:  # only a probe compares it with the upstream
             self._is_scorer_known = False
             self.cautious = replace(self.model, profile=replace(self.cautious.profile, scoring=None))
