@@ -40,8 +40,8 @@ _LOGPARITY_SIGN = (paths.CAPABILITIES, "models")
 
 async def connect(upstream: Upstream, name: str, options: ServerOptions, caller: Caller) -> Backend:
     row = await _recognise(upstream, caller) if name == AUTO else _SERVERS[name]
-    if name == AUTO and row is _SERVERS["openai"]:
-        return Generic(upstream, options, fallback="The upstream has no adapter of its own, or a router hides it.")
+    if isinstance(row, str):
+        return Generic(upstream, options, fallback=row)
     module, _, attribute = row.adapter.partition(":")
     adapter: type[ServerBackend] = getattr(importlib.import_module(f"logparity_adapters.{module}"), attribute)
     backend = adapter(upstream, options)
@@ -49,12 +49,13 @@ async def connect(upstream: Upstream, name: str, options: ServerOptions, caller:
     return backend if obstacle is None else Generic(upstream, options, fallback=obstacle)
 
 
-async def _recognise(upstream: Upstream, caller: Caller) -> _Row:
+async def _recognise(upstream: Upstream, caller: Caller) -> _Row | str:
+    """The server's row, or why it has none."""
     listed = await upstream.find(paths.MODELS, caller)
     with expected_shape():
         owners = {listing.get("owned_by") for listing in (listed or {}).get("data") or ()}
     if await _shows(_LOGPARITY_SIGN, upstream, caller):
-        return _SERVERS["openai"]
+        return "The upstream is logparity itself. Use it directly, or give --upstream the server behind it."
     for row in _SERVERS.values():
         if (row.owner and row.owner in owners) or (row.sign and await _shows(row.sign, upstream, caller)):
             return row
@@ -62,7 +63,7 @@ async def _recognise(upstream: Upstream, caller: Caller) -> _Row:
         raise SetupError("The upstream has no /v1/models.", "Check --upstream", setting="upstream")
     if not owners:
         raise ApiError(503, "The upstream lists no model yet.")
-    return _SERVERS["openai"]
+    return "The upstream has no adapter of its own, or a router hides it."
 
 
 async def _shows(sign: tuple[str, str], upstream: Upstream, caller: Caller) -> bool:

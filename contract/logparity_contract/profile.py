@@ -15,6 +15,7 @@ from logparity_contract.sampling import View
 
 USUAL_ALTERNATIVES = 20  # OpenAI's limit, and most servers' default
 MAX_ALTERNATIVES = 1000
+UNSTATED_CONTEXT = 2**20  # for a server that names none, which then has the last word
 
 Fact = bool | None
 
@@ -188,6 +189,7 @@ class Notes:
     """Words for people, by clause. No plan depends on them."""
 
     faults: Mapping[Clause, str] = field(default_factory=dict)  # what the server's own routes get wrong
+    presumed: frozenset[Clause] = frozenset()  # the faults that nobody has seen on it, but that it may have
     limits: Mapping[Clause, str] = field(default_factory=dict)  # the cases that are still refused
     remedies: Mapping[Clause, str] = field(default_factory=dict)  # what would cure a refusal
     advice: tuple[str, ...] = ()  # launch flags that would make repairs cheaper, a sentence each

@@ -57,6 +57,21 @@ def test_it_waits_for_its_upstream_then_prints_what_it_repairs(tiny, tmp_path):
     assert "--incremental-streaming-output" not in log.read_text()  # which this server has
 
 
+def test_before_another_logparity_it_says_so_and_states_nothing_that_it_does_not_know(tiny, tmp_path):
+    port, log = free_port(), tmp_path / "log"
+    command = [sys.executable, "-m", "logparity", "serve", "--port", str(port), "--tokenizer", tiny.name]
+    with (
+        in_thread(SimulatedSglang(tiny)) as server,
+        proxy_in_process("--upstream", server) as inner,
+        log.open("w") as stderr,
+        in_process([*command, "--upstream", inner], f"http://127.0.0.1:{port}/readyz", stderr=stderr),
+    ):
+        wait_until(lambda: "curl" in log.read_text())
+    assert "The upstream is logparity itself." in log.read_text()
+    assert "does not know this server's faults" in log.read_text()
+    assert re.findall("misspells|drops logprobs|1,048,576", log.read_text()) == []
+
+
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [

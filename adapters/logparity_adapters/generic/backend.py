@@ -25,6 +25,7 @@ from logparity_contract.clauses import Clause
 from logparity_contract.entries import Json
 from logparity_contract.errors import ApiError, NoTokenizer, UpstreamFault
 from logparity_contract.profile import (
+    UNSTATED_CONTEXT,
     USUAL_ALTERNATIVES,
     ChatRoute,
     Logprobs,
@@ -38,7 +39,6 @@ from logparity_contract.profile import (
 from logparity_contract.sampling import NEUTRAL_SAMPLING, View
 
 _PLACEHOLDER = "unknown"  # as sglang-router lists a vLLM
-_UNSTATED_CONTEXT = 2**20  # the server then has the last word
 _LIST_LENGTHS = (USUAL_ALTERNATIVES + 1, USUAL_ALTERNATIVES, 10, 5, 0)
 _TEXTS = (probes.PROBE_TEXT, "The capital of", "1, 2, 3,")  # a reply with a piece of a character shows nothing
 # llama.cpp fails a reply that is a piece of a character, which says nothing of the request.
@@ -98,7 +98,7 @@ class Generic(ServerBackend):
         # A dialect counts each prompt, so the server may split a few texts in its own way.
         if dialect := await self._dialect(info, tokenizer, end_tokens, renders_like_us, caller):
             self.may_store_responses = False
-            return dialect.as_model(await dialect.probe(_UNSTATED_CONTEXT, caller))
+            return dialect.as_model(await dialect.probe(UNSTATED_CONTEXT, caller))
         driver = GenericDriver(
             tokenizer=tokenizer,
             end_tokens=end_tokens,
@@ -124,7 +124,7 @@ class Generic(ServerBackend):
         profile = Profile(
             backend="openai",
             version=None,
-            context_length=info.listing.get("max_model_len") or _UNSTATED_CONTEXT,
+            context_length=info.listing.get("max_model_len") or UNSTATED_CONTEXT,
             logprobs=Logprobs(views=() if view is None else (view,), max_alternatives=driver.max_alternatives),
             scoring=Scoring(reuses_prefix=False) if scores else None,
             # Penalties are OpenAI's own fields, and no experiment could tell another formula on every model.
@@ -230,6 +230,7 @@ def _notes(view: View | None, *, applies_bias: bool, takes_ids: bool) -> Notes:
         faults[Clause.B1] = "logit_bias is ignored; emulated at temperature 0"
     return Notes(
         faults=faults,
+        presumed=frozenset(_REBUILT),
         limits=_LIMITS
         if takes_ids
         else _LIMITS | {Clause.L4: "ids that no text gives, since the server takes only text"},

@@ -2,6 +2,7 @@
 
 from logparity_conformance.verdicts import printable
 from logparity_contract.backend import Model
+from logparity_contract.profile import UNSTATED_CONTEXT
 from logparity_proxy.config import Policy
 from logparity_proxy.planning.capabilities import find_capabilities
 from logparity_proxy.planning.summary import in_sentences
@@ -13,8 +14,10 @@ def banner(name: str, model: Model, policy: Policy) -> str:
     """About a model that has been probed."""
     profile = model.profile
     server = " ".join(filter(None, (profile.backend, profile.version)))
+    is_stated = profile.context_length != UNSTATED_CONTEXT
+    context = f", with a context of {profile.context_length:,} tokens" if is_stated else ""
     lines = [
-        f"Serving {name} on {server}, with a context of {profile.context_length:,} tokens.",
+        f"Serving {name} on {server}{context}.",
         *in_sentences(profile, find_capabilities(profile, policy)),
         *(f"To spare the server work: {tip}" for tip in profile.notes.advice),
     ]

@@ -25,8 +25,11 @@ _USES = {
 
 
 def in_sentences(profile: Profile, found: Mapping[Clause, Capability]) -> list[str]:
-    repaired = {clause for clause in profile.notes.faults if found[clause].status == "repaired"}
+    known = profile.notes.faults.keys() - profile.notes.presumed
+    repaired = {clause for clause in known if found[clause].status == "repaired"}
     sentences = [f"This server {fault}." for fault, clauses in _FAULTS.items() if repaired.intersection(clauses)]
+    if profile.notes.presumed:
+        sentences.append("logparity does not know this server's faults, so it rebuilds and checks all logprobs.")
     if refused := [use for use, clause in _USES.items() if found[clause].status == "refused"]:
         sentences.append(f"logparity cannot get these right here, and refuses them: {', '.join(refused)}.")
     if profile.notes.fallback:

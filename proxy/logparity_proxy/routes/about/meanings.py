@@ -2,6 +2,7 @@
 
 from logparity_contract import paths
 from logparity_contract.entries import Json
+from logparity_contract.profile import UNSTATED_CONTEXT
 
 FIELDS = {
     "model": "Left out, the proxy's default model",
@@ -90,7 +91,7 @@ _CHOICES = _object(
 _MODEL = _object(
     id=_TEXT,
     backend=_meaning(_TEXT, "The kind of server"),
-    context_length=_INTEGER,
+    context_length=_meaning(_INTEGER, f"In tokens; {UNSTATED_CONTEXT:,} if the server does not say"),
     vocabulary_size=_INTEGER,
     summary=_list(_TEXT, "The main repairs and refusals, in sentences"),
     clauses=_meaning(_object(), "For each clause: `status` (native, repaired or refused), `detail`, `cost`, `limit`"),
