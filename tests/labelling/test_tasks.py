@@ -65,6 +65,7 @@ PROMPT = 'prompt: "{{ text }}"\n'
     ("task", "named"),
     [
         ('prompt: "{{ txet }}"' + OPTIONS, "No row has the field 'txet'"),
+        ('prompt: "{{ Mail text }}"' + OPTIONS, "write {{ Mail_text }}"),
         ("prompt: \"{{ text }}{% if text == 'last' %}{{ txet }}{% endif %}\"" + OPTIONS, "'txet'"),
         ('prompt: "{{ meta.titel }}"' + OPTIONS, "no field 'titel'"),
         ('prompt: "{{ [txet] }} {{ text }}"' + OPTIONS, "'txet'"),

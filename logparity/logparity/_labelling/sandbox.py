@@ -16,6 +16,7 @@ from logparity._errors import CommandError
 from logparity._labelling.bounds import BoundedEnvironment, Budget, check_size
 from logparity._labelling.task import Shown
 
+_SPACED_NAME = re.compile(r"{{\s*(\w+(?: \w+)+)\s*}}")
 _TAG = re.compile(r'<[^<>"\\\n]+>|\[/?[A-Z_]+\]')  # as the names of control tokens are
 _RESULT = "result_"
 
@@ -130,7 +131,7 @@ class Jinja:
             self._own_tags = re.compile("|".join(map(re.escape, tags)), re.IGNORECASE) if tags else None
             self._template = environment.from_string(environment.bounded_tree(tree))
         except TemplateSyntaxError as error:
-            raise CommandError(f"`{where}`, line {error.lineno} of it: {error.message}") from None
+            raise CommandError(f"`{where}`, line {error.lineno} of it: {error.message}{_hint(source)}") from None
         except (RecursionError, SyntaxError, MemoryError):  # of Python's own compiler too
             raise CommandError(f"`{where}` is nested too deeply.") from None
 
@@ -225,3 +226,10 @@ def _fields_through_row(tree: nodes.Template) -> list[str]:
     keys = [key.value for key in items if isinstance(key, nodes.Const) and isinstance(key.value, str)]
     methods = [call.node for call in tree.find_all(nodes.Call)]
     return keys + [found.attr for found in tree.find_all(nodes.Getattr) if found.node == row and found not in methods]
+
+
+def _hint(source: str) -> str:
+    """A column's name, copied from a spreadsheet, is the commonest fault."""
+    if found := _SPACED_NAME.search(source):
+        return f". For a field named {found[1]!r}, write {{{{ {found[1].replace(' ', '_')} }}}}."
+    return ""

@@ -25,7 +25,7 @@ def doubts(summary: Json) -> list[str]:
     lines, answers, commonest = [], summary["answers"], summary["most_chosen"]
     if summary["labelled"] >= _ENOUGH_ROWS and commonest["rows"] >= _NEARLY_ALL * summary["labelled"]:
         advice = (
-            "" if summary["flips"] is not None else " If the prompt lists the options, `rotate` them in a task file."
+            "" if summary["flips"] is not None else " If your own prompt lists the options, `rotate` them in a task."
         )
         lines.append(
             f"Warning: {quoted(commonest['label'])} is chosen in {commonest['rows']:,} of {summary['labelled']:,} "
