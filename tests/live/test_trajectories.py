@@ -19,9 +19,8 @@ def test_each_sampled_token_is_trained_once(target, upstream, oracle, tmp_path):
             messages.append({"role": "user", "content": question})
             body = {"messages": messages, "max_tokens": 8, "temperature": 1, "seed": seed, "stream": seed == 1}
             reply = proxy.post(f"/trajectories/plain{CHAT}", json=body | {"return_token_ids": True})
-            if target.name.startswith("ollama"):
-                assert reply.status_code == 400
-                assert "ids" in reply.json()["error"]["message"]
+            if "chat ids" in target.refusals:
+                assert (reply.status_code, reply.json()["error"]["clause"]) == (400, target.refusals["chat ids"])
                 assert proxy.get("/trajectories").json()["data"] == []
                 return
             message, _, ids = read_reply(reply)
