@@ -1,6 +1,7 @@
-"""The README, the guides and the examples, in front of a bare llama.cpp."""
+"""The README, the guides and the examples, in front of a bare llama.cpp; and the guides with no server."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,13 +26,18 @@ SCRIPTS = sorted(script for script in (ROOT / "examples").glob("*.py") if script
 
 
 @pytest.fixture
-def folder(target, tmp_path):
-    """It stands for the repository's root."""
-    if target.name != "llamacpp":
-        pytest.skip("the pages show llama.cpp's output")
+def root(tmp_path):
+    """It stands for the repository's."""
     for name in ("examples", "deploy"):
         shutil.copytree(ROOT / name, tmp_path / name)
     return tmp_path
+
+
+@pytest.fixture
+def folder(target, root):
+    if target.name != "llamacpp":
+        pytest.skip("the pages show llama.cpp's output")
+    return root
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +72,22 @@ def test_every_block_prints_what_the_page_shows(page, folder, environment, upstr
         for block, printed in outputs:
             assert block.shown != ""
             assert_shows(printed, block.shown or "")
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.stem)
+def test_a_reader_without_a_server_gets_through(page, target, root, environment):
+    """The README offers `scripts/serve` for one. A guide that it will not do for names another way."""
+    if target.name != "engine":
+        pytest.skip("it is for the engine")
+    text = page.read_text()
+    with ExitStack() as stack:
+        if other_way := re.search(r"`(--engine \S+)` in place of `(.+?)`", text):
+            text, upstream = text.replace(other_way[2], other_way[1]), "http://localhost:8000"
+        else:
+            upstream = stack.enter_context(proxy_in_process("--no-access-log"))
+        (root / page.name).write_text(text)
+        outputs = stack.enter_context(closing(outputs_of(root / page.name, root, environment, upstream)))
+        assert [block.code for block, printed in outputs if block.shown and not printed] == []
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
