@@ -65,7 +65,7 @@ def rollouts_report(result: Json) -> Report:
         },
         tables=[
             Figures(["importance ratio", "of a token", "of a rollout"], rows, ratios_note),
-            Figures(["meaning", "mean error, in nats"], fits, fits_note),
+            *([Figures(["meaning", "mean error, in nats"], fits, fits_note)] if fits else []),
         ],
         plots=plots_of(result, "the file's"),
         worst=result["worst_tokens"],
