@@ -239,3 +239,16 @@ def test_a_known_answer_of_yes_or_no_is_read_as_people_write_it(label):
     rows = [{"text": "x", "known": known} for known in (True, "TRUE", "Yes", 1.0, "no", 0, "maybe")]
     label.task('input: "{{ text }}"\nquestion: So?\nanswer: known', rows)
     assert [record["answer"] for record in written()] == [*["true"] * 4, "false", "false", "maybe"]
+
+
+def test_the_task_that_was_calibrated_labels_rows_without_known_answers(label, rows):
+    calibrate("out.jsonl")
+    label.task(PLAIN, rows, "--calibration", "calibration.json")
+    expected = written()[0]["probabilities"]
+    Path("out.jsonl").unlink()
+    new = [{"text": rows[0]["text"]}]
+    assert "leave `answer` out" in label.task(PLAIN, new).stderr
+    assert "no field 'nown'" in label.task(PLAIN, new, "--calibration", "calibration.json", "--answer", "nown").stderr
+    result = label.task(PLAIN, new, "--calibration", "calibration.json")
+    assert (result.exit_code, "no accuracy" in result.output) == (0, True), result.output
+    assert written()[0]["probabilities"] == expected

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from logparity._datasets.fields import BadRow, Fields, Misfit, value_of
+from logparity._datasets.fields import BadRow, Fields, Misfit, MissingField, value_of
 from logparity._datasets.pictures import BadPicture
 from logparity._datasets.survey import LISTED_FIELDS, check_fit, fields_present
 from logparity._datasets.task import PlacedRows, Survey
@@ -44,13 +44,25 @@ class LabellingPlan:
         labelling = self.task(present)
         task = labelling.task
         check_fit(partial(_try, task), rows, set(map(folded, task.fields)) - present)
-        if (answer := task.answer) is not None:
-            if answer.is_index and self.first_index is None:
-                _check_first_index(task, rows)
-            _check_answers(task, rows)
+        warnings = self._check_known_answers(task, rows)
         if task.has_images:
             _check_pictures(task, rows)
-        return Survey(labelling, count, self.description.warnings(present))
+        return Survey(labelling, count, [*self.description.warnings(present), *warnings])
+
+    def _check_known_answers(self, task: Task, rows: PlacedRows) -> list[str]:
+        """Gives warnings. A task that was calibrated on known rows is meant to go on to new ones."""
+        if task.answer is None:
+            return []
+        if not (self.answer or self.answer_index) and (name := _absent_field(task.answer, rows)):
+            absent = f"The task reads known answers, and no row has the field {name!r}"
+            if self.calibration is None:
+                key = "answer_index" if task.answer.is_index else "answer"
+                raise CommandError(f"{absent}. Correct its name; or for rows without answers, leave `{key}` out.")
+            return [f"{absent}, so there is no accuracy."]
+        if task.answer.is_index and self.first_index is None:
+            _check_first_index(task, rows)
+        _check_answers(task, rows)
+        return []
 
     def task(self, present: set[str]) -> Labelling:
         task = self.description.task(present)
@@ -83,6 +95,21 @@ def _check_pictures(task: Task, rows: PlacedRows) -> None:
             continue
     if first_fault:
         raise CommandError(f"No row's picture can be sent. {first_fault}.")
+
+
+def _absent_field(answer: KnownAnswer, rows: PlacedRows) -> str | None:
+    """A field that the answer needs, if every row lacks one."""
+    name = None
+    for _, fields, _ in rows:
+        try:
+            if fields is not None:
+                answer.read(fields)
+                return None
+        except MissingField as missing:
+            name = name or missing.name
+        except BadRow:
+            return None
+    return name
 
 
 def _check_first_index(task: Task, rows: PlacedRows) -> None:
