@@ -42,7 +42,8 @@ def test_jevcompat(target, upstream, tmp_path):
     install("jevcompat")
     options = [*target.options, *(("--upstream", upstream) if upstream else ()), "--api-key", "a-key-for-tests"]
     with proxy_in_process("--no-access-log", *options) as url:
-        flags = ["--key", "a-key-for-tests", "--json", tmp_path / "report.json"]
+        # 255 options are two prompts of 5,000 tokens, which take an old CPU more than the default 120 s.
+        flags = ["--timeout", 600, "--key", "a-key-for-tests", "--json", tmp_path / "report.json"]
         ended = run(SERVERS / "jevcompat/bin/jevcompat", "test", url, *flags)
     print(ended.stdout[-600:])
     results = json.loads((tmp_path / "report.json").read_text())["results"]
