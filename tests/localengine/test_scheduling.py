@@ -154,8 +154,8 @@ def test_a_model_that_overflows_fails_only_the_requests_that_meet_it():
         with torch.inference_mode():
             store.fill_(torch.nan)  # as unwritten memory may be
     engine.runner.network.decoder.embeddings[8] = torch.inf
-    options = {"alternatives": 2}
-    asks = engine.score([8, 4, 4], 1, 2), generated(engine, [8], 3), generated(engine, [3] * 5, 4, options=options)
+    healthy = generated(engine, [3] * 5, 4, options={"alternatives": 2}, bias={8: -100})  # or it may draw that token
+    asks = engine.score([8, 4, 4], 1, 2), generated(engine, [8], 3), healthy
     *failures, entries = together(*asks, generated(engine, [5], 4), return_exceptions=True)[:3]
     assert all("not finite" in str(failure) for failure in failures)
     assert error_after(model, [3] * 5, entries, 2) <= 1e-4
