@@ -100,6 +100,14 @@ def test_a_fault_of_the_task_is_named_before_any_request(label, server, task, na
     assert (result.exit_code, named in result.stderr, server.prompts) == (2, True, []), result.output
 
 
+@pytest.mark.parametrize("expression", ["title or text", "not text", "text is string", "a if b else c"])
+def test_an_expression_is_not_taken_for_a_name_with_spaces(label, expression):
+    prompt = f"{{{{ {expression} }}}} {{% if text %}}"
+    error = label.task(f'prompt: "{prompt}"' + OPTIONS, [ROW]).stderr
+    assert ("endif" in error, "For a field named" in error) == (True, False)
+    assert "write {{ Mail_text }}" in label.task(f'prompt: "{prompt}{{{{ Mail text }}}}"' + OPTIONS, [ROW]).stderr
+
+
 def test_single_braces_are_pointed_out(label):
     assert "a field is {{ text }}" in label.task('prompt: "{{ meta.n }} {text}"' + OPTIONS, [ROW]).stderr
 

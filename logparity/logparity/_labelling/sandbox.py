@@ -131,7 +131,8 @@ class Jinja:
             self._own_tags = re.compile("|".join(map(re.escape, tags)), re.IGNORECASE) if tags else None
             self._template = environment.from_string(environment.bounded_tree(tree))
         except TemplateSyntaxError as error:
-            raise CommandError(f"`{where}`, line {error.lineno} of it: {error.message}{_hint(source)}") from None
+            hint = _hint(source, environment)
+            raise CommandError(f"`{where}`, line {error.lineno} of it: {error.message}{hint}") from None
         except (RecursionError, SyntaxError, MemoryError):  # of Python's own compiler too
             raise CommandError(f"`{where}` is nested too deeply.") from None
 
@@ -228,8 +229,11 @@ def _fields_through_row(tree: nodes.Template) -> list[str]:
     return keys + [found.attr for found in tree.find_all(nodes.Getattr) if found.node == row and found not in methods]
 
 
-def _hint(source: str) -> str:
+def _hint(source: str, environment: _Environment) -> str:
     """A column's name, copied from a spreadsheet, is the commonest fault."""
-    if found := _SPACED_NAME.search(source):
-        return f". For a field named {found[1]!r}, write {{{{ {found[1].replace(' ', '_')} }}}}."
+    for found in _SPACED_NAME.finditer(source):
+        try:
+            environment.parse(found[0])  # words such as `title or text` are in order
+        except TemplateSyntaxError:
+            return f". For a field named {found[1]!r}, write {{{{ {found[1].replace(' ', '_')} }}}}."
     return ""
