@@ -187,7 +187,7 @@ def clean_value(value: float | None) -> float | None:
         return None
     if not value <= _ROUNDING:
         raise Drift(Clause.V4, f"The upstream reported {value} as a logprob")
-    return min(float(value), 0.0)
+    return 0.0 if value > 0 else float(value)
 
 
 def measured(token: int, logprob: float | None, alternatives: Iterable[tuple[int, float | None]], count: int) -> Entry:

@@ -3,9 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 from logparity_contract.errors import InvalidRequest, stray_token
 
@@ -107,13 +105,10 @@ class Vocabulary:
         """The token's bytes, or a special token's literal text; empty for padding."""
         return self._piece(token) or b""
 
-    def literals(self, tokens: Sequence[int]) -> list[bytes]:
-        """`literal` of each. Nearly always they can be looked up without a call for each."""
-        with suppress(IndexError):
-            pieces: list[Any] = list(map(self._pieces.__getitem__, tokens))
-            if all(pieces) and min(tokens, default=0) >= 0:
-                return pieces
-        return list(map(self.literal, tokens))
+    def literals(self, tokens: Iterable[int]) -> list[bytes]:
+        """`literal` of each, without a call for each."""
+        literals, count = self._literals, len(self._pieces)
+        return [literals[token] if 0 <= token < count else b"" for token in tokens]
 
     def own_bytes(self, token: int) -> bytes | None:
         return None if token in self._special else self._piece(token)
@@ -139,7 +134,7 @@ class Vocabulary:
 
     def join(self, tokens: Iterable[int]) -> bytes:
         """The bytes of a prompt, with special tokens written out and a dummy space removed (T4)."""
-        data = b"".join(self.literals(list(tokens)))
+        data = b"".join(self.literals(tokens))
         return data.removeprefix(b" ") if self.dummy_space else data
 
     @cached_property
@@ -150,10 +145,14 @@ class Vocabulary:
     @cached_property
     def digest(self) -> bytes:
         """Differs where an id stands for other bytes."""
-        return hashlib.blake2b(b"\xff\0".join(piece or b"" for piece in self._pieces), digest_size=8).digest()
+        return hashlib.blake2b(b"\xff\0".join(self._literals), digest_size=8).digest()
 
     def _piece(self, token: int) -> bytes | None:
         return self._pieces[token] if 0 <= token < len(self._pieces) else None
+
+    @cached_property
+    def _literals(self) -> list[bytes]:
+        return [piece or b"" for piece in self._pieces]
 
     @cached_property
     def _own(self) -> list[bytes | None]:
