@@ -3,7 +3,7 @@
 import asyncio
 import re
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from unittest.mock import AsyncMock
 
 from logparity_adapters.formats.finding import Evidence, probe_format
@@ -31,8 +31,14 @@ _PIECES = [name.encode() for name in (*SPECIAL, *_TURN_ENDS)]  # further ones ar
 
 
 class _Growing(Vocabulary):
-    def own_pieces(self, tokens):
-        return list(map(self.own_bytes, tokens))
+    def id_of(self, piece):
+        if piece not in _PIECES:
+            _PIECES.append(piece)
+            # A real vocabulary never changes, so it keeps what it has worked out. This one must forget it.
+            for name, member in vars(Vocabulary).items():
+                if isinstance(member, cached_property):
+                    vars(self).pop(name, None)
+        return _PIECES.index(piece)
 
 
 VOCABULARY = _Growing(_PIECES, range(len(_PIECES)), size=10**6)
@@ -47,9 +53,8 @@ def tokens_of(*parts):
         if isinstance(part, int):
             tokens.append(part)
             continue
-        for piece in [part] if isinstance(part, bytes) else map(str.encode, _SPLIT.findall(part)):
-            _PIECES.extend([] if piece in _PIECES else [piece])
-            tokens.append(_PIECES.index(piece))
+        pieces = [part] if isinstance(part, bytes) else map(str.encode, _SPLIT.findall(part))
+        tokens.extend(map(VOCABULARY.id_of, pieces))
     return tokens
 
 
